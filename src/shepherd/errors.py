@@ -1,0 +1,69 @@
+"""Every error that Shepherd raises on purpose. Each message names the cause and the next step."""
+
+
+class ShepherdError(Exception):
+    """The base of all of Shepherd's errors."""
+
+
+class Interruption(ShepherdError):
+    """Something stopped a task that is not its own failure. Uncaught, it leaves the task resumable."""
+
+
+class Diverged(Interruption):
+    """A resumed body asked for something other than what was recorded."""
+
+
+class BranchBusy(Interruption):
+    """Another scope or process is writing to the branch."""
+
+
+class SandboxUnavailable(Interruption):
+    """This host cannot provide the sandbox, or the sandbox died."""
+
+
+class StoreCorrupt(Interruption):
+    """Part of the store is missing or damaged."""
+
+
+class StorageError(Interruption):
+    """Files could not be read or recorded: a full disk, say, or a store of a newer format."""
+
+
+class ModelError(Interruption):
+    """The model could not be reached, or rejected the request."""
+
+
+class OutcomeUnknown(Interruption):
+    """A tool that cannot be undone was started, and its outcome was never recorded."""
+
+
+class MergeConflict(ShepherdError):
+    """Both sides changed these `paths` in ways that do not combine. Nothing was changed."""
+
+    def __init__(self, message: str, paths: list[str] | None = None) -> None:
+        super().__init__(message)
+        self.paths = paths or []
+
+
+class Denied(ShepherdError):
+    """An interceptor refused the effect. The message is its reason."""
+
+    @property
+    def reason(self) -> str:
+        return str(self)
+
+
+class LimitExceeded(Interruption):
+    """A task used up its turns, tokens, time, budget or context."""
+
+
+class InvalidValue(ShepherdError, ValueError, TypeError):
+    """An argument or result does not fit its annotation, or cannot be recorded."""
+
+
+class UnknownRef(ShepherdError, LookupError):
+    """No branch or commit goes by that name."""
+
+
+class NoSuchFile(ShepherdError, FileNotFoundError):
+    """The path is not in the commit's tree."""

@@ -1,0 +1,1 @@
+"""Events, commits, file trees and the store that keeps them."""

@@ -1,0 +1,149 @@
+"""Branches: the only things in a store that move. Each has one writer at a time."""
+
+from __future__ import annotations
+
+import fcntl
+import os
+import re
+import struct
+from time import time
+from typing import Any
+
+from msgspec import Struct
+
+from shepherd.errors import BranchBusy, ShepherdError
+from shepherd.trace import codec
+from shepherd.trace.database import Database
+
+_NAME = re.compile(r"\w[\w./+-]{0,199}")
+_FLOCK = struct.Struct("hhqqi4x")
+
+
+class Branch(Struct, frozen=True):
+    """A row of the branches table. `head` and `start` number executions; an `id` is never used twice."""
+
+    id: int
+    name: str
+    head: int
+    start: int
+    settings: dict[str, Any]
+
+
+def check_name(name: str) -> None:
+    if not isinstance(name, str) or not _NAME.fullmatch(name):
+        raise ShepherdError(
+            f"{name!r} is not a valid branch name. Use up to 200 letters, digits and _ . / + -, "
+            "starting with a letter or digit."
+        )
+
+
+class Branches:
+    """A writer holds a lock on one byte of the lock file, which the kernel frees if the process dies."""
+
+    def __init__(self, database: Database) -> None:
+        self._database = database
+        self._lock_file: int | None = None
+        self._held: set[int] = set()
+
+    def _select(self, where: str, *parameters: object) -> list[Branch]:
+        rows = self._database.rows(f"SELECT * FROM branches {where}", parameters)
+        return [Branch(id, name, head, start, codec.decode(data)) for id, name, head, start, data in rows]
+
+    def all(self) -> list[Branch]:
+        return self._select("ORDER BY id")
+
+    def get(self, name: str) -> Branch | None:
+        return next(iter(self._select("WHERE name = ?", name)), None) if _NAME.fullmatch(name) else None
+
+    def create(self, name: str | None, stem: str, head: int, settings: dict[str, Any]) -> Branch:
+        """A new branch, already locked. Without a name it is called `stem`, and a number if that is taken."""
+        with self._database.transaction() as db:
+            if name is None:
+                name = self._free_name(stem)
+            check_name(name)
+            if self.get(name):
+                raise ShepherdError(f"The branch {name} exists already. Choose another name, or discard it.")
+            id = db.execute(
+                "INSERT INTO branches VALUES (NULL, ?, ?, ?, ?)", (name, head, head, codec.encode(settings))
+            ).lastrowid
+            assert id is not None
+            return self.lock(Branch(id, name, head, head, settings))
+
+    def _free_name(self, stem: str) -> str:
+        if not stem.endswith("-") and not self.get(stem):
+            return stem
+        rows = self._database.rows("SELECT seq FROM sqlite_sequence WHERE name = 'branches'")
+        number = rows[0][0] + 1 if rows else 1
+        while self.get(name := f"{stem.rstrip('-')}-{number}"):
+            number += 1
+        return name
+
+    def configure(self, id: int, settings: dict[str, Any]) -> None:
+        with self._database.transaction() as db:
+            db.execute("UPDATE branches SET settings = ? WHERE id = ?", (codec.encode(settings), id))
+
+    def move(self, id: int, head: int | None) -> None:
+        """Point the branch elsewhere, or with None drop it. Its old head is remembered."""
+        with self._database.transaction() as db:
+            db.execute("INSERT INTO former_heads SELECT id, head, ? FROM branches WHERE id = ?", (time(), id))
+            db.execute("DELETE FROM handles WHERE owner = ?", (id,))
+            if head is None:
+                db.execute("DELETE FROM branches WHERE id = ?", (id,))
+            else:
+                db.execute("UPDATE branches SET head = ? WHERE id = ?", (head, id))
+
+    def advance(self, id: int, head: int) -> None:
+        with self._database.transaction() as db:
+            db.execute("UPDATE branches SET head = ? WHERE id = ?", (head, id))
+
+    def former_heads(self, id: int) -> list[int]:
+        rows = self._database.rows("SELECT head FROM former_heads WHERE branch = ? ORDER BY rowid", (id,))
+        return [head for (head,) in rows]
+
+    def link(self, owner: int, handle: str, id: int) -> None:
+        """Note which branch a task running on `owner` knows by this handle."""
+        with self._database.transaction() as db:
+            db.execute("INSERT OR REPLACE INTO handles VALUES (?, ?, ?)", (owner, handle, id))
+
+    def linked(self, owner: int, handle: str) -> Branch | None:
+        where = "WHERE id = (SELECT branch FROM handles WHERE owner = ? AND handle = ?)"
+        return next(iter(self._select(where, owner, handle)), None)
+
+    def _fcntl(self, command: int, kind: int, id: int) -> int:
+        if self._lock_file is None:
+            path = os.path.join(os.path.dirname(self._database.path), "locks")
+            self._lock_file = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
+        answer = fcntl.fcntl(self._lock_file, command, _FLOCK.pack(kind, os.SEEK_SET, id, 1, 0))
+        return int(_FLOCK.unpack(answer)[0])
+
+    def lock(self, branch: Branch) -> Branch:
+        """Become the branch's writer, and give the branch as it stands then."""
+        try:
+            if branch.id in self._held:
+                raise BlockingIOError
+            self._fcntl(fcntl.F_OFD_SETLK, fcntl.F_WRLCK, branch.id)
+        except (BlockingIOError, PermissionError):
+            raise BranchBusy(
+                f"The branch {branch.name} is open elsewhere, and a branch has one writer. "
+                "Wait for it, or fork it."
+            ) from None
+        self._held.add(branch.id)
+        if not (current := self._select("WHERE id = ?", branch.id)):
+            self.unlock(branch.id)
+            raise ShepherdError(f"The branch {branch.name} has just been discarded. See `shepherd ls`.")
+        return current[0]
+
+    def unlock(self, id: int) -> None:
+        if id in self._held:
+            self._held.remove(id)
+            self._fcntl(fcntl.F_OFD_SETLK, fcntl.F_UNLCK, id)
+
+    def is_live(self, id: int) -> bool:
+        return id in self._held or self._fcntl(fcntl.F_OFD_GETLK, fcntl.F_WRLCK, id) != fcntl.F_UNLCK
+
+    def close(self) -> None:
+        for id in list(self._held):
+            self.unlock(id)
+        if self._lock_file is not None:
+            os.close(self._lock_file)
+            self._lock_file = None

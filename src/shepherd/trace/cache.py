@@ -1,0 +1,64 @@
+"""The store's cache directory. All in it can be rebuilt, and none of it is ever forced to disk."""
+
+from __future__ import annotations
+
+import fcntl
+import os
+from contextlib import suppress
+
+from shepherd.errors import StorageError
+from shepherd.trace.checkout import remove_tree
+from shepherd.trace.objects import digest
+
+
+class Cache:
+    """`path` is valid for one boot, user and copy of the store: a power cut or `cp` may have mangled others.
+
+    `scratch`, relative to it, is this object's own. Its lock tells others that the owner is still alive.
+    """
+
+    def __init__(self, store: str) -> None:
+        root = os.path.join(store, "cache")
+        try:
+            with open("/proc/sys/kernel/random/boot_id") as boot:
+                identity = f"{boot.read()} {os.geteuid()} {os.stat(store).st_ino}"
+            self.path = os.path.join(root, digest(identity.encode()).hex()[:12])
+            self.scratch = f"run/{os.urandom(4).hex()}"
+            runs = os.path.join(self.path, "run")
+            os.makedirs(runs, exist_ok=True)
+            guard = _locked(root, fcntl.LOCK_EX)
+            try:
+                os.mkdir(os.path.join(self.path, self.scratch))
+                self._lock = _locked(os.path.join(self.path, self.scratch), fcntl.LOCK_EX)
+                self._share = _locked(self.path, fcntl.LOCK_SH)
+                _remove_unused(runs)
+                _remove_unused(root)
+            finally:
+                os.close(guard)
+        except OSError as error:
+            raise StorageError(
+                f"Cannot use {root}: {error}. Check its permissions and the disk space."
+            ) from error
+
+    def close(self) -> None:
+        with suppress(OSError):  # The next to open the cache tries again.
+            remove_tree(os.path.join(self.path, self.scratch))
+        os.close(self._lock)
+        os.close(self._share)
+
+
+def _locked(directory: str, operation: int) -> int:
+    fd = os.open(directory, os.O_RDONLY)
+    try:
+        fcntl.flock(fd, operation)
+    except OSError:
+        os.close(fd)
+        raise
+    return fd
+
+
+def _remove_unused(parent: str) -> None:
+    for name in os.listdir(parent):
+        with suppress(OSError):
+            os.close(_locked(path := os.path.join(parent, name), fcntl.LOCK_EX | fcntl.LOCK_NB))
+            remove_tree(path)

@@ -1,0 +1,73 @@
+"""Writing entries from the store to disk, and removing directories whatever their modes."""
+
+from __future__ import annotations
+
+import os
+import stat
+from contextlib import suppress
+
+from shepherd.trace.objects import CHUNK
+from shepherd.trace.scan import OPEN_DIR
+from shepherd.trace.trees import Entry, Trees
+
+_CREATE = os.O_WRONLY | os.O_CREAT | os.O_EXCL
+
+
+def write_leaf(trees: Trees, parent: int, name: bytes, entry: Entry, *, durable: bool = False) -> None:
+    """Create the file, link or FIFO that `entry` describes."""
+    if entry.is_file:
+        fd = os.open(name, _CREATE, 0o600, dir_fd=parent)
+        try:
+            _write_content(trees, fd, entry)
+            set_attributes(fd, entry)
+            if durable:
+                os.fsync(fd)
+        finally:
+            os.close(fd)
+        return
+    if entry.is_link:
+        os.symlink(entry.ref, name, dir_fd=parent)
+    else:
+        os.mkfifo(name, dir_fd=parent)
+    if entry.owner and os.geteuid() == 0:
+        os.chown(name, *entry.owner, dir_fd=parent, follow_symlinks=False)
+    if not entry.is_link:
+        os.chmod(name, stat.S_IMODE(entry.mode), dir_fd=parent)
+    os.utime(name, ns=(entry.mtime, entry.mtime), dir_fd=parent, follow_symlinks=False)
+
+
+def _write_content(trees: Trees, fd: int, entry: Entry) -> None:
+    for piece in trees.objects.pieces(entry.ref, entry.size):
+        if len(piece) == CHUNK and piece.count(0) == CHUNK:
+            os.ftruncate(fd, os.lseek(fd, CHUNK, os.SEEK_CUR))  # A hole stays a hole.
+            continue
+        while piece:
+            piece = piece[os.write(fd, piece) :]
+
+
+def set_attributes(fd: int, entry: Entry) -> None:
+    # The order matters: attributes need write permission, and a change of owner clears set-id bits.
+    for name, value in entry.xattrs:
+        os.setxattr(fd, name, value)
+    if entry.owner and os.geteuid() == 0:
+        os.fchown(fd, *entry.owner)
+    os.fchmod(fd, stat.S_IMODE(entry.mode))
+    os.utime(fd, ns=(entry.mtime, entry.mtime))
+
+
+def remove_tree(path: str, parent: int | None = None) -> None:
+    """Like `rm -rf`, but a directory without permissions is no obstacle."""
+    with suppress(FileNotFoundError):
+        mode = os.lstat(path, dir_fd=parent).st_mode
+        if not stat.S_ISDIR(mode):
+            os.unlink(path, dir_fd=parent)
+            return
+        if mode & 0o700 != 0o700:
+            os.chmod(path, 0o700, dir_fd=parent)
+        fd = os.open(path, OPEN_DIR, dir_fd=parent)
+        try:
+            for name in os.listdir(fd):
+                remove_tree(name, fd)
+        finally:
+            os.close(fd)
+        os.rmdir(path, dir_fd=parent)

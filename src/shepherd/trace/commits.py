@@ -1,0 +1,272 @@
+"""Commits, and the executions that produced them."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Iterator, Mapping
+from functools import lru_cache
+from time import time
+from typing import Any
+
+import msgspec
+from msgspec import Struct
+
+from shepherd.errors import InvalidValue, StoreCorrupt
+from shepherd.trace import codec
+from shepherd.trace.database import Database
+from shepherd.trace.events import AnyEvent, Event
+from shepherd.trace.layout import Layout, PathLike
+from shepherd.trace.messages import Usage
+from shepherd.trace.objects import Objects
+from shepherd.trace.trees import Entry, Trees
+
+
+class ShellState(Struct, frozen=True, omit_defaults=True):
+    """What one command leaves for the next."""
+
+    cwd: str = "."
+    """Relative to the project if it lies inside."""
+    env: dict[str, str | None] = {}
+    """The variables that differ from the sandbox's defaults; None for one that was unset."""
+
+
+class State(Struct, frozen=True):
+    """Files and shell. `snapshot` names the files with their times, `tree` without."""
+
+    snapshot: bytes
+    tree: bytes
+    shell: ShellState = ShellState()
+
+
+class _Body(Struct, frozen=True, omit_defaults=True):
+    """What a commit id is the hash of."""
+
+    parents: tuple[str, ...]
+    tree: str
+    event: AnyEvent
+    shell: str = ""
+
+
+_decode_body: codec.Decoder[_Body] = codec.Decoder(_Body)
+_decode_shell: codec.Decoder[ShellState] = codec.Decoder(ShellState)
+_NO_SHELL = ShellState()
+
+_COLUMNS = "e.seq, e.commit_id, e.parent, e.other, e.depth, e.snapshot, e.time, e.info, o.compressed, o.data"
+_WITH_BODY = "LEFT JOIN objects o ON o.id = e.commit_id"
+_ANCESTRY = """
+WITH RECURSIVE line(seq) AS (
+    VALUES (?1) UNION ALL SELECT parent FROM executions JOIN line USING (seq) WHERE depth > ?2
+)"""
+
+
+class Commit:
+    """One step and the whole state after it, as one execution produced it.
+
+    Commits are equal when their ids are. `time`, `info`, `usage` and `annotations` belong to the execution,
+    and are not hashed. `index` is the commit's place in its log: the N of `BRANCH@N`.
+    """
+
+    __slots__ = (
+        "_body", "_graph", "id", "index", "info", "other_seq", "parent_seq", "seq", "snapshot", "time"
+    )  # fmt: skip
+
+    def __init__(
+        self,
+        graph: Graph,
+        body: _Body,
+        seq: int,
+        key: bytes,
+        parent_seq: int | None,
+        other_seq: int | None,
+        index: int,
+        snapshot: bytes,
+        when: float,
+        info: Mapping[str, Any],
+    ) -> None:
+        self._graph = graph
+        self._body = body
+        self.id = key.hex()
+        self.seq = seq
+        self.parent_seq = parent_seq
+        self.other_seq = other_seq
+        self.index = index
+        self.snapshot = snapshot
+        self.time = when
+        self.info = info
+
+    @property
+    def parents(self) -> tuple[str, ...]:
+        return self._body.parents
+
+    @property
+    def tree(self) -> str:
+        return self._body.tree
+
+    @property
+    def event(self) -> AnyEvent:
+        return self._body.event
+
+    @property
+    def shell(self) -> ShellState:
+        return self._graph.shell(self._body.shell)
+
+    @property
+    def state(self) -> State:
+        return State(self.snapshot, bytes.fromhex(self.tree), self.shell)
+
+    @property
+    def root(self) -> Entry:
+        return self._graph.trees.root(self.snapshot)
+
+    @property
+    def usage(self) -> Usage:
+        return msgspec.convert(self.info.get("usage", {}), Usage)
+
+    @property
+    def annotations(self) -> dict[str, Any]:
+        return self._graph.annotations(self.seq)
+
+    def read(self, path: PathLike) -> bytes:
+        """The bytes of a file as of this commit."""
+        trees = self._graph.trees
+        return trees.content(self._graph.layout.file(trees, self.root, path))
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Commit) and other.id == self.id
+
+    def __hash__(self) -> int:
+        return hash(self.id)
+
+    def __repr__(self) -> str:
+        return f"<Commit {self.id[:10]} {self.event.kind}>"
+
+
+class Graph:
+    """The append-only graph. An execution's `seq` numbers it within this store."""
+
+    def __init__(self, database: Database, layout: Layout) -> None:
+        self.database = database
+        self.layout = layout
+        self.objects = Objects(database)
+        self.trees = Trees(self.objects)
+        self.shell = lru_cache(maxsize=256)(self._load_shell)
+
+    def _load_shell(self, key: str) -> ShellState:
+        return _decode_shell(self.objects.get(bytes.fromhex(key))) if key else _NO_SHELL
+
+    def append(
+        self,
+        parent: Commit | None,
+        event: Event,
+        state: State | None = None,
+        *,
+        info: Mapping[str, Any] | None = None,
+        other: Commit | None = None,
+        branch: int | None = None,
+        also: Callable[[int], None] | None = None,
+    ) -> Commit:
+        """Record a commit and move `branch` to it, in one transaction. Without `state`, nothing changed.
+
+        `other` is a commit elsewhere that this one refers to and keeps reachable. `also` is called with the
+        new execution's number inside the transaction.
+        """
+        if state is None:
+            assert parent is not None, "the first commit needs a state"
+            snapshot, tree, shell = parent.snapshot, parent.tree, parent._body.shell
+        else:
+            snapshot, tree = state.snapshot, state.tree.hex()
+            shell = "" if state.shell == _NO_SHELL else self.objects.put(codec.encode(state.shell)).hex()
+        parents = (parent, other if event.kind == "merge" else None)
+        body = _Body(tuple(each.id for each in parents if each), tree, event, shell)  # type: ignore[arg-type]
+        key = self.objects.put(codec.encode(body))
+        links = (
+            parent.seq if parent else None,
+            other.seq if other else None,
+            parent.index + 1 if parent else 0,
+        )
+        now = time()
+        with self.objects.transaction() as db:
+            seq = db.execute(
+                "INSERT INTO executions VALUES (NULL, ?, ?, ?, ?, ?, ?, ?, ?)",
+                (key, *links, event.kind, snapshot, now, codec.encode(info) if info else None),
+            ).lastrowid
+            assert seq is not None
+            if branch is not None:
+                db.execute("UPDATE branches SET head = ? WHERE id = ?", (seq, branch))
+            if also is not None:
+                also(seq)
+        return Commit(self, body, seq, key, *links, snapshot, now, info or {})
+
+    def _commit(self, row: tuple[Any, ...]) -> Commit:
+        seq, key, parent, other, index, snapshot, when, info, compressed, data = row
+        body = _decode_body(self.objects.unpack(key, compressed, data))
+        return Commit(
+            self, body, seq, key, parent, other, index, snapshot, when, codec.decode(info) if info else {}
+        )
+
+    def get(self, seq: int) -> Commit:
+        rows = self.database.rows(f"SELECT {_COLUMNS} FROM executions e {_WITH_BODY} WHERE seq = ?", (seq,))
+        if not rows:
+            raise self._missing(seq)
+        return self._commit(rows[0])
+
+    def _missing(self, seq: int) -> StoreCorrupt:
+        return StoreCorrupt(
+            f"Execution {seq} is missing from {self.database.path}. Restore it from a backup."
+        )
+
+    def log(self, head: int, since: int = 0, kinds: str = "*") -> list[Commit]:
+        """`head` and its first parents from index `since` on, oldest first. `kinds` is a glob."""
+        rows = self.database.rows(
+            f"{_ANCESTRY} SELECT {_COLUMNS} FROM line JOIN executions e USING (seq) {_WITH_BODY} "
+            "WHERE depth >= ?2 AND kind GLOB ?3 ORDER BY seq",
+            (head, since, kinds),
+        )
+        log = [self._commit(row) for row in rows]
+        if kinds == "*" and log and log[0].index > since:
+            raise self._missing(log[0].parent_seq or 0)
+        return log
+
+    def ancestor(self, head: Commit, index: int) -> Commit:
+        """The commit at `index` in the log of `head`."""
+        rows = self.database.rows(f"{_ANCESTRY} SELECT min(seq) FROM line", (head.seq, index))
+        return self.get(rows[0][0])
+
+    def usage(self, head: int) -> Usage:
+        rows = self.database.rows(
+            f"{_ANCESTRY} SELECT info FROM line JOIN executions USING (seq) WHERE kind = 'model.outcome'",
+            (head, 0),
+        )
+        each = (codec.decode(info).get("usage", {}) for (info,) in rows if info)
+        return sum((msgspec.convert(usage, Usage) for usage in each), Usage())
+
+    def snapshots(self, head: int) -> Iterator[bytes]:
+        """The snapshots on the way from `head` back to the first commit, read only as far as needed."""
+        seq: int | None = head
+        while rows := self.database.rows("SELECT snapshot, parent FROM executions WHERE seq = ?", (seq,)):
+            snapshot, seq = rows[0]
+            yield snapshot
+
+    def starting_with(self, prefix: str) -> list[int]:
+        """The earliest execution of each commit whose id starts with these hex digits, up to five."""
+        rows = self.database.rows(
+            "SELECT min(seq) FROM executions WHERE commit_id BETWEEN ? AND ? GROUP BY commit_id LIMIT 5",
+            (bytes.fromhex(prefix.ljust(64, "0")), bytes.fromhex(prefix.ljust(64, "f"))),
+        )
+        return [seq for (seq,) in rows]
+
+    def owns(self, commit: Commit) -> bool:
+        """Whether the commit's execution number is one of this store's."""
+        return commit._graph is self or os.path.samefile(commit._graph.database.path, self.database.path)
+
+    def annotate(self, seq: int, values: Mapping[str, object]) -> None:
+        try:
+            rows = [(seq, name, codec.encode(value)) for name, value in values.items()]
+        except TypeError as error:
+            raise InvalidValue(f"An annotation cannot be recorded: {error}. Give JSON values.") from error
+        with self.database.transaction() as db:
+            db.executemany("INSERT OR REPLACE INTO annotations VALUES (?, ?, ?)", rows)
+
+    def annotations(self, seq: int) -> dict[str, Any]:
+        rows = self.database.rows("SELECT name, value FROM annotations WHERE seq = ?", (seq,))
+        return {name: codec.decode(value) for name, value in rows}

@@ -1,0 +1,254 @@
+"""The typed events. Commit ids hash them, so a new field needs a default, which is left out when encoded."""
+
+from __future__ import annotations
+
+from typing import Any, ClassVar, Self
+
+from msgspec import Struct, structs
+
+from shepherd.trace.messages import Message, ToolSpec
+
+
+class Failure(Struct, frozen=True, omit_defaults=True):
+    """An exception as data. `types` holds `module:name` for its class and then its bases."""
+
+    types: tuple[str, ...]
+    message: str
+    args: list[Any] | None = None
+    attributes: dict[str, Any] = {}
+
+    def __str__(self) -> str:
+        return f"{self.types[0].rpartition(':')[2].rpartition('.')[2]}: {self.message}"
+
+
+class Event(Struct, frozen=True, kw_only=True, omit_defaults=True, tag_field="kind"):
+    """Something that happened. An intent and its outcome share `at`, their position in the task tree."""
+
+    at: str = ""
+
+    @property
+    def kind(self) -> str:
+        return str(self.__struct_config__.tag)
+
+    def replace(self, **changes: Any) -> Self:
+        """A copy with these fields changed."""
+        return structs.replace(self, **changes)
+
+
+class Outcome(Event, frozen=True, kw_only=True):
+    """What came of an intent. With `error` set, the other fields mean nothing."""
+
+    error: Failure | None = None
+
+
+class Intent(Event, frozen=True, kw_only=True):
+    """An action, recorded before it happens."""
+
+    outcome: ClassVar[type[Outcome]]
+
+
+class Imported(Event, frozen=True, tag="import"):
+    """The first commit of a history: the project as it was found, less the paths in `skipped`."""
+
+    skipped: tuple[str, ...] = ()
+
+
+class EnvSet(Event, frozen=True, tag="env"):
+    """An existing branch was opened with new values for these variables."""
+
+    names: tuple[str, ...]
+
+
+class Detached(Event, frozen=True, tag="detach"):
+    """A task forked its own scope. The tasks that were unfinished there do not belong to this branch."""
+
+
+class Merge(Event, frozen=True, tag="merge"):
+    """The second parent's changes came in. `marked` names the files that were left with conflicts to settle."""
+
+    paths: tuple[str, ...] = ()
+    marked: tuple[str, ...] = ()
+
+
+class Injected(Event, frozen=True, tag="inject"):
+    """A note for the agent's next turn."""
+
+    text: str
+    by: str = ""
+
+
+class Decision(Struct, frozen=True, omit_defaults=True):
+    """What one interceptor did: "deny" with a `reason`, or "rewrite" or "answer" with an `event`."""
+
+    by: str
+    action: str
+    reason: str = ""
+    event: AnyEvent | None = None
+
+
+class Intercepted(Event, frozen=True, tag="intercept"):
+    """The interventions on the intent at this position, in the order in which they were made."""
+
+    decisions: tuple[Decision, ...]
+
+    @property
+    def rewritten(self) -> AnyEvent | None:
+        return next((each.event for each in reversed(self.decisions) if each.action == "rewrite"), None)
+
+
+class Observed(Event, frozen=True, tag="value"):
+    """A body looked at the clock, a random seed or another scope."""
+
+    name: str
+    scope: str = ""
+    value: Any = None
+
+
+class Aborted(Outcome, frozen=True, tag="abort"):
+    """An effect was cancelled (no `error`) or interrupted, and the body carried on without it."""
+
+
+class TaskEnd(Outcome, frozen=True, tag="task.end"):
+    result: Any = None
+
+
+class TaskStart(Intent, frozen=True, tag="task.start"):
+    outcome = TaskEnd
+    name: str
+    args: dict[str, Any] = {}
+    options: dict[str, Any] = {}
+
+
+class ShellOutcome(Outcome, frozen=True, tag="shell.outcome"):
+    """A finished command. `skipped` names what it left behind that a tree cannot hold, such as a socket."""
+
+    exit_code: int = 0
+    stdout: str = ""
+    stderr: str = ""
+    timed_out: bool = False
+    skipped: tuple[str, ...] = ()
+
+
+class ShellIntent(Intent, frozen=True, tag="shell.intent"):
+    outcome = ShellOutcome
+    command: str
+    timeout: float | None = 600.0
+
+
+class ReadOutcome(Outcome, frozen=True, tag="read.outcome"):
+    """The content is in the store under `blob`."""
+
+    blob: str = ""
+    size: int = 0
+
+
+class ReadIntent(Intent, frozen=True, tag="read.intent"):
+    outcome = ReadOutcome
+    path: str
+
+
+class WriteOutcome(Outcome, frozen=True, tag="write.outcome"):
+    pass
+
+
+class WriteIntent(Intent, frozen=True, tag="write.intent"):
+    outcome = WriteOutcome
+    path: str
+    data: bytes
+
+
+class EditOutcome(Outcome, frozen=True, tag="edit.outcome"):
+    """`line` is where the first replacement begins."""
+
+    line: int = 0
+    replaced: int = 0
+
+
+class EditIntent(Intent, frozen=True, tag="edit.intent"):
+    """Replace `old`, which must occur once unless `every` is set."""
+
+    outcome = EditOutcome
+    path: str
+    old: str
+    new: str
+    every: bool = False
+
+
+class ModelOutcome(Outcome, frozen=True, tag="model.outcome"):
+    """`stop` is empty for a complete reply, else "length" or "refusal"."""
+
+    message: Message = Message("assistant")
+    stop: str = ""
+
+
+class ModelIntent(Intent, frozen=True, tag="model.intent"):
+    """A model call that continues the call at position `after`, so it holds only the messages since.
+
+    `tools` is given in a conversation's first call and holds for the rest. The last `notes` of the
+    messages were injected.
+    """
+
+    outcome = ModelOutcome
+    model: str = ""
+    after: str = ""
+    messages: tuple[Message, ...] = ()
+    tools: tuple[ToolSpec, ...] = ()
+    settings: dict[str, Any] = {}
+    notes: int = 0
+
+
+class ToolOutcome(Outcome, frozen=True, tag="tool.outcome"):
+    result: Any = None
+
+
+class ToolIntent(Intent, frozen=True, tag="tool.intent"):
+    outcome = ToolOutcome
+    name: str
+    args: dict[str, Any] = {}
+    tier: str = "irreversible"
+
+
+class ScopeOutcome(Outcome, frozen=True, tag="scope.outcome"):
+    """`head` is the commit at which the operation left the other scope."""
+
+    head: str = ""
+    result: Any = None
+
+
+class ScopeIntent(Intent, frozen=True, tag="scope.intent"):
+    """A task's operation on a scope, which it names by a positional handle."""
+
+    outcome = ScopeOutcome
+    op: str
+    scope: str = ""
+    args: dict[str, Any] = {}
+    version: str = ""
+    """For a task that it starts: a digest of the code, the options and the model."""
+
+
+AnyEvent = (
+    Imported
+    | EnvSet
+    | Detached
+    | Merge
+    | Injected
+    | Intercepted
+    | Observed
+    | Aborted
+    | TaskStart
+    | TaskEnd
+    | ShellIntent
+    | ShellOutcome
+    | ReadIntent
+    | ReadOutcome
+    | WriteIntent
+    | WriteOutcome
+    | EditIntent
+    | EditOutcome
+    | ModelIntent
+    | ModelOutcome
+    | ToolIntent
+    | ToolOutcome
+    | ScopeIntent
+    | ScopeOutcome
+)

@@ -1,0 +1,89 @@
+"""Questions about a log: what was said, and which task is under way."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from shepherd.trace.commits import Commit
+from shepherd.trace.events import (
+    Detached,
+    Event,
+    Injected,
+    Intercepted,
+    ModelIntent,
+    ModelOutcome,
+    TaskEnd,
+    TaskStart,
+)
+from shepherd.trace.messages import Message, ToolSpec
+
+
+def conversation(log: Sequence[Commit], at: str | None = None) -> tuple[list[Message], tuple[ToolSpec, ...]]:
+    """The messages and tools of the model call at position `at` (by default the latest), with its reply."""
+    parts: list[Sequence[Message]] = []
+    for commit in reversed(log):
+        event = commit.event
+        if isinstance(event, Detached) and at is None:
+            break
+        if isinstance(event, Intercepted) and event.rewritten:
+            event = event.rewritten
+        if not isinstance(event, ModelIntent | ModelOutcome) or at not in (None, event.at):
+            continue
+        if isinstance(event, ModelOutcome):
+            at = event.at
+            parts.append([] if event.error else [event.message])
+            continue
+        parts.append(event.messages)
+        if not (at := event.after):
+            return [message for part in reversed(parts) for message in part], event.tools
+    return [], ()
+
+
+def tasks(log: Sequence[Commit]) -> list[tuple[Commit, TaskEnd | None]]:
+    """The start of each top-level task that belongs to this branch, with its end if it has one."""
+    found: dict[str, tuple[Commit, TaskEnd | None]] = {}
+    for commit in log:
+        event = commit.event
+        root, _, rest = event.at.partition(".")
+        if isinstance(event, Detached):
+            found.clear()
+        elif isinstance(event, TaskStart) and not rest:
+            found[root] = (commit, None)
+        elif root in found:  # A failed task that was resumed is under way again.
+            found[root] = (found[root][0], event if isinstance(event, TaskEnd) and not rest else None)
+    return list(found.values())
+
+
+def track_notes(notes: list[str], event: Event) -> None:
+    """Keep `notes` to the injected texts that no model call has carried yet."""
+    if isinstance(event, Detached):
+        notes.clear()
+    elif isinstance(event, Injected):
+        notes.append(event.text)
+    elif isinstance(event, ModelIntent):
+        del notes[: event.notes]
+
+
+class Divergence(NamedTuple):
+    """The last commit that two logs share, and the first of each after it. Any of them may be missing."""
+
+    shared: Commit | None
+    ours: Commit | None
+    theirs: Commit | None
+
+
+def divergence(ours: Sequence[Commit], theirs: Sequence[Commit]) -> Divergence | None:
+    left, right = after(ours, theirs), after(theirs, ours)
+    if not left and not right:
+        return None
+    shared = len(ours) - len(left)
+    return Divergence(
+        ours[shared - 1] if shared else None, left[0] if left else None, right[0] if right else None
+    )
+
+
+def after(log: Sequence[Commit], other: Sequence[Commit]) -> list[Commit]:
+    """The part of `log` from the first commit at which it differs from `other`."""
+    pairs = zip(log, other, strict=False)
+    return list(log[next((n for n, (one, two) in enumerate(pairs) if one != two), len(other)) :])

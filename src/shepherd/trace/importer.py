@@ -1,0 +1,142 @@
+"""Importing the user's directory. It is only read, and a stat cache spares the files that did not change."""
+
+from __future__ import annotations
+
+import os
+import stat
+from contextlib import suppress
+from typing import NamedTuple
+
+import msgspec
+from msgspec import Struct
+
+from shepherd.errors import StorageError
+from shepherd.trace.layout import HOME, PROJECT, TMP
+from shepherd.trace.objects import digest
+from shepherd.trace.scan import OPEN_DIR, Progress, Scanner, Stamp, stamp
+from shepherd.trace.trees import EMPTY, Entry, Trees
+
+STORE_NAME = ".shepherd"
+_AROUND = {TMP: Entry(stat.S_IFDIR | 0o1777), HOME: Entry(stat.S_IFDIR | 0o700)}
+
+
+class _Listing(Struct, array_like=True, gc=False):
+    """A directory as last seen: its names, the stamp of each (encoded, to compare at once), its content."""
+
+    names: bytes
+    stamps: bytes
+    subdirectories: dict[bytes, Entry]
+    content: Entry
+
+
+class _Cache(Struct, array_like=True):
+    snapshot: bytes = b""
+    listings: dict[bytes, _Listing] = {}
+
+
+class Import(NamedTuple):
+    root: Entry
+    skipped: tuple[str, ...]
+    previous: bytes
+    """The snapshot of the import before this one, if any."""
+
+
+def import_project(
+    trees: Trees, project: str, store: str, cache_directory: str, progress: Progress | None = None
+) -> Import:
+    path = os.path.join(cache_directory, "stat-" + digest(os.fsencode(project)).hex()[:16])
+    try:
+        with open(path, "rb") as file:
+            cache = msgspec.msgpack.decode(file.read(), type=_Cache)
+    except (FileNotFoundError, msgspec.DecodeError):
+        cache = _Cache()
+    importer = _Importer(trees, progress, cache.listings, os.path.relpath(store, project))
+    try:
+        root = trees.update(EMPTY, {PROJECT: importer.walk(None, project, ""), **_AROUND})
+        trees.objects.flush()
+        if importer.listings != cache.listings:
+            with open(scratch := f"{path}.{os.urandom(4).hex()}", "wb") as file:
+                file.write(msgspec.msgpack.encode(_Cache(root.ref, importer.listings)))
+            os.replace(scratch, path)
+    except (OSError, RecursionError) as error:
+        raise StorageError(
+            f"Cannot import {os.path.join(project, importer.current)}: "
+            f"{getattr(error, 'strerror', 'it is nested too deeply')}. "
+            "Make it readable or move it out of the project, and check the free disk space."
+        ) from error
+    return Import(root, tuple(sorted(importer.skipped)), cache.snapshot)
+
+
+class _Importer(Scanner):
+    def __init__(
+        self, trees: Trees, progress: Progress | None, old: dict[bytes, _Listing], store: str
+    ) -> None:
+        super().__init__(trees, progress)
+        self.listings: dict[bytes, _Listing] = {}
+        self.current = ""
+        self._old = old
+        self._store = store
+
+    def walk(self, parent: int | None, name: str, prefix: str) -> Entry:
+        self.current = prefix
+        fd = os.open(name, OPEN_DIR, dir_fd=parent)
+        try:
+            return self.directory(fd, self._content(fd, prefix))
+        finally:
+            os.close(fd)
+
+    def _content(self, fd: int, prefix: str) -> Entry:
+        stamps: dict[str, Stamp] = {}
+        subdirectories: dict[bytes, Entry] = {}
+        for name in os.listdir(fd):
+            try:
+                status = os.lstat(name, dir_fd=fd)
+                if not stat.S_ISDIR(status.st_mode):
+                    stamps[name] = stamp(status)
+                elif name == STORE_NAME or prefix + name == self._store:
+                    continue
+                elif os.access(name, os.R_OK | os.X_OK, dir_fd=fd):
+                    subdirectories[os.fsencode(name)] = self.walk(fd, name, f"{prefix}{name}/")
+                else:
+                    self.skipped.append(f"{prefix}{name} (unreadable directory)")
+            except FileNotFoundError:
+                continue
+        key = os.fsencode(prefix)
+        names = os.fsencode("/".join(stamps))
+        old = self._old.get(key)
+        now = _Listing(names, msgspec.msgpack.encode(list(stamps.values())), subdirectories, EMPTY)
+        if old is not None and (old.names, old.stamps, old.subdirectories) == (
+            names,
+            now.stamps,
+            subdirectories,
+        ):
+            now = old
+        else:
+            entries, trusted = self._leaves(fd, prefix, stamps, old)
+            now.stamps = msgspec.msgpack.encode(trusted)
+            now.content = self.trees.update(EMPTY, {**entries, **subdirectories})
+        self.listings[key] = now
+        return now.content
+
+    def _leaves(
+        self, fd: int, prefix: str, stamps: dict[str, Stamp], old: _Listing | None
+    ) -> tuple[dict[bytes, Entry | None], list[Stamp | None]]:
+        """The entries of these files, and the stamps that can vouch for them next time."""
+        known: dict[bytes, Stamp | None] = {}
+        before: dict[bytes, Entry] = {}
+        if old is not None:
+            old_stamps = msgspec.msgpack.decode(old.stamps, type=list[Stamp | None])
+            known = dict(zip(old.names.split(b"/"), old_stamps, strict=False))
+            before = self.trees.entries(old.content)
+        entries: dict[bytes, Entry | None] = {}
+        trusted: list[Stamp | None] = []
+        for name, seen in stamps.items():
+            raw = os.fsencode(name)
+            entry = before.get(raw) if known.get(raw) == seen else None
+            if entry is None:
+                self.current = prefix + name
+                with suppress(FileNotFoundError):
+                    entry = self.leaf(fd, name, seen[4], prefix)
+            entries[raw] = entry
+            trusted.append(seen if entry is not None and self.settled(seen) else None)
+        return entries, trusted

@@ -1,0 +1,79 @@
+"""Where the parts of a tree appear in a sandbox, and how a path finds its entry."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+
+from shepherd.errors import NoSuchFile, ShepherdError
+from shepherd.trace.trees import Entry, Trees
+
+PROJECT, TMP, HOME = b"project", b"tmp", b"home"
+_MAX_LINKS = 40
+
+PathLike = str | bytes | os.PathLike[str]
+
+
+def is_within(path: str, directory: str) -> bool:
+    return path == directory or path.startswith(directory.rstrip("/") + "/")
+
+
+def shown(path: Sequence[bytes]) -> str:
+    """A path from the top of a tree, as a user would write it."""
+    start = {TMP: [b"/tmp"], HOME: [b"~"]}.get(path[0], [])
+    return os.fsdecode(b"/".join([*start, *path[1:]])) or "."
+
+
+class Layout:
+    """`places` maps an absolute path to the top-level directory of the tree that is shown there."""
+
+    def __init__(self, project: str) -> None:
+        self.project = project
+        home = os.path.abspath(os.path.expanduser("~"))
+        self.home = "/home/user" if home == "/" else home
+        around = {self.home: HOME, "/tmp": TMP}
+        self.places = {path: part for path, part in around.items() if not is_within(path, project)}
+        self.places[project] = PROJECT
+
+    def _locate(self, path: str) -> list[bytes] | None:
+        for place in sorted(self.places, key=len, reverse=True):
+            if is_within(path, place):
+                return [self.places[place], *filter(None, os.fsencode(path[len(place) :]).split(b"/"))]
+        return None
+
+    def resolve(self, trees: Trees, root: Entry, path: PathLike) -> tuple[str, Entry | None]:
+        """The absolute path that `path` leads to, and what is there. Links are followed within the tree.
+
+        A relative path starts at the project. The host's filesystem is never consulted.
+        """
+        name = os.fsdecode(path)
+        if "\0" in name:
+            raise ShepherdError(f"The path {name!r} contains a NUL character. Remove it.")
+        todo = os.path.join(self.project, self.home + name[1:] if name[:2] == "~/" else name).split("/")[::-1]
+        here, links = "/", 0
+        while todo:
+            there = os.path.normpath(os.path.join(here, todo.pop()))
+            entry = trees.find(root, parts) if (parts := self._locate(there)) else None
+            if entry is None or not entry.is_link:
+                here = there
+                continue
+            if (links := links + 1) > _MAX_LINKS:
+                raise ShepherdError(f"{name} is a loop of symbolic links. Name the file itself.")
+            if entry.ref.startswith(b"/"):
+                here = "/"
+            todo += os.fsdecode(entry.ref).split("/")[::-1]
+        if (parts := self._locate(here)) is None:
+            raise ShepherdError(
+                f"{name} leads to {here}, outside the branch. Use a path in the project, /tmp or ~."
+            )
+        return here, trees.find(root, parts)
+
+    def file(self, trees: Trees, root: Entry, path: PathLike) -> Entry:
+        """The regular file at `path`."""
+        _, entry = self.resolve(trees, root, path)
+        if entry is None:
+            raise NoSuchFile(f"There is no file {os.fsdecode(path)}. Relative paths start at the project.")
+        if not entry.is_file:
+            what = "directory" if entry.is_dir else "FIFO"
+            raise ShepherdError(f"{os.fsdecode(path)} is a {what}. Name a regular file.")
+        return entry

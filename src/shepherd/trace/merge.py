@@ -1,0 +1,245 @@
+"""The three-way merge of trees. It only computes: nothing changes until its result is committed."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from contextlib import closing
+from dataclasses import dataclass, field
+from io import BytesIO
+from time import time_ns
+from typing import TypeVar
+
+from msgspec.structs import replace
+
+from shepherd.trace import renames
+from shepherd.trace.ancestry import merge_bases
+from shepherd.trace.byproducts import ByProducts, Path
+from shepherd.trace.commits import Commit, Graph
+from shepherd.trace.diff import changed
+from shepherd.trace.layout import HOME, PROJECT, TMP, shown
+from shepherd.trace.textmerge import MAX_BYTES, Side, TextMerger
+from shepherd.trace.trees import EMPTY, Entry, Trees, as_dir
+
+T = TypeVar("T")
+Maybe = Entry | None
+
+
+@dataclass
+class Merged:
+    """`root` has the preferred side at each conflict, or else marked text and whichever side is not deleted."""
+
+    root: Entry
+    conflicts: dict[str, str] = field(default_factory=dict)
+    """What is wrong at each path."""
+    kept: list[str] = field(default_factory=list)
+    """The by-products whose changes on their side were left out."""
+
+
+def base_of(graph: Graph, ours: Sequence[int], theirs: Sequence[int]) -> Entry | None:
+    """The tree to merge against. Where histories cross, it is itself a merge, of their several meeting points."""
+    if not (bases := merge_bases(graph, ours, theirs)):
+        return None
+    root = graph.get(bases[0]).root
+    for count, seq in enumerate(bases[1:], 1):
+        root = merge_trees(
+            graph.trees, base_of(graph, bases[:count], [seq]) or EMPTY, root, graph.get(seq).root
+        ).root
+    return root
+
+
+def common_base(graph: Graph, ours: Commit, theirs: Commit) -> Entry:
+    """Branches that were imported separately have no commit in common; then their side's import stands in."""
+    return base_of(graph, [ours.seq], [theirs.seq]) or graph.ancestor(theirs, 0).root
+
+
+def merge_trees(
+    trees: Trees,
+    base: Entry,
+    ours: Entry,
+    theirs: Entry,
+    prefer: Side | None = None,
+    leave_out: Callable[[Path], bool] | None = None,
+) -> Merged:
+    """Merge whole snapshots. Their changes to a by-product for which `leave_out` is true are never taken."""
+    with closing(TextMerger()) as texts:
+        return _Merger(trees, texts, (base, ours, theirs), prefer, leave_out).run()
+
+
+def _same(one: Maybe, other: Maybe) -> bool:
+    return (one and one.identity()) == (other and other.identity())
+
+
+class _Merger:
+    def __init__(
+        self,
+        trees: Trees,
+        texts: TextMerger,
+        roots: Sequence[Entry],
+        prefer: Side | None,
+        leave_out: Callable[[Path], bool] | None,
+    ) -> None:
+        self._trees = trees
+        self._texts = texts
+        self._roots = list(roots)
+        self._prefer = prefer
+        self._leave_out = leave_out
+        self._by_products = ByProducts(trees, [as_dir(trees.get(root, PROJECT)) for root in roots[1:]])
+        self._now = time_ns()
+        self._result = Merged(roots[1])
+
+    def run(self) -> Merged:
+        self._follow_renames()
+        self._result.root = self._directory((), *self._roots)
+        return self._result
+
+    def _is_unit(self, path: Path, is_dir: bool) -> bool:
+        """Whether the path merges as a whole, given that nothing above it does."""
+        if path[0] == PROJECT:
+            return len(path) > 1 and self._by_products.matches(path[1:], is_dir)
+        return path == (TMP,) or (path[0] == HOME and len(path) == 2)
+
+    def _conflict(self, path: Path, why: str, ours: T, theirs: T) -> T:
+        self._result.conflicts.setdefault(shown(path), why)
+        return theirs if self._prefer == "theirs" or (self._prefer is None and ours is None) else ours
+
+    def _directory(
+        self, path: Path, base: Entry, ours: Entry, theirs: Entry, *, plain: bool = False
+    ) -> Entry:
+        changes: dict[bytes, Maybe] = {}
+        for name, was, now in self._trees.differences(base, theirs):
+            if not _same(was, now):
+                mine = self._trees.get(ours, name)
+                if (merged := self._entry((*path, name), was, mine, now, plain)) is not mine:
+                    changes[name] = merged
+        return replace(self._trees.update(ours, changes), mtime=self._now) if changes else ours
+
+    def _entry(self, path: Path, base: Maybe, ours: Maybe, theirs: Maybe, plain: bool) -> Maybe:
+        """They changed this path. `plain` is set inside a by-product that is being taken whole."""
+        if _same(ours, theirs):
+            return ours
+        present = [entry for entry in (base, ours, theirs) if entry]
+        if not plain and self._is_unit(path, any(entry.is_dir for entry in present)):
+            if not _same(base, ours) or (self._leave_out and self._leave_out(path)):
+                self._result.kept.append(shown(path))
+                return ours
+            plain = True
+        if any(entry.is_dir for entry in present):
+            return self._with_directory(path, base, ours, theirs, plain)
+        return self._leaf(path, base, ours, theirs)
+
+    def _with_directory(self, path: Path, base: Maybe, ours: Maybe, theirs: Maybe, plain: bool) -> Maybe:
+        """A directory and a file of one name are merged apart, and clash only if both remain."""
+        leaves = [None if entry is None or entry.is_dir else entry for entry in (base, ours, theirs)]
+        was, mine, yours = (entry if entry and entry.is_dir else None for entry in (base, ours, theirs))
+        leaf = (
+            leaves[1]
+            if _same(leaves[0], leaves[2]) or _same(leaves[1], leaves[2])
+            else self._leaf(path, *leaves)
+        )
+        content = self._directory(path, as_dir(was), as_dir(mine), as_dir(yours), plain=plain)
+        exists = bool(yours) if bool(was) == bool(mine) else bool(mine)
+        if not content.size and not exists:
+            return leaf
+        if mine and yours:
+            directory = self._attributes(path, was or mine, content, yours)
+        else:
+            like = mine or yours or EMPTY
+            directory = replace(like, size=content.size, ref=content.ref, tree=content.tree, mtime=self._now)
+        directory = mine if mine is not None and directory == mine else directory
+        if leaf is None:
+            return directory
+        sides = (directory, leaf) if mine else (leaf, directory)
+        return self._conflict(path, "a file on one side and a directory on the other", *sides)
+
+    def _leaf(self, path: Path, base: Maybe, ours: Maybe, theirs: Maybe) -> Maybe:
+        theirs = theirs and replace(theirs, mtime=self._now)
+        if _same(base, ours):
+            return theirs
+        if ours is None or theirs is None:
+            return self._conflict(path, "deleted on one side and changed on the other", ours, theirs)
+        if not (ours.is_file and theirs.is_file):
+            return self._conflict(path, "changed on both sides, and not a regular file", ours, theirs)
+        base = base if base and base.is_file else None
+        merged = self._attributes(path, base, self._content(path, base, ours, theirs), theirs)
+        return ours if _same(merged, ours) else replace(merged, mtime=self._now)
+
+    def _content(self, path: Path, base: Maybe, ours: Entry, theirs: Entry) -> Entry:
+        """Our entry, with the merged content."""
+        taken = replace(ours, ref=theirs.ref, size=theirs.size)
+        if ours.ref == theirs.ref or (base and base.ref == theirs.ref):
+            return ours
+        if base and base.ref == ours.ref:
+            return taken
+        if max(ours.size, theirs.size, base.size if base else 0) > MAX_BYTES:
+            return self._conflict(path, "changed on both sides, and too large to merge", ours, taken)
+        texts = [self._trees.content(entry) if entry else b"" for entry in (base, ours, theirs)]
+        if any(b"\0" in text for text in texts):
+            return self._conflict(path, "a binary file changed on both sides", ours, taken)
+        text, clean = self._texts.merge(texts[0], texts[1], texts[2], self._prefer)
+        if not clean:
+            self._conflict(
+                path, "the same lines changed on both sides" if base else "added on both sides", 0, 0
+            )
+        ref, size = self._trees.objects.put_file(BytesIO(text).read)
+        return replace(ours, ref=ref, size=size)
+
+    def _attributes(self, path: Path, base: Maybe, ours: Entry, theirs: Entry) -> Entry:
+        changes = {}
+        for name in ("mode", "owner", "xattrs"):
+            mine, yours = getattr(ours, name), getattr(theirs, name)
+            if mine == yours or (base and getattr(base, name) == yours):
+                continue
+            if base and getattr(base, name) == mine:
+                changes[name] = yours
+            elif name == "mode" and not (mine ^ yours) & 0o100:  # No more than two umasks.
+                continue
+            else:
+                changes[name] = self._conflict(path, f"a different {name} on each side", (mine,), (yours,))[0]
+        return replace(ours, **changes) if changes else ours
+
+    def _follow_renames(self) -> None:
+        """Where one side renamed a file that the other touched, rename it in the other two trees as well."""
+        base, *sides = (as_dir(self._trees.get(root, PROJECT)) for root in self._roots)
+        if any(side.tree == base.tree for side in sides):
+            return
+        found = [self._renamed(base, side, other) for side, other in (sides, sides[::-1])]
+        for index, pairs in enumerate(found):
+            for old, new in pairs.items():
+                source, target = (PROJECT, *old), (PROJECT, *new)
+                other = self._roots[2 - index]
+                if found[1 - index].get(old) == new:
+                    self._move(0, source, target)
+                elif old in found[1 - index] or not _is_leaf(self._trees.find(other, source)):
+                    self._conflict(
+                        target, f"renamed from {shown(source)}, which the other side moved or deleted", 0, 0
+                    )
+                    if self._prefer == ("theirs", "ours")[index]:
+                        self._move(1 + index, target, None)
+                elif self._trees.find(other, target) is None and self._has_room(other, target):
+                    self._move(0, source, target)
+                    self._move(2 - index, source, target)
+
+    def _renamed(self, base: Entry, side: Entry, other: Entry) -> dict[Path, Path]:
+        gone: dict[Path, Entry] = {}
+        new: dict[Path, Entry] = {}
+        for path, was, now in changed(self._trees, base, side, skip=self._by_products.matches):
+            if was and not was.is_dir and now is None:
+                gone[path] = was
+            elif now and not now.is_dir and was is None:
+                new[path] = now
+        touched = {path for path, was in gone.items() if not _same(was, self._trees.find(other, path))}
+        pairs = renames.match(self._trees, gone, new) if touched else {}
+        return {old: new for old, new in pairs.items() if old in touched}
+
+    def _has_room(self, root: Entry, path: Path) -> bool:
+        return not any(_is_leaf(self._trees.find(root, path[:length])) for length in range(1, len(path)))
+
+    def _move(self, which: int, source: Path, target: Path | None) -> None:
+        entry = self._trees.find(self._roots[which], source)
+        self._roots[which] = self._trees.put(self._roots[which], source, None, self._now)
+        if target is not None:
+            self._roots[which] = self._trees.put(self._roots[which], target, entry, self._now)
+
+
+def _is_leaf(entry: Maybe) -> bool:
+    return entry is not None and not entry.is_dir

@@ -1,0 +1,167 @@
+"""The store: finding it, creating it, and reading it without a sandbox."""
+
+from __future__ import annotations
+
+import os
+import re
+from contextlib import suppress
+from typing import Any, Self
+from weakref import finalize
+
+from shepherd.errors import ShepherdError, StorageError, UnknownRef
+from shepherd.trace import history
+from shepherd.trace.branches import Branch, Branches
+from shepherd.trace.commits import Commit, Graph
+from shepherd.trace.database import FILE_NAME, Database
+from shepherd.trace.diff import Diff
+from shepherd.trace.importer import STORE_NAME
+from shepherd.trace.layout import Layout, PathLike, is_within
+from shepherd.trace.ledger import Ledger
+from shepherd.trace.messages import Message, Usage
+
+Ref = str | Commit
+"""A branch name, a unique prefix of a commit id, `BRANCH@N`, or a commit."""
+
+
+def store_directory(project: str, store: PathLike | None = None) -> str:
+    chosen = store or os.environ.get("SHEPHERD_STORE") or os.path.join(project, STORE_NAME)
+    return os.path.realpath(os.fsdecode(chosen))
+
+
+class Store:
+    """The trace of a project. `path` is the project's directory or the store's own.
+
+    Any number of processes may read and write one store at once.
+    """
+
+    def __init__(self, path: PathLike = ".", *, store: PathLike | None = None, create: bool = False) -> None:
+        project = os.path.realpath(os.fsdecode(path))
+        if not create and store is None and _is_store(project):
+            project, store = os.path.dirname(project), project
+        self.path = store_directory(project, store)
+        if create:
+            _create(self.path, project)
+        elif not os.path.isfile(os.path.join(self.path, FILE_NAME)):
+            raise ShepherdError(
+                f"There is no store at {self.path}. Start one with `shepherd run` or `shepherd new`, "
+                "or set SHEPHERD_STORE."
+            )
+        database = Database(self.path)
+        self.graph = Graph(database, Layout(project))
+        self.refs = Branches(database)
+        self.ledger = Ledger(database, self.refs)
+        finalize(self.graph, database.close)
+
+    def branches(self) -> dict[str, Commit]:
+        """The head of each branch, oldest branch first."""
+        return {branch.name: self.graph.get(branch.head) for branch in self.refs.all()}
+
+    def branch(self, name: str) -> Branch:
+        if (found := self.refs.get(name)) is None:
+            raise self._unknown("branch", name)
+        return found
+
+    def commit(self, ref: Ref) -> Commit:
+        """The commit that a ref names. In `BRANCH@N`, 0 is the first commit and -1 the head."""
+        if isinstance(ref, Commit):
+            return ref if self.graph.owns(ref) else self.commit(ref.id)
+        if not isinstance(ref, str):
+            raise UnknownRef(f"{ref!r} is not a ref. Give a commit, an id, a branch name or BRANCH@N.")
+        if branch := self.refs.get(ref):
+            return self.graph.get(branch.head)
+        if step := re.fullmatch(r"([^@]+)@(-?[0-9]{1,18})", ref):
+            head, index = self.commit(step[1]), int(step[2])
+            if not -head.index - 1 <= index <= head.index:
+                raise UnknownRef(f"There is no {ref}: the steps of {step[1]} run from 0 to {head.index}.")
+            return self.graph.ancestor(head, index % (head.index + 1))
+        found = self.graph.starting_with(ref.lower()) if re.fullmatch(r"[0-9a-fA-F]{4,64}", ref) else []
+        if len(found) > 1:
+            options = ", ".join(self.graph.get(seq).id[:12] for seq in found)
+            raise UnknownRef(f"The id {ref} is ambiguous: it could be {options}. Give more digits.")
+        if not found:
+            raise self._unknown("branch or commit", ref)
+        return self.graph.get(found[0])
+
+    def _unknown(self, what: str, name: str) -> UnknownRef:
+        from difflib import get_close_matches
+
+        close = get_close_matches(name, [branch.name for branch in self.refs.all()], n=1)
+        hint = f"Did you mean {close[0]}? " if close else ""
+        return UnknownRef(f"There is no {what} {name!r}. {hint}`shepherd ls` lists the branches.")
+
+    def log(self, ref: Ref) -> list[Commit]:
+        """The commits that lead to `ref` by first parents, oldest first."""
+        return self.graph.log(self.commit(ref).seq)
+
+    def messages(self, ref: Ref) -> list[Message]:
+        """The latest conversation as of `ref`."""
+        return history.conversation(self.log(ref))[0]
+
+    def usage(self, ref: Ref) -> Usage:
+        """The sum over the model calls in the log of `ref`."""
+        return self.graph.usage(self.commit(ref).seq)
+
+    def annotations(self, ref: Ref) -> dict[str, Any]:
+        """The labels along the log of `ref`; a later one replaces an earlier one of the same name."""
+        return {name: value for commit in self.log(ref) for name, value in commit.annotations.items()}
+
+    def diff(self, ref: Ref, other: Ref | None = None) -> Diff:
+        """The changes that lead to `ref` from `other`: by default from a branch's start, else from step 0."""
+        new = self.commit(ref)
+        if other is not None:
+            old = self.commit(other)
+        elif isinstance(ref, str) and (branch := self.refs.get(ref.partition("@")[0])):
+            old = self.graph.get(branch.start)
+        else:
+            old = self.graph.ancestor(new, 0)
+        return Diff(self.graph.trees, old.root, new.root)
+
+    def divergence(self, ref: Ref, other: Ref) -> history.Divergence | None:
+        """Where two logs part, or None if they are the same."""
+        return history.divergence(self.log(ref), self.log(other))
+
+    def close(self) -> None:
+        self.refs.close()
+        self.graph.database.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+
+def _is_store(directory: str) -> bool:
+    return all(os.path.isfile(os.path.join(directory, name)) for name in (FILE_NAME, "locks"))
+
+
+def _create(directory: str, project: str) -> None:
+    if not os.path.isdir(project):
+        raise ShepherdError(f"{project} is not a directory. Give the path of the project.")
+    if is_within(project, directory):
+        raise ShepherdError(
+            f"The store {directory} would contain the project. Give it a directory of its own."
+        )
+    try:
+        os.makedirs(directory, 0o700, exist_ok=True)
+        present = set(os.listdir(directory))
+        if "locks" in present:
+            return
+        if present - {".gitignore"}:
+            raise StorageError(
+                f"{directory} holds other files and is not a store of this program. "
+                "Set SHEPHERD_STORE to a new or empty directory."
+            )
+        # A group or default ACL inherited from the project would otherwise pass to every file in a sandbox.
+        os.chown(directory, -1, os.getegid())
+        os.chmod(directory, 0o700)
+        with suppress(OSError):
+            os.removexattr(directory, "system.posix_acl_default")
+        for name, text in ((".gitignore", "*\n"), ("locks", "")):
+            with open(os.path.join(directory, name), "w") as file:
+                file.write(text)
+    except OSError as error:
+        raise StorageError(
+            f"Cannot create the store {directory}: {error.strerror}. "
+            "Set SHEPHERD_STORE to a directory that you can write to."
+        ) from error
