@@ -1,0 +1,1 @@
+"""Sandboxes: where commands run, and how their changes become trees."""

@@ -1,0 +1,105 @@
+"""One running command: its process, and its output kept within bounds."""
+
+from __future__ import annotations
+
+import _signal  # type: ignore[import-not-found]
+import fcntl
+import os
+import struct
+import termios
+import time
+
+from shepherd.sandbox.overlay.helper import wire
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+_KEPT_BYTES = 1 << 19
+_STATE_BYTES = 8 << 20
+
+
+class Output:
+    """The start and the end of a stream."""
+
+    def __init__(self, number: int) -> None:
+        self.number = number
+        self._start = bytearray()
+        self._end = bytearray()
+        self._total = 0
+
+    def add(self, data: bytes) -> None:
+        self._total += len(data)
+        room = _KEPT_BYTES - len(self._start)
+        self._start += data[:room]
+        self._end += data[room:]
+        del self._end[:-_KEPT_BYTES]
+
+    def value(self) -> bytes:
+        cut = self._total - len(self._start) - len(self._end)
+        return bytes(self._start + (b"\n[... %d bytes cut ...]\n" % cut if cut else b"") + self._end)
+
+
+def _memory_file(data: bytes) -> int:
+    fd = os.memfd_create("shepherd")
+    wire.write_all(fd, data)
+    os.lseek(fd, 0, os.SEEK_SET)
+    return fd
+
+
+class Command:
+    """`streams` maps each descriptor that is still open for reading to the output that it feeds."""
+
+    def __init__(self, request: dict[str, Any]) -> None:
+        self.deadline = time.monotonic() + (request["timeout"] or float("inf"))
+        self.status: int | None = None
+        self.terminal: int | None = None
+        self.outputs = (Output(1), Output(2))
+        self._state = _memory_file(b"")
+        given = {wire.COMMAND_FD: _memory_file(request["command"])}
+        actions: list[tuple[Any, ...]] = []
+        if request["terminal"]:
+            self.terminal, given[1] = os.openpty()
+            os.set_blocking(self.terminal, False)
+            self.resize(*request["terminal"])
+            self.streams = {self.terminal: self.outputs[0]}
+            # Opening it by name, as the leader of a new session, makes it the controlling terminal.
+            actions = [
+                (os.POSIX_SPAWN_OPEN, 0, os.ttyname(given[1]), os.O_RDWR, 0),
+                (os.POSIX_SPAWN_DUP2, 0, 2),
+            ]
+        else:
+            stdin = request["stdin"]
+            given[0] = _memory_file(stdin) if stdin else os.open("/dev/null", os.O_RDONLY)
+            (out, given[1]), (err, given[2]) = os.pipe(), os.pipe()
+            self.streams = {out: self.outputs[0], err: self.outputs[1]}
+        actions += [
+            (os.POSIX_SPAWN_DUP2, fd, number) for number, fd in (*given.items(), (wire.STATE_FD, self._state))
+        ]
+        stage = os.open(".", os.O_PATH)
+        os.chdir("/")
+        try:
+            self.pid = os.posix_spawn(
+                request["shell"],
+                request["argv"],
+                request["env"],
+                file_actions=actions,
+                setsid=True,
+                setsigmask=(),
+                setsigdef=(_signal.SIGPIPE, _signal.SIGXFSZ, _signal.SIGINT, _signal.SIGQUIT, _signal.SIGHUP),
+            )
+        finally:
+            os.fchdir(stage)
+            for fd in (stage, *given.values()):
+                os.close(fd)
+
+    def resize(self, columns: int, rows: int) -> None:
+        if self.terminal is not None:
+            fcntl.ioctl(self.terminal, termios.TIOCSWINSZ, struct.pack("4H", rows, columns, 0, 0))
+
+    def take_state(self) -> bytes:
+        """What the shell wrote about itself as it ended."""
+        try:
+            return os.pread(self._state, min(os.fstat(self._state).st_size, _STATE_BYTES), 0)
+        finally:
+            os.close(self._state)

@@ -1,0 +1,99 @@
+"""The system calls that the standard library lacks. Each raises OSError with what it tried as the name."""
+
+from __future__ import annotations
+
+import ctypes
+import errno
+import fcntl
+import os
+import struct
+
+NEWNS, NEWUTS, NEWIPC = 0x20000, 0x4000000, 0x8000000
+NEWUSER, NEWPID, NEWNET = 0x10000000, 0x20000000, 0x40000000
+RDONLY, NOSUID, NODEV, NOEXEC, BIND, REC, PRIVATE = 1, 2, 4, 8, 0x1000, 0x4000, 0x40000
+AT_FDCWD = -100
+
+_CALLS = {
+    "x86_64": {
+        "audit": 0xC000003E, "pivot_root": 155, "seccomp": 317, "rename": 82, "renameat": 264, "renameat2": 316,
+    },
+    "aarch64": {"audit": 0xC00000B7, "pivot_root": 41, "seccomp": 277, "renameat": 38, "renameat2": 276},
+}  # fmt: skip
+CALLS = _CALLS.get(os.uname().machine, {})
+_MOUNT_SETATTR = 442
+
+# What root keeps in a sandbox: chown, dac_override, fowner, fsetid, kill, setgid, setuid, net_bind_service.
+_KEPT_CAPABILITIES = (0, 1, 3, 4, 5, 6, 7, 10)
+
+_libc = ctypes.CDLL(None, use_errno=True)
+_libc.mount.argtypes = (ctypes.c_char_p, ctypes.c_char_p, ctypes.c_char_p, ctypes.c_ulong, ctypes.c_char_p)
+_libc.prctl.argtypes = (ctypes.c_int, *[ctypes.c_ulong] * 4)
+_libc.umount2.argtypes = (ctypes.c_char_p, ctypes.c_int)
+_libc.unshare.argtypes = (ctypes.c_int,)
+_libc.syscall.restype = ctypes.c_long
+
+
+def _checked(result: int, what: str) -> int:
+    if result < 0:
+        code = ctypes.get_errno()
+        raise OSError(code, os.strerror(code), what)
+    return result
+
+
+def syscall(what: str, number: int, *arguments: int | bytes) -> int:
+    words = [ctypes.c_long(value) if isinstance(value, int) else value for value in (number, *arguments)]
+    return _checked(_libc.syscall(*words), what)
+
+
+def unshare(flags: int, what: str = "unshare") -> None:
+    _checked(_libc.unshare(flags), what)
+
+
+def setns(fd: int) -> None:
+    _checked(_libc.setns(fd, 0), "setns")
+
+
+def mount(source: str, target: str, kind: str = "", flags: int = 0, options: str = "") -> None:
+    result = _libc.mount(os.fsencode(source), os.fsencode(target), kind.encode(), flags, os.fsencode(options))
+    _checked(result, f"mount {kind or source} on {target}")
+
+
+def bind(source: str, target: str) -> None:
+    mount(source, target, flags=BIND | REC)
+
+
+def make_read_only(target: str, *, recursive: bool = True) -> None:
+    attributes = struct.pack("4Q", RDONLY, 0, 0, 0)
+    flags = 0x8000 if recursive else 0
+    syscall(
+        "mount_setattr", _MOUNT_SETATTR, AT_FDCWD, os.fsencode(target), flags, attributes, len(attributes)
+    )
+
+
+def detach(target: str) -> None:
+    """Unmount `target` and all below it."""
+    _checked(_libc.umount2(os.fsencode(target), 2), f"unmount {target}")
+
+
+def pivot_root(directory: str) -> None:
+    os.chdir(directory)
+    syscall("pivot_root", CALLS["pivot_root"], b".", b".")
+    detach(".")
+    os.chdir("/")
+
+
+def restrict_children() -> None:
+    """This process keeps its capabilities, but no program that it starts can mount or trace."""
+    for capability in range(64):
+        dropped = capability in _KEPT_CAPABILITIES or _libc.prctl(24, capability, 0, 0, 0) == 0
+        if not dropped and ctypes.get_errno() != errno.EINVAL:
+            _checked(-1, "drop capabilities")
+    _checked(_libc.prctl(38, 1, 0, 0, 0), "no_new_privs")
+
+
+def raise_loopback() -> None:
+    fd = _checked(_libc.socket(2, 2, 0), "socket")
+    try:
+        fcntl.ioctl(fd, 0x8914, struct.pack("16sH22x", b"lo", 0x41))  # SIOCSIFFLAGS: up and running
+    finally:
+        os.close(fd)

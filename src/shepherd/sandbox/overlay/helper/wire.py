@@ -1,0 +1,55 @@
+"""Messages between the runtime and a helper: a length, then a marshalled dictionary.
+
+Both ends are this package on one interpreter. No sandboxed command ever holds either end.
+"""
+
+from __future__ import annotations
+
+import marshal
+import os
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+HEADER = 8
+COMMAND_FD, STATE_FD = 198, 199
+"""Where a shell finds its command, and where it reports its state."""
+
+
+def pack(message: dict[str, Any]) -> bytes:
+    body = marshal.dumps(message)
+    return len(body).to_bytes(HEADER, "little") + body
+
+
+def length(header: bytes) -> int:
+    return int.from_bytes(header, "little")
+
+
+def unpack(body: bytes) -> dict[str, Any]:
+    message: dict[str, Any] = marshal.loads(body)
+    return message
+
+
+def write_all(fd: int, data: bytes) -> None:
+    view = memoryview(data)
+    while view:
+        view = view[os.write(fd, view) :]
+
+
+def send(fd: int, **message: object) -> None:
+    write_all(fd, pack(message))
+
+
+def _read(fd: int, count: int) -> bytes:
+    parts = []
+    while count:
+        if not (part := os.read(fd, min(count, 1 << 20))):
+            raise EOFError
+        parts.append(part)
+        count -= len(part)
+    return b"".join(parts)
+
+
+def receive(fd: int) -> dict[str, Any]:
+    return unpack(_read(fd, length(_read(fd, HEADER))))

@@ -1,0 +1,119 @@
+"""The long-lived helper: builds the root once, then forks a sandbox for each socket that it is handed.
+
+It is process 1 of a PID namespace that holds all the sandboxes, so when it ends they all do, and their mounts
+with them. It ends when its owner closes the control socket or dies.
+"""
+
+from __future__ import annotations
+
+import _signal  # type: ignore[import-not-found]
+import _socket
+import gc
+import os
+import select
+
+from shepherd.sandbox.overlay.helper import init, linux, rootfs, wire
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+CONTROL_FD = 0
+NAME_BYTES = 8
+
+
+def main() -> None:
+    try:
+        if not linux.CALLS:
+            raise OSError(38, "only x86_64 and aarch64 are supported", os.uname().machine)
+        owner = os.pidfd_open(os.getppid())
+        plan = wire.receive(CONTROL_FD)
+        _enter_user_namespace()
+        linux.unshare(linux.NEWNS | linux.NEWPID)
+        if child := os.fork():
+            os.close(CONTROL_FD)
+            os.waitpid(child, 0)
+            return
+        umask = os.umask(0o022)
+        rootfs.build(plan)
+        probe = rootfs.View(plan, "probe")
+        probe.mount([])
+        probe.clear()
+        os.umask(umask)
+        linux.restrict_children()
+        wire.send(CONTROL_FD, ready=True)
+        _serve(plan, owner)
+    except (EOFError, ConnectionError):
+        pass
+    except OSError as error:
+        wire.send(CONTROL_FD, error=(error.errno, error.strerror, error.filename))
+    finally:
+        if os.getpid() == 1:
+            os._exit(0)
+
+
+def _enter_user_namespace() -> None:
+    """Every id keeps its number. Root maps all that it has, which takes a process left outside."""
+    if os.geteuid() != 0:
+        uid, gid = os.geteuid(), os.getegid()
+        linux.unshare(linux.NEWUSER, "user namespace")
+        _write("/proc/self/setgroups", "deny")
+        _write("/proc/self/uid_map", f"{uid} {uid} 1")
+        _write("/proc/self/gid_map", f"{gid} {gid} 1")
+        return
+    wait, go = os.pipe()
+    if (mapper := os.fork()) == 0:
+        try:
+            os.close(go)
+            os.read(wait, 1)
+            for name in ("uid_map", "gid_map"):
+                with open(f"/proc/self/{name}", "rb") as file:
+                    ranges = [[int(word) for word in line.split()] for line in file]
+                _write(f"/proc/{os.getppid()}/{name}", "".join(f"{id} {id} {n}\n" for id, _, n in ranges))
+            os._exit(0)
+        finally:
+            os._exit(1)
+    try:
+        linux.unshare(linux.NEWUSER, "user namespace")
+    finally:
+        os.close(go)
+        os.close(wait)
+    if os.waitpid(mapper, 0)[1]:
+        raise OSError(1, "the id map was refused", "user namespace")
+
+
+def _write(path: str, text: str) -> None:
+    try:
+        with open(path, "wb", buffering=0) as file:
+            file.write(text.encode())
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, "user namespace") from error
+
+
+def _serve(plan: dict[str, Any], owner: int) -> None:
+    control = _socket.socket(fileno=CONTROL_FD)
+    own_pids = os.open("/proc/self/ns/pid", os.O_RDONLY)
+    _signal.signal(
+        _signal.SIGINT, _signal.SIG_DFL
+    )  # Process 1 is deaf to signals that it has no handler for.
+    _signal.signal(_signal.SIGCHLD, _signal.SIG_IGN)
+    gc.freeze()  # A collection in a child would touch, and so copy, every page that it shares.
+    while owner not in select.select([CONTROL_FD, owner], [], [])[0]:
+        name, rights, _, _ = control.recvmsg(NAME_BYTES, _socket.CMSG_SPACE(4), _socket.MSG_CMSG_CLOEXEC)
+        if not name:
+            return
+        channel = int.from_bytes(rights[0][2][:4], "little")
+        try:
+            linux.unshare(linux.NEWPID)
+            if os.fork() == 0:
+                try:
+                    os.dup2(os.open("/dev/null", os.O_RDONLY), CONTROL_FD)
+                    os.close(owner)
+                    os.close(own_pids)
+                    init.main(channel, plan, name.decode())
+                finally:
+                    os._exit(0)
+        except OSError as error:
+            wire.send(channel, error=(error.errno, error.strerror, "new process"))
+        linux.setns(own_pids)
+        os.close(channel)

@@ -1,0 +1,63 @@
+"""What the runtime needs from a sandbox backend."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Protocol
+
+from shepherd.trace.commits import State
+
+Nearby = Callable[[], Iterable[bytes]]
+"""Gives snapshots that probably differ little from the one wanted, the likeliest first."""
+
+
+class Console(Protocol):
+    """Someone following a command as it runs."""
+
+    size: tuple[int, int] | None
+    """Columns and rows, if the command is to have a terminal."""
+
+    def attach(self, type_in: Callable[[bytes], None], resize: Callable[[int, int], None]) -> None: ...
+
+    def show(self, stream: int, data: bytes) -> None: ...
+
+
+@dataclass(frozen=True, slots=True)
+class Job:
+    command: str
+    timeout: float | None
+    stdin: bytes = b""
+    console: Console | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Finished:
+    exit_code: int
+    stdout: bytes
+    stderr: bytes
+    timed_out: bool
+    state: State
+    skipped: tuple[str, ...]
+
+
+class Sandbox(Protocol):
+    """A place to run one command at a time. It holds nothing that the store does not, bar live processes."""
+
+    async def run(self, state: State, nearby: Nearby, job: Job) -> Finished:
+        """Run on `state`. If it raises or is cancelled, the command is killed and its changes are dropped."""
+
+    async def stop(self) -> None:
+        """End every process. The sandbox can be used again."""
+
+
+class Backend(Protocol):
+    async def start(self) -> None:
+        """Raise SandboxUnavailable unless commands can run here."""
+
+    async def prepare(self, snapshot: bytes, nearby: Nearby) -> None:
+        """Do ahead of time what the first command on this snapshot would have to."""
+
+    def sandbox(self) -> Sandbox: ...
+
+    async def close(self) -> None: ...

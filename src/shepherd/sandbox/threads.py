@@ -1,0 +1,36 @@
+"""Running file work off the event loop, in a way that cancelling can stop."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Callable
+from contextlib import suppress
+from typing import TypeVar
+
+from shepherd.trace.scan import Progress
+
+T = TypeVar("T")
+
+
+class _Abandoned(Exception):
+    pass
+
+
+async def in_thread(work: Callable[[Progress], T], progress: Progress | None = None) -> T:
+    """If cancelled, `work` is stopped at its next report and awaited, so none of it outlives the call."""
+    abandoned = False
+
+    def report(stage: str, files: int) -> None:
+        if abandoned:
+            raise _Abandoned
+        if progress:
+            progress(stage, files)
+
+    future = asyncio.get_running_loop().run_in_executor(None, work, report)
+    try:
+        return await asyncio.shield(future)
+    except asyncio.CancelledError:
+        abandoned = True
+        with suppress(Exception):
+            await future
+        raise
