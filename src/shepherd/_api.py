@@ -1,0 +1,70 @@
+"""The public surface. Every name here is kept for good."""
+
+from shepherd.errors import (
+    BranchBusy,
+    Denied,
+    Diverged,
+    InvalidValue,
+    LimitExceeded,
+    MergeConflict,
+    ModelError,
+    OutcomeUnknown,
+    SandboxUnavailable,
+    ShepherdError,
+    StorageError,
+    StoreCorrupt,
+    UnknownRef,
+)
+from shepherd.models.protocol import Model, Reply, Request
+from shepherd.models.scripted import ScriptedModel
+from shepherd.runtime.body import ask, current, now, random, sh
+from shepherd.runtime.interception import Answer, Deny, Rewrite, approval
+from shepherd.runtime.scope import Scope
+from shepherd.runtime.session import open
+from shepherd.runtime.task import Task, task
+from shepherd.runtime.tool import Tool, tool
+from shepherd.trace import events
+from shepherd.trace.commits import Commit
+from shepherd.trace.messages import Message, ToolCall, Usage
+from shepherd.trace.store import Store
+
+__all__ = [
+    "Answer",
+    "BranchBusy",
+    "Commit",
+    "Denied",
+    "Deny",
+    "Diverged",
+    "InvalidValue",
+    "LimitExceeded",
+    "MergeConflict",
+    "Message",
+    "Model",
+    "ModelError",
+    "OutcomeUnknown",
+    "Reply",
+    "Request",
+    "Rewrite",
+    "SandboxUnavailable",
+    "Scope",
+    "ScriptedModel",
+    "ShepherdError",
+    "StorageError",
+    "Store",
+    "StoreCorrupt",
+    "Task",
+    "Tool",
+    "ToolCall",
+    "UnknownRef",
+    "Usage",
+    "approval",
+    "ask",
+    "current",
+    "events",
+    "now",
+    "open",
+    "random",
+    "sh",
+    "task",
+    "tool",
+]

@@ -1,0 +1,45 @@
+"""A model is an object with one async method, `complete`, from a request to a reply."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+from shepherd.trace.messages import Message, ToolSpec, Usage
+
+
+@dataclass(frozen=True, slots=True)
+class Request:
+    messages: tuple[Message, ...]
+    tools: tuple[ToolSpec, ...] = ()
+    temperature: float | None = None
+    seed: int | None = None
+    max_output_tokens: int | None = None
+    cache_key: str = ""
+    """The same for a conversation and all its forks."""
+    notes: int = 0
+    """How many of the last messages were injected, and so may differ between sibling forks."""
+    on_text: Callable[[str], None] | None = field(default=None, compare=False)
+    """To be called with each piece of the reply's text as it arrives, by a model that streams."""
+
+    @property
+    def turn(self) -> int:
+        """How many replies the conversation holds already."""
+        return sum(message.role == "assistant" for message in self.messages)
+
+
+@dataclass(frozen=True, slots=True)
+class Reply:
+    message: Message
+    usage: Usage = Usage(calls=1)  # noqa: RUF009 - it is immutable
+    stop: str = ""
+    """Empty for a complete reply, else "length" or "refusal"."""
+    info: dict[str, Any] = field(default_factory=dict)
+    """JSON values to keep with the execution, unhashed: a response id, token ids, logprobs."""
+
+
+class Model(Protocol):
+    """It may also have a `name` for the trace, and an async `close`."""
+
+    async def complete(self, request: Request) -> Reply: ...

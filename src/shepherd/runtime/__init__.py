@@ -1,0 +1,1 @@
+"""Tasks, effects, scopes, replay and the agent loop."""

@@ -1,0 +1,1 @@
+"""The built-in agent loop, which drives a task that has only a docstring."""

@@ -1,0 +1,188 @@
+"""The tools that the agent loop offers a model."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from typing import Any
+
+from shepherd.errors import InvalidValue
+from shepherd.runtime import effects
+from shepherd.runtime.lanes import Lane
+from shepherd.runtime.run import Step
+from shepherd.runtime.task import Task
+from shepherd.runtime.tool import Tool
+from shepherd.runtime.values import Signature, object_schema
+from shepherd.trace import codec, events
+from shepherd.trace.messages import ToolSpec
+
+_SHOWN_CHARACTERS = 20_000
+_SHOWN_LINES = 500
+
+
+class Turn:
+    """What an action needs: where to perform its effects, and how much time is left for them."""
+
+    def __init__(self, lane: Lane, seconds: float | None) -> None:
+        self.lane = lane
+        self.seconds = seconds
+        self.spent = 0.0
+
+    def count(self, step: Step) -> Step:
+        assert step.result is not None
+        self.spent += step.result.info.get("seconds", 0.0)
+        return step
+
+    async def perform(self, intent: events.Intent) -> Any:
+        left = None if self.seconds is None else self.seconds - self.spent
+        return self.count(await effects.perform(self.lane, intent, seconds=left)).outcome
+
+
+@dataclass(frozen=True)
+class Action:
+    spec: ToolSpec
+    run: Callable[[Turn, dict[str, Any]], Awaitable[str]]
+    """Takes the model's arguments as JSON, and gives the text that the model is shown."""
+    ordered: bool = False
+    """Whether it must keep its order among the other such calls of one reply."""
+
+
+def shorten(text: str) -> str:
+    if (cut := len(text) - _SHOWN_CHARACTERS) <= 0:
+        return text
+    half = _SHOWN_CHARACTERS // 2
+    return f"{text[:half]}\n[... {cut} characters cut ...]\n{text[-half:]}"
+
+
+def as_text(data: object) -> str:
+    return data if isinstance(data, str) else codec.encode(data).decode()
+
+
+def builtin(
+    name: str, description: str, required: str, optional: str = "", *, ordered: bool = True
+) -> Callable[[Callable[..., Awaitable[str]]], Action]:
+    """Make an action of `function(turn, **arguments)`. Parameters are written as `name:type`, with spaces.
+
+    The schema is spelt out, not generated, because it is part of every recorded request.
+    """
+    kinds = dict(each.split(":") for each in f"{required} {optional}".split())
+    needed = [each.partition(":")[0] for each in required.split()]
+    schema = {
+        "type": "object",
+        "properties": {key: {"type": kind} for key, kind in kinds.items()},
+        "required": needed,
+    }
+    python = {"string": str, "integer": int, "boolean": bool, "object": dict}
+
+    def decorate(function: Callable[..., Awaitable[str]]) -> Action:
+        async def run(turn: Turn, data: dict[str, Any]) -> str:
+            given = {key: value for key, value in data.items() if value is not None}
+            wrong = [
+                key for key in given if key not in kinds or not isinstance(given[key], python[kinds[key]])
+            ]
+            if wrong or not given.keys() >= set(needed):
+                raise InvalidValue(
+                    f"Wrong arguments. {name} takes {required}"
+                    + (optional and f", and optionally {optional}")
+                )
+            return await function(turn, **given)
+
+        return Action(ToolSpec(name, description, schema), run, ordered)
+
+    return decorate
+
+
+@builtin(
+    "bash",
+    "Run a bash command. The working directory and exported variables carry over to the next command. "
+    "There is no terminal and no input. timeout is in seconds, 600 by default.",
+    "command:string",
+    "timeout:integer",
+)
+async def bash(turn: Turn, command: str, timeout: int = 600) -> str:
+    return shown_output(await turn.perform(effects.shell_intent(command, timeout)), timeout)
+
+
+def shown_output(done: events.ShellOutcome, timeout: int) -> str:
+    status = f"[timed out after {timeout} s]" if done.timed_out else f"[exit code {done.exit_code}]"
+    parts = [done.stdout.rstrip("\n"), done.stderr.rstrip("\n"), status if done.exit_code else ""]
+    return "\n".join(filter(None, parts)) or "[no output]"
+
+
+@builtin(
+    "read_file",
+    f"Show a text file with line numbers, up to {_SHOWN_LINES} lines from start_line. "
+    "A relative path starts at the project's root.",
+    "path:string",
+    "start_line:integer lines:integer",
+)
+async def read_file(turn: Turn, path: str, start_line: int = 1, lines: int = _SHOWN_LINES) -> str:
+    data = effects.content(turn.lane.run.branch, await turn.perform(events.ReadIntent(path)))
+    if b"\0" in data[:8000]:
+        return f"[{path} is a binary file of {len(data)} bytes]"
+    every = data.splitlines()
+    first = max(start_line, 1)
+    shown: list[str] = []
+    room = _SHOWN_CHARACTERS - 100
+    for number, line in enumerate(every[first - 1 : first - 1 + max(lines, 1)], first):
+        text = f"{number}\t{line.decode(errors='replace')}"
+        if (room := room - len(text) - 1) < 0 and shown:
+            break
+        shown.append(text)
+    if not shown or first - 1 + len(shown) < len(every):
+        shown.append(f"[the file has {len(every)} lines]")
+    return "\n".join(shown)
+
+
+@builtin(
+    "write_file",
+    "Create or replace a file. A relative path starts at the project's root.",
+    "path:string content:string",
+)
+async def write_file(turn: Turn, path: str, content: str) -> str:
+    await turn.perform(events.WriteIntent(path, content.encode(errors="replace")))
+    return f"Wrote {path}."
+
+
+@builtin(
+    "edit_file",
+    "Replace old with new in a file. old must match exactly, and once unless replace_all is true. "
+    "A relative path starts at the project's root.",
+    "path:string old:string new:string",
+    "replace_all:boolean",
+)
+async def edit_file(turn: Turn, path: str, old: str, new: str, replace_all: bool = False) -> str:
+    done: events.EditOutcome = await turn.perform(events.EditIntent(path, old, new, replace_all))
+    return f"Edited {path} at line {done.line}" + (
+        f" and {done.replaced - 1} more." if done.replaced > 1 else "."
+    )
+
+
+STANDARD = (bash, read_file, write_file, edit_file)
+
+
+def open_parameters(signature: Signature, bound: dict[str, Any]) -> dict[str, Any]:
+    """The schema of the arguments that are still to be given."""
+    fields = {name: kind for name, kind in signature.parameters.items() if name not in bound}
+    return object_schema(fields, [name for name in signature.required if name in fields])
+
+
+def from_user(tool: Tool[Any, Any] | Task) -> Action:
+    """A user's tool, or a task to be run as a subtask."""
+    bound = tool.arguments if isinstance(tool, Task) else {}
+
+    async def run(turn: Turn, data: dict[str, Any]) -> str:
+        if "$handle" in as_text(data):
+            raise InvalidValue("Arguments cannot hold references.")
+        arguments = tool.signature.decode(data, bound)
+        if isinstance(tool, Task):
+            step = await tool.with_arguments(arguments).perform(turn.lane)
+        else:
+            step = await tool.perform(turn.lane, arguments, turn.seconds)
+        return as_text(turn.count(step).outcome.result)
+
+    description = inspect.cleandoc(tool.__doc__ or "")
+    return Action(
+        ToolSpec(tool.name, description, open_parameters(tool.signature, bound)), run, isinstance(tool, Task)
+    )

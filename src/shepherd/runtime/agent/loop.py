@@ -1,0 +1,215 @@
+"""The loop: ask the model, run what it calls, and go on until it gives a result.
+
+It is an ordinary body, so it resumes by replay. That makes its prompts and the text of its tool results part
+of the store's format: a recorded run diverges if they change.
+"""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Sequence
+from typing import Any
+
+from shepherd.errors import InvalidValue, LimitExceeded, ShepherdError
+from shepherd.runtime import failures
+from shepherd.runtime.agent import actions, textmode
+from shepherd.runtime.agent.actions import Action, Turn
+from shepherd.runtime.agent.meta import MetaTools
+from shepherd.runtime.agent.results import FINISH, Expected
+from shepherd.runtime.conversation import Conversation
+from shepherd.runtime.lanes import Lane, current_lane
+from shepherd.runtime.options import Options
+from shepherd.runtime.run import OUT_OF_TIME
+from shepherd.runtime.values import Type
+from shepherd.trace import codec
+from shepherd.trace.events import ModelIntent, ModelOutcome
+from shepherd.trace.messages import Message, ToolCall
+
+MAX_TURNS = 100
+SYSTEM = """\
+You are a software engineer working on a project in a Linux sandbox. The shell starts at the project's root.
+Look at the code before you change it, make focused edits, and check your work by running it.
+Nobody can answer questions, so decide for yourself. When the task is done, reply without calling a tool."""
+_CUT_OFF = "Your reply was cut off at the output limit, and nothing in it was run. Reply again, more briefly."
+_MAX_CUTS = 3
+
+
+async def run_agent(
+    lane: Lane, instructions: str, arguments: dict[str, Any], data: dict[str, Any], result: Type
+) -> Any:
+    """`data` is the arguments as JSON."""
+    async with MetaTools(arguments, data) as meta:
+        tools = [*actions.STANDARD, *meta.actions(), *map(actions.from_user, lane.options.get("tools") or ())]
+        parts = [f"<{name}>\n{actions.as_text(value)}\n</{name}>" for name, value in meta.shown.items()]
+        return await _Agent(
+            lane, tools, Expected(result), "\n\n".join(filter(None, [instructions, *parts]))
+        ).run()
+
+
+async def ask_once(lane: Lane, prompt: str, kind: Type, options: Options) -> Any:
+    expected, talk = Expected(kind), Conversation(options)
+    if system := options.get("system"):
+        talk.add(Message("system", system))
+    talk.add(Message("user", f"{prompt}\n\n{expected.instruction()}" if expected.is_typed else prompt))
+    while True:
+        reply = _accepted((await talk.send(lane, seconds=options.get("timeout"))).outcome)
+        if reply.stop == "length" and not options.get("max_output_tokens"):
+            raise ShepherdError(
+                "The model's reply was cut off. Set max_output_tokens, higher or to accept that."
+            )
+        try:
+            return expected.from_text(reply.message.content)
+        except InvalidValue as error:
+            talk.add(Message("user", expected.complaint(error)))
+
+
+def _accepted(reply: ModelOutcome) -> ModelOutcome:
+    if reply.stop == "refusal":
+        raise ShepherdError(
+            f"The model refused: {reply.message.content or 'no reason given'}. "
+            "Reword the task, or fork before that step with another model."
+        )
+    return reply
+
+
+class _Agent:
+    def __init__(self, lane: Lane, tools: Sequence[Action], expected: Expected, prompt: str) -> None:
+        self._lane = lane
+        self._options = lane.options
+        self._expected = expected
+        self._text_mode = bool(lane.options.get("text_mode"))
+        self._tools = {tool.spec.name: tool for tool in tools}
+        if len(self._tools) < len(tools) or FINISH in self._tools:
+            names = ", ".join([*(tool.spec.name for tool in tools), FINISH])
+            raise InvalidValue(f"Two tools have the same name, among: {names}. Rename yours.")
+        self._seconds = 0.0
+        self._result: list[Any] = []
+        if self._text_mode:
+            extra = [tool.spec for tool in tools if tool not in actions.STANDARD]
+            system = (lane.options.get("system") or textmode.SYSTEM) + textmode.describe(extra)
+            self._talk = Conversation(lane.options)
+            ending = expected.instruction() if expected.is_typed else ""
+        else:
+            system = lane.options.get("system") or SYSTEM
+            finish = [expected.spec()] if expected.is_typed else []
+            self._talk = Conversation(lane.options, [*(tool.spec for tool in tools), *finish])
+            ending = f"End by calling {FINISH} with the result." if finish else ""
+        self._talk.add(Message("system", system), Message("user", f"{prompt}\n\n{ending}".strip()))
+
+    async def run(self) -> Any:
+        turns = cuts = 0
+        while True:
+            notes, recorded = await self._notes()
+            if self._result and not notes:
+                return self._result[-1]
+            self._result.clear()
+            if not recorded:
+                self._check_limits(turns)
+            turn = self._turn()
+            reply = _accepted(turn.count(await self._talk.send(self._lane, notes, turn.seconds)).outcome)
+            self._seconds += turn.spent
+            turns, cuts = turns + 1, cuts + 1 if reply.stop == "length" else 0
+            await self._respond(reply, cuts)
+
+    async def _notes(self) -> tuple[list[str], bool]:
+        """The injected notes that the next request is to carry, and whether that request is in the record."""
+        run, lane = self._lane.run, self._lane
+        if (commit := run.record.peek(lane.upcoming)) and isinstance(intent := commit.event, ModelIntent):
+            return [
+                message.content for message in intent.messages[len(intent.messages) - intent.notes :]
+            ], True
+        if run.record.peek(lane.prefix, outcome=True):  # It ended here, without another request.
+            return [], False
+        await run.ready(lane)
+        return list(run.branch.notes()), False
+
+    def _check_limits(self, turns: int) -> None:
+        tokens, limit = self._talk.usage.total_tokens, self._options.get("max_tokens")
+        if turns >= (self._options.get("max_turns") or MAX_TURNS):
+            raise LimitExceeded(f"The task has used up its {turns} turns. Resume it with a higher max_turns.")
+        if limit and tokens >= limit:
+            raise LimitExceeded(
+                f"The task has used {tokens} of its {limit} tokens. Resume it with a higher max_tokens."
+            )
+        if (left := self._turn().seconds) is not None and left <= 0:
+            raise LimitExceeded(OUT_OF_TIME)
+
+    def _turn(self) -> Turn:
+        """Time is the sum of the recorded durations, so a replay reaches the limit where the run did."""
+        lane, limit = current_lane.get(), self._options.get("timeout")
+        assert lane is not None
+        return Turn(lane, None if limit is None else limit - self._seconds)
+
+    async def _respond(self, reply: ModelOutcome, cuts: int) -> None:
+        text = reply.message.content
+        calls = textmode.calls(text, list(self._tools)) if self._text_mode else list(reply.message.tool_calls)
+        if cuts and not (self._text_mode and calls):  # A fenced block that was closed is whole.
+            if cuts > _MAX_CUTS:
+                raise ShepherdError(f"{cuts} replies in a row were cut off. Raise max_output_tokens.")
+            refusals = [Message("tool", _CUT_OFF, tool_call_id=call.id, is_error=True) for call in calls]
+            self._talk.add(*refusals or [Message("user", _CUT_OFF)])
+        elif calls:
+            results = await self._call_all(calls)
+            self._talk.add(*([textmode.results(results)] if self._text_mode else results))
+        else:
+            try:
+                self._result.append(self._expected.from_text(text))
+            except InvalidValue as error:
+                self._talk.add(Message("user", self._expected.complaint(error)))
+
+    async def _call_all(self, calls: Sequence[ToolCall]) -> list[Message]:
+        """The user's tools run at once. Calls that touch the files run in the order given, beside them."""
+        results: dict[int, Message] = {}
+
+        async def in_order(numbers: list[int]) -> float:
+            turn = self._turn()
+            for number in numbers:
+                results[number] = await self._call(turn, calls[number])
+            return turn.spent
+
+        free = [
+            n
+            for n, call in enumerate(calls)
+            if call.name in self._tools and not self._tools[call.name].ordered
+        ]
+        groups = list(filter(None, [[n for n in range(len(calls)) if n not in free], *([n] for n in free)]))
+        if len(groups) == 1:
+            self._seconds += await in_order(groups[0])
+        else:
+            strands = [asyncio.ensure_future(in_order(group)) for group in groups]
+            try:
+                self._seconds += max(await asyncio.gather(*strands))
+            finally:
+                for strand in strands:
+                    strand.cancel()
+        return [results[number] for number in range(len(calls))]
+
+    async def _call(self, turn: Turn, call: ToolCall) -> Message:
+        finishing = call.name == FINISH and self._expected.is_typed
+        try:
+            arguments = _arguments(call)
+            if finishing:
+                self._result.append(self._expected.from_json(arguments.get("result", arguments)))
+                return Message("tool", "Accepted.", tool_call_id=call.id)
+            if call.name not in self._tools:
+                raise InvalidValue(f"There is no tool {call.name}. The tools are: {', '.join(self._tools)}.")
+            text = await self._tools[call.name].run(turn, arguments)
+            return Message("tool", actions.shorten(text), tool_call_id=call.id)
+        except Exception as error:
+            if failures.interrupts(error):
+                raise
+            if finishing and isinstance(error, InvalidValue):
+                text = self._expected.complaint(error)
+            else:
+                text = f"{type(error).__name__}: {error}"
+            return Message("tool", actions.shorten(text), tool_call_id=call.id, is_error=True)
+
+
+def _arguments(call: ToolCall) -> dict[str, Any]:
+    try:
+        arguments = codec.decode(call.arguments.strip().encode(errors="replace") or b"{}")
+    except ValueError:
+        arguments = None
+    if not isinstance(arguments, dict):
+        raise InvalidValue("The arguments are not a valid JSON object. Call the tool again.")
+    return arguments

@@ -1,0 +1,46 @@
+"""Finding the step that broke something. It uses only forks, so a meta-agent can call it too."""
+
+from __future__ import annotations
+
+from collections.abc import Awaitable, Callable
+from itertools import pairwise
+from typing import TYPE_CHECKING
+
+from shepherd.errors import ShepherdError
+from shepherd.trace.commits import Commit
+
+if TYPE_CHECKING:
+    from shepherd.runtime.scope import Scope
+
+Check = str | Callable[["Scope"], Awaitable[bool]]
+
+
+async def bisect(scope: Scope, check: Check, good: Commit | None, timeout: float | None) -> Commit | None:
+    """Like Git's, it finds a step from passing to failing, which is the first if there is only one."""
+    log = scope.log()
+    if good is not None and good not in log:
+        raise ShepherdError(
+            f"{good.id[:10]} is not in the branch's log. Give an earlier step of that branch."
+        )
+    log = log[good.index if good else 0 :]
+    states = [log[0], *(now for was, now in pairwise(log) if (was.tree, was.shell) != (now.tree, now.shell))]
+
+    async def passes(commit: Commit) -> bool:
+        scratch = await scope.fork(commit)
+        try:
+            if isinstance(check, str):
+                # From the project's root, wherever the shell was at that step.
+                return (await scratch.sh(f'cd "$SHEPHERD_PROJECT"\n{check}', timeout=timeout)).exit_code == 0
+            return bool(await check(scratch))
+        finally:
+            await scratch.discard()
+
+    if await passes(states[-1]):
+        return None
+    if len(states) == 1 or not await passes(states[0]):
+        return states[0]
+    low, high = 0, len(states) - 1
+    while high - low > 1:
+        middle = (low + high) // 2
+        low, high = (middle, high) if await passes(states[middle]) else (low, middle)
+    return states[high]

@@ -1,0 +1,69 @@
+"""What a task's body can call."""
+
+from __future__ import annotations
+
+import os
+import time
+from datetime import UTC, datetime
+from random import Random
+from typing import TYPE_CHECKING, Any, TypeVar, Unpack, overload
+
+from shepherd.errors import InvalidValue, ShepherdError
+from shepherd.runtime import options
+from shepherd.runtime.context import current_scope, on_current
+from shepherd.runtime.lanes import Lane, current_lane
+from shepherd.runtime.options import Options
+from shepherd.runtime.values import Type
+from shepherd.trace.events import Observed, ShellOutcome
+
+if TYPE_CHECKING:
+    from shepherd.runtime.scope import Scope
+
+T = TypeVar("T")
+
+
+def current() -> Scope:
+    """The scope of the running task."""
+    return current_scope("sp.current()")
+
+
+async def sh(command: str, *, timeout: float | None = 600) -> ShellOutcome:
+    """Run bash in the scope of the running task."""
+    return await current_scope("sp.sh()").sh(command, timeout=timeout)
+
+
+@overload
+async def ask(prompt: str, /, **given: Unpack[Options]) -> str: ...
+@overload
+async def ask(prompt: str, /, returns: type[T], **given: Unpack[Options]) -> T: ...
+async def ask(prompt: str, /, returns: Any = str, **given: Unpack[Options]) -> Any:
+    """One model call. With `returns`, the reply is validated as that type, and asked for again if invalid."""
+    from shepherd.runtime.agent.loop import ask_once
+
+    if not isinstance(prompt, str):
+        raise InvalidValue(f"The prompt is a {type(prompt).__name__}. Give text.")
+    if given.get("tools"):
+        raise InvalidValue("sp.ask makes one call and runs no tools. Give them to a task with a docstring.")
+
+    async def work(lane: Lane) -> Any:
+        return await ask_once(lane, prompt, Type(returns, "The reply"), options.combine(lane.options, given))
+
+    return await on_current("sp.ask()", work)
+
+
+def _observed(name: str, value: Any) -> Any:
+    if (lane := current_lane.get()) is None:
+        raise ShepherdError(f"sp.{name}() works only inside a task. Elsewhere, use the standard library.")
+    event = lane.run.observe(lane, Observed(name), lambda: (value, None)).event
+    assert isinstance(event, Observed)
+    return event.value
+
+
+def now() -> datetime:
+    """The time, recorded, so that a replayed body sees the same."""
+    return datetime.fromtimestamp(_observed("now", time.time()), UTC)
+
+
+def random() -> Random:
+    """A random generator whose seed is recorded, so that a replayed body draws the same."""
+    return Random(_observed("random", os.urandom(16).hex()))

@@ -1,0 +1,52 @@
+"""A limit on what a scope and all its forks spend on models."""
+
+from __future__ import annotations
+
+from typing import Self
+
+from shepherd.errors import InvalidValue, LimitExceeded
+from shepherd.trace.messages import Usage
+
+
+class Budget:
+    """`spent` counts the live calls made since the block began. Replayed and reused ones are free.
+
+    It is checked before each call, so calls already under way can overshoot a limit on tokens or cost.
+    """
+
+    def __init__(self, *, cost: float | None, tokens: int | None, calls: int | None) -> None:
+        self._limits = {"dollars": cost, "tokens": tokens, "calls": calls}
+        given = [limit for limit in self._limits.values() if limit is not None]
+        if not given or not all(isinstance(limit, int | float) and limit >= 0 for limit in given):
+            raise InvalidValue("A budget needs a limit. Give cost, tokens or calls, as a number from 0 up.")
+        self.spent = Usage()
+        self.active = False
+        self._started = 0
+        self._unpriced = ""
+
+    def check(self) -> None:
+        used = {"dollars": self.spent.cost or 0.0, "tokens": self.spent.total_tokens, "calls": self._started}
+        for unit, limit in self._limits.items():
+            if limit is not None and used[unit] >= limit:
+                raise LimitExceeded(
+                    f"The budget of {limit:g} {unit} is used up ({used[unit]:g}). Resume under a larger one."
+                )
+        if self._unpriced and self._limits["dollars"] is not None:
+            raise LimitExceeded(
+                f"A budget in dollars cannot be kept: {self._unpriced} has no known price. Limit tokens instead."
+            )
+
+    def start(self) -> None:
+        self._started += 1
+
+    def charge(self, model: str, usage: Usage) -> None:
+        self.spent += usage
+        if usage.cost is None and usage.total_tokens:
+            self._unpriced = model
+
+    def __enter__(self) -> Self:
+        self.active = True
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.active = False

@@ -1,0 +1,110 @@
+"""Model calls. A conversation only grows, and each call records just the messages since the last."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import partial
+
+import msgspec
+from msgspec.structs import replace
+
+from shepherd.errors import InvalidValue, ModelError
+from shepherd.models import registry
+from shepherd.models.prices import priced
+from shepherd.models.protocol import Request
+from shepherd.models.registry import ModelLike
+from shepherd.models.scripted import as_reply
+from shepherd.runtime import failures
+from shepherd.runtime.lanes import Lane
+from shepherd.runtime.options import Options
+from shepherd.runtime.run import Step
+from shepherd.trace import codec, history
+from shepherd.trace.events import ModelIntent, ModelOutcome
+from shepherd.trace.messages import Message, ToolSpec, Usage
+from shepherd.trace.objects import digest
+
+_SETTINGS = ("temperature", "seed", "max_output_tokens")
+
+
+class Conversation:
+    def __init__(self, options: Options, tools: Sequence[ToolSpec] = ()) -> None:
+        self.usage = Usage()
+        self._options = options
+        self._tools = tuple(tools)
+        self._sent: list[Message] = []
+        self._unsent: list[Message] = []
+        self._after = ""
+
+    def add(self, *messages: Message) -> None:
+        self._unsent += messages
+
+    async def send(self, lane: Lane, notes: Sequence[str] = (), seconds: float | None = None) -> Step:
+        model = self._options.get("model") or lane.run.branch.controls.model
+        intent = ModelIntent(
+            registry.name_of(model),
+            self._after,
+            (*self._unsent, *(Message("user", note) for note in notes)),
+            () if self._after else self._tools,
+            {name: value for name, value in sorted(self._options.items()) if name in _SETTINGS},
+            len(notes),
+        )
+        act = partial(_complete, model, self._sent, self._tools)
+        step = await lane.run.perform(lane, intent, act, seconds=seconds)
+        assert step.result is not None
+        self._tools = self._tools if self._after else step.intent.tools
+        self._sent += (*step.intent.messages, step.outcome.message)
+        self._unsent, self._after = [], step.at
+        self.usage += step.result.usage
+        return step
+
+
+async def emit(lane: Lane, intent: ModelIntent) -> Step:
+    """Perform a model intent that was made elsewhere."""
+    branch = lane.run.branch
+    earlier, tools = history.conversation(branch.log(), intent.after) if intent.after else ([], ())
+    if intent.after and not earlier:
+        raise InvalidValue(f"This branch has no model call at {intent.after} to continue. Leave out `after`.")
+    model = lane.options.get("model") or branch.controls.model
+    if intent.model not in ("", registry.name_of(model)):
+        model = intent.model
+    act = partial(_complete, model, earlier, tools)
+    return await lane.run.perform(lane, intent.replace(model=registry.name_of(model)), act)
+
+
+async def _complete(
+    model: ModelLike | None, earlier: list[Message], tools: tuple[ToolSpec, ...], step: Step
+) -> None:
+    branch, intent, asked = step.run.branch, step.intent, step.commit.event
+    assert isinstance(asked, ModelIntent)
+    if intent.model != asked.model:  # An interceptor chose another.
+        model = intent.model
+    name, messages = registry.name_of(model), (*earlier, *intent.messages)
+    tools = tools if intent.after else intent.tools
+    if step.run.reuse(step, messages, tools):
+        return
+    budgets = [budget for budget in branch.controls.budgets if budget.active]
+    for budget in budgets:
+        budget.check()
+    for budget in budgets:
+        budget.start()
+    request = Request(
+        messages,
+        tools,
+        cache_key=digest(codec.encode((tools, messages[:2]))).hex()[:32],
+        notes=intent.notes,
+        on_text=partial(branch.session.observer.text, branch.name),
+        **intent.settings,
+    )
+    try:
+        reply = as_reply(await branch.session.models.get(model).complete(request), 0)
+    except Exception as error:
+        raise failures.interrupting(error) from error.__cause__
+    usage = priced(name, replace(reply.usage, calls=1))
+    for budget in budgets:
+        budget.charge(name, usage)
+    try:
+        message = msgspec.convert(msgspec.to_builtins(reply.message), Message)
+        info = msgspec.to_builtins({**reply.info, "usage": usage, "model": name})
+    except (TypeError, msgspec.ValidationError) as error:
+        raise ModelError(f"The reply of {name} cannot be recorded: {error}. Use JSON values in it.") from None
+    step.finish(ModelOutcome(message, reply.stop), **info)

@@ -1,0 +1,159 @@
+"""Routing an effect or task to a scope: as the body's own, as an operation on another, or from outside."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Coroutine
+from dataclasses import replace
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import msgspec
+
+from shepherd.models import registry
+from shepherd.models.registry import ModelLike
+from shepherd.runtime import code, conversation, effects
+from shepherd.runtime import resume as resuming
+from shepherd.runtime.lanes import Lane, current_lane
+from shepherd.runtime.operations import Done, finished, operate, own_lane, start
+from shepherd.runtime.replay import Approve, Replay, Replayed, last_task
+from shepherd.runtime.resume import record_of
+from shepherd.runtime.run import Run, Step
+from shepherd.runtime.task import Task, as_task
+from shepherd.runtime.tool import Tool, ToolUse
+from shepherd.runtime.values import Handle, Type
+from shepherd.trace import codec, events, history
+from shepherd.trace.objects import digest
+
+if TYPE_CHECKING:
+    from shepherd.runtime.scope import Scope
+
+Work = Callable[[Lane], Coroutine[Any, Any, Step]]
+
+
+async def emit(scope: Scope, effect: events.Intent | ToolUse[Any]) -> Any:
+    if isinstance(effect, events.ToolIntent):
+        tool = code.named(effect.name, Tool)
+        effect = ToolUse(tool, tool.signature.decode(effect.args))
+    if isinstance(effect, ToolUse):
+        work: Work = partial(effect.tool.perform, arguments=effect.arguments)
+        if lane := own_lane(scope):
+            return (await work(lane)).value
+        args = _described(
+            lambda: {"tool": effect.tool.name, **effect.tool.signature.record(effect.arguments)[0]}
+        )
+        return _value(
+            await operate(scope, "emit", args, start(scope, work)), lambda: effect.tool.signature.result
+        )
+    if isinstance(effect, events.ModelIntent):
+        work = partial(conversation.emit, intent=effect)
+    else:
+        effects.check(effect)
+        work = partial(effects.perform, intent=effect)
+    if lane := own_lane(scope):
+        return (await work(lane)).outcome
+    args = _described(lambda: msgspec.to_builtins(effect.replace(at="")))
+    return (await operate(scope, "emit", args, start(scope, work))).head.event
+
+
+async def run(scope: Scope, task: Task) -> Any:
+    if lane := own_lane(scope):
+        return (await task.perform(lane)).value
+    done = await operate(
+        scope, "run", _task_args(task), start(scope, task.perform), version=_version(scope, task)
+    )
+    return _value(done, lambda: task.signature.result)
+
+
+async def resume(scope: Scope, task: Task | None, unknown: str | None) -> Any:
+    async def action(caller: Step | None) -> Done:
+        origin, again = (caller.commit.seq, caller.resumed) if caller else (None, False)
+        return finished(
+            await resuming.resume(
+                scope._branch, task, unknown or (caller.run.unknown if caller else None), origin, again
+            )
+        )
+
+    done = await operate(scope, "resume", _task_args(task), action, version=_version(scope, task))
+    return _value(done, lambda: (task or recorded_task(scope, done)).signature.result)
+
+
+async def replay(
+    scope: Scope,
+    task: Task | None,
+    reuse: bool,
+    approve: Approve | None,
+    model: ModelLike | None,
+    name: str | None,
+) -> Replayed:
+    """For a meta-agent this is two operations: a fork at the task's start, and a replay in that fork."""
+    head = scope.head
+    record = last_task(scope._session.store.graph.log(head.seq))
+    fork = await scope.fork(record[0], name=name, model=model)
+
+    async def action(caller: Step | None) -> Done:
+        branch = fork._branch
+        if branch.head.seq != record[0].seq:  # The meta-agent was interrupted after the replay went live.
+            left = history.after(record, record_of(branch, record[0], retry=False))
+            step, diverged, reused = (
+                await resuming.resume(branch, task, None, None, False),
+                next(iter(left), None),
+                0,
+            )
+        else:
+            run = Replay(branch, record, reuse=reuse, approve=approve)
+            step = await run.play(task)
+            diverged, reused = run.diverged_at, run.reused
+        return replace(finished(step), result=[diverged.index if diverged else None, reused])
+
+    args = {**_task_args(task), "reuse": reuse}
+    done = await operate(fork, "replay", args, action, version=_version(fork, task))
+    index, reused = done.result
+    result = _value(done, lambda: (task or recorded_task(scope, done)).signature.result)
+    return Replayed(
+        fork, result, None if index is None else scope._session.store.graph.ancestor(head, index), reused
+    )
+
+
+def recorded_task(scope: Scope, done: Done) -> Task:
+    """The task that ended at `done.head`."""
+    session = scope._session
+    source = next(
+        commit
+        for commit in reversed(session.store.graph.log(done.head.seq, int(done.head.event.at)))
+        if "task" in commit.info and commit.event.at.partition(".")[0] == done.head.event.at
+    )
+    with _reader().references.table(info=source.info) as table:
+        return as_task(session.started.get(source.seq, [None])[0] or table.find(source.info["task"]))
+
+
+def _reader() -> Run:
+    lane = current_lane.get()
+    assert lane is not None, "only a replayed body reads a result from the record"
+    return lane.run
+
+
+def _described(describe: Callable[[], dict[str, Any]]) -> dict[str, Any]:
+    """The arguments of an operation as they are recorded. Outside a task nothing is, so nothing is computed."""
+    if (lane := current_lane.get()) is None:
+        return {}
+    with lane.run.references.table():
+        return describe()
+
+
+def _task_args(task: Task | None) -> dict[str, Any]:
+    return _described(lambda: {"task": Type(Handle, "The task").record(task)[0]} if task else {})
+
+
+def _version(scope: Scope, task: Task | None) -> str:
+    if current_lane.get() is None:
+        return ""
+    return digest(codec.encode([task and task.source(), registry.name_of(scope._controls.model)])).hex()[:16]
+
+
+def _value(done: Done, kind: Callable[[], Type]) -> Any:
+    """The result of a task or tool that ran in another scope, just now or in the record."""
+    if done.step is not None:
+        return done.step.value
+    assert isinstance(done.head.event, events.TaskEnd | events.ToolOutcome)
+    with _reader().references.table(info=done.head.info, foreign=True):
+        return kind().decode(done.head.event.result)

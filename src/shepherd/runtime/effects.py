@@ -1,0 +1,109 @@
+"""Performing the effects that touch a branch's files: commands, reads, writes and edits."""
+
+from __future__ import annotations
+
+import os
+import shlex
+from functools import partial
+from typing import Any
+
+from shepherd.errors import InvalidValue, ShepherdError
+from shepherd.runtime.branch import LiveBranch
+from shepherd.runtime.lanes import Lane
+from shepherd.runtime.run import Step
+from shepherd.sandbox.protocol import Console, Job
+from shepherd.trace import events
+from shepherd.trace.commits import State
+from shepherd.trace.events import Intent
+
+
+def shell_intent(command: str, timeout: float | None) -> events.ShellIntent:
+    if not isinstance(command, str) or "\0" in command:
+        raise InvalidValue(f"{command!r:.80} is not a command. Give a string without NUL characters.")
+    if timeout is not None and not (isinstance(timeout, int | float) and timeout > 0):
+        raise InvalidValue(f"The timeout cannot be {timeout!r}. Give seconds above 0, or None for no limit.")
+    return events.ShellIntent(command, None if timeout in (None, float("inf")) else float(timeout or 0))
+
+
+def check(intent: object) -> None:
+    if type(intent) not in _ACTS:
+        raise InvalidValue(
+            f"{intent!r:.80} is not an effect that can be emitted. Give a shell, read, write, edit or model "
+            "intent, or the call of a tool."
+        )
+
+
+async def perform(
+    lane: Lane, intent: Intent, *, seconds: float | None = None, console: Console | None = None
+) -> Step:
+    act = partial(_shell, console=console) if console else _ACTS[type(intent)]
+    return await lane.run.perform(lane, intent, act, seconds=seconds)
+
+
+def content(branch: LiveBranch, outcome: events.ReadOutcome) -> bytes:
+    return branch.store.graph.objects.get_file(bytes.fromhex(outcome.blob), outcome.size)
+
+
+async def _shell(step: Step, console: Console | None = None) -> None:
+    branch, intent = step.run.branch, shell_intent(step.intent.command, step.intent.timeout)
+    async with branch.files:
+        if step.run.reuse(step):
+            return
+        done = await branch.execute(Job(intent.command, intent.timeout, console=console))
+        output = (done.stdout.decode(errors="replace"), done.stderr.decode(errors="replace"))
+        step.finish(events.ShellOutcome(done.exit_code, *output, done.timed_out, done.skipped), done.state)
+
+
+async def _read(step: Step) -> None:
+    branch = step.run.branch
+    async with branch.files:
+        graph = branch.store.graph
+        entry = graph.layout.file(graph.trees, branch.head.root, step.intent.path)
+        step.finish(events.ReadOutcome(entry.ref.hex(), entry.size))
+
+
+async def _write(step: Step) -> None:
+    async with step.run.branch.files:
+        step.finish(events.WriteOutcome(), await _store(step.run.branch, step.intent.path, step.intent.data))
+
+
+async def _edit(step: Step) -> None:
+    branch, intent = step.run.branch, step.intent
+    async with branch.files:
+        text, old, new = branch.head.read(intent.path), os.fsencode(intent.old), os.fsencode(intent.new)
+        if old not in text and b"\r\n" in text:  # A model writes plain newlines, whatever the file has.
+            old, new = (part.replace(b"\r\n", b"\n").replace(b"\n", b"\r\n") for part in (old, new))
+        count = text.count(old) if old else 0
+        if count == 0:
+            raise ShepherdError(f"The old text is not in {intent.path}. Read the file, and copy it exactly.")
+        if count > 1 and not intent.every:
+            raise ShepherdError(
+                f"The old text is in {intent.path} {count} times. Include more of its context."
+            )
+        line = text.count(b"\n", 0, text.index(old)) + 1
+        step.finish(
+            events.EditOutcome(line, count), await _store(branch, intent.path, text.replace(old, new))
+        )
+
+
+async def _store(branch: LiveBranch, path: str, data: bytes) -> State:
+    """Write as a command would, with its permissions, and so that running processes see the change."""
+    graph, before = branch.store.graph, branch.head.state
+    target, entry = graph.layout.resolve(graph.trees, branch.head.root, path)
+    if entry is not None and not entry.is_file:
+        raise ShepherdError(f"Cannot write {path}: it is not a regular file. Remove it first.")
+    directory, file = shlex.quote(os.path.dirname(target)), shlex.quote(target)
+    command = f"{{ [ -d {directory} ] || command -p mkdir -p {directory}; }} && command -p cat > {file}"
+    done = await branch.execute(Job(command, None, stdin=data))
+    if done.exit_code:
+        reason = done.stderr.decode(errors="replace").strip().rpartition(": ")[2]
+        raise ShepherdError(f"Cannot write {path}: {reason}. Check the path, its permissions and the disk.")
+    return State(done.state.snapshot, done.state.tree, before.shell)
+
+
+_ACTS: dict[type, Any] = {
+    events.ShellIntent: _shell,
+    events.ReadIntent: _read,
+    events.WriteIntent: _write,
+    events.EditIntent: _edit,
+}

@@ -1,0 +1,79 @@
+"""Making a fork, from outside a task or as one of its effects."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from shepherd.models import registry
+from shepherd.models.registry import ModelLike
+from shepherd.runtime.branch import LiveBranch
+from shepherd.runtime.controls import Controls
+from shepherd.runtime.lanes import current_lane
+from shepherd.runtime.references import SELF
+from shepherd.runtime.run import Step
+from shepherd.trace.branches import check_name
+from shepherd.trace.commits import Commit
+from shepherd.trace.events import Detached, Observed, ScopeIntent, ScopeOutcome
+from shepherd.trace.store import Ref
+
+if TYPE_CHECKING:
+    from shepherd.runtime.scope import Scope
+
+
+def spelling(ref: Ref) -> str:
+    return ref.id if isinstance(ref, Commit) else str(ref)
+
+
+def own_commit(branch: LiveBranch, ref: Ref) -> Commit:
+    """The commit that `ref` names. The id of one of the branch's former heads means that very execution."""
+    commit = branch.store.commit(ref)
+    if isinstance(ref, str) and commit.id.startswith(ref):
+        former = map(branch.store.graph.get, reversed(branch.store.refs.former_heads(branch.id)))
+        return next((head for head in former if head == commit), commit)
+    return commit
+
+
+def start_of(scope: Scope) -> tuple[Commit, Commit]:
+    """The branch's first commit of its own making, and its head, as the caller may see them."""
+    graph, lane = scope._session.store.graph, current_lane.get()
+    if lane is None:
+        return graph.get(scope._branch.start), scope.head
+    # A forked body has another branch under it, so even its own start is recorded.
+    seen = lane.run.observe(
+        lane, Observed("start"), lambda: ((start := graph.get(scope._branch.start)).id, start)
+    )
+    assert seen.other_seq is not None
+    return graph.get(seen.other_seq), scope.head
+
+
+def _create(
+    parent: Scope, at: Ref | None, name: str | None, controls: Controls, *, detach: bool
+) -> LiveBranch:
+    session = parent._session
+    if name is not None:
+        check_name(name)
+    head = parent._branch.head if at is None else session.store.commit(at)
+    if detach:
+        head = session.store.graph.append(head, Detached())
+    return session.create(name, head, controls, parent=parent._branch.name)
+
+
+async def fork(parent: Scope, at: Ref | None, name: str | None, model: ModelLike | None) -> Scope:
+    controls = parent._controls.fork(model)
+    if (lane := current_lane.get()) is None:
+        return _create(parent, at, name, controls, detach=False).scope
+    references = lane.run.references
+    handle = references.handle(parent)
+
+    async def act(step: Step) -> None:
+        branch = references.linked(step.at, controls) if step.resumed else None
+        if branch is None:
+            branch = _create(parent, at, name, controls, detach=at is None and handle == SELF)
+            references.link(step.at, branch)
+        references.bind(step.at, branch.scope)
+        step.finish(ScopeOutcome(branch.head.id), other=branch.head, branch=branch.name)
+
+    args = {"at": None if at is None else spelling(at), "name": name}
+    given = {key: value for key, value in args.items() if value is not None}
+    step = await lane.run.perform(lane, ScopeIntent("fork", handle, given, registry.name_of(model)), act)
+    return references.scope(step.at, controls)

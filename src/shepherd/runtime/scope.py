@@ -1,0 +1,296 @@
+"""The scope: a live branch, as users see it."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Iterator
+from contextlib import AbstractAsyncContextManager, contextmanager
+from typing import TYPE_CHECKING, Any, Literal
+
+import msgspec
+
+from shepherd.errors import InvalidValue, ShepherdError
+from shepherd.models import registry
+from shepherd.models.registry import ModelLike
+from shepherd.runtime import compensation, dispatch, effects, forking, merging
+from shepherd.runtime.bisect import Check, bisect
+from shepherd.runtime.branch import LiveBranch
+from shepherd.runtime.budget import Budget
+from shepherd.runtime.compensation import UndoReport
+from shepherd.runtime.context import actor
+from shepherd.runtime.controls import Controls
+from shepherd.runtime.interception import Handler, Interceptor
+from shepherd.runtime.lanes import current_lane
+from shepherd.runtime.merging import MergeReport
+from shepherd.runtime.operations import Done, observe, operate, own_lane
+from shepherd.runtime.references import Table
+from shepherd.runtime.replay import Approve, Replayed
+from shepherd.runtime.run import Step
+from shepherd.runtime.task import Task, as_task
+from shepherd.runtime.tool import ToolUse
+from shepherd.runtime.values import Handle
+from shepherd.runtime.watching import Watch
+from shepherd.trace import events, history
+from shepherd.trace.commits import Commit
+from shepherd.trace.diff import Diff
+from shepherd.trace.history import Divergence
+from shepherd.trace.layout import PathLike
+from shepherd.trace.messages import Message, Usage
+from shepherd.trace.store import Ref
+
+if TYPE_CHECKING:
+    from shepherd.runtime.session import Session
+
+
+OnConflict = Literal["raise", "ours", "theirs", "mark"]
+
+
+class Scope(Handle):
+    """A head commit, a sandbox, a model and interceptors. Get one from `sp.open`, `fork` or `sp.current`.
+
+    Inside a task, every use of another scope is recorded as an effect of that task, reads included.
+    """
+
+    def __init__(
+        self, session: Session, controls: Controls, branch: LiveBranch | Callable[[], LiveBranch]
+    ) -> None:
+        self._session = session
+        self._first_controls = controls
+        self._source = branch
+
+    @property
+    def _attached(self) -> LiveBranch | None:
+        return self._source if isinstance(self._source, LiveBranch) else None
+
+    @property
+    def _branch(self) -> LiveBranch:
+        if not isinstance(self._source, LiveBranch):
+            self._source = self._source()
+        return self._source
+
+    @property
+    def _controls(self) -> Controls:
+        return self._attached.controls if self._attached else self._first_controls
+
+    def _reference(self, table: Table) -> dict[str, Any]:
+        return {"$handle": "scope", "scope": table.scope_handle(self)}
+
+    def _commit(self, ref: Ref | Scope) -> Commit:
+        return self._session.store.commit(ref.head if isinstance(ref, Scope) else ref)
+
+    def __repr__(self) -> str:
+        return f"<Scope {self._attached.name}>" if self._attached else "<Scope>"
+
+    # Reading
+
+    @property
+    def name(self) -> str:
+        return str(observe(self, "name", lambda branch: branch.name)[0])
+
+    @property
+    def head(self) -> Commit:
+        return observe(self, "head", lambda branch: branch.head.id)[1]
+
+    def log(self) -> list[Commit]:
+        """The commits that lead to the head by first parents, inherited ones included, oldest first."""
+        head, branch = self.head, self._attached
+        return list(branch.log()) if branch and head.seq == branch.head.seq else self._session.store.log(head)
+
+    def messages(self) -> list[Message]:
+        """The latest conversation, up to the last request or reply."""
+        return history.conversation(self.log())[0]
+
+    @property
+    def usage(self) -> Usage:
+        """Tokens and cost over the whole log."""
+        return self._session.store.usage(self.head)
+
+    def annotate(self, **values: object) -> None:
+        """Label the head, with a score for example. Labels are not hashed; see `Commit.annotations`."""
+        self._session.store.graph.annotate(self.head.seq, values)
+
+    async def diff(self, other: Ref | Scope | None = None) -> Diff:
+        """The changes to the project since the branch's start, or those that lead here from `other`."""
+        graph = self._session.store.graph
+        if other is not None:
+            return Diff(graph.trees, self._commit(other).root, self.head.root)
+        start, head = forking.start_of(self)
+        return Diff(graph.trees, start.root, head.root)
+
+    def watch(self, *, since: Ref | None = None) -> Watch:
+        """An async iterator over the commits after `since` (by default, from now) until the scope closes."""
+        return Watch(self, self.head if since is None else self._commit(since))
+
+    # Acting
+
+    async def sh(self, command: str, *, timeout: float | None = 600) -> events.ShellOutcome:
+        """Run bash. Files, the working directory and exported variables carry over to the next command."""
+        outcome: events.ShellOutcome = await self.emit(effects.shell_intent(command, timeout))
+        return outcome
+
+    async def read(self, path: PathLike) -> bytes:
+        """A file's bytes. A relative path starts at the project, wherever the shell is."""
+        if own_lane(self) is None:
+            return self.head.read(path)
+        return effects.content(self._branch, await self.emit(events.ReadIntent(os.fsdecode(path))))
+
+    async def write(self, path: PathLike, data: bytes | str) -> None:
+        """Create or replace a file, and the directories above it."""
+        if not isinstance(data, bytes | bytearray | memoryview | str):
+            raise InvalidValue(f"Cannot write a value of type {type(data).__name__}. Give bytes or text.")
+        content = data.encode(errors="surrogateescape") if isinstance(data, str) else bytes(data)
+        await self.emit(events.WriteIntent(os.fsdecode(path), content))
+
+    async def emit(self, effect: events.Intent | ToolUse[Any]) -> Any:
+        """Perform an intent and give its outcome, or the call of a tool and give its result."""
+        return await dispatch.emit(self, effect)
+
+    async def run(self, task: Task, /, *args: Any, **kwargs: Any) -> Any:
+        """Run a task to its validated result."""
+        return await dispatch.run(self, as_task(task).bind(*args, **kwargs))
+
+    async def resume(
+        self, task: Task | None = None, *, unknown: Literal["retry", "skip"] | None = None
+    ) -> Any:
+        """Carry on the unfinished task at the head, doing nothing again that is recorded.
+
+        `task` supplies the code or new options. `unknown` settles a tool call whose outcome was lost.
+        """
+        self._refuse_own("resume")
+        return await dispatch.resume(self, None if task is None else as_task(task), unknown)
+
+    # Branching
+
+    async def fork(
+        self, at: Ref | None = None, *, name: str | None = None, model: ModelLike | None = None
+    ) -> Scope:
+        """A new scope at the head, or at any commit or branch of the store."""
+        registry.check(model)
+        return await forking.fork(self, at, name, model)
+
+    async def replay(
+        self,
+        task: Task | None = None,
+        *,
+        reuse: bool = False,
+        approve: Approve | None = None,
+        model: ModelLike | None = None,
+        name: str | None = None,
+    ) -> Replayed:
+        """Run the branch's last task, or an edited `task`, against the record, on a new branch.
+
+        It goes on live from the first intent that differs. With `reuse`, later effects whose inputs are
+        unchanged take their recorded outcome too. An irreversible tool is repeated only if `approve` says so.
+        """
+        self._refuse_own("replay")
+        registry.check(model)
+        return await dispatch.replay(
+            self, None if task is None else as_task(task), reuse, approve, model, name
+        )
+
+    async def merge(self, child: Scope | Ref, *, on_conflict: OnConflict = "raise") -> MergeReport:
+        """Take in another scope's changes: three-way, line by line, whole or not at all."""
+        return await merging.merge(self, self._commit(child), on_conflict)
+
+    async def apply(
+        self, *, on_conflict: OnConflict = "raise", ignored: bool = False, undo: bool = False
+    ) -> MergeReport:
+        """Merge the changes into the project's real directory, or with `undo` take back the latest apply.
+
+        Nothing is written into `.git`, nor to ignored paths unless `ignored` is set.
+        """
+        return await merging.apply(self, on_conflict, ignored, undo)
+
+    async def bisect(
+        self, check: Check, *, good: Ref | None = None, timeout: float | None = 600
+    ) -> Commit | None:
+        """The first commit at which `check` fails, or None if it passes at the head. Checks run in scratch forks.
+
+        `check` is a command, or an async function of a scope that says whether it is good.
+        """
+        return await bisect(self, check, None if good is None else self._commit(good), timeout)
+
+    def divergence(self, other: Scope | Ref) -> Divergence | None:
+        """Where this log and another part, or None if they are the same."""
+        return self._session.store.divergence(self.head, self._commit(other))
+
+    async def revert(self, to: Ref) -> UndoReport:
+        """Move files, shell and agent to a commit together. Reverting to the old head undoes it."""
+        self._refuse_own("revert")
+        return await self._undo(
+            "revert", {"to": forking.spelling(to)}, lambda: forking.own_commit(self._branch, to)
+        )
+
+    async def discard(self) -> UndoReport:
+        """Stop the scope's task and processes, run compensations, and drop the branch."""
+        self._refuse_own("discard")
+        return await self._undo("discard", {}, lambda: None)
+
+    async def _undo(self, op: str, args: dict[str, Any], target: Callable[[], Commit | None]) -> UndoReport:
+        async def action(_: Step | None) -> Done:
+            report = await compensation.undo(self._branch, target())
+            return Done(self._branch.head, msgspec.to_builtins(report))
+
+        return msgspec.convert((await operate(self, op, args, action)).result, UndoReport)
+
+    async def close(self) -> None:
+        """Stop the scope's task and processes, and let others open the branch, which stays in the store."""
+        self._refuse_own("close")
+        if self._attached is not None:
+            await self._attached.close()
+
+    def _refuse_own(self, verb: str) -> None:
+        if own_lane(self) is not None:
+            raise ShepherdError(
+                f"A task cannot {verb} its own scope. Do the work in a fork, and {verb} that."
+            )
+
+    # Supervising
+
+    @contextmanager
+    def intercept(
+        self, handler: Handler, *, required: bool = False, name: str | None = None
+    ) -> Iterator[None]:
+        """Within the block, `handler(intent)` runs before each effect here and in later forks.
+
+        It returns None, `Deny`, `Rewrite` or `Answer`, or takes its time, which holds the effect. A task that
+        ran under a `required` interceptor can be resumed only under one of the same name.
+        """
+        if not callable(handler):
+            raise InvalidValue(f"{handler!r} is not a handler. Give an async function of the intent.")
+        lane, controls = current_lane.get(), self._controls
+        name = name or getattr(handler, "__name__", type(handler).__name__)
+        controls.interceptors.append(
+            entry := Interceptor(handler, str(name), required, lane.run.branch.scope if lane else None)
+        )
+        try:
+            yield
+        finally:
+            entry.active = False
+            controls.interceptors.remove(entry)
+
+    async def inject(self, text: str) -> None:
+        """Add a message to the agent's next turn."""
+        if not isinstance(text, str) or not text.strip():
+            raise InvalidValue(f"Cannot inject {text!r}. Give the note as text.")
+        by = actor()
+
+        async def action(caller: Step | None) -> Done:
+            branch, info = self._branch, {"origin": caller.commit.seq} if caller else {}
+            if caller and caller.resumed and any(commit.info == info for commit in branch.log()):
+                return Done(branch.head)
+            return Done(branch.append(events.Injected(text, by), info=info))
+
+        await operate(self, "inject", {"text": text}, action)
+
+    def paused(self) -> AbstractAsyncContextManager[None]:
+        """Hold the scope's tasks between effects. Entering waits for the effects that are under way."""
+        self._refuse_own("pause")
+        return self._controls.paused()
+
+    def budget(
+        self, *, cost: float | None = None, tokens: int | None = None, calls: int | None = None
+    ) -> Budget:
+        """A context manager that limits what this scope and its later forks spend on models, all together."""
+        self._controls.budgets.append(budget := Budget(cost=cost, tokens=tokens, calls=calls))
+        return budget

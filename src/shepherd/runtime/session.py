@@ -1,0 +1,183 @@
+"""`sp.open`, and what the scopes opened through it share: the store, the sandbox backend and model clients."""
+
+from __future__ import annotations
+
+import asyncio
+import os
+from collections.abc import AsyncIterator, Mapping
+from contextlib import AsyncExitStack, asynccontextmanager
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, Literal, Self
+
+from msgspec.structs import replace
+
+from shepherd.errors import ShepherdError
+from shepherd.models import registry
+from shepherd.models.registry import ModelLike
+from shepherd.runtime.branch import LiveBranch
+from shepherd.runtime.controls import Controls
+from shepherd.runtime.lanes import on_lane, tracking_tasks
+from shepherd.runtime.observer import Observer
+from shepherd.sandbox.backends import check_backend, make_backend
+from shepherd.sandbox.protocol import Backend
+from shepherd.sandbox.shell import split_secrets
+from shepherd.sandbox.threads import in_thread
+from shepherd.trace.apply import interrupted
+from shepherd.trace.branches import Branch, check_name
+from shepherd.trace.cache import Cache
+from shepherd.trace.commits import Commit, ShellState, State
+from shepherd.trace.events import EnvSet, Imported
+from shepherd.trace.importer import Import, import_project
+from shepherd.trace.layout import PathLike
+from shepherd.trace.store import Store
+
+if TYPE_CHECKING:
+    from shepherd.runtime.scope import Scope
+
+Network = bool | Literal["host"]
+
+
+class Session:
+    """An async context manager. The sandbox backend is started only when something needs it."""
+
+    def __init__(
+        self,
+        store: Store,
+        *,
+        network: Network = False,
+        env: Mapping[str, str] | None = None,
+        observer: Observer | None = None,
+    ) -> None:
+        self.store = store
+        self.observer = observer or Observer()
+        self.models = registry.Models()
+        self.live: dict[int, LiveBranch] = {}
+        self.started: dict[int, Any] = {}
+        """By execution, the tasks and compensable tools that started here: they may have no importable name."""
+        self.last_import = b""
+        self._network = network
+        self._env, self._secrets = split_secrets(env or {})
+        self._exits = AsyncExitStack()
+        self._closing = False
+
+    @cached_property
+    def cache(self) -> Cache:
+        self._exits.callback((cache := Cache(self.store.path)).close)
+        return cache
+
+    @cached_property
+    def backend(self) -> Backend:
+        backend = make_backend(self.store, self.cache, self._secrets, self._network, self.observer.progress)
+        self._exits.push_async_callback(backend.close)
+        return backend
+
+    async def __aenter__(self) -> Self:
+        self._exits.callback(self.store.close)
+        self._exits.enter_context(tracking_tasks())
+        self._exits.push_async_callback(self.models.close)
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        with on_lane(None):
+            await asyncio.shield(self._close())
+
+    async def _close(self) -> None:
+        async with self._exits:
+            self._closing = True
+            while self.live:  # Oldest first, so that a meta-agent stops before it can see its workers stop.
+                await next(iter(self.live.values())).close()
+
+    async def scan(self) -> Import:
+        """The project's directory as it is now."""
+        trees, project, cache = self.store.graph.trees, self.store.graph.layout.project, self.cache.path
+        return await in_thread(
+            lambda progress: import_project(trees, project, self.store.path, cache, progress),
+            self.observer.progress,
+        )
+
+    async def open(self, name: str | None, model: ModelLike | None = None) -> LiveBranch:
+        """The branch of that name, or a new one that starts from the project's directory."""
+        if name is not None and (row := self.store.refs.get(name)):
+            return self.reopen(row, model)
+        if interrupted(self.store):
+            raise ShepherdError(
+                "An apply was cut short, so the directory is half changed. Finish it with `shepherd apply "
+                "BRANCH`, or take it back with `shepherd apply BRANCH --undo`."
+            )
+        backend = self.backend
+        found = await self.scan()
+        await backend.start()
+        self.last_import = found.previous
+        state = State(found.root.ref, found.root.tree, ShellState(env=dict(sorted(self._env.items()))))
+        first = self.store.graph.append(None, Imported(found.skipped), state)
+        branch = self.create(name, first, Controls(model or os.environ.get("SHEPHERD_MODEL")))
+        self.observer.commit(branch.name, first)
+        await branch.prepare()
+        return branch
+
+    def reopen(self, row: Branch, model: ModelLike | None = None) -> LiveBranch:
+        controls = Controls(model or row.settings.get("model") or os.environ.get("SHEPHERD_MODEL"))
+        branch = self.attach(row, controls)
+        if isinstance(model, str) and model != row.settings.get("model"):
+            self.store.refs.configure(row.id, {**row.settings, "model": model})
+        shell = branch.head.shell
+        if changed := sorted(name for name, value in self._env.items() if shell.env.get(name) != value):
+            shell = replace(shell, env=dict(sorted({**shell.env, **self._env}.items())))
+            branch.append(EnvSet(tuple(changed)), replace(branch.head.state, shell=shell))
+        return branch
+
+    def _check_open(self) -> None:
+        if self._closing:
+            raise ShepherdError("The sp.open block of this scope has ended. Open the project again.")
+
+    def attach(self, row: Branch, controls: Controls) -> LiveBranch:
+        self._check_open()
+        if (branch := self.live.get(row.id)) is not None:
+            controls.absorb(branch.controls)
+            branch.controls = controls
+            return branch
+        row = self.store.refs.lock(row)
+        self.live[row.id] = branch = LiveBranch(self, row, self.store.graph.get(row.head), controls)
+        return branch
+
+    def create(
+        self, name: str | None, head: Commit, controls: Controls, parent: str | None = None
+    ) -> LiveBranch:
+        self._check_open()
+        settings = {"model": controls.model} if isinstance(controls.model, str) else {}
+        stem = "main" if parent is None else "fork-"
+        row = self.store.refs.create(
+            name, stem, head.seq, {**settings, **({"from": parent} if parent else {})}
+        )
+        self.live[row.id] = branch = LiveBranch(self, row, head, controls)
+        return branch
+
+
+@asynccontextmanager
+async def open(
+    path: PathLike = ".",
+    *,
+    branch: str | None = None,
+    model: ModelLike | None = None,
+    image: str | None = None,
+    network: Network = False,
+    env: Mapping[str, str] | None = None,
+    backend: str = "auto",
+    store: PathLike | None = None,
+) -> AsyncIterator[Scope]:
+    """A scope on the branch of that name, or on a new branch whose first commit is the directory as it is.
+
+    Leaving the block stops every process that it started. Branches stay in the store.
+    """
+    if image is not None:
+        raise ShepherdError("This release cannot run images. Leave out image= to use the host's system.")
+    if branch is not None:
+        check_name(branch)
+    registry.check(model)
+    check_backend(backend, network)
+    split_secrets(env or {})
+    async with Session(Store(path, store=store, create=True), network=network, env=env) as session:
+        with on_lane(None):
+            live = await session.open(branch, model)
+            await session.backend.start()
+        yield live.scope

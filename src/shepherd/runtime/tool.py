@@ -1,0 +1,203 @@
+"""`@sp.tool`: the user's own async function as a recorded effect."""
+
+from __future__ import annotations
+
+import inspect
+import sys
+from collections.abc import Awaitable, Callable, Coroutine
+from functools import cached_property
+from typing import Any, Generic, Literal, ParamSpec, TypeVar, get_args, overload
+
+from shepherd.errors import InvalidValue, OutcomeUnknown, ShepherdError
+from shepherd.runtime.code import Definition
+from shepherd.runtime.context import on_current
+from shepherd.runtime.interception import settled
+from shepherd.runtime.lanes import Lane, on_lane
+from shepherd.runtime.references import Table
+from shepherd.runtime.run import Step
+from shepherd.runtime.values import Handle, Signature
+from shepherd.trace.events import ToolIntent, ToolOutcome
+from shepherd.trace.summary import call
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+Tier = Literal["pure", "reversible", "compensable", "irreversible"]
+
+
+def local_names(depth: int) -> dict[str, Any]:
+    """The classes defined in a calling function, which annotations written as strings may name."""
+    frame = sys._getframe(depth + 1)
+    names = {} if frame.f_locals is frame.f_globals else frame.f_locals
+    return {
+        name: value for name, value in names.items() if isinstance(value, type) or inspect.ismodule(value)
+    }
+
+
+def check_async(function: object, decorator: str) -> None:
+    if not inspect.iscoroutinefunction(function):
+        name = getattr(function, "__name__", repr(function))
+        raise InvalidValue(
+            f"@sp.{decorator} needs an async function, and {name} is not one. Write `async def`."
+        )
+
+
+class Tool(Definition, Handle, Generic[P, R]):
+    def __init__(
+        self,
+        function: Callable[P, Awaitable[R]],
+        tier: Tier,
+        compensate: Callable[..., object] | None,
+        names: dict[str, Any],
+    ) -> None:
+        super().__init__(function)
+        self.tier = tier
+        self.compensate = compensate
+        self._names = names
+
+    @cached_property
+    def signature(self) -> Signature:
+        return Signature(self.function, self._names)
+
+    def _reference(self, table: Table) -> dict[str, Any]:
+        return {"$handle": "tool", "ref": table.code(self)}
+
+    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> ToolUse[R]:
+        return ToolUse(self, self.signature.bind(args, kwargs, {}))
+
+    async def perform(self, lane: Lane, arguments: dict[str, Any], seconds: float | None = None) -> Step:
+        """The step's `value` is the result."""
+        references = lane.run.references
+        with references.table() as table:
+            data, arguments = self.signature.record(arguments)
+        intent = ToolIntent(self.name, data, self.tier)
+        returned: list[Handle] = []
+
+        async def act(step: Step) -> None:
+            with references.table(table.objects):
+                given = arguments if step.intent.args == data else self.signature.decode(step.intent.args)
+            if not (self.tier == "pure" and lane.run.reuse(step)):
+                await self._run(step, given, returned)
+
+        info = {"ref": self.ref, "file": self.file} if self.compensate else {}
+        step = await lane.run.perform(lane, intent, act, seconds=seconds, info=info)
+        assert step.result is not None
+        with references.table(returned, step.result.info):
+            step.value = self.signature.result.decode(step.outcome.result)
+        return step
+
+    async def _run(self, step: Step, arguments: dict[str, Any], returned: list[Handle]) -> None:
+        branch, took_effect = step.run.branch, False
+        if self.tier in ("compensable", "irreversible"):
+            ledger, intent = branch.store.ledger, step.commit.seq
+            step.also = lambda outcome: ledger.land(intent, branch.id, outcome if took_effect else None)
+            if step.resumed and ledger.lost(intent, branch.id):
+                self._settle_unknown(step)
+            if self.tier == "irreversible":
+                await step.run.may_repeat(step)
+            if self.compensate:
+                branch.session.started[intent] = self
+            ledger.launch(intent, branch.id)
+        with on_lane(Lane(step.run, step.at, step.lane.options, in_tool=True)):
+            result = await self.signature.call(self.function, arguments)
+        took_effect = True
+        with step.run.references.table() as table:
+            data, _ = self.signature.result.record(result)
+        returned += table.objects
+        rewritten = {} if step.intent is step.commit.event else {"args": step.intent.args}
+        step.finish(ToolOutcome(data), **table.info(), **rewritten)
+
+    def _settle_unknown(self, step: Step) -> None:
+        what = call(self.name, step.intent.args)
+        if step.run.unknown == "skip":
+            raise ShepherdError(
+                f"{what} was interrupted and not tried again. It may or may not have happened."
+            )
+        if step.run.unknown != "retry":
+            raise OutcomeUnknown(
+                f"The outcome of {what} is unknown: it was started at step {step.commit.index}, and the run "
+                'ended before it did. Check whether it happened, then resume with unknown="retry" to call it '
+                'again or unknown="skip" to go on without it (--unknown on the command line).'
+            )
+
+    async def undo(self, arguments: dict[str, Any], result: object) -> None:
+        """Run the compensation. Its parameters get the arguments of those names; any other gets the result."""
+        assert self.compensate is not None
+        signature = inspect.signature(self.compensate)
+        values: dict[str, Any] = {}
+        for name, each in signature.parameters.items():
+            if each.kind is each.VAR_KEYWORD:
+                values[name] = {
+                    key: value for key, value in arguments.items() if key not in signature.parameters
+                }
+            elif each.kind is each.VAR_POSITIONAL:
+                values[name] = (result,)
+            elif name in arguments or name == "result" or each.default is each.empty:
+                values[name] = arguments.get(name, result)
+        bound = inspect.BoundArguments(signature, values)
+        bound.apply_defaults()
+        await settled(self.compensate(*bound.args, **bound.kwargs))
+
+    def __repr__(self) -> str:
+        return f"<Tool {self.name} ({self.tier})>"
+
+
+class ToolUse(Coroutine[Any, Any, R]):
+    """A tool with its arguments. Await it inside a task, or hand it to `scope.emit`."""
+
+    def __init__(self, tool: Tool[Any, R], arguments: dict[str, Any]) -> None:
+        self.tool = tool
+        self.arguments = arguments
+
+    @cached_property
+    def _coroutine(self) -> Coroutine[Any, Any, R]:
+        async def use() -> R:
+            step = await on_current(
+                f"The tool {self.tool.name}", lambda lane: self.tool.perform(lane, self.arguments)
+            )
+            return step.value  # type: ignore[no-any-return]
+
+        return use()
+
+    def __await__(self) -> Any:
+        return self._coroutine.__await__()
+
+    def send(self, value: Any) -> Any:
+        return self._coroutine.send(value)
+
+    def throw(self, *error: Any) -> Any:
+        return self._coroutine.throw(*error)
+
+    def close(self) -> None:
+        self._coroutine.close()
+
+
+@overload
+def tool(function: Callable[P, Awaitable[R]], /) -> Tool[P, R]: ...
+@overload
+def tool(
+    *, tier: Tier | None = None, compensate: Callable[..., object] | None = None
+) -> Callable[[Callable[P, Awaitable[R]]], Tool[P, R]]: ...
+def tool(
+    function: Any = None, /, *, tier: Tier | None = None, compensate: Callable[..., object] | None = None
+) -> Any:
+    """Make a typed async function a recorded effect, for bodies to await and agents to call.
+
+    It is irreversible unless `tier` or `compensate` says otherwise. It runs unconfined, in this process.
+    """
+    tier = tier or ("compensable" if compensate else "irreversible")
+    if tier not in get_args(Tier):
+        raise InvalidValue(f"There is no tier {tier!r}. Use one of: {', '.join(get_args(Tier))}.")
+    if (tier == "compensable") != callable(compensate):
+        raise InvalidValue('Give tier="compensable" and a function as compensate= together, or neither.')
+    names = local_names(1)
+
+    def decorate(function: Any) -> Tool[Any, Any]:
+        check_async(function, "tool")
+        made: Tool[Any, Any] = Tool(
+            function, tier, compensate.function if isinstance(compensate, Tool) else compensate, names
+        )
+        made.register()
+        return made
+
+    return decorate if function is None else decorate(function)
