@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import os
-
 from shepherd.trace import codec, events
 from shepherd.trace.events import Event
 
@@ -83,7 +81,8 @@ def contrast(recorded: Event, instead: Event | None) -> str:
     texts = [f"{each.kind} {summary(each)}" if each else "nothing" for each in (recorded, instead)]
     if instead is not None and texts[0] == texts[1]:
         texts = [_json(recorded), _json(instead)]
-    shared = len(os.path.commonprefix(texts))
+    pairs = zip(*texts, strict=False)
+    shared = next((n for n, (one, two) in enumerate(pairs) if one != two), min(map(len, texts)))
     start = shared - 60 if shared > 200 else 0
     before, after = (("..." if start else "") + text[start : start + 400] for text in texts)
     return f"  recorded: {before}\n  now:      {after}"

@@ -36,7 +36,9 @@ class TextMerger:
         # pygit2 gives the result as UTF-8 text, so each byte travels as one character.
         blobs = [repository.create_blob(text.decode("latin-1").encode()) for text in (base, ours, theirs)]
         names = ("base", "ours", "theirs")
-        entries = [pygit2.IndexEntry(name, blob, FileMode.BLOB) for name, blob in zip(names, blobs, strict=True)]
+        entries = [
+            pygit2.IndexEntry(name, blob, FileMode.BLOB) for name, blob in zip(names, blobs, strict=True)
+        ]
         result = repository.merge_file_from_index(entries[0], entries[1], entries[2])
         if result.automergeable or prefer is None:
             return result.contents.encode("latin-1"), result.automergeable

@@ -12,7 +12,6 @@ from collections import deque
 from contextlib import suppress
 from itertools import count
 
-import shepherd
 from shepherd.errors import SandboxUnavailable, StorageError
 from shepherd.sandbox.overlay.channel import Channel
 from shepherd.sandbox.overlay.helper import wire
@@ -27,7 +26,11 @@ from shepherd.trace.scan import Progress
 from shepherd.trace.store import Store
 
 _SPARES = 2
-_BOOTSTRAP = "import sys; sys.path.append(sys.argv[1]); from shepherd.sandbox.overlay.helper.zygote import main; main()"
+_BOOTSTRAP = f"""\
+import sys
+sys.path.append({__file__.rsplit("/", 4)[0]!a})
+from shepherd.sandbox.overlay.helper.zygote import main
+main()"""
 
 
 class OverlayBackend:
@@ -53,16 +56,7 @@ class OverlayBackend:
         ours, theirs = socket.socketpair()
         with theirs:
             self._helper = subprocess.Popen(
-                [
-                    sys.executable,
-                    "-I",
-                    "-S",
-                    "-X",
-                    "utf8",
-                    "-c",
-                    _BOOTSTRAP,
-                    os.path.dirname(shepherd.__path__[0]),
-                ],
+                [sys.executable, "-I", "-S", "-X", "utf8", "-c", _BOOTSTRAP],
                 stdin=theirs.fileno(),
                 stdout=subprocess.DEVNULL,
                 env={name: os.environ[name] for name in ("LD_LIBRARY_PATH",) if name in os.environ},

@@ -19,6 +19,7 @@ _LINGER_SECONDS = 0.05
 
 
 def main(channel: int, plan: dict[str, Any], name: str) -> None:
+    assert os.getpid() == 1, "it signals every process that it can see, so it needs its own PID namespace"
     try:
         linux.unshare(
             linux.NEWNS | linux.NEWIPC | linux.NEWUTS | (0 if plan["host_network"] else linux.NEWNET)

@@ -1,0 +1,31 @@
+import os
+
+import pytest
+
+import shepherd as sp
+from shepherd.trace.checkout import remove_tree
+
+
+@pytest.fixture(autouse=True)
+def no_outside_settings(monkeypatch):
+    """No test may reach a real provider, or the store and model of whoever runs the tests."""
+    for name in list(os.environ):
+        if name.startswith(("SHEPHERD_", "OPENAI_", "ANTHROPIC_")) or name.lower().endswith("_proxy"):
+            monkeypatch.delenv(name)
+
+
+@pytest.fixture
+def project(tmp_path):
+    path = tmp_path / "project"
+    (path / "src").mkdir(parents=True)
+    (path / "README").write_text("hello\n")
+    (path / "src" / "app.py").write_text("one = 1\ntwo = 2\nthree = 3\nfour = 4\nfive = 5\n")
+    yield path
+    remove_tree(str(path))
+
+
+@pytest.fixture
+async def root(project):
+    """A scope on a new branch of `project`."""
+    async with sp.open(project) as scope:
+        yield scope
