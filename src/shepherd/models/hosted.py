@@ -3,108 +3,132 @@
 from __future__ import annotations
 
 import asyncio
+import json
 import os
 import re
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Callable
 from types import ModuleType
 from typing import Any, ClassVar
+from urllib.parse import urlsplit
 
-from shepherd.errors import LimitExceeded, ModelError, ShepherdError
-from shepherd.models.protocol import Reply, Request
+import msgspec
+
+from shepherd.errors import ModelError, ShepherdError
+from shepherd.models.caching import Warmup
+from shepherd.models.protocol import Reply, Request, context_full
+from shepherd.models.wire import Json
 from shepherd.trace import codec
-from shepherd.trace.messages import Usage
-
-Json = dict[str, Any]
 
 RETRIES = 4
 """The SDKs retry connection faults, 408, 409, 429 and 5xx, with backoff, and honour Retry-After."""
 _STREAM_ATTEMPTS = 3
 _CONTEXT_FULL = re.compile(
-    r"context[_ ](length|size|window)|prompt is too long|maximum context|exceed_context", re.IGNORECASE
+    r"context[_ ](length|size|window|limit)|prompt is too long|maximum context|exceed_context", re.IGNORECASE
 )
+_BEFORE_READING = ("ping", "response.created", "response.queued", "response.in_progress")
+"""Events that a server may send before it has read the prompt."""
 
 
 class StreamCut(Exception):
     """The response began, but ended early or with an error."""
 
 
-def usage_of(input: int | None, output: int | None, cached: int | None, written: int | None) -> Usage:
-    return Usage(input or 0, output or 0, cached or 0, written or 0, calls=1)
-
-
 class Hosted(ABC):
     provider: ClassVar[str]
     variables: ClassVar[str]
     """The prefix of the provider's `_API_KEY` and `_BASE_URL`."""
+    default_url: ClassVar[str]
 
     def __init__(self, model: str, sdk: ModuleType, client: Callable[..., Any]) -> None:
         self.model = model
         self.name = f"{self.provider}:{model}"
         self._sdk = sdk
+        self._warmup = Warmup()
         self._key = os.environ.get(f"{self.variables}_API_KEY", "").strip()
-        url = os.environ.get(f"{self.variables}_BASE_URL")
+        url = os.environ.get(f"{self.variables}_BASE_URL", "").strip()
         if not self._key and not url:
             raise ModelError(
                 f"{self.name} needs a key, and {self.variables}_API_KEY is not set. Export it, or set "
                 f"{self.variables}_BASE_URL to a server that needs none."
             )
-        if url and not re.match(r"https?://[^/\s]", url):
-            raise ModelError(f"{self.variables}_BASE_URL is not a URL. Start it with http:// or https://.")
-        self.client = client(api_key=self._key or "none", max_retries=RETRIES)
+        if not (self._key.isascii() and self._key.isprintable()):  # The HTTP library's error would quote it.
+            raise ModelError(f"{self.variables}_API_KEY holds a character that no key has. Copy it again.")
+        url = url or self.default_url
+        self._address = self._shown(url)
+        self.client = client(api_key=self._key or "none", base_url=url, max_retries=RETRIES)
+
+    def _shown(self, url: str) -> str:
+        """The address without the parts that may hold a secret."""
+        try:
+            parts = urlsplit(url)
+            if parts.scheme in ("http", "https") and parts.hostname and parts.port != 0 and url.isprintable():
+                return f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}"
+        except ValueError:
+            pass
+        raise ModelError(f"{self.variables}_BASE_URL is not a URL. Write it as http://HOST:PORT/PATH.")
 
     @abstractmethod
-    def send(self, request: Request) -> Any:
-        """The SDK's context manager for a streaming response."""
+    def body(self, request: Request) -> Json:
+        """The request in the API's format. Fields that are None are left out."""
+
+    @abstractmethod
+    def send(self, body: Json) -> Any:
+        """The SDK's context manager for a streaming response.
+
+        The body goes as `extra_body`, which the SDKs pass on untouched whatever fields their release knows.
+        """
 
     @abstractmethod
     async def gather(self, events: AsyncIterator[Json], on_text: Callable[[str], None]) -> Json:
         """The response as it would have come in one piece. Raises StreamCut."""
 
     @abstractmethod
-    def read(self, response: Json) -> Reply: ...
+    def read(self, response: Json, request: Request) -> Reply: ...
 
     async def complete(self, request: Request) -> Reply:
-        attempt = 1
-        while True:
-            try:
-                return self.read(await self._fetch(request))
-            except StreamCut as error:
-                if attempt == _STREAM_ATTEMPTS:
-                    raise self._error(
-                        f"broke off its reply {attempt} times ({error})", "Check the server"
-                    ) from None
+        body = _encodable({name: value for name, value in self.body(request).items() if value is not None})
+        async with self._warmup.turn(request) as begun:
+            attempt = 1
+            while True:
+                try:
+                    return await self._attempt(request, body, begun)
+                except StreamCut as error:
+                    detail = self._redact(_detail(error.args[0]))
+                    if _CONTEXT_FULL.search(str(error)):
+                        raise context_full(self.name, detail) from None
+                    if attempt == _STREAM_ATTEMPTS:
+                        problem = f"broke off its reply {attempt} times ({detail})"
+                        raise self._error(problem, "Check the server") from None
                 await asyncio.sleep(0.25 * attempt)
                 attempt += 1
-            except self._sdk.APIStatusError as error:
-                raise self._rejected(error) from None
-            except self._sdk.APIConnectionError as error:
-                raise self._error(
-                    f"cannot be reached ({error.__cause__ or error})",
-                    f"Check that the server is up and that {self.variables}_BASE_URL is right",
-                ) from None
-            except (LookupError, TypeError, ValueError, AttributeError) as error:
-                raise self._error(
-                    f"sent a reply that is not in this API's format ({error!r})",
-                    f"Check that {self.variables}_BASE_URL is right",
-                ) from None
 
-    async def _fetch(self, request: Request) -> Json:
-        async with self.send(request) as response:
-            if "event-stream" not in response.headers.get("content-type", ""):  # Some servers never stream.
-                whole: Json = codec.decode(await response.read())
-                return whole
-            return await self.gather(_events(response), request.on_text or (lambda _: None))
+    async def _attempt(self, request: Request, body: Json, begun: Callable[[], None]) -> Reply:
+        on_text = request.on_text or (lambda _: None)
+        try:
+            async with self.send(body) as response:
+                if "event-stream" in response.headers.get("content-type", ""):
+                    return self.read(await self.gather(_events(response, begun), on_text), request)
+                reply = self.read(await _whole(response), request)  # Some servers never stream.
+                on_text(reply.message.content)
+                return reply
+        except self._sdk.APIStatusError as error:
+            raise self._rejected(error) from None
+        except self._sdk.APIConnectionError as error:
+            raise self._error(
+                f"cannot be reached ({str(error.__cause__ or '') or error})",
+                f"Check that the server is up and that {self.variables}_BASE_URL is right",
+            ) from None
+        except (LookupError, TypeError, ValueError, AttributeError) as error:
+            raise self._error(
+                f"sent a reply that is not in this API's format ({type(error).__name__}: {_detail(error)})",
+                f"Check that {self.variables}_BASE_URL is right",
+            ) from None
 
     def _rejected(self, error: Any) -> ShepherdError:
-        body = error.body.get("error", error.body) if isinstance(error.body, dict) else error.body
-        detail = str(body.get("message", body) if isinstance(body, dict) else body or "no detail")[:500]
-        status = error.status_code
-        if status in (400, 413) and _CONTEXT_FULL.search(str(error.body)):
-            return LimitExceeded(
-                f"The conversation no longer fits the context of {self.name}: {self._redact(detail)} "
-                "Resume with a larger model, or fork at an earlier step."
-            )
+        status, detail = error.status_code, self._redact(_detail(error.body))
+        if status == 413 or (status == 400 and _CONTEXT_FULL.search(str(error.body))):
+            return context_full(self.name, detail)
         advice = {
             401: f"Check {self.variables}_API_KEY",
             403: f"Check {self.variables}_API_KEY",
@@ -113,8 +137,7 @@ class Hosted(ABC):
         return self._error(f"answered {status} ({detail})", advice)
 
     def _error(self, problem: str, advice: str) -> ModelError:
-        url = self.client.base_url.copy_with(username=None, password=None, query=None)
-        return ModelError(self._redact(f"{self.name} at {url} {problem}. {advice}, then resume."))
+        return ModelError(self._redact(f"{self.name} at {self._address} {problem}. {advice}, then resume."))
 
     def _redact(self, text: str) -> str:
         return text.replace(self._key, "[key]") if len(self._key) >= 8 else text
@@ -123,16 +146,52 @@ class Hosted(ABC):
         await self.client.close()
 
 
-async def _events(response: Any) -> AsyncIterator[Json]:
-    """The stream's events as plain JSON: the SDKs' own types would drop or reorder what they do not know."""
+def _detail(error: object) -> str:
+    """What a server said went wrong, on one line. It is cut between words, so that a key is never split."""
+    for key in ("error", "message"):
+        if isinstance(error, dict):
+            error = error.get(key) or error
+    text = " ".join(str(error or "no detail").split())
+    return text if len(text) <= 500 else f"{text[:500].rpartition(' ')[0]} ..."
+
+
+def _encodable(body: Json) -> Json:
+    """Bytes that are not UTF-8, as in some file names, become question marks: no API accepts them."""
     try:
-        async for line in response.iter_lines():
-            if line.startswith("data:") and (data := line[5:].strip()) not in ("", "[DONE]"):
-                event = codec.decode(data.encode())
-                if event.get("error") or event.get("type") == "error":
-                    raise StreamCut(event.get("error") or event)
-                yield event
+        msgspec.json.encode(body)
+    except UnicodeEncodeError:
+        body = json.loads(json.dumps(body, ensure_ascii=False).encode(errors="replace"))
+    return body
+
+
+def _checked(data: bytes) -> Json:
+    value: Json = codec.decode(data)
+    if value.get("error") or value.get("type") == "error":
+        raise StreamCut(value)
+    return value
+
+
+async def _whole(response: Any) -> Json:
+    try:
+        data = await response.read()
+    except Exception as error:  # The HTTP library's errors come through the SDKs unwrapped here.
+        raise StreamCut(error) from error
+    return _checked(data)
+
+
+async def _events(response: Any, begun: Callable[[], None]) -> AsyncIterator[Json]:
+    """The stream's events as plain JSON: the SDKs' own types would drop or reorder what they do not know."""
+    rest = b""
+    try:
+        async for chunk in response.iter_bytes():  # `iter_lines` would also split at U+2028 inside a string.
+            *lines, rest = (rest + chunk).split(b"\n")
+            for line in lines:
+                if line.startswith(b"data:") and (data := line[5:].strip()) not in (b"", b"[DONE]"):
+                    event = _checked(data)
+                    if event.get("type") not in _BEFORE_READING:
+                        begun()
+                    yield event
     except StreamCut:
         raise
-    except Exception as error:  # The HTTP library's errors come through the SDKs unwrapped here.
-        raise StreamCut(repr(error)) from error
+    except Exception as error:
+        raise StreamCut(str(error) or type(error).__name__) from error

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
+from shepherd.errors import LimitExceeded
 from shepherd.trace.messages import Message, ToolSpec, Usage
 
 
@@ -43,3 +44,10 @@ class Model(Protocol):
     """It may also have a `name` for the trace, and an async `close`."""
 
     async def complete(self, request: Request) -> Reply: ...
+
+
+def context_full(model: str, detail: str) -> LimitExceeded:
+    return LimitExceeded(
+        f"The conversation no longer fits the context of {model} ({detail}). "
+        "Resume with a larger model, or fork at an earlier step."
+    )

@@ -8,7 +8,9 @@ from shepherd.errors import ModelError
 from shepherd.models.protocol import Model
 
 _PROVIDERS = {
+    "anthropic": ("anthropic_messages", "AnthropicMessages"),
     "openai": ("openai_chat", "OpenAIChat"),
+    "openai-responses": ("openai_responses", "OpenAIResponses"),
 }
 
 ModelLike = str | Model

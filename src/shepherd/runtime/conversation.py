@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from shepherd.errors import InvalidValue, ModelError
 from shepherd.models import registry
+from shepherd.models.caching import family_key
 from shepherd.models.prices import priced
 from shepherd.models.protocol import Request
 from shepherd.models.registry import ModelLike
@@ -18,10 +19,9 @@ from shepherd.runtime import failures
 from shepherd.runtime.lanes import Lane
 from shepherd.runtime.options import Options
 from shepherd.runtime.run import Step
-from shepherd.trace import codec, history
+from shepherd.trace import history
 from shepherd.trace.events import ModelIntent, ModelOutcome
 from shepherd.trace.messages import Message, ToolSpec, Usage
-from shepherd.trace.objects import digest
 
 _SETTINGS = ("temperature", "seed", "max_output_tokens")
 
@@ -90,7 +90,7 @@ async def _complete(
     request = Request(
         messages,
         tools,
-        cache_key=digest(codec.encode((tools, messages[:2]))).hex()[:32],
+        cache_key=family_key(messages, tools),
         notes=intent.notes,
         on_text=partial(branch.session.observer.text, branch.name),
         **intent.settings,

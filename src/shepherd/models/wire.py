@@ -1,0 +1,50 @@
+"""Pieces that more than one wire format needs."""
+
+from __future__ import annotations
+
+import re
+from typing import Any
+
+import msgspec
+from msgspec.structs import replace
+
+from shepherd.trace.messages import Message, ToolCall, Usage
+
+Json = dict[str, Any]
+
+
+def usage_of(input: int | None, output: int | None, cached: int | None, written: int | None) -> Usage:
+    return Usage(input or 0, output or 0, cached or 0, written or 0, calls=1)
+
+
+def parsed(arguments: str) -> Json:
+    """A call's arguments, or none if the model wrote no JSON object."""
+    try:
+        return msgspec.json.decode(arguments, type=dict)
+    except ValueError:
+        return {}
+
+
+def sendable(call: ToolCall) -> str:
+    """Servers parse the arguments of earlier calls, so one broken call would fail every later request."""
+    return call.arguments if parsed(call.arguments) else "{}"
+
+
+def keeping(message: Message, format: str, received: object, rebuilt: object) -> Message:
+    """The message with what the provider sent, unless its plain fields are enough to rebuild that."""
+    return message if received == rebuilt else replace(message, raw={format: received})
+
+
+def takes_breakpoints(model: str) -> bool:
+    """OpenAI's explicit cache breakpoints exist from GPT-5.6 on."""
+    version = re.match(r"gpt-(\d)(?:\.(\d+))?(?!\d)", model)
+    return version is not None and (int(version[1]), int(version[2] or 0)) >= (5, 6)
+
+
+def openai_text(text: str, kind: str, marked: bool | None) -> str | list[Json]:
+    """Content for either of OpenAI's APIs. `marked` is None for a model that takes no breakpoints."""
+    if marked is None:
+        return text
+    return [
+        {"type": kind, "text": text, **({"prompt_cache_breakpoint": {"mode": "explicit"}} if marked else {})}
+    ]
