@@ -58,8 +58,15 @@ def load_file(path: str, name: str | None = None) -> ModuleType:
         directory = os.path.dirname(directory)
     if directory not in sys.path:
         sys.path.insert(0, directory)
-    if "." in name:
-        return importlib.import_module(name)
+    # The file may lie in the project, where no __pycache__ should appear on Shepherd's account.
+    previous, sys.dont_write_bytecode = sys.dont_write_bytecode, True
+    try:
+        return importlib.import_module(name) if "." in name else _execute(path, name)
+    finally:
+        sys.dont_write_bytecode = previous
+
+
+def _execute(path: str, name: str) -> ModuleType:
     spec = importlib.util.spec_from_file_location(name, path)
     if spec is None or spec.loader is None:
         raise ShepherdError(f"{path} is not a Python file. Give a path that ends in .py.")

@@ -28,6 +28,15 @@ if TYPE_CHECKING:
 SELF, OUTER = "self", "outer"
 
 
+def find_code(reference: Mapping[str, Any], files: Mapping[str, str]) -> Definition:
+    """The task or tool behind a reference: rebuilt if the trace holds it whole, else found by name."""
+    if "definition" in reference:
+        from shepherd.runtime.defined import DefinedTask
+
+        return DefinedTask(*reference["definition"])
+    return code.find(reference["ref"], files.get(reference["ref"], ""))
+
+
 class References:
     """The scopes that one run knows."""
 
@@ -159,11 +168,7 @@ class Table:
         return found
 
     def find(self, reference: Mapping[str, Any]) -> Definition:
-        if "definition" in reference:
-            from shepherd.runtime.defined import DefinedTask
-
-            return DefinedTask(*reference["definition"])
-        return code.find(reference["ref"], self.files.get(reference["ref"], ""))
+        return find_code(reference, self.files)
 
     def encode_options(self, options: Options) -> dict[str, Any]:
         data: dict[str, Any] = dict(sorted(options.items()))

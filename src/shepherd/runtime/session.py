@@ -153,6 +153,11 @@ class Session:
         return branch
 
 
+def check_image(image: str | None) -> None:
+    if image is not None:
+        raise ShepherdError("This release cannot run images. Leave the image out to use the host's system.")
+
+
 @asynccontextmanager
 async def open(
     path: PathLike = ".",
@@ -169,8 +174,7 @@ async def open(
 
     Leaving the block stops every process that it started. Branches stay in the store.
     """
-    if image is not None:
-        raise ShepherdError("This release cannot run images. Leave out image= to use the host's system.")
+    check_image(image)
     if branch is not None:
         check_name(branch)
     registry.check(model)

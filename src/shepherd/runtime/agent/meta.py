@@ -25,6 +25,69 @@ def plain(value: Any) -> Any:
     return to_jsonable_python(value, bytes_mode="base64", fallback=lambda each: f"<{type(each).__name__}>")
 
 
+_TOOLS = {
+    "fork": (
+        "fork",
+        "Make a new scope: a copy of the files and conversation of a scope (by default self, yours), "
+        "as they are now or were at a step.",
+        "",
+        "scope:string step:integer",
+    ),
+    "start": (
+        "start",
+        "Start a task in the background, in a scope or else in a new fork of self. Without a task, carry on "
+        "the scope's unfinished one. Tasks still running when you finish are stopped.",
+        "",
+        "task:string scope:string arguments:object",
+    ),
+    "wait": (
+        "wait",
+        "Wait until a scope's task has ended, or has taken that many more actions.",
+        "scope:string",
+        "actions:integer",
+    ),
+    "read": (
+        "read",
+        "Show a scope's steps (by default the latest), its status and its changes.",
+        "scope:string",
+        "from_step:integer",
+    ),
+    "bash_in": (
+        "bash_in",
+        "Run a bash command in another scope.",
+        "scope:string command:string",
+    ),
+    "inject": (
+        "inject",
+        "Add a message to the next turn of the agent in a scope.",
+        "scope:string text:string",
+    ),
+    "revert": (
+        "revert",
+        "Stop a scope's task, and move its files and conversation back to a step.",
+        "scope:string step:integer",
+    ),
+    "merge": (
+        "merge",
+        "Merge a scope's changes into another, by default self.",
+        "scope:string",
+        "into:string",
+    ),
+    "discard": (
+        "discard",
+        "Stop a scope's task and drop the scope.",
+        "scope:string",
+    ),
+    "define": (
+        "define_task",
+        f"Define a task for a new agent. parameters maps names to types. The types are: {', '.join(TYPES)}.",
+        "name:string instructions:string",
+        "parameters:object returns:string",
+    ),
+}
+"""By method: the tool's name, its description, and its required and optional parameters."""
+
+
 class MetaTools:
     """The model knows scopes and tasks by their arguments' names, and its forks as fork1, fork2 and so on.
 
@@ -72,18 +135,7 @@ class MetaTools:
         if not self._scopes and not self._tasks:
             return []
         self._scopes.setdefault("self", current_scope("An agent"))
-        return [
-            builtin("fork", "Make a new scope: a copy of the files and conversation of a scope (by default self, yours), as they are now or were at a step.", "", "scope:string step:integer")(self._fork),
-            builtin("start", "Start a task in the background, in a scope or else in a new fork of self. Without a task, carry on the scope's unfinished one. Tasks still running when you finish are stopped.", "", "task:string scope:string arguments:object")(self._start),
-            builtin("wait", "Wait until a scope's task has ended, or has taken that many more actions.", "scope:string", "actions:integer")(self._wait),
-            builtin("read", "Show a scope's steps (by default the latest), its status and its changes.", "scope:string", "from_step:integer")(self._read),
-            builtin("bash_in", "Run a bash command in another scope.", "scope:string command:string")(self._bash_in),
-            builtin("inject", "Add a message to the next turn of the agent in a scope.", "scope:string text:string")(self._inject),
-            builtin("revert", "Stop a scope's task, and move its files and conversation back to a step.", "scope:string step:integer")(self._revert),
-            builtin("merge", "Merge a scope's changes into another, by default self.", "scope:string", "into:string")(self._merge),
-            builtin("discard", "Stop a scope's task and drop the scope.", "scope:string")(self._discard),
-            builtin("define_task", f"Define a task for a new agent. parameters maps names to types. The types are: {', '.join(TYPES)}.", "name:string instructions:string", "parameters:object returns:string")(self._define),
-        ]  # fmt: skip
+        return [builtin(*tool)(getattr(self, f"_{method}")) for method, tool in _TOOLS.items()]
 
     def _scope(self, name: str, *, other: bool = False) -> Scope:
         if name not in self._scopes:

@@ -1,0 +1,205 @@
+"""The commands and their flags. Nothing heavy is imported here, so `--help` is quick."""
+
+from __future__ import annotations
+
+from argparse import ArgumentParser, ArgumentTypeError, Namespace, RawDescriptionHelpFormatter
+
+from shepherd import __version__
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+    Argument = tuple[tuple[str, ...], dict[str, Any]]
+
+_EPILOG = """\
+REF is a branch, a unique prefix of a commit id, or BRANCH@N (step N; @0 is the first, @-1 the last).
+Start with `shepherd demo`. `shepherd COMMAND --help` describes a command."""
+
+
+def _count(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise ArgumentTypeError(f"{text!r} is not a whole number from 1 up")
+    return int(text)
+
+
+def _value(name: str, metavar: str, help: str, **more: object) -> Argument:
+    return tuple(name.split()), {"metavar": metavar, "help": help, **more}
+
+
+def _flag(name: str, help: str, **more: object) -> Argument:
+    return tuple(name.split()), {"action": "store_true", "help": help, **more}
+
+
+_BRANCH = _value("branch", "BRANCH", "the branch")
+_NEW_BRANCH = _value("branch", "BRANCH", "a name for the new branch")
+_REF = _value("ref", "REF", "a branch, a commit id or BRANCH@N")
+_JSON = _flag("--json", "print JSON")
+_MODEL = _value(
+    "--model", "M", "as in anthropic:NAME or openai:NAME (default: the branch's, or $SHEPHERD_MODEL)"
+)
+_NOTE = _value("--note", "TEXT", "a message for the agent's next turn")
+_TIMEOUT = _value("--timeout", "SECONDS", "the time limit", type=float)
+_TASK = _value("--task", "FILE.py:TASK", "the code to run, in place of the recorded task")
+_CONFLICT = _value(
+    "--on-conflict",
+    "HOW",
+    "keep the target's side (ours), take the other (theirs), or write markers (mark)",
+    choices=("ours", "theirs", "mark"),
+    default="raise",
+)
+_SANDBOX = (
+    _flag("--network", "allow outbound connections, but none to the host's loopback"),
+    _flag("--host-network", "share the host's network", action="store_const", const="host", dest="network"),
+    _value("-e --env", "NAME[=VALUE]", "set a variable in the sandbox", action="append", default=[]),
+)
+_AGENT = (
+    _MODEL,
+    _value("--max-turns", "N", "stop, resumably, after this many model calls", type=_count),
+    _value("--max-tokens", "N", "stop, resumably, after this many tokens", type=_count),
+    _value("--max-output-tokens", "N", "the longest reply", type=_count),
+    _value("--temperature", "T", "the sampling temperature", type=float),
+    _value("--seed", "N", "the sampling seed", type=int),
+    _TIMEOUT,
+    _flag("-q --quiet", "print only the result"),
+    _flag("--json", "print each commit as a line of JSON"),
+    *_SANDBOX,
+)
+
+# name: the module that implements it, its summary, and its arguments
+COMMANDS: dict[str, tuple[Any, ...]] = {
+    "demo": (
+        "demo",
+        "watch a meta-agent rescue a bad edit; needs no key or network",
+        _value("--keep", "DIR", "build the demo's project in this new directory, and keep it"),
+    ),
+    "doctor": ("doctor", "check that this host can run sandboxes", _JSON),
+    "run": (
+        "running",
+        "run an agent on a new branch of the current directory",
+        _value("what", "PROMPT", "what the agent is to do, or FILE.py:TASK"),
+        _value("--arg", "NAME=VALUE", "an argument of the task: text, or JSON", action="append", default=[]),
+        _value("--name", "BRANCH", "the branch to create, or an existing one to continue"),
+        _value("--system", "TEXT", "replace the system prompt"),
+        _flag(
+            "--text-mode", "take commands from fenced blocks, for a model without tool calls", default=None
+        ),
+        _value("--image", "IMAGE", "not available in this release"),
+        *_AGENT,
+    ),
+    "resume": (
+        "running",
+        "carry on a branch's unfinished task",
+        _BRANCH,
+        _NOTE,
+        _TASK,
+        _value(
+            "--unknown", "HOW", "retry or skip a tool call whose outcome was lost", choices=("retry", "skip")
+        ),
+        *_AGENT,
+    ),
+    "replay": (
+        "running",
+        "check a run against its record offline, or try an edit of it",
+        _REF,
+        _TASK,
+        _flag("--reuse", "after the first difference, still reuse effects whose inputs are unchanged"),
+        _flag("--approve", "allow irreversible tools to run again"),
+        _value("--name", "BRANCH", "a name for the new branch"),
+        *_AGENT,
+    ),
+    "new": ("branching", "make a branch of the current directory", _NEW_BRANCH, _MODEL, _SANDBOX[-1], _JSON),
+    "exec": (
+        "commands",
+        "run a command on a branch, and record it",
+        _BRANCH,
+        _value("words", "CMD", "the command, after --; a single word is a bash script", nargs="+"),
+        _TIMEOUT,
+        *_SANDBOX,
+    ),
+    "shell": ("commands", "open a shell on a branch or at a commit", _REF, *_SANDBOX),
+    "ls": ("reading", "list the branches", _JSON),
+    "log": (
+        "reading",
+        "draw the history of a branch, or of all of them",
+        _value("ref", "REF", "default: every branch", nargs="?"),
+        _value("-n", "N", "show only the last N commits", type=_count, dest="last"),
+        _flag("-f --follow", "keep printing new commits, until Ctrl-C or the branch is discarded"),
+        _flag("--json", "print one object a line, oldest first"),
+    ),
+    "show": (
+        "reading",
+        "show a commit, or with REF:PATH one of its files",
+        _REF,
+        _flag("--messages", "show the conversation up to the commit"),
+        _JSON,
+    ),
+    "diff": (
+        "reading",
+        "show a branch's changes, or those from one commit to another",
+        _REF,
+        _value("to", "REF", "the later commit", nargs="?"),
+        _flag("--name-status", "list the paths only"),
+        _flag("--ignored", "include .git, ignored paths and caches"),
+        _JSON,
+    ),
+    "fork": ("branching", "make a branch at any commit", _REF, _NEW_BRANCH, _MODEL, _NOTE, _JSON),
+    "revert": ("branching", "move a branch's files, shell and agent to a commit", _BRANCH, _REF, _JSON),
+    "discard": ("branching", "drop a branch; its commits stay readable", _BRANCH, _JSON),
+    "merge": (
+        "branching",
+        "merge one branch into another",
+        _REF,
+        _value("--into", "BRANCH", "the branch that takes the changes", required=True),
+        _CONFLICT,
+        _JSON,
+    ),
+    "apply": (
+        "branching",
+        "merge a branch's changes into the real directory",
+        _BRANCH,
+        _flag("--undo", "take back the latest apply"),
+        _flag("--ignored", "write ignored paths too"),
+        _CONFLICT,
+        _JSON,
+    ),
+    "bisect": (
+        "branching",
+        "find the first step at which a check fails",
+        _REF,
+        _value("--check", "CMD", "a command that exits with 0 when all is well", required=True),
+        _value("--good", "REF", "an earlier step at which it passes (default: the first)"),
+        _TIMEOUT,
+        _JSON,
+        *_SANDBOX,
+    ),
+}
+
+
+def parse(argv: list[str]) -> Namespace:
+    parser = ArgumentParser(
+        prog="shepherd",
+        description="Record an agent, fork it at any step, and carry on.",
+        epilog=_EPILOG,
+        formatter_class=RawDescriptionHelpFormatter,
+        allow_abbrev=False,
+    )
+    parser.add_argument("--version", action="version", version=f"shepherd {__version__}")
+    parser.add_argument("-C", dest="directory", metavar="DIR", help="work as if started in this directory")
+    commands = parser.add_subparsers(dest="command", metavar="COMMAND", title="commands", prog="shepherd")
+    # argparse drops every `--`, but those after the first belong to the command that `exec` runs.
+    split = argv.index("--") if "--" in argv and "exec" in argv[: argv.index("--")] else len(argv)
+    own, words = argv[:split], argv[split + 1 :]
+    for name, (module, summary, *arguments) in COMMANDS.items():
+        description = f"{summary[0].upper()}{summary[1:]}."
+        command = commands.add_parser(name, help=summary, description=description, allow_abbrev=False)
+        command.set_defaults(module=module)
+        for names, settings in arguments if name in own else ():
+            command.add_argument(*names, **settings)
+    args = parser.parse_args([*own, "--", "CMD"] if words else own)
+    if words:
+        args.words = [*getattr(args, "words", ())][:-1] + words
+    if args.command is None:
+        parser.print_help()
+        parser.exit(2)
+    return args

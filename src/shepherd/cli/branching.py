@@ -1,0 +1,160 @@
+"""The commands that make, move, join and drop branches."""
+
+from __future__ import annotations
+
+from argparse import Namespace
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import msgspec
+
+from shepherd.cli import terminal, views
+from shepherd.cli.sessions import branch_at, command, reopen, scratch_branch, session_for
+from shepherd.cli.terminal import say, say_json, warn
+from shepherd.cli.views import ID_DIGITS
+from shepherd.errors import InvalidValue, MergeConflict, ShepherdError
+from shepherd.runtime.branch import LiveBranch
+from shepherd.runtime.compensation import UndoReport
+from shepherd.runtime.merging import MergeReport
+from shepherd.trace import history
+from shepherd.trace.branches import check_name
+from shepherd.trace.summary import call, summary
+
+_LISTED = 20
+
+
+def _created(args: Namespace, branch: LiveBranch, advice: str) -> None:
+    if args.json:
+        say_json({"name": branch.name, "head": branch.head.id})
+    else:
+        say(f"Created {branch.name} at {branch.head.id[:ID_DIGITS]}. {advice}")
+
+
+@command
+async def new(args: Namespace) -> None:
+    check_name(args.branch)
+    async with session_for(args, create=True) as session:
+        if session.store.refs.get(args.branch):
+            raise ShepherdError(
+                f"The branch {args.branch} exists already. Choose another name, or discard it."
+            )
+        branch = await session.open(args.branch, args.model)
+    _created(args, branch, f"Try `shepherd exec {branch.name} -- ls`.")
+
+
+@command
+async def fork(args: Namespace) -> None:
+    check_name(args.branch)
+    if args.note is not None and not args.note.strip():
+        raise InvalidValue("The note is empty. Give some text, or leave out --note.")
+    async with session_for(args) as session:
+        branch = branch_at(session, args.ref, args.branch, args.model)
+        if args.note:
+            await branch.scope.inject(args.note)
+        unfinished = any(end is None for _, end in history.tasks(branch.log()))
+    _created(args, branch, f"Carry on with `shepherd {'resume' if unfinished else 'shell'} {branch.name}`.")
+
+
+def _in_full(report: msgspec.Struct) -> dict[str, Any]:
+    return msgspec.structs.asdict(report)
+
+
+def _undone(args: Namespace, report: UndoReport, message: str) -> int:
+    if args.json:
+        say_json(_in_full(report))
+    else:
+        say(message)
+        for heading, effects in (
+            ("Compensated", report.compensated),
+            ("Cannot be undone", report.irreversible),
+            ("Could not be compensated", report.failed),
+            ("Back in the history, but already compensated", report.already_compensated),
+        ):
+            for effect in effects:
+                say(f"{heading}: {call(effect.name, effect.args)} {effect.problem}".rstrip())
+    return 1 if report.failed else 0
+
+
+@command
+async def revert(args: Namespace) -> int:
+    async with session_for(args) as session:
+        branch = reopen(session, args.branch)
+        report = await branch.scope.revert(args.ref)
+    undo = f"shepherd revert {branch.name} {report.previous[:ID_DIGITS]}"
+    where = f"{branch.head.id[:ID_DIGITS]} (step {branch.head.index})"
+    return _undone(args, report, f"{branch.name} is now at {where}. To undo this: `{undo}`.")
+
+
+@command
+async def discard(args: Namespace) -> int:
+    async with session_for(args) as session:
+        report = await reopen(session, args.branch).scope.discard()
+    undo = f"shepherd fork {report.previous[:ID_DIGITS]} {args.branch}"
+    return _undone(args, report, f"Discarded {args.branch}. To get it back: `{undo}`.")
+
+
+@contextmanager
+def _advice_in_flags() -> Iterator[None]:
+    try:
+        yield
+    except MergeConflict as error:
+        paths, _, advice = str(error).rpartition("\n")
+        if "on_conflict=" not in advice:
+            raise
+        advice = "Choose a side with `--on-conflict ours` or `theirs`, or get markers to edit with `mark`."
+        raise MergeConflict(f"{paths}\n{advice}", error.paths) from None
+
+
+def _merged(args: Namespace, report: MergeReport, message: str) -> None:
+    if args.json:
+        say_json(_in_full(report))
+        return
+    say(message if report.paths else "No file changed.")
+    for path in report.paths[:_LISTED]:
+        say(f"  {views.quoted(path)}")
+    if len(report.paths) > _LISTED:
+        say(f"  and {len(report.paths) - _LISTED:,} more")
+    for path, why in report.conflicts.items():
+        how = "marked for editing" if args.on_conflict == "mark" else f"settled as {args.on_conflict}"
+        warn(f"Conflict in {views.quoted(path)} ({why}): {how}.")
+    if report.left_out:
+        warn(terminal.one_line(f"Left out: {', '.join(report.left_out)}", 400))
+
+
+@command
+async def merge(args: Namespace) -> None:
+    async with session_for(args) as session:
+        with _advice_in_flags():
+            report = await reopen(session, args.into).scope.merge(args.ref, on_conflict=args.on_conflict)
+    _merged(args, report, f"Merged {args.ref} into {args.into}:")
+
+
+@command
+async def apply(args: Namespace) -> None:
+    async with session_for(args) as session, scratch_branch(session, args.branch) as branch:
+        with _advice_in_flags():
+            report = await branch.scope.apply(
+                on_conflict=args.on_conflict, ignored=args.ignored, undo=args.undo
+            )
+    undo = f"`shepherd apply {args.branch} --undo` takes it back"
+    _merged(args, report, "Took back the latest apply:" if args.undo else f"Applied {args.branch} ({undo}):")
+
+
+@command
+async def bisect(args: Namespace) -> None:
+    async with session_for(args) as session, scratch_branch(session, args.ref) as branch:
+        timeout = 600 if args.timeout is None else args.timeout
+        found = await branch.scope.bisect(args.check, good=args.good, timeout=timeout)
+        if args.json:
+            say_json(found and views.commit_data(found))
+        elif found is None:
+            say(f"The check passes at {args.ref}.")
+        elif found.index == (session.store.commit(args.good).index if args.good else 0):
+            say(f"The check fails already at step {found.index}. Name a step at which it passes with --good.")
+        else:
+            cause = next(c for c in branch.log() if c.seq == found.seq or c.event.at == found.event.at != "")
+            say(
+                f"The check first fails at step {found.index}, {found.id[:ID_DIGITS]}: {summary(cause.event)}"
+            )
+            views.show_patch(session.store.diff(found, branch.log()[found.index - 1]).patch())

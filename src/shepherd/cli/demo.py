@@ -1,0 +1,153 @@
+"""`shepherd demo`: a meta-agent rescues a bad edit. The model is scripted; the files, tests and forks are real."""
+
+from __future__ import annotations
+
+import asyncio
+import os
+import shlex
+import sys
+import tempfile
+import time
+from argparse import Namespace
+from pathlib import Path
+
+from shepherd import _api as sp
+from shepherd.cli import views
+from shepherd.cli.sessions import command
+from shepherd.cli.terminal import paint, say
+from shepherd.errors import ShepherdError
+from shepherd.trace.checkout import remove_tree
+from shepherd.trace.summary import summary
+
+_BUGGY = "    return ordered[middle]\n"
+_FILES = {
+    "stats.py": f"def median(values):\n    ordered = sorted(values)\n    middle = len(ordered) // 2\n{_BUGGY}",
+    "test_stats.py": """\
+import unittest
+
+from stats import median
+
+
+class MedianTest(unittest.TestCase):
+    def test_odd(self):
+        self.assertEqual(median([9, 1, 2]), 2)
+
+    def test_even(self):
+        self.assertEqual(median([4, 1, 3, 2]), 2.5)
+""",
+}
+_TESTS = f"{shlex.quote(sys.executable)} -B -m unittest -q"
+_AVERAGE = "(ordered[middle - 1] + ordered[middle]) / 2"
+_EDITS = {
+    "": f"    return {_AVERAGE}\n",
+    "Use the mean.": "    return sum(ordered) / len(ordered)\n",
+    "Treat odd and even lengths apart.": f"    if len(ordered) % 2:\n    {_BUGGY}    return {_AVERAGE}\n",
+    "Take the lower middle value.": "    return ordered[(len(ordered) - 1) // 2]\n",
+}
+"""What the scripted model writes, by the hint that it was given."""
+
+_NEXT = """\
+To do the same on your own project, with your own model:
+
+  cd my-project
+  export ANTHROPIC_API_KEY=...      # or OPENAI_API_KEY; OPENAI_BASE_URL selects a server of your own
+  shepherd run "Fix the failing test" --name fix --model anthropic:claude-haiku-4-5
+  shepherd log fix                  # find the step before it went wrong
+  shepherd fork fix@6 retry --note "Leave the public API alone"
+  shepherd resume retry
+  shepherd apply retry              # the only command that writes to your files"""
+
+
+def _script(request: sp.Request) -> str | sp.ToolCall:
+    hint = next((hint for hint in _EDITS if hint and any(hint in m.content for m in request.messages)), "")
+    call = sp.ScriptedModel.call
+    turns: list[str | sp.ToolCall] = [
+        call("read_file", path="stats.py"),
+        call("edit_file", path="stats.py", old=_BUGGY, new=_EDITS[hint]),
+        "Fixed the median.",
+    ]
+    return turns[request.turn]
+
+
+@sp.task
+async def fix(issue: str) -> str:  # type: ignore[empty-body]
+    """Fix the issue."""
+
+
+def _heading(text: str) -> None:
+    print(f"\n{paint(text, 'bold')}")
+
+
+async def _passes(scope: sp.Scope, label: str) -> bool:
+    tests = await scope.sh(_TESTS)
+    failed = [line.split()[1] for line in tests.stderr.splitlines() if line.startswith(("FAIL:", "ERROR:"))]
+    verdict = f"tests FAIL: {', '.join(failed) or tests.stderr.strip()}" if tests.exit_code else "tests pass"
+    print(f"   {label}{paint(verdict, 'red' if tests.exit_code else 'green')}")
+    return tests.exit_code == 0
+
+
+@sp.task
+async def rescue(worker: sp.Task, issue: str) -> bool:
+    """Let the worker try. If the tests fail, go back to before its edit and try several hints at once."""
+    here = sp.current()
+    _heading(f"1. An agent is asked to fix a bug: {issue}")
+    first = await here.fork(name="first-try")
+    await first.run(worker, issue)
+    log = first.log()
+    edit = next(commit for commit in log if commit.event.kind == "edit.intent")
+    for commit in log:
+        if commit.event.kind == "model.outcome":
+            say(f"   first-try@{commit.index:<3}{summary(commit.event)[:90]}")
+    if await _passes(first, ""):
+        await here.merge(first)
+        return True
+
+    asked = next(commit for commit in reversed(log[: edit.index]) if commit.event.kind == "model.intent")
+    before = log[asked.index - 1]
+    _heading(
+        f"2. A meta-agent forks first-try@{before.index}, before that edit: files and conversation together."
+    )
+    hints, started = [hint for hint in _EDITS if hint], time.perf_counter()
+    tries = [await here.fork(before, name=f"retry-{number + 1}") for number in range(len(hints))]
+    say(f"   {len(tries)} forks in {(time.perf_counter() - started) * 1000:.1f} ms")
+
+    _heading("3. Each fork gets another hint, and all carry on at once.")
+    for fork, hint in zip(tries, hints, strict=True):
+        await fork.inject(hint)
+    await asyncio.gather(*(fork.resume() for fork in tries))
+    passed = [
+        fork
+        for fork, hint in zip(tries, hints, strict=True)
+        if await _passes(fork, f"{fork.name}  {hint:<36}")
+    ]
+    if passed:
+        _heading(f"4. It merges the one that passes, {passed[0].name}.")
+        await here.merge(passed[0])
+    return bool(passed)
+
+
+@command
+async def demo(args: Namespace) -> None:
+    if args.keep and os.path.lexists(args.keep):
+        raise ShepherdError(f"{args.keep} exists already. Name a new directory.")
+    # Where the temporary directory cannot hold an overlay, SHEPHERD_STORE names a place that can.
+    beside = os.path.dirname(os.environ.get("SHEPHERD_STORE", ""))
+    project = Path(
+        args.keep or tempfile.mkdtemp(prefix="shepherd-demo-", dir=beside if os.path.isdir(beside) else None)
+    )
+    project.mkdir(parents=True, exist_ok=True)
+    try:
+        for name, text in _FILES.items():
+            (project / name).write_text(text)
+        say("This demo's model is scripted, so it needs no key. The sandboxes, tests and forks are real.")
+        async with sp.open(project, model=sp.ScriptedModel(_script), store=project / ".shepherd") as root:
+            if not await root.run(rescue, fix, "median() is wrong for an even number of values."):
+                raise ShepherdError("No continuation passed the tests. `shepherd doctor` checks this host.")
+            views.show_patch((await root.diff()).patch())
+    finally:
+        if not args.keep:
+            remove_tree(str(project))
+    look = f"Look around with `shepherd -C {shlex.quote(str(project))} log`."
+    say(
+        f"\n{look if args.keep else 'To look around in this trace, run `shepherd demo --keep DIR`.'}\n{_NEXT}"
+    )

@@ -1,0 +1,58 @@
+"""The `shepherd` command: parse, hand over to the command's module, and turn errors into messages."""
+
+from __future__ import annotations
+
+import os
+import sys
+from importlib import import_module
+
+from shepherd.cli.arguments import parse
+
+INTERRUPTED, BROKEN_PIPE = 130, 141
+
+
+def main(argv: list[str] | None = None) -> int:
+    for stream in (sys.stdout, sys.stderr):
+        if reconfigure := getattr(stream, "reconfigure", None):
+            reconfigure(errors="backslashreplace")
+    args = parse(sys.argv[1:] if argv is None else argv)
+    try:
+        if args.directory:
+            os.chdir(args.directory)
+        status = getattr(import_module(f"shepherd.cli.{args.module}"), args.command)(args)
+        sys.stdout.flush()
+        return int(status or 0)
+    except KeyboardInterrupt as interrupt:
+        _complain("Interrupted.", interrupt)
+        return INTERRUPTED
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return BROKEN_PIPE
+    except Exception as error:
+        if os.environ.get("SHEPHERD_DEBUG"):
+            raise
+        _complain(f"error: {_explain(error)}", error)
+        return 1
+
+
+def _complain(message: str, error: BaseException) -> None:
+    from shepherd.cli.terminal import warn
+
+    warn("\n".join([message, *getattr(error, "__notes__", ())]))
+
+
+def _explain(error: BaseException) -> str:
+    from traceback import extract_tb
+
+    from shepherd.errors import ShepherdError
+
+    while isinstance(error, BaseExceptionGroup):
+        error = error.exceptions[0]
+    if isinstance(error, ShepherdError):
+        return str(error)
+    libraries = (os.path.dirname(os.path.dirname(__file__)), os.path.dirname(os.__file__), sys.prefix, "<")
+    frames = [frame for frame in extract_tb(error.__traceback__) if not frame.filename.startswith(libraries)]
+    if isinstance(error, OSError) and error.strerror and not frames:
+        return f"{error.filename}: {error.strerror}." if error.filename else f"{error.strerror}."
+    place = f" ({frames[-1].filename}, line {frames[-1].lineno})" if frames else ""
+    return f"{type(error).__name__}: {error}{place}. Set SHEPHERD_DEBUG=1 to see where it came from."

@@ -1,0 +1,186 @@
+"""The commands that only read the store: ls, log, show and diff. They start no sandbox and no event loop."""
+
+from __future__ import annotations
+
+import sys
+import time
+from argparse import Namespace
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from shepherd.cli import graph, terminal, views
+from shepherd.cli.project import open_store
+from shepherd.cli.terminal import say, say_json
+from shepherd.errors import ShepherdError
+from shepherd.trace import events, history
+from shepherd.trace.branches import Branch
+from shepherd.trace.commits import Commit
+from shepherd.trace.messages import Usage
+from shepherd.trace.store import Store
+from shepherd.trace.summary import summary
+
+_POLL_SECONDS = 0.05
+
+
+def ls(args: Namespace) -> None:
+    with open_store() as store:
+        branches = [_describe(store, branch) for branch in store.refs.all()]
+    if args.json:
+        for branch in branches:
+            say_json(branch)
+    elif not branches:
+        say("There are no branches. Start one with `shepherd run` or `shepherd new`.")
+    else:
+        heading = ("BRANCH", "HEAD", "STEPS", "STATUS", "FROM", "TOKENS", "CACHED", "COST", "TASK")
+        terminal.say_table([heading, *map(_row, branches)])
+
+
+def _describe(store: Store, branch: Branch) -> dict[str, Any]:
+    head = store.graph.get(branch.head)
+    marks = [commit for kinds in ("task.*", "detach") for commit in store.graph.log(head.seq, kinds=kinds)]
+    tasks = history.tasks(sorted(marks, key=lambda commit: commit.seq))
+    start, end = tasks[-1] if tasks else (None, None)
+    status = "idle" if start is None else "unfinished" if end is None else "failed" if end.error else "done"
+    if store.refs.is_live(branch.id):
+        status = "running" if status == "unfinished" else "open"
+    return {
+        "name": branch.name,
+        "head": head.id,
+        "steps": head.index,
+        "status": status,
+        "from": branch.settings.get("from"),
+        "model": branch.settings.get("model"),
+        "task": summary(start.event) if start else None,
+        "usage": views.usage_data(store.usage(head)),
+    }
+
+
+def _row(branch: dict[str, Any]) -> Sequence[str]:
+    usage = Usage(**branch["usage"])
+    return (
+        branch["name"],
+        branch["head"][: views.ID_DIGITS],
+        str(branch["steps"]),
+        branch["status"],
+        branch["from"] or "-",
+        f"{usage.total_tokens:,}" if usage.total_tokens else "-",
+        terminal.cache_share(usage),
+        terminal.cost(usage),
+        branch["task"] or "",
+    )
+
+
+def log(args: Namespace) -> None:
+    with open_store() as store:
+        if args.follow:
+            _follow(store, args)
+            return
+        heads = [store.commit(args.ref).seq] if args.ref else [each.head for each in store.refs.all()]
+        if args.ref and (args.json or args.last):
+            since = max(0, store.graph.get(heads[0]).index + 1 - args.last) if args.last else 0
+            commits = store.graph.log(heads[0], since)
+        else:
+            commits = graph.reachable(store.graph, heads)
+            if args.json or args.last:
+                commits = sorted(commits, key=lambda commit: commit.seq)[-(args.last or 0) :]
+        if args.json:
+            for commit in commits:
+                say_json(views.commit_data(commit))
+            return
+        draw(store, commits)
+        if args.ref and (total := terminal.spending(store.graph.usage(heads[0]))):
+            print(terminal.paint(f"Total: {total}", "dim"))
+
+
+def draw(store: Store, commits: list[Commit]) -> None:
+    names: dict[int, list[str]] = {}
+    for branch in store.refs.all():
+        names.setdefault(branch.head, []).append(branch.name)
+    width = terminal.columns()
+    for lanes, commit in graph.draw(commits):
+        print(views.log_line(commit, lanes, names.get(commit.seq, ()), width) if commit else lanes)
+
+
+def _follow(store: Store, args: Namespace) -> None:
+    if args.ref is None:
+        raise ShepherdError("log -f follows one branch. Name it; `shepherd ls` lists them.")
+
+    def report(commits: Iterable[Commit]) -> None:
+        for commit in commits:
+            if args.json:
+                say_json(views.commit_data(commit))
+            else:
+                print(views.log_line(commit, "●", (), terminal.columns()))
+        sys.stdout.flush()
+
+    branch = store.branch(args.ref)
+    seen = store.graph.log(branch.head)
+    report(seen[-(args.last or 0) :])
+    moves = len(store.refs.former_heads(branch.id))
+    while True:
+        time.sleep(_POLL_SECONDS)
+        now = store.refs.get(args.ref)
+        # A revert or discard between two looks may have left commits behind; the old heads lead to them.
+        former = store.refs.former_heads(branch.id)[moves:]
+        moves += len(former)
+        gone = now is None or now.id != branch.id
+        for head in former or ([] if now is None or gone else [now.head]):
+            if head == seen[-1].seq:
+                continue
+            if (new := store.graph.log(head, seen[-1].index)) and new[0].seq == seen[-1].seq:
+                report(new[1:])
+                seen += new[1:]
+            else:
+                whole = store.graph.log(head)
+                new = history.after(whole, seen)
+                terminal.warn(
+                    f"{branch.name} was reverted; it now parts after step {len(whole) - len(new) - 1}."
+                )
+                report(new)
+                seen = whole
+        if gone:
+            terminal.warn(f"{branch.name} was discarded.")
+            return
+
+
+def show(args: Namespace) -> None:
+    ref, colon, path = args.ref.partition(":")
+    with open_store() as store:
+        commit = store.commit(ref)
+        if colon:
+            terminal.say_bytes(commit.read(path))
+        elif args.messages:
+            for message in store.messages(commit):
+                say_json(message) if args.json else views.show_message(message)
+        else:
+            parent = commit if commit.parent_seq is None else store.graph.get(commit.parent_seq)
+            changes = store.diff(commit, parent)
+            if args.json:
+                say_json({**views.commit_data(commit), "changes": views.changes_data(changes)})
+                return
+            views.show_commit(commit, _intent_of(store, commit))
+            if patch := changes.patch():
+                print()
+                views.show_patch(patch)
+
+
+def _intent_of(store: Store, commit: Commit) -> events.Event | None:
+    if not isinstance(commit.event, events.Outcome):
+        return None
+    earlier = (each.event for each in reversed(store.log(commit)))
+    return next((e for e in earlier if isinstance(e, events.Intent) and e.at == commit.event.at), None)
+
+
+def diff(args: Namespace) -> None:
+    with open_store() as store:
+        changes = store.diff(args.to, args.ref) if args.to else store.diff(args.ref)
+        listed = [change for change in changes if args.ignored or not change.by_product]
+        if args.json:
+            say_json(
+                {"changes": views.changes_data(listed), "patch": changes.patch(by_products=args.ignored)}
+            )
+        elif args.name_status:
+            for change in listed:
+                print(f"{change.status[0].upper()}\t{views.quoted(change.path)}")
+        else:
+            views.show_patch(changes.patch(by_products=args.ignored))

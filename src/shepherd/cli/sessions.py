@@ -1,0 +1,107 @@
+"""What the commands that write have in common: a session on the project, stopped cleanly by a signal."""
+
+from __future__ import annotations
+
+import asyncio
+import os
+import signal
+from argparse import Namespace
+from collections.abc import AsyncIterator, Callable, Coroutine
+from contextlib import asynccontextmanager
+from functools import wraps
+from typing import Any
+
+from shepherd.cli.narrator import Reporter
+from shepherd.cli.project import open_store
+from shepherd.errors import ShepherdError
+from shepherd.models import registry
+from shepherd.runtime.branch import LiveBranch
+from shepherd.runtime.controls import Controls
+from shepherd.runtime.session import Session
+from shepherd.sandbox.backends import check_backend
+from shepherd.trace.commits import Commit
+
+
+def command(
+    work: Callable[[Namespace], Coroutine[Any, Any, int | None]],
+) -> Callable[[Namespace], int | None]:
+    """Run an async command. Ctrl-C, SIGTERM and SIGHUP cancel it, which leaves its tasks resumable."""
+
+    @wraps(work)
+    def run(args: Namespace) -> int | None:
+        async def main() -> int | None:
+            task = asyncio.current_task()
+            assert task is not None
+            for number in (signal.SIGTERM, signal.SIGHUP):
+                if signal.getsignal(number) is not signal.SIG_IGN:
+                    asyncio.get_running_loop().add_signal_handler(number, task.cancel)
+            return await work(args)
+
+        try:
+            return asyncio.run(main())
+        except asyncio.CancelledError:
+            raise KeyboardInterrupt from None
+
+    return run
+
+
+def _variables(given: list[str]) -> dict[str, str]:
+    found = {}
+    for name, equals, value in (each.partition("=") for each in given):
+        if not equals and name not in os.environ:
+            raise ShepherdError(
+                f"There is no variable {name} to pass on. Export it, or write --env {name}=VALUE."
+            )
+        found[name] = value if equals else os.environ[name]
+    return found
+
+
+@asynccontextmanager
+async def session_for(
+    args: Namespace, reporter: Reporter | None = None, *, create: bool = False
+) -> AsyncIterator[Session]:
+    network, env = getattr(args, "network", False), _variables(getattr(args, "env", []))
+    check_backend("auto", network)
+    registry.check(getattr(args, "model", None))
+    reporter = reporter or Reporter()
+    try:
+        async with Session(open_store(create=create), network=network, env=env, observer=reporter) as session:
+            yield session
+    finally:
+        reporter.clear()
+
+
+def reopen(session: Session, name: str, model: str | None = None) -> LiveBranch:
+    return session.reopen(session.store.branch(name), model)
+
+
+def branch_at(session: Session, ref: str, name: str | None = None, model: str | None = None) -> LiveBranch:
+    """A new branch at a ref, with the model of the branch that the ref goes through."""
+    commit = session.store.commit(ref)
+    source = session.store.refs.get(ref.partition("@")[0])
+    model = model or (source.settings.get("model") if source else None) or _recorded_model(session, commit)
+    parent = source.name if source else commit.id[:10]
+    return session.create(name, commit, Controls(model or os.environ.get("SHEPHERD_MODEL")), parent=parent)
+
+
+def _recorded_model(session: Session, commit: Commit) -> str | None:
+    calls = session.store.graph.log(commit.seq, kinds="model.intent")
+    name = str(getattr(calls[-1].event, "model", "")) if calls else ""
+    return name if ":" in name else None
+
+
+async def drop(branch: LiveBranch) -> None:
+    """Remove a branch that did nothing of its own, so that there is nothing to compensate."""
+    await branch.halt("closed")
+    branch.store.refs.move(branch.id, None)
+    await branch.close()
+
+
+@asynccontextmanager
+async def scratch_branch(session: Session, ref: str, model: str | None = None) -> AsyncIterator[LiveBranch]:
+    """A stand-in for a ref, which may be a past commit or a branch that is open elsewhere."""
+    branch = branch_at(session, ref, model=model)
+    try:
+        yield branch
+    finally:
+        await drop(branch)
