@@ -1,0 +1,1 @@
+import Shepherd.Spec.Sample

@@ -1,0 +1,1 @@
+"""Runs random cases through the Lean model and through Shepherd, and compares everything that a user can see."""
