@@ -108,7 +108,7 @@ class _Undoing:
         outcome = self._graph.get(each.outcome)
         assert isinstance(intent.event, ToolIntent) and isinstance(outcome.event, ToolOutcome)
         try:
-            tool = self._branch.session.started.get(intent.seq) or code.find(
+            tool = self._branch.session.called.get(intent.seq) or code.find(
                 intent.info["ref"], intent.info["file"]
             )
             if not isinstance(tool, Tool) or tool.compensate is None:

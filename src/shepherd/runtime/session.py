@@ -53,7 +53,9 @@ class Session:
         self.models = registry.Models()
         self.live: dict[int, LiveBranch] = {}
         self.started: dict[int, Any] = {}
-        """By execution, the tasks and compensable tools that started here: they may have no importable name."""
+        """By execution, the tasks that started here: they may have no importable name."""
+        self.called: dict[int, Any] = {}
+        """The same for compensable tools. One execution can be in both, as the first of an edited task."""
         self.last_import = b""
         self._network = network
         self._env, self._secrets = split_secrets(env or {})

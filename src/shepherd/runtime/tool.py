@@ -96,7 +96,7 @@ class Tool(Definition, Handle, Generic[P, R]):
             if self.tier == "irreversible":
                 await step.run.may_repeat(step)
             if self.compensate:
-                branch.session.started[intent] = self
+                branch.session.called[intent] = self
             ledger.launch(intent, branch.id)
         with on_lane(Lane(step.run, step.at, step.lane.options, in_tool=True)):
             result = await self.signature.call(self.function, arguments)

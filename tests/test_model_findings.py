@@ -1,0 +1,29 @@
+"""Cases in which the runtime once differed from the Lean model. They need no Lean."""
+
+import shepherd as sp
+
+
+async def test_an_edited_task_that_begins_with_a_compensable_tool_can_be_replayed_again(root):
+    released = []
+
+    @sp.tool(compensate=lambda seat: released.append(seat))
+    async def reserve(seat: int) -> None:
+        pass
+
+    @sp.task
+    async def original() -> str:
+        return "nothing"
+
+    @sp.task
+    async def edited() -> str:
+        await reserve(3)
+        return "reserved"
+
+    await root.run(original)
+    first = await root.replay(edited)
+    second = await first.scope.replay()
+    assert (second.result, second.diverged_at) == ("reserved", None)
+
+    await second.scope.discard()
+    await first.scope.discard()
+    assert released == [3]
