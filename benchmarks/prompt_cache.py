@@ -118,7 +118,8 @@ async def branch_out(root, llama, step, count):
         usage, own = commits(fork, "model.outcome")[step].usage, llama.tokens(prompt(fork, step))
         if usage.input_tokens != len(own):
             sys.exit(f"The server counted {usage.input_tokens} prompt tokens, but the prompt has {len(own)}.")
-        rows.append((usage.input_tokens, len(os.path.commonprefix([parent, own])), usage.cached_tokens))
+        shared = next(n for n, (one, two) in enumerate(zip(parent, own, strict=False)) if one != two)
+        rows.append((usage.input_tokens, shared, usage.cached_tokens))
         await fork.discard()
     return seconds, rows
 

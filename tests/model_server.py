@@ -33,7 +33,7 @@ class Answer:
     drop: int = 0
     """Hang up with this many of the stream's last events unsent."""
     midway: Callable[[], object] | None = None
-    """Called after the stream's first event, which it can hold up."""
+    """Called after the stream's second event, so it can hold up a reply that has begun."""
 
 
 @dataclass
@@ -196,7 +196,7 @@ class _Handler(BaseHTTPRequestHandler):
         for number, event in enumerate(events[: len(events) - answer.drop]):
             name = f"event: {event['type']}\n" if "type" in event else ""
             self._chunk(f"{name}data: {json.dumps(event, ensure_ascii=False)}\n\n")
-            if number == 0 and answer.midway:
+            if number == 1 and answer.midway:
                 answer.midway()
         if not answer.drop:
             if "type" not in events[0]:

@@ -11,6 +11,7 @@ _PROVIDERS = {
     "anthropic": ("anthropic_messages", "AnthropicMessages"),
     "openai": ("openai_chat", "OpenAIChat"),
     "openai-responses": ("openai_responses", "OpenAIResponses"),
+    "hf": ("hf", "HuggingFace"),
 }
 
 ModelLike = str | Model

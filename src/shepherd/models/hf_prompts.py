@@ -1,0 +1,127 @@
+"""Between messages and token ids.
+
+Decoding a reply and encoding it again need not give the ids that were sampled. So a reply keeps its ids, with
+those of the prompt since the reply before, and later prompts are built on them.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from msgspec.structs import asdict, replace
+
+from shepherd.errors import ModelError
+from shepherd.models.protocol import Request
+from shepherd.models.wire import Json, parsed
+from shepherd.trace import codec
+from shepherd.trace.messages import Message, ToolCall
+from shepherd.trace.objects import digest
+
+_FORMAT = "hf"
+_TOOL_CALL = re.compile(r"<tool_call>(.*?)</tool_call>", re.DOTALL)
+
+
+class Prompt(NamedTuple):
+    earlier: list[int]
+    """Every token up to the end of the last reply that this tokenizer's model sampled."""
+    new: list[int]
+    context: bytes
+    """A digest of the tokenizer, the tools and the messages."""
+
+
+def _extended(context: bytes, message: Message) -> bytes:
+    return digest(context + codec.encode(message))
+
+
+def _seal(context: bytes, reply: Message) -> str:
+    """Kept ids stand for one reply in one context. If either is edited, they no longer apply."""
+    return _extended(context, replace(reply, raw={})).hex()[:16]
+
+
+class Prompter:
+    def __init__(self, name: str, tokenizer: Any) -> None:
+        if not tokenizer.chat_template:
+            raise ModelError(f"{name} has no chat template. Choose an instruction-tuned model.")
+        self._name = name
+        self._tokenizer = tokenizer
+        self._identity = digest(
+            codec.encode((tokenizer.chat_template, sorted(tokenizer.get_vocab().items())))
+        )
+
+    def encode(self, request: Request) -> Prompt:
+        if request.tools and "<tool_call>" not in str(self._tokenizer.chat_template):
+            raise ModelError(
+                f"{self._name} does not call tools in the <tool_call> form. Run the task anew with the "
+                "option text_mode=True."
+            )
+        context = digest(self._identity + codec.encode(request.tools))
+        earlier: list[int] = []
+        last = None
+        for number, message in enumerate(request.messages):
+            if (kept := message.raw.get(_FORMAT)) and kept["seal"] == _seal(context, message):
+                del earlier[kept["offset"] :]
+                earlier += kept["prompt"] + kept["sampled"]
+                last = number
+            context = _extended(context, message)
+        turns = [_turn(message) for message in request.messages]
+        if last is not None:
+            # What the template writes after the last reply is found by putting a marker in the reply's place.
+            marker = context.hex()
+            marked = [*turns[:last], {"role": "assistant", "content": marker}, *turns[last + 1 :]]
+            _, found, rest = self._render(marked, request).partition(marker)
+            if found:
+                new = self._ids(rest)
+                if new[:1] == earlier[-1:] and new[0] in self._tokenizer.added_tokens_decoder:
+                    del new[0]  # The model wrote the end of its turn itself.
+                return Prompt(earlier, new, context)
+        return Prompt([], self._ids(self._render(turns, request)), context)
+
+    def _render(self, turns: Sequence[Json], request: Request) -> str:
+        tools = [{"type": "function", "function": asdict(tool)} for tool in request.tools] or None
+        try:
+            text: str = self._tokenizer.apply_chat_template(
+                turns, tools=tools, tokenize=False, add_generation_prompt=True
+            )
+        except Exception as error:  # A template raises what it likes.
+            raise ModelError(
+                f"The chat template of {self._name} rejects this conversation ({error}). Use another model."
+            ) from None
+        return text
+
+    def _ids(self, text: str) -> list[int]:
+        valid = text.encode(errors="replace").decode()
+        return list(self._tokenizer.encode(valid, add_special_tokens=False, verbose=False))
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return str(self._tokenizer.decode(ids, clean_up_tokenization_spaces=False))
+
+    def reply(self, request: Request, prompt: Prompt, sampled: list[int], ended: bool) -> Message:
+        text = self.decode(sampled[:-1] if ended else sampled)
+        calls = []
+        if request.tools:
+            for number, written in enumerate(_TOOL_CALL.findall(text)):
+                call = parsed(written)
+                arguments = codec.encode(call.get("arguments", {})).decode() if call else written
+                calls.append(ToolCall(str(call.get("name", "")), arguments, f"call_{request.turn}_{number}"))
+            text = _TOOL_CALL.sub("", text).strip()
+        message = Message("assistant", text, tuple(calls))
+        kept = {"offset": len(prompt.earlier), "prompt": prompt.new, "sampled": sampled}
+        return replace(message, raw={_FORMAT: {"seal": _seal(prompt.context, message), **kept}})
+
+
+def _turn(message: Message) -> Json:
+    turn: Json = {"role": message.role, "content": message.content}
+    if message.role == "tool":
+        turn["tool_call_id"] = message.tool_call_id
+    if message.tool_calls:
+        turn["tool_calls"] = [
+            {
+                "id": call.id,
+                "type": "function",
+                "function": {"name": call.name, "arguments": parsed(call.arguments)},
+            }
+            for call in message.tool_calls
+        ]
+    return turn
