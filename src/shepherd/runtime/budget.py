@@ -9,7 +9,7 @@ from shepherd.trace.messages import Usage
 
 
 class Budget:
-    """`spent` counts the live calls made since the block began. Replayed and reused ones are free.
+    """`spent` counts the live calls made since the block began. Replayed, reused and failed ones are free.
 
     It is checked before each call, so calls already under way can overshoot a limit on tokens or cost.
     """
@@ -21,15 +21,17 @@ class Budget:
             raise InvalidValue("A budget needs a limit. Give cost, tokens or calls, as a number from 0 up.")
         self.spent = Usage()
         self.active = False
-        self._started = 0
+        self._under_way = 0
         self._unpriced = ""
 
     def check(self) -> None:
-        used = {"dollars": self.spent.cost or 0.0, "tokens": self.spent.total_tokens, "calls": self._started}
+        calls = self.spent.calls + self._under_way
+        used = {"dollars": self.spent.cost or 0.0, "tokens": self.spent.total_tokens, "calls": calls}
         for unit, limit in self._limits.items():
             if limit is not None and used[unit] >= limit:
                 raise LimitExceeded(
-                    f"The budget of {limit:g} {unit} is used up ({used[unit]:g}). Resume under a larger one."
+                    f"The budget of {limit:,} {unit} is used up ({round(used[unit], 6):,}). "
+                    "Resume under a larger one."
                 )
         if self._unpriced and self._limits["dollars"] is not None:
             raise LimitExceeded(
@@ -37,9 +39,11 @@ class Budget:
             )
 
     def start(self) -> None:
-        self._started += 1
+        self._under_way += 1
 
-    def charge(self, model: str, usage: Usage) -> None:
+    def settle(self, model: str, usage: Usage) -> None:
+        """End a call that was started."""
+        self._under_way -= 1
         self.spent += usage
         if usage.cost is None and usage.total_tokens:
             self._unpriced = model

@@ -25,6 +25,8 @@ class Controls:
         self.model = model
         self.interceptors: list[Interceptor] = []
         self.budgets: list[Budget] = []
+        self._inherited: dict[int, list[Budget]] = {}
+        """Each ancestor's own list, so that a budget also covers the forks that were made before it."""
         self._pauses = 0
         self._acting = 0
         self._changed = asyncio.Event()
@@ -38,7 +40,11 @@ class Controls:
         self.interceptors += [
             each for each in other.interceptors if each.active and each not in self.interceptors
         ]
-        self.budgets += [each for each in other.budgets if each.active and each not in self.budgets]
+        self._inherited |= {**other._inherited, id(other.budgets): other.budgets}
+
+    def active_budgets(self) -> list[Budget]:
+        lists = (self.budgets, *self._inherited.values())
+        return list(dict.fromkeys(budget for budgets in lists for budget in budgets if budget.active))
 
     def requirements(self) -> dict[str, Any]:
         names = [each.name for each in self.interceptors if each.active and each.required]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import partial
+from typing import Any
 
 import msgspec
 from msgspec.structs import replace
@@ -48,7 +49,7 @@ class Conversation:
             {name: value for name, value in sorted(self._options.items()) if name in _SETTINGS},
             len(notes),
         )
-        act = partial(_complete, model, self._sent, self._tools)
+        act = partial(_complete, model, intent.settings, self._sent, self._tools)
         step = await lane.run.perform(lane, intent, act, seconds=seconds)
         assert step.result is not None
         self._tools = self._tools if self._after else step.intent.tools
@@ -67,44 +68,56 @@ async def emit(lane: Lane, intent: ModelIntent) -> Step:
     model = lane.options.get("model") or branch.controls.model
     if intent.model not in ("", registry.name_of(model)):
         model = intent.model
-    act = partial(_complete, model, earlier, tools)
+    act = partial(_complete, model, intent.settings, earlier, tools)
     return await lane.run.perform(lane, intent.replace(model=registry.name_of(model)), act)
 
 
 async def _complete(
-    model: ModelLike | None, earlier: list[Message], tools: tuple[ToolSpec, ...], step: Step
+    model: ModelLike | None,
+    settings: dict[str, Any],
+    earlier: list[Message],
+    tools: tuple[ToolSpec, ...],
+    step: Step,
 ) -> None:
+    """`model` and `settings` are those in force, which a resumed run may have changed since the intent."""
     branch, intent, asked = step.run.branch, step.intent, step.commit.event
     assert isinstance(asked, ModelIntent)
     if intent.model != asked.model:  # An interceptor chose another.
         model = intent.model
+    if intent.settings != asked.settings:
+        settings = intent.settings
+    if unknown := settings.keys() - _SETTINGS:
+        raise InvalidValue(f"A model call has no setting {min(unknown)}. Use {', '.join(_SETTINGS)}.")
     name, messages = registry.name_of(model), (*earlier, *intent.messages)
     tools = tools if intent.after else intent.tools
     if step.run.reuse(step, messages, tools):
         return
-    budgets = [budget for budget in branch.controls.budgets if budget.active]
-    for budget in budgets:
-        budget.check()
-    for budget in budgets:
-        budget.start()
     request = Request(
         messages,
         tools,
         cache_key=family_key(messages, tools),
         notes=intent.notes,
         on_text=partial(branch.session.observer.text, branch.name),
-        **intent.settings,
+        **settings,
     )
+    budgets, usage = branch.controls.active_budgets(), Usage()
+    for budget in budgets:
+        budget.check()
+    for budget in budgets:
+        budget.start()
     try:
-        reply = as_reply(await branch.session.models.get(model).complete(request), 0)
+        reply = as_reply(await branch.session.models.get(model).complete(request), request.turn)
+        usage = priced(name, replace(reply.usage, calls=1))
     except Exception as error:
         raise failures.interrupting(error) from error.__cause__
-    usage = priced(name, replace(reply.usage, calls=1))
-    for budget in budgets:
-        budget.charge(name, usage)
+    finally:
+        for budget in budgets:
+            budget.settle(name, usage)
     try:
         message = msgspec.convert(msgspec.to_builtins(reply.message), Message)
         info = msgspec.to_builtins({**reply.info, "usage": usage, "model": name})
     except (TypeError, msgspec.ValidationError) as error:
         raise ModelError(f"The reply of {name} cannot be recorded: {error}. Use JSON values in it.") from None
+    if settings != intent.settings:
+        info["settings"] = settings
     step.finish(ModelOutcome(message, reply.stop), **info)

@@ -291,6 +291,6 @@ class Scope(Handle):
     def budget(
         self, *, cost: float | None = None, tokens: int | None = None, calls: int | None = None
     ) -> Budget:
-        """A context manager that limits what this scope and its later forks spend on models, all together."""
+        """A context manager that limits what this scope and its forks spend on models, all together."""
         self._controls.budgets.append(budget := Budget(cost=cost, tokens=tokens, calls=calls))
         return budget
