@@ -27,3 +27,21 @@ async def test_an_edited_task_that_begins_with_a_compensable_tool_can_be_replaye
     await second.scope.discard()
     await first.scope.discard()
     assert released == [3]
+
+
+async def test_an_interceptor_sees_the_recorded_files_when_a_replay_takes_up_a_pending_intent(root):
+    @sp.task
+    async def work() -> None:
+        await sp.current().write("README", "edited\n")
+        await sp.sh("true")
+
+    seen = []
+
+    async def look(intent):
+        seen.append(sp.current().head.read("README"))
+
+    await root.run(work)
+    pending = await root.fork(next(commit for commit in root.log() if commit.event.kind == "shell.intent"))
+    with pending.intercept(look):
+        await pending.replay()
+    assert seen == [b"edited\n"]

@@ -246,6 +246,8 @@ class Run:
             if step.result is None:
                 with on_lane(None):
                     await asyncio.sleep(0)  # Effects that never wait must not starve the loop, or Ctrl-C.
+                    if step.resumed:  # A replay's branch must be at the intent before a handler looks at it.
+                        await self.ready(lane)
                     if await self.branch.controls.review(step, decided):
                         await self.ready(lane)
                         await self._act_within(seconds, step, act)
