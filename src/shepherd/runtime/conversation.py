@@ -35,6 +35,9 @@ class Conversation:
         self._sent: list[Message] = []
         self._unsent: list[Message] = []
         self._after = ""
+        self._settings = {name: value for name, value in sorted(options.items()) if name in _SETTINGS}
+        self.settings_changed = False
+        """Whether the latest call was made under other settings than the next will be, as after a resume."""
 
     def add(self, *messages: Message) -> None:
         self._unsent += messages
@@ -46,7 +49,7 @@ class Conversation:
             self._after,
             (*self._unsent, *(Message("user", note) for note in notes)),
             () if self._after else self._tools,
-            {name: value for name, value in sorted(self._options.items()) if name in _SETTINGS},
+            self._settings,
             len(notes),
         )
         act = partial(_complete, model, intent.settings, self._sent, self._tools)
@@ -56,6 +59,8 @@ class Conversation:
         self._sent += (*step.intent.messages, step.outcome.message)
         self._unsent, self._after = [], step.at
         self.usage += step.result.usage
+        asked: Any = step.commit.event
+        self.settings_changed = step.result.info.get("settings", asked.settings) != self._settings
         return step
 
 
@@ -84,8 +89,10 @@ async def _complete(
     assert isinstance(asked, ModelIntent)
     if intent.model != asked.model:  # An interceptor chose another.
         model = intent.model
-    if intent.settings != asked.settings:
-        settings = intent.settings
+    changed = (
+        {} if settings == intent.settings or intent.settings != asked.settings else {"settings": settings}
+    )
+    settings = changed.get("settings", intent.settings)
     if unknown := settings.keys() - _SETTINGS:
         raise InvalidValue(f"A model call has no setting {min(unknown)}. Use {', '.join(_SETTINGS)}.")
     name, messages = registry.name_of(model), (*earlier, *intent.messages)
@@ -115,9 +122,7 @@ async def _complete(
             budget.settle(name, usage)
     try:
         message = msgspec.convert(msgspec.to_builtins(reply.message), Message)
-        info = msgspec.to_builtins({**reply.info, "usage": usage, "model": name})
+        info = msgspec.to_builtins({**reply.info, "usage": usage, "model": name, **changed})
     except (TypeError, msgspec.ValidationError) as error:
         raise ModelError(f"The reply of {name} cannot be recorded: {error}. Use JSON values in it.") from None
-    if settings != intent.settings:
-        info["settings"] = settings
     step.finish(ModelOutcome(message, reply.stop), **info)

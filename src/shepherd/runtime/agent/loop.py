@@ -105,11 +105,14 @@ class _Agent:
             self._result.clear()
             if not recorded:
                 self._check_limits(turns)
+                if cuts > _MAX_CUTS and not self._talk.settings_changed:
+                    raise LimitExceeded(
+                        f"{cuts} replies in a row were cut off. Resume with a higher max_output_tokens."
+                    )
             turn = self._turn()
             reply = _accepted(turn.count(await self._talk.send(self._lane, notes, turn.seconds)).outcome)
             self._seconds += turn.spent
-            turns, cuts = turns + 1, cuts + 1 if reply.stop == "length" else 0
-            await self._respond(reply, cuts)
+            turns, cuts = turns + 1, 0 if await self._respond(reply) else cuts + 1
 
     async def _notes(self) -> tuple[list[str], bool]:
         """The injected notes that the next request is to carry, and whether that request is in the record."""
@@ -140,15 +143,15 @@ class _Agent:
         assert lane is not None
         return Turn(lane, None if limit is None else limit - self._seconds)
 
-    async def _respond(self, reply: ModelOutcome, cuts: int) -> None:
+    async def _respond(self, reply: ModelOutcome) -> bool:
+        """Act on a reply. False if it was cut off before anything in it could be used."""
         text = reply.message.content
         calls = textmode.calls(text, list(self._tools)) if self._text_mode else list(reply.message.tool_calls)
-        if cuts and not (self._text_mode and calls):  # A fenced block that was closed is whole.
-            if cuts > _MAX_CUTS:
-                raise ShepherdError(f"{cuts} replies in a row were cut off. Raise max_output_tokens.")
+        if reply.stop == "length" and not (self._text_mode and calls):  # A closed block is whole.
             refusals = [Message("tool", _CUT_OFF, tool_call_id=call.id, is_error=True) for call in calls]
             self._talk.add(*refusals or [Message("user", _CUT_OFF)])
-        elif calls:
+            return False
+        if calls:
             results = await self._call_all(calls)
             self._talk.add(*([textmode.results(results)] if self._text_mode else results))
         else:
@@ -156,6 +159,7 @@ class _Agent:
                 self._result.append(self._expected.from_text(text))
             except InvalidValue as error:
                 self._talk.add(Message("user", self._expected.complaint(error)))
+        return True
 
     async def _call_all(self, calls: Sequence[ToolCall]) -> list[Message]:
         """The user's tools run at once. Calls that touch the files run in the order given, beside them."""
