@@ -176,7 +176,7 @@ async def test_keys_reach_neither_the_sandbox_nor_the_record(scope, server):
             await sp.sh("true")
             return f"{seen} {error}"
 
-    in_turn(server, bash("env"), "Done.", fault(401, f"Incorrect API key: {KEY}"))
+    in_turn(server, bash("env; cat /proc/*/environ"), "Done.", fault(401, f"Incorrect API key: {KEY}"))
     assert "Incorrect API key: [key]" in await scope.run(careless)
     assert KEY in str(server.headers[0])
     record = codec.encode([(commit.event, commit.info, commit.shell) for commit in scope.log()])

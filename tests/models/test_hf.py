@@ -1,6 +1,7 @@
 """`hf:` on a tiny model with random weights, which the tests build. Skipped without the hf extra."""
 
 import asyncio
+import dataclasses
 import string
 
 import pytest
@@ -120,6 +121,20 @@ async def test_siblings_share_the_cache_and_sample_as_they_would_alone(model, fo
     await fresh.close()
     assert alone.message == others[1].message
     assert alone.info["logprobs"] == pytest.approx(others[1].info["logprobs"], abs=1e-3)
+
+
+async def test_a_cancelled_call_leaves_a_sound_cache(model):
+    request = sp.Request((user("Hi."),), temperature=0, max_output_tokens=40)
+    call = asyncio.ensure_future(
+        model.complete(dataclasses.replace(request, on_text=lambda _: call.cancel()))
+    )
+    with pytest.raises(asyncio.CancelledError):
+        await call
+    after = await model.complete(request)
+    fresh = HuggingFace(model.model)
+    assert after.usage.cached_tokens
+    assert after.message == (await fresh.complete(request)).message
+    await fresh.close()
 
 
 async def test_the_cache_is_bounded(model, monkeypatch):
