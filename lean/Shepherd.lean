@@ -1,1 +1,1 @@
-import Shepherd.Spec.Sample
+import Shepherd.Examples

@@ -4,8 +4,8 @@ import Shepherd.Spec.Effects
 
 namespace Shepherd
 
-/-- An execution of a commit, numbered in the order of recording. -/
-abbrev CommitId := Nat
+/-- An execution of a commit, numbered in the order of recording. A notation, so that `omega` sees through it. -/
+scoped notation "CommitId" => Nat
 
 inductive Event where
   | imported
