@@ -198,3 +198,16 @@ async def test_what_cannot_work_is_explained(project, folder):
             await root.run(question, "x" * CONTEXT)
         with pytest.raises(sp.ModelError, match="cannot be loaded"):
             await root.run(question.options(model=f"hf:{project}"))
+
+
+async def test_a_sliding_window_model_reads_the_prompt_again(tmp_path, tokenizer):
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2, "num_key_value_heads": 2}
+    config = transformers.MistralConfig(
+        vocab_size=len(tokenizer), num_hidden_layers=1, sliding_window=8, **sizes
+    )
+    transformers.MistralForCausalLM(config).save_pretrained(tmp_path)
+    tokenizer.save_pretrained(tmp_path)
+    model, request = HuggingFace(str(tmp_path)), sp.Request((user("x" * 300),), seed=0, max_output_tokens=4)
+    first, second = await model.complete(request), await model.complete(request)
+    await model.close()
+    assert (second.message, second.usage.cached_tokens) == (first.message, 0)
