@@ -19,6 +19,7 @@ from shepherd.models.protocol import Model, Reply, Request
 from shepherd.models.scripted import ScriptedModel
 from shepherd.runtime.body import ask, current, now, random, sh
 from shepherd.runtime.interception import Answer, Deny, Rewrite, approval
+from shepherd.runtime.loaded.task import load_task
 from shepherd.runtime.scope import Scope
 from shepherd.runtime.session import open
 from shepherd.runtime.task import Task, task
@@ -61,6 +62,7 @@ __all__ = [
     "ask",
     "current",
     "events",
+    "load_task",
     "now",
     "open",
     "random",

@@ -197,6 +197,7 @@ async def replay(args: Namespace) -> None:
 async def _verify(args: Namespace, session: Session, record: list[Commit]) -> None:
     """Run the task's code against its record. No model is called, and no command or tool runs."""
     async with scratch_branch(session, f"{args.ref}@{record[0].index}") as branch:
+        branch.controls.model = None
         check, end = Replay(branch, record, strict=True), record[-1].event
         try:
             await check.play(None)

@@ -6,7 +6,7 @@ import os
 import time
 from datetime import UTC, datetime
 from random import Random
-from typing import TYPE_CHECKING, Any, TypeVar, Unpack, overload
+from typing import TYPE_CHECKING, Any, Literal, TypeVar, Unpack, overload
 
 from shepherd.errors import InvalidValue, ShepherdError
 from shepherd.runtime import options
@@ -51,7 +51,8 @@ async def ask(prompt: str, /, returns: Any = str, **given: Unpack[Options]) -> A
     return await on_current("sp.ask()", work)
 
 
-def _observed(name: str, value: Any) -> Any:
+def observed(name: Literal["now", "random"]) -> Any:
+    value = time.time() if name == "now" else os.urandom(16).hex()
     if (lane := current_lane.get()) is None:
         raise ShepherdError(f"sp.{name}() works only inside a task. Elsewhere, use the standard library.")
     event = lane.run.observe(lane, Observed(name), lambda: (value, None)).event
@@ -61,9 +62,9 @@ def _observed(name: str, value: Any) -> Any:
 
 def now() -> datetime:
     """The time, recorded, so that a replayed body sees the same."""
-    return datetime.fromtimestamp(_observed("now", time.time()), UTC)
+    return datetime.fromtimestamp(observed("now"), UTC)
 
 
 def random() -> Random:
     """A random generator whose seed is recorded, so that a replayed body draws the same."""
-    return Random(_observed("random", os.urandom(16).hex()))
+    return Random(observed("random"))

@@ -147,7 +147,9 @@ def _task_args(task: Task | None) -> dict[str, Any]:
 def _version(scope: Scope, task: Task | None) -> str:
     if current_lane.get() is None:
         return ""
-    return digest(codec.encode([task and task.source(), registry.name_of(scope._controls.model)])).hex()[:16]
+    return (
+        f"{digest(codec.encode(task and task.source())).hex()[:16]}/{registry.name_of(scope._controls.model)}"
+    )
 
 
 def _value(done: Done, kind: Callable[[], Type]) -> Any:

@@ -10,7 +10,7 @@ from shepherd.runtime.code import module_name
 from shepherd.trace.events import Failure
 
 E = TypeVar("E", bound=BaseException)
-_MARK = "__shepherd_interrupts__"
+_MARK, _ORIGINAL = "__shepherd_interrupts__", "__shepherd_failure__"
 
 
 def interrupting(error: E) -> E:
@@ -39,6 +39,8 @@ def _is_json(value: object) -> bool:
 
 
 def describe(error: BaseException) -> Failure:
+    if isinstance(original := vars(error).get(_ORIGINAL), Failure):
+        return original
     args = list(error.__reduce__()[1] if isinstance(error, OSError) else error.args)
     return Failure(
         tuple(_label(kind) for kind in type(error).__mro__ if issubclass(kind, Exception)),
@@ -48,13 +50,17 @@ def describe(error: BaseException) -> Failure:
     )
 
 
-def rebuild(failure: Failure) -> Exception:
-    """An exception of the recorded class, or of its nearest base that is loaded. Nothing is imported."""
+def rebuild(failure: Failure, *, trusted: bool = True) -> Exception:
+    """An exception of the recorded class, or of its nearest base that is loaded. Nothing is imported.
+
+    An untrusted failure gets only Python's and Shepherd's own classes.
+    """
     known: dict[str, type[Exception]] = {}
     todo = [Exception]
     while todo:
         kind = todo.pop()
-        known[_label(kind)] = kind  # Of two classes with one name, the later one wins.
+        if trusted or kind.__module__ in ("builtins", ShepherdError.__module__):
+            known[_label(kind)] = kind  # Of two classes with one name, the later one wins.
         todo += reversed(kind.__subclasses__())
     args = [failure.message] if failure.args is None else failure.args
     for kind in (known[label] for label in failure.types if label in known):
@@ -62,7 +68,8 @@ def rebuild(failure: Failure) -> Exception:
             error = kind.__new__(kind, *args)  # Its own __init__ may want other arguments than it stores.
             builtin = next(base for base in kind.__mro__ if base.__module__ == "builtins")
             builtin.__init__(error, *args)  # type: ignore[misc]
-            vars(error).update(failure.attributes)
+            public = {name: value for name, value in failure.attributes.items() if not name.startswith("_")}
+            vars(error).update(public, **{_ORIGINAL: failure})
             str(error)
             return error
     return ShepherdError(failure.message)

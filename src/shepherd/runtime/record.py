@@ -129,8 +129,14 @@ class Record:
         if commit is None:
             return False
         # With no model at hand, as when a run is only being checked, the recorded one is meant.
-        exact = self._exact and not (isinstance(event, ModelIntent) and not event.model)
-        return comparable(commit.event, exact=exact) == comparable(event, exact=exact)
+        recorded = commit.event
+        if isinstance(event, ModelIntent) and isinstance(recorded, ModelIntent) and not event.model:
+            recorded = recorded.replace(model="")
+        elif (
+            isinstance(event, ScopeIntent) and isinstance(recorded, ScopeIntent) and event.version[-1:] == "/"
+        ):
+            recorded = recorded.replace(version=recorded.version.partition("/")[0] + "/")
+        return comparable(recorded, exact=self._exact) == comparable(event, exact=self._exact)
 
     async def match(self, event: Event) -> Commit | None:
         """The recorded commit for what the body did, in its turn. None once the record has run out."""

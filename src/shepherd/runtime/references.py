@@ -34,6 +34,10 @@ def find_code(reference: Mapping[str, Any], files: Mapping[str, str]) -> Definit
         from shepherd.runtime.defined import DefinedTask
 
         return DefinedTask(*reference["definition"])
+    if "source" in reference:
+        from shepherd.runtime.loaded.task import load_task
+
+        return load_task(reference["source"], reference["ref"])
     return code.find(reference["ref"], files.get(reference["ref"], ""))
 
 

@@ -84,7 +84,7 @@ class Replay(Run):
         self._whole = record
         self._reuse = reuse
         self._approve = approve
-        self._strict = strict
+        self.is_check = strict
         self._caught_up = False
         self._pool: dict[bytes, deque[Commit]] = {}
         self._irreversible = self._unanswered(record[-1].seq + 1)
@@ -101,7 +101,7 @@ class Replay(Run):
         }
 
     def diverge(self, recorded: Commit, instead: Event | None) -> None:
-        if self._strict:
+        if self.is_check:
             super().diverge(recorded, instead)
         leftover = self.record.leftover()
         self.diverged_at = first = leftover[0][0]
@@ -129,7 +129,7 @@ class Replay(Run):
         self._catch_up(self._whole[-1])
 
     async def _act_within(self, seconds: float | None, step: Step, act: Act) -> None:
-        if self._strict:
+        if self.is_check:
             self._fatal = Interruption(
                 "The task matches the record as far as that goes, but is unfinished. Resume it."
             )

@@ -64,7 +64,8 @@ async def rerun(lane: Lane, record: Sequence[Commit], supplied: Task | None) -> 
     run, first = lane.run, record[0]
     start = first.event
     assert isinstance(start, TaskStart)
-    if not isinstance(record[-1].event, TaskEnd) or record[-1].event.at != start.at or run.is_replay:
+    ended = isinstance(record[-1].event, TaskEnd) and record[-1].event.at == start.at
+    if (run.is_replay or not ended) and not run.is_check:
         latest = next(commit for commit in reversed(record) if isinstance(commit.event, Intent))
         run.branch.controls.check_requirements(latest.info.get("requires", []))
     # The code or options may have been replaced since the start, by an earlier resume or replay.

@@ -26,7 +26,7 @@ T = TypeVar("T")
 E = TypeVar("E", bound=Event)
 
 OUT_OF_TIME = "The task has used up its time. Resume it with a higher timeout."
-_SETTLE_TURNS = 24
+SETTLE_TURNS = 24
 """Turns of the event loop that a body gets to react to one outcome before the next is handed over."""
 
 
@@ -75,6 +75,8 @@ Act = Callable[[Step], Awaitable[None]]
 class Run:
     is_replay = False
     """Whether the run may leave the record, as opposed to having to follow it."""
+    is_check = False
+    """Whether it only compares the body with the record, and so performs nothing."""
 
     def __init__(
         self, branch: LiveBranch, record: Sequence[Commit] = (), *, origin: int | None = None
@@ -286,7 +288,7 @@ class Run:
         """Outcomes go to a concurrent body one at a time, live and in replay alike, so a race ends the same."""
         if self._lanes > 1 or self._turnstile.locked():
             await self._turnstile.acquire()
-            _after_turns(_SETTLE_TURNS, self._turnstile.release)
+            _after_turns(SETTLE_TURNS, self._turnstile.release)
 
 
 def _after_turns(turns: int, callback: Callable[[], None]) -> None:

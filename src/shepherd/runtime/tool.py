@@ -99,13 +99,16 @@ class Tool(Definition, Handle, Generic[P, R]):
                 branch.session.called[intent] = self
             ledger.launch(intent, branch.id)
         with on_lane(Lane(step.run, step.at, step.lane.options, in_tool=True)):
-            result = await self.signature.call(self.function, arguments)
+            result = await self._call(arguments)
         took_effect = True
         with step.run.references.table() as table:
             data, _ = self.signature.result.record(result)
         returned += table.objects
         rewritten = {} if step.intent is step.commit.event else {"args": step.intent.args}
         step.finish(ToolOutcome(data), **table.info(), **rewritten)
+
+    async def _call(self, arguments: dict[str, Any]) -> object:
+        return await self.signature.call(self.function, arguments)
 
     def _settle_unknown(self, step: Step) -> None:
         what = call(self.name, step.intent.args)

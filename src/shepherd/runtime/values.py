@@ -60,14 +60,14 @@ def _is_reference(value: dict[Any, Any]) -> bool:
     return "$handle" in value
 
 
-def _revive(value: Any) -> Any:
+def revive(value: Any, table: Handles | None = None) -> Any:
     """Follow the references that no annotation asked for."""
     if type(value) is list:
-        return [_revive(item) for item in value]
+        return [revive(item, table) for item in value]
+    if type(value) is dict and _is_reference(value):
+        return (table or handles.get()).follow(value)
     if type(value) is dict:
-        return (
-            handles.get().follow(value) if _is_reference(value) else {k: _revive(v) for k, v in value.items()}
-        )
+        return {key: revive(item, table) for key, item in value.items()}
     return value
 
 
@@ -101,6 +101,8 @@ class Type:
     def __init__(self, annotation: Any, what: str) -> None:
         self.annotation = Any if annotation is inspect.Parameter.empty else annotation
         self.what = what
+        self.schema: tuple[dict[str, Any], dict[str, Any]] | None = None
+        """For a type whose class is in another process: its JSON schema, and the definitions that it uses."""
 
     @cached_property
     def _adapter(self) -> TypeAdapter[tuple[Any]]:
@@ -176,7 +178,7 @@ class Type:
         from pydantic import ValidationError
 
         try:
-            return _revive(self._adapter.validate_json(codec.encode([data]))[0])
+            return revive(self._adapter.validate_json(codec.encode([data]))[0])
         except ValidationError as error:
             raise self._invalid(error) from None
 
@@ -185,6 +187,15 @@ def object_schema(fields: Mapping[str, Type], required: list[str]) -> dict[str, 
     """The JSON schema of an object with these fields."""
     from pydantic import PydanticUserError, TypeAdapter
 
+    if given := {name: kind.schema for name, kind in fields.items() if kind.schema}:
+        used = {key: value for _, definitions in given.values() for key, value in definitions.items()}
+        known = {name: schema for name, (schema, _) in given.items()}
+        return {
+            "type": "object",
+            "properties": known,
+            "required": required,
+            **({"$defs": used} if used else {}),
+        }
     try:
         schemas, shared = TypeAdapter.json_schemas(
             [(name, "validation", kind._adapter) for name, kind in fields.items()]

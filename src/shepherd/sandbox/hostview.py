@@ -80,12 +80,13 @@ def _is_prefix(directory: str) -> bool:
 
 
 def exposed(layout: Layout) -> list[str]:
-    """The system, the toolchains under home, this Python, what is on PATH, and SHEPHERD_EXPOSE."""
+    """The system, the toolchains under home, this Python and package, what is on PATH, and SHEPHERD_EXPOSE."""
     wanted = [
         *SYSTEM,
         *(os.path.join(layout.home, name) for name in _TOOLCHAINS),
         sys.prefix,
         sys.base_prefix,
+        os.path.dirname(os.path.dirname(__file__)),
     ]
     for directory in filter(os.path.isabs, os.environ.get("PATH", "").split(":")):
         above = os.path.dirname(os.path.normpath(directory))

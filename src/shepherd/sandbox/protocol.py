@@ -27,7 +27,8 @@ class Console(Protocol):
 class Job:
     command: str
     timeout: float | None
-    stdin: bytes = b""
+    stdin: bytes | None = b""
+    """None for a pipe that the console feeds."""
     console: Console | None = None
 
 

@@ -223,7 +223,7 @@ class ScopeIntent(Intent, frozen=True, tag="scope.intent"):
     scope: str = ""
     args: dict[str, Any] = {}
     version: str = ""
-    """For a task that it starts: a digest of the code, the options and the model."""
+    """For a task that it starts: a digest of the code, a slash and the model. For a fork: the model."""
 
 
 AnyEvent = (

@@ -54,6 +54,7 @@ class Command:
         self.deadline = time.monotonic() + (request["timeout"] or float("inf"))
         self.status: int | None = None
         self.terminal: int | None = None
+        self._input: int | None = None
         self.outputs = (Output(1), Output(2))
         self._state = _memory_file(b"")
         given = {wire.COMMAND_FD: _memory_file(request["command"])}
@@ -69,8 +70,11 @@ class Command:
                 (os.POSIX_SPAWN_DUP2, 0, 2),
             ]
         else:
-            stdin = request["stdin"]
-            given[0] = _memory_file(stdin) if stdin else os.open("/dev/null", os.O_RDONLY)
+            if (stdin := request["stdin"]) is None:
+                given[0], self._input = os.pipe()
+                os.set_blocking(self._input, False)
+            else:
+                given[0] = _memory_file(stdin) if stdin else os.open("/dev/null", os.O_RDONLY)
             (out, given[1]), (err, given[2]) = os.pipe(), os.pipe()
             self.streams = {out: self.outputs[0], err: self.outputs[1]}
         actions += [
@@ -93,12 +97,24 @@ class Command:
             for fd in (stage, *given.values()):
                 os.close(fd)
 
+    def feed(self, data: bytes) -> bytes:
+        """Give the command some input. Returns what it has no room for yet."""
+        fd = self._input if self.terminal is None else self.terminal
+        try:
+            return b"" if fd is None else data[os.write(fd, data) :]
+        except BlockingIOError:
+            return data
+        except OSError:
+            return b""
+
     def resize(self, columns: int, rows: int) -> None:
         if self.terminal is not None:
             fcntl.ioctl(self.terminal, termios.TIOCSWINSZ, struct.pack("4H", rows, columns, 0, 0))
 
-    def take_state(self) -> bytes:
-        """What the shell wrote about itself as it ended."""
+    def close(self) -> bytes:
+        """Returns what the shell wrote about itself as it ended."""
+        if self._input is not None:
+            os.close(self._input)
         try:
             return os.pread(self._state, min(os.fstat(self._state).st_size, _STATE_BYTES), 0)
         finally:

@@ -85,7 +85,7 @@ class _Init:
     def _step(self, timeout: float | None) -> None:
         """Wait for something to happen, and handle it."""
         if self._typed and timeout is not None:
-            timeout = min(timeout, 0.01)
+            timeout = min(timeout, 0.001)
         for fd, _ in self._poll.poll(None if timeout is None else min(max(timeout, 0), 3600) * 1000):
             if fd == self._listener:
                 renames.serve(fd, self._view.device)
@@ -96,11 +96,8 @@ class _Init:
                 self._take(wire.receive(fd))
             else:
                 self._drain(fd)
-        if self._typed and self._command and self._command.terminal is not None:
-            try:
-                self._typed = self._typed[os.write(self._command.terminal, self._typed) :]
-            except OSError:
-                return
+        if self._typed and self._command:
+            self._typed = self._command.feed(self._typed)
 
     def _take(self, message: dict[str, Any]) -> None:
         if "command" in message:
@@ -169,7 +166,7 @@ class _Init:
             "stdout": command.outputs[0].value(),
             "stderr": command.outputs[1].value(),
             "timed_out": timed_out,
-            "state": command.take_state(),
+            "state": command.close(),
             "changed": changed,
             "busy": busy,
         }

@@ -1,0 +1,177 @@
+"""This process's end: starts a guest in a sandbox, and keeps what the guest may name."""
+
+from __future__ import annotations
+
+import asyncio
+import os
+import shlex
+import site
+import sys
+from collections.abc import Callable
+from typing import Any, Self, cast
+
+import msgspec
+
+import shepherd
+from shepherd.errors import InvalidValue, LimitExceeded, ShepherdError
+from shepherd.runtime import options
+from shepherd.runtime.lanes import Lane, on_lane
+from shepherd.runtime.loaded.peer import MAX_OPEN, Message, Peer
+from shepherd.runtime.loaded.services import Services
+from shepherd.runtime.loaded.shapes import Shape, shape_of
+from shepherd.runtime.options import Options
+from shepherd.runtime.run import OUT_OF_TIME, Step
+from shepherd.runtime.task import Task
+from shepherd.runtime.tool import Tool
+from shepherd.runtime.values import Handle
+from shepherd.sandbox.protocol import Job
+
+
+def _command() -> str:
+    """The project comes last on the path, so that none of its files can stand in for the library's."""
+    paths = [os.path.dirname(shepherd.__path__[0]), *site.getsitepackages(), site.getusersitepackages()]
+    start = f"import sys; sys.path += {paths!a}; from shepherd.runtime.loaded.guest import main; main()"
+    return f'cd "$SHEPHERD_PROJECT"; exec {shlex.quote(sys.executable)} -I -B -c {shlex.quote(start)}'
+
+
+class Host(Peer):
+    """The guest sees the files as they were at the task's start, in a copy whose changes are dropped.
+
+    It is the console of the guest's command. Nothing that arrives is trusted.
+    """
+
+    trusted = False
+    size: tuple[int, int] | None = None
+
+    def __init__(self, step: Step, source: str, timeout: float | None) -> None:
+        self._early: list[bytes] = []
+        super().__init__(self._early.append)
+        self.source = source
+        self._step = step
+        self._timeout = timeout
+        self._objects: list[Handle] = []
+        self._lanes: dict[str, Lane] = {}
+        self._spawned: dict[str, asyncio.Future[None]] = {}
+        self._services = Services(self)
+
+    async def __aenter__(self) -> Self:
+        with on_lane(None):
+            self._process = asyncio.create_task(self._keep_guest())
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        self.end(ShepherdError("The loaded task that defined this has ended. Load its source again."))
+        self._process.cancel()
+        for future in self._spawned.values():
+            future.set_result(None)
+        self._spawned.clear()
+        await self.stop_serving()
+        await asyncio.wait([self._process])
+
+    async def _keep_guest(self) -> None:
+        session, start = self._step.run.branch.session, self._step.commit
+        job = Job(_command(), self._timeout, stdin=None, console=self)
+        try:
+            sandbox = session.backend.sandbox()
+            try:
+                done = await sandbox.run(start.state, lambda: session.store.graph.snapshots(start.seq), job)
+            finally:
+                await sandbox.stop()
+            last_words = done.stderr.decode(errors="replace").strip()[-1000:]
+            raise (
+                LimitExceeded(OUT_OF_TIME)
+                if done.timed_out
+                else ShepherdError(
+                    f"The loaded task's process ended with status {done.exit_code}. {last_words}"
+                )
+            )
+        except ShepherdError as error:
+            self.end(error)
+        except Exception as error:
+            self.end(ShepherdError(f"The loaded task sent something that is not a request: {error!r:.200}."))
+
+    def attach(self, type_in: Callable[[bytes], None], resize: Callable[[int, int], None]) -> None:
+        self._write = type_in
+        type_in(b"".join(self._early))
+
+    def show(self, stream: int, data: bytes) -> None:
+        for message in self.split(data) if stream == 1 and not self.ended else ():
+            if message.op == "spawn":
+                self._spawn(self._lanes.get(message.lane), str(message.value))
+            elif message.op == "exit":
+                if future := self._spawned.pop(message.lane, None):
+                    del self._lanes[message.lane]
+                    future.set_result(None)
+            else:
+                self.receive(message)
+
+    def _spawn(self, parent: Lane | None, name: str) -> None:
+        """Each asyncio task of the guest gets a lane here, so its effects have the positions of any body's."""
+        if len(self._lanes) >= MAX_OPEN:
+            raise LimitExceeded(f"A loaded task has over {MAX_OPEN:,} asyncio tasks. Start fewer at once.")
+        if parent is not None and name not in self._lanes and name.startswith("g"):
+            self._lanes[name] = parent.spawn()
+            self._spawned[name] = asyncio.get_running_loop().create_future()
+            parent.run.count_lane(self._spawned[name])
+
+    async def serve(self, message: Message) -> Any:
+        if (lane := self._lanes.get(message.lane)) is None:
+            raise ShepherdError("Effects work only inside a task that is still running.")
+        with on_lane(lane):
+            return await self._services.serve(message.op, lane, message.value)
+
+    async def load(self, name: str) -> tuple[int, Options]:
+        """Run the source. Gives the number of the task, and the options that its decorator declares."""
+        number, declared = await self.call("load", "", [self.source, name], patient=False)
+        return int(number), self.options(declared)
+
+    async def run(self, number: int, lane: Lane, arguments: dict[str, Any], *, patient: bool = True) -> Any:
+        self._lanes[name := f"h{next(self._numbers)}"] = lane
+        try:
+            return self.unpack(await self.call("run", name, [number, self.pack(arguments)], patient=patient))
+        finally:
+            del self._lanes[name]
+
+    def options(self, data: Any) -> Options:
+        given = cast(Options, self.unpack(dict(data)))
+        self.check_model(given.get("model"))
+        return options.combine({}, given)
+
+    def check_model(self, model: object) -> None:
+        if (
+            isinstance(model, str)
+            and model.startswith("hf:")
+            and model != self._step.run.branch.controls.model
+        ):
+            raise InvalidValue(
+                f"A loaded task cannot have {model} loaded outside its sandbox. Use the scope's model."
+            )
+
+    def refer(self, value: Handle) -> dict[str, Any]:
+        if value not in self._objects:
+            self._objects.append(value)
+        reference: dict[str, Any] = {"$handle": "scope", "host": self._objects.index(value)}
+        if isinstance(value, Task | Tool):
+            reference["$handle"] = "task" if isinstance(value, Task) else "tool"
+            reference["shape"] = msgspec.to_builtins(shape_of(value.function, value.signature))
+            reference["bound"] = list(getattr(value, "arguments", ()))
+        return reference
+
+    def follow(self, reference: dict[str, Any]) -> Handle:
+        from shepherd.runtime.loaded.task import LoadedTask, LoadedTool
+
+        found: Handle
+        if "host" in reference:
+            found = self._objects[reference["host"]]
+        elif reference["$handle"] == "task":
+            shape = msgspec.convert(reference["shape"], Shape)
+            found = LoadedTask(self.source, shape, (self, int(reference["guest"])))
+        else:
+            tier: Any = reference["tier"] if reference["tier"] in ("pure", "reversible") else "irreversible"
+            found = LoadedTool(
+                msgspec.convert(reference["shape"], Shape), tier, self, int(reference["guest"])
+            )
+        if isinstance(found, Task):
+            arguments = {**found.arguments, **self.unpack(dict(reference["args"]))}
+            return found.with_arguments(arguments).options(**self.options(reference["options"]))
+        return found
