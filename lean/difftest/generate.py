@@ -26,6 +26,7 @@ class _Generator:
         self.moves = []
         self.length = random.randint(6, 18)
         self._random = random
+        self._favourite = self.below(len(PATHS) - 1)
         self._script = self.script()
         self._phrases = {
             self.lone_move: 8,
@@ -46,11 +47,15 @@ class _Generator:
     def chance(self, probability):
         return self._random.random() < probability
 
+    def path(self):
+        """Mostly the same one, so that branches edit each other's files."""
+        return self._favourite if self.chance(0.6) else self.below(len(PATHS))
+
     def text(self):
         return [self.below(3) for _ in range(LINES)]
 
     def command(self):
-        path, line, name = self.below(len(PATHS)), self.below(LINES), self.below(3)
+        path, line, name = self.path(), self.below(LINES), self.below(3)
         kind = self.pick({"setLine": 6, "copyVariable": 2, "remove": 1, "print": 2, "assign": 2})
         fields = {
             "setLine": {"path": path, "line": line, "value": self.below(4)},
@@ -64,9 +69,9 @@ class _Generator:
         if kind == "shell":
             return make(kind, command=self.command())
         if kind == "read":
-            return make(kind, path=self.below(len(PATHS)))
+            return make(kind, path=self.path())
         if kind == "write":
-            return make(kind, path=self.below(len(PATHS)), text=self.text())
+            return make(kind, path=self.path(), text=self.text())
         if kind == "ask":
             return make(kind, request=[make("prompt", text=[self.below(3)])])
         return make("tool", tier=kind, argument=self.below(7))
@@ -167,8 +172,8 @@ class _Generator:
     def fork_and_merge(self):
         parent = self.below(2)
         self.add(parent, "fork", ref=_back(parent, 0))
-        for _ in range(1 + self.below(4)):
-            self.edit(self._random.choice([parent, NEWEST]))
+        for scope in [NEWEST, parent, NEWEST, parent][: 1 + self.below(4)]:
+            self.edit(scope)
         self.add(parent, "merge", ref=_back(NEWEST, 0))
         if self.chance(0.4):
             self.add(NEWEST, "discard")
