@@ -69,11 +69,17 @@ def _tally(counts, moves, expected):
         counts[verb, answer] += 1
 
 
-async def _report(model, seed, moves, failure):
+async def _report(model, seed, moves, failure, first_in_store):
     async def fails(candidate):
         async with _project() as project:
             return await _failure(project, candidate, model.play(candidate))
 
+    if not await fails(moves):
+        again = f"--seed {first_in_store} --count {seed - first_in_store + 1}"
+        print(
+            f"Seed {seed} differs, but not in a store of its own. Repeat it with {again}.", failure, sep="\n"
+        )
+        return
     small, failure = await shrink(moves, failure, fails)
     print(f"Seed {seed} differs. Its {len(moves)} moves shrink to {len(small)}:")
     print(*map(json.dumps, small), failure, sep="\n")
@@ -87,7 +93,7 @@ async def _run(model, seeds):
                 expected = model.play(moves := generate.moves(seed))
                 if failure := await _failure(project, moves, expected):
                     print(f"Case {seed - seeds[0] + 1} failed after {time.monotonic() - started:.1f} s.")
-                    await _report(model, seed, moves, failure)
+                    await _report(model, seed, moves, failure, seeds[first])
                     return 1
                 _tally(counts, moves, expected)
                 commits += len(expected["commits"]) - 1
