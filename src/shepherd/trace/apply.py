@@ -28,6 +28,7 @@ class _Journal(NamedTuple):
     id: int
     project: bytes
     source: int
+    ignored: bool
     state: str
     before: bytes
     after: bytes
@@ -81,8 +82,7 @@ class Applier:
         """Gives the directory's tree from before, and the merge that it now holds."""
         with _exclusive(self._store):
             self._finish_interrupted()
-            applied = [journal.source for journal in _journals(self._store, "done")]
-            base = base_of(self._graph, applied, [source.seq]) or self._graph.ancestor(source, 0).root
+            base = self._base(source, ignored)
 
             def leave_out(path: Path) -> bool:
                 return not ignored or path[-1] == b".git"
@@ -92,11 +92,24 @@ class Applier:
                 return before, merged
             with self._graph.objects.transaction() as db:
                 id = db.execute(
-                    "INSERT INTO applies VALUES (NULL, ?, ?, 'writing', ?, ?, NULL, NULL)",
-                    (_project_key(self._store), source.seq, before.ref, merged.root.ref),
+                    "INSERT INTO applies VALUES (NULL, ?, ?, ?, 'writing', ?, ?, NULL, NULL)",
+                    (_project_key(self._store), source.seq, ignored, before.ref, merged.root.ref),
                 ).lastrowid
             self._write(id or 0, before.ref, merged.root.ref, done="done", failed="undone")
             return before, merged
+
+    def _base(self, source: Commit, ignored: bool) -> Entry:
+        """What the directory has had from this history so far. Ignored paths came only when asked for."""
+
+        def after(journals: list[_Journal]) -> Entry:
+            applied = [journal.source for journal in journals]
+            return base_of(self._graph, applied, [source.seq]) or self._graph.ancestor(source, 0).root
+
+        done = _journals(self._store, "done")
+        if not ignored:
+            return after(done)
+        whole = after([journal for journal in done if journal.ignored])
+        return merge_trees(self._graph.trees, whole, whole, after(done), leave_out=lambda _: True).root
 
     def undo(self, prefer: Side | None) -> tuple[Entry, Merged]:
         """Take back the latest apply, keeping what the user has changed since."""

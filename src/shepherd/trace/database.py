@@ -56,6 +56,7 @@ CREATE TABLE applies (
     id INTEGER PRIMARY KEY,
     project BLOB NOT NULL,
     source INTEGER NOT NULL,
+    ignored INTEGER NOT NULL,
     state TEXT NOT NULL,
     before BLOB NOT NULL,
     after BLOB NOT NULL,
