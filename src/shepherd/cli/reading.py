@@ -114,9 +114,9 @@ def _follow(store: Store, args: Namespace) -> None:
         sys.stdout.flush()
 
     branch = store.branch(args.ref)
+    moves = len(store.refs.former_heads(branch.id))
     seen = store.graph.log(branch.head)
     report(seen[-(args.last or 0) :])
-    moves = len(store.refs.former_heads(branch.id))
     while True:
         time.sleep(_POLL_SECONDS)
         now = store.refs.get(args.ref)

@@ -1,0 +1,110 @@
+"""What several test files share."""
+
+import asyncio
+import json
+import os
+import shlex
+import subprocess
+import sys
+import textwrap
+import time
+from pathlib import Path
+
+import shepherd as sp
+
+PYTHON = shlex.quote(sys.executable)
+SHEPHERD = [sys.executable, "-m", "shepherd"]
+call = sp.ScriptedModel.call
+
+
+def cli(directory, *args, status=0, env=None, **options):
+    """Run the real command. No outcome may come with a traceback."""
+    done = subprocess.run(
+        [*SHEPHERD, *map(str, args)],
+        cwd=directory,
+        env={**os.environ, **(env or {})},
+        capture_output=True,
+        text=True,
+        errors="surrogateescape",
+        **({} if "input" in options else {"stdin": subprocess.DEVNULL}),
+        **options,
+    )
+    assert "Traceback" not in done.stderr, done.stderr
+    assert done.returncode == status, done.stdout + done.stderr
+    return done
+
+
+def json_lines(directory, *args, **options):
+    return [json.loads(line) for line in cli(directory, *args, "--json", **options).stdout.splitlines()]
+
+
+def git(directory, *args, check=True):
+    identity = ["-c", "user.name=Test", "-c", "user.email=test@localhost", "-c", "init.defaultBranch=main"]
+    env = {**os.environ, "GIT_CONFIG_GLOBAL": os.devnull, "GIT_CONFIG_SYSTEM": os.devnull}
+    return subprocess.run(
+        ["git", *identity, *args], cwd=directory, env=env, capture_output=True, text=True, check=check
+    )
+
+
+def make_repository(directory):
+    git(directory, "init", "-q")
+    git(directory, "add", "-A")
+    git(directory, "commit", "-qm", "Start")
+
+
+def write(path, text):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(textwrap.dedent(text))
+    return path
+
+
+def on_disk(directory):
+    """Every file and link under a real directory, with its mode, but not the store or `.git`."""
+    found = {}
+    for path in Path(directory).rglob("*"):
+        name = path.relative_to(directory)
+        if name.parts[0] not in (".shepherd", ".git") and (path.is_symlink() or path.is_file()):
+            content = os.readlink(path) if path.is_symlink() else path.read_bytes()
+            found[str(name)] = (content, path.lstat().st_mode)
+    return found
+
+
+async def out(scope, command):
+    """The output of a command that has to succeed."""
+    done = await scope.sh(command)
+    assert done.exit_code == 0, f"{command}: {done.stdout}{done.stderr}"
+    return done.stdout
+
+
+def kinds(scope):
+    return [commit.event.kind for commit in scope.log()]
+
+
+def commits(scope, kind):
+    return [commit for commit in scope.log() if commit.event.kind == kind]
+
+
+def wait_until(condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.01)
+    return value
+
+
+async def until(condition):
+    async with asyncio.timeout(60):
+        while not condition():
+            await asyncio.sleep(0.005)
+
+
+def processes_with(marker):
+    """The ids of the host's processes whose command line holds this text."""
+    found = []
+    for entry in Path("/proc").glob("[0-9]*"):
+        try:
+            if marker.encode() in (entry / "cmdline").read_bytes():
+                found.append(int(entry.name))
+        except OSError:
+            continue
+    return found

@@ -1,0 +1,142 @@
+"""What a command leaves is what the commit holds."""
+
+import os
+import socket
+
+import pytest
+from helpers import PYTHON, git, make_repository, on_disk, out
+
+import shepherd as sp
+
+
+async def test_edits_by_any_program_are_captured_and_reverted(root):
+    start = root.head
+    await out(root, "sed -i s/hello/bye/ README\ncat > new <<EOF\ntext\nEOF")
+    assert (root.head.read("README"), root.head.read("new")) == (b"bye\n", b"text\n")
+    await root.revert(start)
+    assert await out(root, "cat README; ls") == "hello\nREADME\nsrc\n"
+
+
+async def test_the_project_itself_is_never_written(project, root):
+    before = on_disk(project)
+    await out(root, "rm -r src; echo x > README; echo y > other; chmod 600 README")
+    assert on_disk(project) == before
+    assert await out(root, "pwd; ls -A") == f"{project}\nREADME\nother\n"
+
+
+async def test_a_rewrite_with_the_same_size_and_time_is_captured(root):
+    await out(root, "echo aaaa > f; touch -d @1000 f")
+    await out(root, "echo bbbb > f; touch -d @1000 f")
+    assert await root.read("f") == b"bbbb\n"
+
+
+async def test_an_import_sees_a_rewrite_with_the_same_size_and_time(project):
+    file = project / "README"
+    for text in ("first", "other", "third"):
+        file.write_text(text)
+        os.utime(file, (1000, 1000))
+        async with sp.open(project) as scope:
+            assert await scope.read("README") == text.encode()
+
+
+async def test_directory_and_variables_carry_over_and_fork(root):
+    await out(root, "cd src; export A=$'x\\ny \"q\" \\xff' B=2; unset PAGER; LOCAL=1; exit 0")
+    fork = await root.fork()
+    await out(root, "cd ..; unset A")
+    shown = await out(
+        fork, 'basename $PWD; printf %s "$A" | od -An -tx1; echo $B-${PAGER-none}-${LOCAL-none}'
+    )
+    assert shown.split() == ["src", *["78", "0a", "79", "20", "22", "71", "22", "20", "ff"], "2-none-none"]
+
+
+async def test_odd_files_come_back_and_nothing_is_followed(project, tmp_path):
+    (tmp_path / "outside").write_text("secret")
+    (project / "out").symlink_to(tmp_path / "outside")
+    (project / "dangling").symlink_to("nowhere")
+    os.mkfifo(project / "fifo")
+    with socket.socket(socket.AF_UNIX) as listener:
+        previous = os.getcwd()
+        os.chdir(project)  # A socket's path has to be short.
+        listener.bind("socket")
+        os.chdir(previous)
+    with pytest.warns(UserWarning, match="socket"):
+        async with sp.open(project) as root:
+            made = await root.sh(
+                "truncate -s 20M sparse; mkdir empty locked; echo in > locked/f; chmod 000 locked; touch $'\\xfe'; "
+                f"{PYTHON} -c \"import socket; socket.socket(socket.AF_UNIX).bind('made')\""
+            )
+            assert made.skipped == ("made (socket)",)
+            fork = await root.fork()
+            assert (
+                await out(fork, "stat -c '%F %a' fifo dangling locked; stat -c %s sparse")
+            ).splitlines() == [
+                f"fifo {os.stat(project / 'fifo').st_mode & 0o777:o}",
+                "symbolic link 777",
+                "directory 0",
+                str(20 << 20),
+            ]
+            assert (
+                await out(fork, "test -d empty -a -e $'\\xfe' && chmod 700 locked && cat locked/f") == "in\n"
+            )
+            assert (await fork.sh("cat out")).exit_code != 0
+            with pytest.raises(sp.ShepherdError):
+                await fork.read("out")
+
+
+async def test_extended_attributes_are_kept(root):
+    await out(root, f"{PYTHON} -c \"import os; os.setxattr('README', 'user.note', b'kept')\"")
+    shown = await out(
+        await root.fork(), f"{PYTHON} -c \"import os; print(os.getxattr('README', 'user.note'))\""
+    )
+    assert shown == "b'kept'\n"
+
+
+async def test_nested_repositories_are_captured_and_left_alone(project):
+    make_repository(project / "src")
+    git(project, "init", "-q")
+    async with sp.open(project) as root:
+        await out(root, "cd src; echo more >> app.py; git commit -qam Second")
+        assert (await out(await root.fork(), "git log --format=%s")).split() == ["Second", "Start"]
+    assert git(project / "src", "log", "--format=%s").stdout == "Start\n"
+
+
+async def test_directories_from_earlier_steps_can_be_renamed(project):
+    make_repository(project)
+    async with sp.open(project) as root:
+        await out(root, "mkdir -p made/deep; echo x > made/deep/f")
+        fork = await root.fork()
+        await out(fork, f"git mv src lib && {PYTHON} -c \"import os; os.rename('made', 'moved')\"")
+        assert await out(await fork.fork(), "ls; cat moved/deep/f; git status -s lib") == (
+            "README\nlib\nmoved\nx\nA  lib/app.py\n"
+        )
+
+
+async def test_a_long_history_forks_anywhere(root):
+    heads = []
+    for step in range(600):  # More than the kernel's limit on layers.
+        await root.sh(f"echo {step} > f{step}")
+        heads.append(root.head)
+    for step in (0, 299, 599):
+        assert (
+            await out(await root.fork(heads[step]), f"ls f* | wc -l; cat f{step}") == f"{step + 1}\n{step}\n"
+        )
+
+
+async def test_later_writes_of_parent_or_user_do_not_reach_a_fork(project, root):
+    fork = await root.fork()
+    await out(root, "echo parent > README")
+    (project / "README").write_text("user\n")
+    (project / "extra").write_text("user\n")
+    assert await out(fork, "cat README; ls") == "hello\nREADME\nsrc\n"
+
+
+async def test_read_and_write_take_bytes(root):
+    data = bytes(range(256)) * 5000
+    await root.write("deep/er/$(odd) 'name'", data)
+    assert await root.read("deep/er/$(odd) 'name'") == data
+    assert await out(root, "cat deep/er/* | wc -c") == f"{len(data)}\n"
+    for path in ("missing", "src", "/etc/passwd"):
+        with pytest.raises(sp.ShepherdError, match=path):
+            await root.read(path)
+    with pytest.raises(sp.ShepherdError, match="outside the branch"):
+        await root.write("/etc/new", b"")
