@@ -1,0 +1,54 @@
+"""Measures Shepherd and its baselines side by side, and prints a Markdown table. Exits with 1 on a missed target."""
+
+import asyncio
+import os
+import platform
+import sys
+import tempfile
+from argparse import ArgumentParser
+from pathlib import Path
+
+import forks
+import store
+from common import Table
+
+from shepherd.trace.checkout import remove_tree
+
+GROUPS = {
+    "forks": forks.against_docker,
+    "overhead": forks.overhead,
+    "footprint": forks.footprint,
+    "recording": store.recording,
+    "starting": store.starting,
+    "resuming": store.resuming,
+    "importing": store.importing,
+    "merging": store.merging,
+    "scaling": forks.scaling,
+}
+
+
+def main() -> int:
+    parser = ArgumentParser(description=__doc__)
+    parser.add_argument("groups", nargs="*", metavar="GROUP", help=f"default: all of {', '.join(GROUPS)}")
+    parser.add_argument("--image", help="a local Docker image with bash; without it, Docker is not measured")
+    parser.add_argument("--peer", type=lambda path: Path(path).absolute(), help="a venv that has shepherd-ai")
+    parser.add_argument("--samples", type=int, default=60)
+    parser.add_argument("--directory", help="where to work, on the filesystem to be measured")
+    args = parser.parse_args()
+    if unknown := set(args.groups) - set(GROUPS):
+        parser.error(f"there is no group {', '.join(unknown)}")
+    print(
+        f"{os.cpu_count()} cores, Linux {platform.release()}, Python {platform.python_version()}, uid {os.getuid()}\n"
+    )
+    table, scratch = Table(), Path(tempfile.mkdtemp(prefix="shepherd-benchmark-", dir=args.directory))
+    try:
+        for name in args.groups or GROUPS:
+            (scratch / name).mkdir()
+            asyncio.run(GROUPS[name](table, scratch / name, args))
+    finally:
+        remove_tree(str(scratch))  # Only now: deleting many files slows a filesystem for a while.
+    return int(bool(table.missed))
+
+
+if __name__ == "__main__":
+    sys.exit(main())
