@@ -56,11 +56,11 @@ private theorem requests_chain {point last : Point} {talk steps} (h : point.Appe
       exact longer.trans (List.rel_of_pairwise_cons chain mem)
 
 /--
-Law 10. Fork an agent at any commit before its end and resume it, with any handlers and any model. Each request
+Law 10. Fork an agent at any commit and resume it, with any handlers and any model. Each request
 that the fork adds begins with every request that its parent had made by then, and with its own earlier ones.
 -/
 theorem fork_extends_its_parents_requests (run : TaskRun) {env : Env} {ops : List Op} {number count turns : Nat}
-    {talk handlers} (isAgent : run.task = agent turns talk) (inside : count < run.whole.steps.length)
+    {talk handlers} (isAgent : run.task = agent turns talk) (inside : run.Resumable count)
     (found : (run.andThen ops).scopes[number]? = some { head := run.commit count, handlers }) :
     ∃ added, ((run.andThen ops).step env ⟨number, .resume none⟩).2.history number =
         some (run.opening ++ (run.whole.steps.take count ++ added)) ∧

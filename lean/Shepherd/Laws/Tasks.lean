@@ -26,11 +26,11 @@ theorem run_records_its_steps :
   exact (history_apply (lt_of_found run.found)).trans (by simp [TaskRun.opening])
 
 /--
-Law 5. Take any scope that a fork or a revert has put at any commit before the end of a run, with any handlers
+Law 5. Take any scope that a fork or a revert has put at any commit of a run, with any handlers
 and in any environment. Resuming it keeps the recorded steps, and performs only the effects of the steps that
 it adds. Those go on from the record: with it, they are a sequence that the task accepts to its end.
 -/
-theorem resume_repeats_nothing {handlers} (inside : count < run.whole.steps.length)
+theorem resume_repeats_nothing {handlers} (inside : run.Resumable count)
     (found : (run.andThen ops).scopes[number]? = some { head := run.commit count, handlers }) :
     let resumed := (run.andThen ops).step env ⟨number, .resume none⟩
     ∃ added result, resumed.1 = .result result ∧
@@ -48,7 +48,7 @@ theorem resume_repeats_nothing {handlers} (inside : count < run.whole.steps.leng
 Law 5. If the scope has the run's handlers and the later effects come out as they did before, resuming gives the
 same result and the same history, and performs exactly the effects that came after the commit.
 -/
-theorem resume_gives_the_same_run (inside : count < run.whole.steps.length)
+theorem resume_gives_the_same_run (inside : run.Resumable count)
     (found : (run.andThen ops).scopes[number]? = some { head := run.commit count, handlers := run.scope.handlers })
     (same : ((run.andThen ops).oracle env).gives
       (stateAfter run.state (run.whole.steps.take count)) (run.whole.steps.drop count) = true) :

@@ -41,18 +41,20 @@ theorem steps_at_commit (inside : count ≤ run.whole.steps.length) :
     ((run.andThen ops).trace.log (run.commit count)).map (·.toStep) = run.opening ++ run.whole.steps.take count := by
   simp [(run.at_commit inside).1, record, opening]
 
+theorem shape : ∃ effects final, run.whole.steps = effects ++ [⟨.finish run.whole.result, final, none⟩] ∧
+    ∀ step ∈ effects, step.event.isEffect = true :=
+  shape_of_execute run.task
+
 theorem isEffect_before_end {step} (inside : count < run.whole.steps.length)
     (mem : step ∈ run.whole.steps.take count) : step.event.isEffect = true := by
-  obtain ⟨effects, final, shape, all⟩ := shape_of_execute (oracle := run.store.oracle run.env)
-    (handlers := run.scope.handlers) (state := run.state) run.task
-  rw [whole, shape] at inside mem
+  obtain ⟨effects, final, shape, all⟩ := run.shape
+  rw [shape] at inside mem
   rw [List.take_append_of_le_length (by simp at inside; omega)] at mem
   exact all step (List.mem_of_mem_take mem)
 
 theorem never_starts {step} (mem : step ∈ run.whole.steps) : step.event ≠ .start := by
-  obtain ⟨effects, final, shape, all⟩ := shape_of_execute (oracle := run.store.oracle run.env)
-    (handlers := run.scope.handlers) (state := run.state) run.task
-  rw [whole, shape] at mem
+  obtain ⟨effects, final, shape, all⟩ := run.shape
+  rw [shape] at mem
   grind [Event.isEffect]
 
 theorem records_at_commit (inside : count ≤ run.whole.steps.length) :
@@ -84,10 +86,19 @@ theorem code_record (inside : count ≤ run.whole.steps.length) : (run.record co
 theorem not_failure {event : Event} (h : event.isEffect = true) : event.isFailure = false := by
   cases event <;> simp_all [Event.isEffect, Event.isFailure]
 
-theorem forResume_record (inside : count < run.whole.steps.length) :
+theorem no_failure {step} (inside : run.Resumable count) (mem : step ∈ run.whole.steps.take count) :
+    step.event.isFailure = false := by
+  rcases inside with before | ⟨_, succeeded⟩
+  · exact not_failure (run.isEffect_before_end before mem)
+  · obtain ⟨effects, final, shape, all⟩ := run.shape
+    rcases List.mem_append.mp (shape ▸ List.mem_of_mem_take mem) with effect | last
+    · exact not_failure (all step effect)
+    · rwa [List.mem_singleton.mp last]
+
+theorem forResume_record (inside : run.Resumable count) :
     (run.record count).forResume = run.record count := by
   have : ∀ entry ∈ (run.record count).entries, (!entry.event.isFailure) = true := fun entry mem => by
-    simp [not_failure (run.isEffect_before_end inside (mem_entriesOf mem).2)]
+    simp [run.no_failure inside (mem_entriesOf mem).2]
   simp only [Record.forResume, List.filter_eq_self.mpr this]
 
 theorem forReplay_record (inside : count ≤ run.whole.steps.length) :
@@ -101,8 +112,8 @@ theorem forReplay_record (inside : count ≤ run.whole.steps.length) :
     rcases List.eq_nil_or_concat entries with rfl | ⟨_, _, rfl⟩ <;> simp
   simp only [Record.forReplay, List.filter_eq_self.mpr this, whole]
 
-/-- Resuming at a commit before the task's end carries on from the point that the task stood at there. -/
-theorem resume_at_commit {env : Env} {number handlers point} (inside : count < run.whole.steps.length)
+/-- Resuming at a commit of the run carries on from the point that the task stood at there. -/
+theorem resume_at_commit {env : Env} {number handlers point} (inside : run.Resumable count)
     (found : (run.andThen ops).scopes[number]? = some { head := run.commit count, handlers })
     (accepted : (Point.ready run.task).acceptAll (run.whole.steps.take count) = some point) :
     let rest := carryOn ((run.andThen ops).oracle env) handlers
@@ -111,7 +122,7 @@ theorem resume_at_commit {env : Env} {number handlers point} (inside : count < r
     resumed.1 = .result rest.result ∧
     resumed.2.history number = some (run.opening ++ (run.whole.steps.take count ++ rest.steps)) ∧
     resumed.2.trace.effects = (run.andThen ops).trace.effects ++ effectsOf rest.steps := by
-  have le := Nat.le_of_lt inside
+  have le : count ≤ run.whole.steps.length := by rcases inside with _ | ⟨_, _⟩ <;> omega
   obtain ⟨others, last⟩ := run.records_at_commit (ops := ops) le
   have chosen : unfinished ((run.andThen ops).trace.log (run.commit count)) (run.commit count) =
       some (run.record count) := by

@@ -98,6 +98,10 @@ def opening : List Step := (run.store.trace.log run.scope.head).map (·.toStep) 
 /-- The commit that lies so many steps after the task's start. -/
 def commit (count : Nat) : CommitId := run.store.trace.length + count
 
+/-- Any commit of the run but a final failure, since resuming there means trying again. -/
+abbrev Resumable (count : Nat) : Prop :=
+  count < run.whole.steps.length ∨ count = run.whole.steps.length ∧ (Event.finish run.whole.result).isFailure = false
+
 /-- The store after the run and any further operations. -/
 def andThen (ops : List Op) : Store := run.store.after run.env (⟨run.number, .run run.task⟩ :: ops)
 
