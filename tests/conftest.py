@@ -3,6 +3,7 @@ import os
 import pytest
 
 import shepherd as sp
+from shepherd.sandbox.portable.backend import landlock_version
 from shepherd.trace.checkout import remove_tree
 
 
@@ -12,6 +13,15 @@ def no_outside_settings(monkeypatch):
     for name in list(os.environ):
         if name.startswith(("SHEPHERD_", "OPENAI_", "ANTHROPIC_")) or name.lower().endswith("_proxy"):
             monkeypatch.delenv(name)
+
+
+@pytest.fixture(params=["overlay", "portable"])
+def backend(request, monkeypatch, no_outside_settings):
+    """Runs a test on each backend. Other tests use the default."""
+    if request.param == "portable" and not landlock_version():
+        pytest.skip("needs Landlock")
+    monkeypatch.setenv("SHEPHERD_BACKEND", request.param)
+    return request.param
 
 
 @pytest.fixture

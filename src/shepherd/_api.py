@@ -24,6 +24,7 @@ from shepherd.runtime.scope import Scope
 from shepherd.runtime.session import open
 from shepherd.runtime.task import Task, task
 from shepherd.runtime.tool import Tool, tool
+from shepherd.sandbox.limits import Limits
 from shepherd.trace import events
 from shepherd.trace.commits import Commit
 from shepherd.trace.messages import Message, ToolCall, Usage
@@ -38,6 +39,7 @@ __all__ = [
     "Diverged",
     "InvalidValue",
     "LimitExceeded",
+    "Limits",
     "MergeConflict",
     "Message",
     "Model",

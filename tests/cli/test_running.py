@@ -127,7 +127,7 @@ def test_doctor_probes_and_leaves_nothing(project):
 
 
 @pytest.mark.skipif(not shutil.which("unshare"), reason="needs util-linux")
-@pytest.mark.parametrize("command", ["doctor", "new b"])
+@pytest.mark.parametrize("command", ["doctor", "new b --backend overlay"])
 def test_denied_user_namespaces_are_named_with_the_remedy(project, command):
     deny = 'echo 0 > /proc/sys/user/max_user_namespaces && exec "$@"'  # It holds in the new namespace alone.
     wrapped = ["unshare", "--user", "--map-root-user", "sh", "-c", deny, "sh", *SHEPHERD, *command.split()]

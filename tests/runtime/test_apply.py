@@ -10,6 +10,8 @@ from helpers import cli, git, make_repository, on_disk, out, write
 
 import shepherd as sp
 
+pytestmark = pytest.mark.usefixtures("backend")
+
 
 async def test_apply_can_be_undone_and_done_again(project, root):
     before = on_disk(project)

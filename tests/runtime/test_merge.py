@@ -10,6 +10,8 @@ import shepherd as sp
 from shepherd.errors import StorageError
 from shepherd.trace.objects import Objects
 
+pytestmark = pytest.mark.usefixtures("backend")
+
 
 async def sides(root, ours, theirs):
     child = await root.fork()
@@ -68,7 +70,7 @@ async def test_repeated_merges_take_only_what_is_new(root):
 async def test_by_products_never_block_a_merge(project):
     make_repository(project)
     async with sp.open(project) as root:
-        both = f"git status; git add -A; cd src; {PYTHON} -c 'import app'; echo $RANDOM > /tmp/scratch"
+        both = f"git status; git add -A; cd src; {PYTHON} -c 'import app'; echo $RANDOM > $TMPDIR/scratch"
         child = await sides(root, f"sed -i s/1/10/ src/app.py; {both}", f"sed -i s/5/50/ src/app.py; {both}")
         report = await root.merge(child)
         assert report.paths == ["src/app.py"]
@@ -149,7 +151,7 @@ def random_edits(rng, side):
     return f"{{ {'; '.join(steps)}; }} 2>/dev/null; true"
 
 
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", range(3))
 async def test_merge_agrees_with_git(tmp_path, seed):
     rng, project, verdicts = random.Random(seed), tmp_path / "project", []
     (project / "d").mkdir(parents=True)

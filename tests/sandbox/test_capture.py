@@ -8,6 +8,8 @@ from helpers import PYTHON, git, make_repository, on_disk, out
 
 import shepherd as sp
 
+pytestmark = pytest.mark.usefixtures("backend")
+
 
 async def test_edits_by_any_program_are_captured_and_reverted(root):
     start = root.head
@@ -17,11 +19,12 @@ async def test_edits_by_any_program_are_captured_and_reverted(root):
     assert await out(root, "cat README; ls") == "hello\nREADME\nsrc\n"
 
 
-async def test_the_project_itself_is_never_written(project, root):
+async def test_the_project_itself_is_never_written(project, root, backend):
     before = on_disk(project)
     await out(root, "rm -r src; echo x > README; echo y > other; chmod 600 README")
     assert on_disk(project) == before
-    assert await out(root, "pwd; ls -A") == f"{project}\nREADME\nother\n"
+    assert await out(root, "ls -A") == "README\nother\n"
+    assert (await out(root, "pwd") == f"{project}\n") == (backend == "overlay")
 
 
 async def test_a_rewrite_with_the_same_size_and_time_is_captured(root):
@@ -49,7 +52,7 @@ async def test_directory_and_variables_carry_over_and_fork(root):
     assert shown.split() == ["src", *["78", "0a", "79", "20", "22", "71", "22", "20", "ff"], "2-none-none"]
 
 
-async def test_odd_files_come_back_and_nothing_is_followed(project, tmp_path):
+async def test_odd_files_come_back_and_nothing_is_followed(project, tmp_path, backend):
     (tmp_path / "outside").write_text("secret")
     (project / "out").symlink_to(tmp_path / "outside")
     (project / "dangling").symlink_to("nowhere")
@@ -60,7 +63,7 @@ async def test_odd_files_come_back_and_nothing_is_followed(project, tmp_path):
         listener.bind("socket")
         os.chdir(previous)
     with pytest.warns(UserWarning, match="socket"):
-        async with sp.open(project) as root:
+        async with sp.open(project, network="host" if backend == "portable" else False) as root:
             made = await root.sh(
                 "truncate -s 20M sparse; mkdir empty locked; echo in > locked/f; chmod 000 locked; touch $'\\xfe'; "
                 f"{PYTHON} -c \"import socket; socket.socket(socket.AF_UNIX).bind('made')\""

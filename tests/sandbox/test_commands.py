@@ -8,6 +8,8 @@ from helpers import out, processes_with
 
 import shepherd as sp
 
+pytestmark = pytest.mark.usefixtures("backend")
+
 
 async def test_the_result_has_status_and_both_streams(root):
     done = await root.sh("echo out; echo err >&2; exit 3")

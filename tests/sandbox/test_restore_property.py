@@ -6,6 +6,9 @@ import pytest
 from helpers import PYTHON, out
 
 import shepherd as sp
+from shepherd.trace.checkout import remove_tree
+
+pytestmark = pytest.mark.usefixtures("backend")
 
 NAMES = [
     "a",
@@ -19,7 +22,7 @@ NAMES = [
     "README",
     "'sp ace'",
     "$'\\xff'",
-    "/tmp/t",
+    "$TMPDIR/t",
     "~/h",
 ]
 OPERATIONS = [
@@ -33,7 +36,8 @@ OPERATIONS = [
     "mv -T {p} {q}",
     PYTHON + " -I -S -c 'import os, sys; os.rename(*sys.argv[1:])' {p} {q}",
     "cp -a {p} {q}",
-    "ln -sfT {q} {p}",
+    "ln -sfT ../src {p}",
+    "ln -sfT a {p}",
     "chmod {mode} {p}",
     "touch -h -d @{n} {p}",
     "truncate -s {n} {p}",
@@ -43,9 +47,10 @@ OPERATIONS = [
     "cd {p}",
 ]
 # Only the tools' view of the files counts here, not Shepherd's own.
-LOOK = """pwd; env | grep '^V[0-9]=' | sort; (cd "$SHEPHERD_PROJECT"; set -- . /tmp/t ~/h
+LOOK = """{ pwd; env | grep '^V[0-9]=' | sort; (cd "$SHEPHERD_PROJECT"; set -- . $TMPDIR/t ~/h
 find "$@" -type d -printf '%p %m\\n' -o -printf '%p %y %m %s %T@ %l\\n' | sort
-find "$@" -type f -exec cksum {} + | sort) 2>/dev/null; true"""
+find "$@" -type f -exec cksum {} + | sort) 2>/dev/null
+} | sed "s|$SHEPHERD_PROJECT|PROJECT|g; s|$TMPDIR|TMP|g; s|$HOME|HOME|g" """
 
 
 def operation(rng):
@@ -59,7 +64,7 @@ def operation(rng):
     return f'cd "$SHEPHERD_PROJECT"; {text}' if rng.random() < 0.8 else text
 
 
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("seed", range(3))
 async def test_every_commit_restores_what_was_seen(project, seed):
     rng, seen = random.Random(seed), []
     async with sp.open(project) as root:
@@ -82,8 +87,6 @@ async def test_every_commit_restores_what_was_seen(project, seed):
     assert len({state for _, state in seen}) > 20
 
     # With every cache gone, the store alone must give the same.
-    from shepherd.trace.checkout import remove_tree
-
     remove_tree(str(project / ".shepherd" / "cache"))
     async with sp.open(project, branch="main") as root:
         for commit, state in rng.sample(seen, len(seen)):

@@ -48,7 +48,18 @@ _CONFLICT = _value(
     choices=("ours", "theirs", "mark"),
     default="raise",
 )
+_BACKEND = _value(
+    "--backend", "NAME", "auto, overlay or portable (default: $SHEPHERD_BACKEND, or auto)", default="auto"
+)
 _SANDBOX = (
+    _BACKEND,
+    _value(
+        "--limit",
+        "NAME=N",
+        "memory, processes, output or file_size, as in memory=2G",
+        action="append",
+        default=[],
+    ),
     _flag("--network", "allow outbound connections, but none to the host's loopback"),
     _flag("--host-network", "share the host's network", action="store_const", const="host", dest="network"),
     _value("-e --env", "NAME[=VALUE]", "set a variable in the sandbox", action="append", default=[]),
@@ -108,7 +119,15 @@ COMMANDS: dict[str, tuple[Any, ...]] = {
         _value("--name", "BRANCH", "a name for the new branch"),
         *_AGENT,
     ),
-    "new": ("branching", "make a branch of the current directory", _NEW_BRANCH, _MODEL, _SANDBOX[-1], _JSON),
+    "new": (
+        "branching",
+        "make a branch of the current directory",
+        _NEW_BRANCH,
+        _MODEL,
+        _BACKEND,
+        _SANDBOX[-1],
+        _JSON,
+    ),
     "exec": (
         "commands",
         "run a command on a branch, and record it",

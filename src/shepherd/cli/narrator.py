@@ -39,10 +39,13 @@ class Reporter(Observer):
             print("\r\x1b[K", end="", file=sys.stderr, flush=True)
         self._stage, self._drawn = "", False
 
+    def warn(self, message: str) -> None:
+        self.clear()
+        terminal.warn(f"warning: {message}")
+
     def commit(self, branch: str, commit: Commit) -> None:
         self.clear()
-        if isinstance(commit.event, events.Imported) and commit.event.skipped:
-            terminal.warn(f"Not imported: {', '.join(map(views.quoted, commit.event.skipped))}")
+        super().commit(branch, commit)
 
 
 class JsonLines(Reporter):

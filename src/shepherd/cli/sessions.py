@@ -18,8 +18,10 @@ from shepherd.models import registry
 from shepherd.runtime.branch import LiveBranch
 from shepherd.runtime.controls import Controls
 from shepherd.runtime.session import Session
-from shepherd.sandbox.backends import check_backend
+from shepherd.sandbox import backends
+from shepherd.sandbox.limits import Limits
 from shepherd.trace.commits import Commit
+from shepherd.trace.sizes import parse_size
 
 
 def command(
@@ -56,16 +58,35 @@ def _variables(given: list[str]) -> dict[str, str]:
     return found
 
 
+def _limits(given: list[str]) -> Limits:
+    pairs = {name.replace("-", "_"): value for name, _, value in (each.partition("=") for each in given)}
+    if unknown := pairs.keys() - set(Limits.__struct_fields__):
+        raise ShepherdError(
+            f"There is no limit {unknown.pop()}. The limits are: {', '.join(Limits.__struct_fields__)}."
+        )
+    return Limits(**{name: parse_size(value) for name, value in pairs.items()})
+
+
 @asynccontextmanager
 async def session_for(
     args: Namespace, reporter: Reporter | None = None, *, create: bool = False
 ) -> AsyncIterator[Session]:
     network, env = getattr(args, "network", False), _variables(getattr(args, "env", []))
-    check_backend("auto", network)
+    backend, limits = (
+        backends.chosen(getattr(args, "backend", "auto"), network),
+        _limits(getattr(args, "limit", [])),
+    )
     registry.check(getattr(args, "model", None))
     reporter = reporter or Reporter()
     try:
-        async with Session(open_store(create=create), network=network, env=env, observer=reporter) as session:
+        async with Session(
+            open_store(create=create),
+            network=network,
+            env=env,
+            backend=backend,
+            limits=limits,
+            observer=reporter,
+        ) as session:
             yield session
     finally:
         reporter.clear()

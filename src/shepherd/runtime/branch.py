@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import shlex
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from functools import cached_property
@@ -14,8 +15,8 @@ from shepherd.runtime.controls import Controls
 from shepherd.sandbox.protocol import Finished, Job, Sandbox
 from shepherd.trace import history
 from shepherd.trace.branches import Branch
-from shepherd.trace.commits import Commit, State
-from shepherd.trace.events import Event
+from shepherd.trace.commits import Commit, ShellState, State
+from shepherd.trace.events import Event, Restarted
 
 if TYPE_CHECKING:
     from shepherd.runtime.run import Run
@@ -127,13 +128,19 @@ class LiveBranch:
             yield self.session.last_import
 
     async def prepare(self) -> None:
-        await self.session.backend.prepare(self.head.snapshot, self._nearby)
+        await (await self.session.backend.get()).prepare(self.head.snapshot, self._nearby)
 
-    async def execute(self, job: Job) -> Finished:
-        """Run a command on the head's state. The caller holds `files`."""
+    async def execute(self, job: Job, *, plain_shell: bool = False) -> Finished:
+        """Run a command on the head's state, or on its files with the default shell. The caller holds `files`."""
         if self._sandbox is None:
-            self._sandbox = self.session.backend.sandbox()
-        return await self._sandbox.run(self.head.state, self._nearby, job)
+            self._sandbox = (await self.session.backend.get()).sandbox()
+        state = self.head.state
+        if plain_shell:
+            state = State(state.snapshot, state.tree, ShellState(processes=state.shell.processes))
+        done = await self._sandbox.run(state, self._nearby, job)
+        if done.restarted:
+            self.append(Restarted(tuple(shlex.join(process.argv) for process in done.restarted)))
+        return done
 
     async def halt(self, why: str) -> None:
         """Stop every task, which stays resumable, and end every process."""

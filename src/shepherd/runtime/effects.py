@@ -7,6 +7,8 @@ import shlex
 from functools import partial
 from typing import Any
 
+from msgspec.structs import replace
+
 from shepherd.errors import InvalidValue, ShepherdError
 from shepherd.runtime.branch import LiveBranch
 from shepherd.runtime.lanes import Lane
@@ -15,6 +17,9 @@ from shepherd.sandbox.protocol import Console, Job
 from shepherd.trace import events
 from shepherd.trace.commits import State
 from shepherd.trace.events import Intent
+from shepherd.trace.layout import HOME, PROJECT, TMP
+
+_PLACES = {PROJECT: "$SHEPHERD_PROJECT", TMP: "$TMPDIR", HOME: "$HOME"}
 
 
 def shell_intent(command: str, timeout: float | None) -> events.ShellIntent:
@@ -92,13 +97,19 @@ async def _store(branch: LiveBranch, path: str, data: bytes) -> State:
     target, entry = graph.layout.resolve(graph.trees, branch.head.root, path)
     if entry is not None and not entry.is_file:
         raise ShepherdError(f"Cannot write {path}: it is not a regular file. Remove it first.")
-    directory, file = shlex.quote(os.path.dirname(target)), shlex.quote(target)
+    graph.layout.check_recorded(graph.trees, branch.head.root, target)
+    part, *names = graph.layout.locate(target) or [PROJECT]
+    directory, file = (
+        f'"{_PLACES[part]}"/{shlex.quote(os.fsdecode(b"/".join(each)))}' for each in (names[:-1], names)
+    )
     command = f"{{ [ -d {directory} ] || command -p mkdir -p {directory}; }} && command -p cat > {file}"
-    done = await branch.execute(Job(command, None, stdin=data))
+    done = await branch.execute(Job(command, None, stdin=data), plain_shell=True)
     if done.exit_code:
         reason = done.stderr.decode(errors="replace").strip().rpartition(": ")[2]
         raise ShepherdError(f"Cannot write {path}: {reason}. Check the path, its permissions and the disk.")
-    return State(done.state.snapshot, done.state.tree, before.shell)
+    return State(
+        done.state.snapshot, done.state.tree, replace(before.shell, processes=done.state.shell.processes)
+    )
 
 
 _ACTS: dict[type, Any] = {

@@ -9,7 +9,7 @@ from shepherd.trace.events import Imported
 
 
 class Observer:
-    """This one, which `sp.open` uses, only warns of what an import left out."""
+    """This one, which `sp.open` uses, only passes on warnings."""
 
     def progress(self, stage: str, files: int) -> None:
         """A long import or checkout has got this far. Called from another thread."""
@@ -17,6 +17,9 @@ class Observer:
     def text(self, branch: str, piece: str) -> None:
         """A piece of a model's reply has arrived."""
 
+    def warn(self, message: str) -> None:
+        warnings.warn(message, stacklevel=2)
+
     def commit(self, branch: str, commit: Commit) -> None:
         if isinstance(commit.event, Imported) and commit.event.skipped:
-            warnings.warn(f"Not imported: {', '.join(map(ascii, commit.event.skipped))}", stacklevel=2)
+            self.warn(f"Not imported: {', '.join(map(ascii, commit.event.skipped))}")

@@ -7,19 +7,20 @@ import os
 from collections.abc import AsyncIterator, Mapping
 from contextlib import AsyncExitStack, asynccontextmanager
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, Literal, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from msgspec.structs import replace
 
-from shepherd.errors import ShepherdError
+from shepherd.errors import InvalidValue, ShepherdError
 from shepherd.models import registry
 from shepherd.models.registry import ModelLike
 from shepherd.runtime.branch import LiveBranch
 from shepherd.runtime.controls import Controls
 from shepherd.runtime.lanes import on_lane, tracking_tasks
 from shepherd.runtime.observer import Observer
-from shepherd.sandbox.backends import check_backend, make_backend
-from shepherd.sandbox.protocol import Backend
+from shepherd.sandbox import backends
+from shepherd.sandbox.limits import Limits
+from shepherd.sandbox.setting import Network, Setting
 from shepherd.sandbox.shell import split_secrets
 from shepherd.sandbox.threads import in_thread
 from shepherd.trace.apply import interrupted
@@ -34,8 +35,6 @@ from shepherd.trace.store import Store
 if TYPE_CHECKING:
     from shepherd.runtime.scope import Scope
 
-Network = bool | Literal["host"]
-
 
 class Session:
     """An async context manager. The sandbox backend is started only when something needs it."""
@@ -46,6 +45,8 @@ class Session:
         *,
         network: Network = False,
         env: Mapping[str, str] | None = None,
+        backend: str = "auto",
+        limits: Limits | None = None,
         observer: Observer | None = None,
     ) -> None:
         self.store = store
@@ -57,7 +58,7 @@ class Session:
         self.called: dict[int, Any] = {}
         """The same for compensable tools. One execution can be in both, as the first of an edited task."""
         self.last_import = b""
-        self._network = network
+        self._network, self._backend_name, self._limits = network, backend, limits or Limits()
         self._env, self._secrets = split_secrets(env or {})
         self._exits = AsyncExitStack()
         self._closing = False
@@ -68,10 +69,19 @@ class Session:
         return cache
 
     @cached_property
-    def backend(self) -> Backend:
-        backend = make_backend(self.store, self.cache, self._secrets, self._network, self.observer.progress)
-        self._exits.push_async_callback(backend.close)
-        return backend
+    def backend(self) -> backends.Choice:
+        observer = self.observer
+        setting = Setting(
+            self.store,
+            self.cache,
+            self._secrets,
+            self._network,
+            self._limits,
+            observer.progress,
+            observer.warn,
+        )
+        self._exits.push_async_callback((choice := backends.Choice(self._backend_name, setting)).close)
+        return choice
 
     async def __aenter__(self) -> Self:
         self._exits.callback(self.store.close)
@@ -108,7 +118,7 @@ class Session:
             )
         backend = self.backend
         found = await self.scan()
-        await backend.start()
+        await backend.get()
         self.last_import = found.previous
         state = State(found.root.ref, found.root.tree, ShellState(env=dict(sorted(self._env.items()))))
         first = self.store.graph.append(None, Imported(found.skipped), state)
@@ -171,6 +181,7 @@ async def open(
     env: Mapping[str, str] | None = None,
     backend: str = "auto",
     store: PathLike | None = None,
+    limits: Limits | None = None,
 ) -> AsyncIterator[Scope]:
     """A scope on the branch of that name, or on a new branch whose first commit is the directory as it is.
 
@@ -180,10 +191,14 @@ async def open(
     if branch is not None:
         check_name(branch)
     registry.check(model)
-    check_backend(backend, network)
+    backend = backends.chosen(backend, network)
+    if not isinstance(limits, Limits | None):
+        raise InvalidValue(f"limits cannot be {limits!r}. Give an sp.Limits.")
     split_secrets(env or {})
-    async with Session(Store(path, store=store, create=True), network=network, env=env) as session:
+    async with Session(
+        Store(path, store=store, create=True), network=network, env=env, backend=backend, limits=limits
+    ) as session:
         with on_lane(None):
             live = await session.open(branch, model)
-            await session.backend.start()
+            await session.backend.get()
         yield live.scope

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Protocol
 
-from shepherd.trace.commits import State
+from shepherd.trace.commits import Process, State
 
 Nearby = Callable[[], Iterable[bytes]]
 """Gives snapshots that probably differ little from the one wanted, the likeliest first."""
@@ -40,6 +40,8 @@ class Finished:
     timed_out: bool
     state: State
     skipped: tuple[str, ...]
+    restarted: tuple[Process, ...]
+    """The state's processes, if they had to be started first."""
 
 
 class Sandbox(Protocol):
@@ -53,6 +55,8 @@ class Sandbox(Protocol):
 
 
 class Backend(Protocol):
+    name: str
+
     async def start(self) -> None:
         """Raise SandboxUnavailable unless commands can run here."""
 

@@ -9,14 +9,18 @@ from __future__ import annotations
 import os
 import re
 import shlex
+import shutil
 from collections.abc import Mapping
 from functools import lru_cache
+from typing import TYPE_CHECKING, Any
 
-from shepherd.errors import ShepherdError
-from shepherd.trace.commits import ShellState
-from shepherd.trace.layout import Layout, is_within
+from shepherd.errors import SandboxUnavailable, ShepherdError
+from shepherd.sandbox.helper.wire import COMMAND_FD, STATE_FD
+from shepherd.trace.commits import Process, ShellState
+from shepherd.trace.layout import is_within
 
-GIT_CONFIG = "/run/shepherd/gitconfig"
+if TYPE_CHECKING:
+    from shepherd.sandbox.setting import Setting
 
 _INHERITED = re.compile(
     r"PATH|LANG|LANGUAGE|LC_[A-Z]+|TZ|USER|LOGNAME|LD_LIBRARY_PATH|VIRTUAL_ENV|CONDA_PREFIX|PYENV_(ROOT|VERSION)"
@@ -28,7 +32,6 @@ _UNATTENDED = {
     "GIT_PAGER": "cat",
     "GIT_EDITOR": "true",
     "GIT_TERMINAL_PROMPT": "0",
-    "GIT_CONFIG_SYSTEM": GIT_CONFIG,
 }
 _SECRET = re.compile(r"KEY|TOKEN|SECRET|PASSW|CREDENTIAL", re.IGNORECASE)
 _BASH_OWN = frozenset({"_", "PWD", "SHLVL", "SHELLOPTS", "BASHOPTS"})
@@ -38,7 +41,8 @@ _MAX_VARIABLE, _MAX_ENVIRONMENT = 120_000, 1_000_000  # Past the kernel's limits
 # a command that sets its own trap.
 _SCRIPT = (
     "__shepherd_save() {{ builtin local status=$?; [[ $BASHPID == $$ ]] && "
-    "{{ builtin printf '\\0%s\\0' \"${{PWD-}}\"; builtin declare -px; }} >&{state}; builtin return $status; }}; "
+    "{{ builtin printf '\\0%s\\0' \"${{PWD-}}\"; builtin declare -px; builtin printf '\\0'; "
+    "builtin jobs -rp; builtin jobs -r; }} >&{state}; builtin return $status; }}; "
     "IFS= read -r -d '' -u {command} __shepherd_command; exec {command}<&-; {enter}; "
     "trap '{{ __shepherd_save; }} 2>/dev/null' EXIT; "
     'eval "$__shepherd_command"; {{ __shepherd_save; __shepherd_status=$?; set +xv; }} 2>/dev/null; '
@@ -72,38 +76,102 @@ def split_secrets(env: Mapping[str, str]) -> tuple[dict[str, str], dict[str, str
     return {name: value for name, value in env.items() if name not in secrets}, secrets
 
 
+def is_own_shell(argv: list[str]) -> bool:
+    """Whether a process is a subshell of a command's shell, whose arguments say nothing of what it does."""
+    return len(argv) == 3 and argv[2].startswith("__shepherd_save()")
+
+
+def _moved(text: str, places: Mapping[str, str]) -> str:
+    """A path, or a list of them such as PATH, with each of `places` replaced by its counterpart."""
+    if not places:
+        return text
+
+    def move(path: str) -> str:
+        place = max((place for place in places if is_within(path, place)), key=len, default=None)
+        return path if place is None else places[place] + path[len(place) :]
+
+    return ":".join(map(move, text.split(":")))
+
+
 class Shell:
-    def __init__(self, layout: Layout, secrets: Mapping[str, str]) -> None:
+    """`places` says where directories really are, if not at their own paths. Commits hold their own paths."""
+
+    def __init__(self, setting: Setting, places: Mapping[str, str], git_config: str) -> None:
+        bash = shutil.which("bash", path="/usr/bin:/bin:/usr/local/bin") or shutil.which("bash")
+        if bash is None:
+            raise SandboxUnavailable("Commands run in bash, which is not installed. Install it.")
+        self.bash = bash
+        layout = setting.store.graph.layout
         self._project = layout.project
+        self._outward = {**places, git_config: git_config} if places else {}
+        self._inward = {real: place for place, real in places.items()}
+        self._limit = f"ulimit -f {setting.limits.file_size >> 10} 2>/dev/null"
         inherited = {name: value for name, value in os.environ.items() if _INHERITED.fullmatch(name)}
-        self._defaults = {
+        defaults = {
             "PATH": os.defpath,
             **inherited,
             **_UNATTENDED,
+            "GIT_CONFIG_SYSTEM": git_config,
             "HOME": layout.home,
+            "TMPDIR": "/tmp",
             "SHEPHERD_PROJECT": layout.project,
-            **secrets,
+        }
+        self._defaults = {name: _moved(value, self._outward) for name, value in defaults.items()} | {
+            **setting.secrets
         }
         self.parse = lru_cache(maxsize=16)(self._parse)
 
-    def launch(self, state: ShellState, command_fd: int, state_fd: int) -> tuple[list[str], dict[str, str]]:
+    def _environment(self, changes: Mapping[str, str | None]) -> dict[str, str]:
+        moved = {name: value and _moved(value, self._outward) for name, value in changes.items()}
+        return {name: value for name, value in {**self._defaults, **moved}.items() if value is not None}
+
+    def _path(self, recorded: str) -> str:
+        return shlex.quote(_moved(os.path.normpath(os.path.join(self._project, recorded)), self._outward))
+
+    def launch(self, state: ShellState) -> tuple[list[str], dict[str, str]]:
         """The arguments and environment of a bash that reads its command from one descriptor."""
-        env = {name: value for name, value in {**self._defaults, **state.env}.items() if value is not None}
-        directory = shlex.quote(os.path.normpath(os.path.join(self._project, state.cwd)))
+        env = self._environment(state.env)
         previous = (
             f"OLDPWD={shlex.quote(env['OLDPWD'])}" if "OLDPWD" in env else "unset OLDPWD; export OLDPWD"
         )
-        enter = f"cd {directory} 2>/dev/null || cd {shlex.quote(self._project)}; {previous}"
-        return ["bash", "-c", _SCRIPT.format(command=command_fd, state=state_fd, enter=enter)], env
+        enter = f"{self._limit}; cd {self._path(state.cwd)} 2>/dev/null || cd {self._path('.')}; {previous}"
+        return ["bash", "-c", _SCRIPT.format(command=COMMAND_FD, state=STATE_FD, enter=enter)], env
 
-    def _parse(self, report: bytes) -> tuple[ShellState | None, tuple[str, ...]]:
-        """The state in a shell's last report, and what could not be kept. None if it made no report."""
-        if len(parts := report.split(b"\0")) < 3:
-            return None, ()
+    def relaunch(self, process: Process) -> tuple[list[str], dict[str, str]]:
+        """The same for a bash that turns into a recorded process."""
+        outputs = "".join(
+            f"exec {n}>>{self._path(path)}; " for n, path in enumerate(process.outputs, 1) if path
+        )
+        script = f'{self._limit}; {outputs}cd {self._path(process.cwd)} && exec -- "$@"'
+        words = [_moved(word, self._outward) for word in process.argv]
+        return ["bash", "-c", script, "bash", *words], self._environment(process.env)
+
+    def recorded_directory(self, path: str) -> str:
+        path = _moved(self._defaults["HOME"] + path[1:] if path.startswith("~") else path, self._inward)
+        return os.path.relpath(path, self._project) if is_within(path, self._project) else path
+
+    def _changes(self, env: Mapping[str, str]) -> dict[str, str | None]:
+        return {
+            name: _moved(env[name], self._inward) if name in env else None
+            for name in sorted((env.keys() | self._defaults.keys()) - _BASH_OWN)
+            if env.get(name) != self._defaults.get(name)
+        }
+
+    def recorded_process(self, facts: Mapping[str, Any]) -> Process:
+        argv = tuple(_moved(word, self._inward) for word in facts["argv"])
+        outputs = tuple(
+            path and self.recorded_directory(path) for path in facts["files"] if any(facts["files"])
+        )
+        return Process(argv, self.recorded_directory(facts["cwd"]), self._changes(facts["env"]), outputs)
+
+    def _parse(self, report: bytes) -> tuple[ShellState | None, str, tuple[str, ...]]:
+        """The state in a shell's last report (None if it made none), its jobs, and what could not be kept."""
+        if len(parts := report.split(b"\0")) < 4:
+            return None, "", ()
         env: dict[str, str] = {}
         skipped = []
         room = _MAX_ENVIRONMENT
-        for _, raw_name, plain, escaped in _DECLARATION.findall(parts[-1]):
+        for _, raw_name, plain, escaped in _DECLARATION.findall(parts[-2]):
             value = re.sub(rb'\\([$`"\\])', rb"\1", plain) if plain else _unescape(escaped)
             if (name := raw_name.decode()) in _BASH_OWN or b"\0" in value:
                 continue
@@ -112,14 +180,9 @@ class Shell:
                 continue
             room -= len(name) + len(value) + 10
             env[name] = os.fsdecode(value)
-        changes = {
-            name: env.get(name)
-            for name in sorted(env.keys() | self._defaults.keys())
-            if env.get(name) != self._defaults.get(name)
-        }
-        cwd = os.fsdecode(parts[-2][:4096]) or self._project
-        cwd = os.path.relpath(cwd, self._project) if is_within(cwd, self._project) else cwd
-        return ShellState(cwd, changes), tuple(skipped)
+        cwd = os.fsdecode(parts[-3][:4096])
+        state = ShellState(self.recorded_directory(cwd) if cwd else ".", self._changes(env))
+        return state, os.fsdecode(parts[-1][:_MAX_VARIABLE]), tuple(skipped)
 
 
 def _unescape(text: bytes) -> bytes:

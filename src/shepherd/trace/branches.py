@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import fcntl
 import os
 import re
-import struct
 from time import time
 from typing import Any
 
@@ -14,9 +12,9 @@ from msgspec import Struct
 from shepherd.errors import BranchBusy, ShepherdError
 from shepherd.trace import codec
 from shepherd.trace.database import Database
+from shepherd.trace.locks import Locks
 
 _NAME = re.compile(r"\w[\w./+-]{0,199}")
-_FLOCK = struct.Struct("hhqqi4x")
 
 
 class Branch(Struct, frozen=True):
@@ -38,11 +36,11 @@ def check_name(name: str) -> None:
 
 
 class Branches:
-    """A writer holds a lock on one byte of the lock file, which the kernel frees if the process dies."""
+    """A branch's writer holds the lock that has the branch's id for its number."""
 
     def __init__(self, database: Database) -> None:
         self._database = database
-        self._lock_file: int | None = None
+        self._locks = Locks(os.path.join(os.path.dirname(database.path), "locks"))
         self._held: set[int] = set()
 
     def _select(self, where: str, *parameters: object) -> list[Branch]:
@@ -109,24 +107,12 @@ class Branches:
         where = "WHERE id = (SELECT branch FROM handles WHERE owner = ? AND handle = ?)"
         return next(iter(self._select(where, owner, handle)), None)
 
-    def _fcntl(self, command: int, kind: int, id: int) -> int:
-        if self._lock_file is None:
-            path = os.path.join(os.path.dirname(self._database.path), "locks")
-            self._lock_file = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
-        answer = fcntl.fcntl(self._lock_file, command, _FLOCK.pack(kind, os.SEEK_SET, id, 1, 0))
-        return int(_FLOCK.unpack(answer)[0])
-
     def lock(self, branch: Branch) -> Branch:
         """Become the branch's writer, and give the branch as it stands then."""
-        try:
-            if branch.id in self._held:
-                raise BlockingIOError
-            self._fcntl(fcntl.F_OFD_SETLK, fcntl.F_WRLCK, branch.id)
-        except (BlockingIOError, PermissionError):
+        if branch.id in self._held or not self._locks.take(branch.id):
             raise BranchBusy(
-                f"The branch {branch.name} is open elsewhere, and a branch has one writer. "
-                "Wait for it, or fork it."
-            ) from None
+                f"The branch {branch.name} is open elsewhere, and a branch has one writer. Wait for it, or fork it."
+            )
         self._held.add(branch.id)
         if not (current := self._select("WHERE id = ?", branch.id)):
             self.unlock(branch.id)
@@ -136,14 +122,12 @@ class Branches:
     def unlock(self, id: int) -> None:
         if id in self._held:
             self._held.remove(id)
-            self._fcntl(fcntl.F_OFD_SETLK, fcntl.F_UNLCK, id)
+            self._locks.release(id)
 
     def is_live(self, id: int) -> bool:
-        return id in self._held or self._fcntl(fcntl.F_OFD_GETLK, fcntl.F_WRLCK, id) != fcntl.F_UNLCK
+        return id in self._held or self._locks.held_elsewhere(id)
 
     def close(self) -> None:
         for id in list(self._held):
             self.unlock(id)
-        if self._lock_file is not None:
-            os.close(self._lock_file)
-            self._lock_file = None
+        self._locks.close()

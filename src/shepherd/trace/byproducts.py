@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import os
+import re
+import warnings
 from collections.abc import Sequence
 from functools import cache
 from typing import TYPE_CHECKING
@@ -18,6 +20,22 @@ _ALWAYS = frozenset(
     b".git __pycache__ .pytest_cache .mypy_cache .ruff_cache .hypothesis .tox .nox .coverage .eslintcache "
     b".ipynb_checkpoints .gradle .parcel-cache node_modules".split()
 )
+
+
+def ignore_rules(data: bytes) -> GitIgnoreSpec:
+    from pathspec import GitIgnoreSpec
+
+    def valid(line: str) -> bool:
+        try:
+            GitIgnoreSpec.from_lines([line])
+        except (ValueError, re.error):  # Git passes over a malformed pattern too.
+            return False
+        return True
+
+    with warnings.catch_warnings(action="ignore", category=FutureWarning):  # about patterns such as [[a]
+        return GitIgnoreSpec.from_lines(
+            filter(valid, data.decode("utf-8-sig", "surrogateescape").splitlines())
+        )
 
 
 class ByProducts:
@@ -57,19 +75,7 @@ class ByProducts:
         return False
 
     def _load_rules(self, file: Entry | None) -> GitIgnoreSpec | None:
-        if file is None or not file.is_file:
-            return None
-        from pathspec import GitIgnoreSpec
-
-        def valid(line: str) -> bool:
-            try:
-                GitIgnoreSpec.from_lines([line])
-            except ValueError:  # Git passes over a malformed pattern too.
-                return False
-            return True
-
-        text = self._trees.content(file).decode("utf-8-sig", "surrogateescape")
-        return GitIgnoreSpec.from_lines(filter(valid, text.splitlines()))
+        return ignore_rules(self._trees.content(file)) if file and file.is_file else None
 
     def _load_tracked(self) -> frozenset[Path]:
         """The files in Git's index, and the directories above them."""

@@ -20,17 +20,16 @@ class Cache:
     def __init__(self, store: str) -> None:
         root = os.path.join(store, "cache")
         try:
-            with open("/proc/sys/kernel/random/boot_id") as boot:
-                identity = f"{boot.read()} {os.geteuid()} {os.stat(store).st_ino}"
+            identity = f"{_boot()} {os.geteuid()} {os.stat(store).st_ino}"
             self.path = os.path.join(root, digest(identity.encode()).hex()[:12])
             self.scratch = f"run/{os.urandom(4).hex()}"
             runs = os.path.join(self.path, "run")
             os.makedirs(runs, exist_ok=True)
-            guard = _locked(root, fcntl.LOCK_EX)
+            guard = lock_directory(root, fcntl.LOCK_EX)
             try:
                 os.mkdir(os.path.join(self.path, self.scratch))
-                self._lock = _locked(os.path.join(self.path, self.scratch), fcntl.LOCK_EX)
-                self._share = _locked(self.path, fcntl.LOCK_SH)
+                self._lock = lock_directory(os.path.join(self.path, self.scratch), fcntl.LOCK_EX)
+                self._share = lock_directory(self.path, fcntl.LOCK_SH)
                 _remove_unused(runs)
                 _remove_unused(root)
             finally:
@@ -47,7 +46,15 @@ class Cache:
         os.close(self._share)
 
 
-def _locked(directory: str, operation: int) -> int:
+def _boot() -> str:
+    try:
+        with open("/proc/sys/kernel/random/boot_id") as file:
+            return file.read()
+    except FileNotFoundError:
+        return str(os.stat("/dev").st_ino) + str(getattr(os.stat("/dev"), "st_birthtime", ""))
+
+
+def lock_directory(directory: str, operation: int) -> int:
     fd = os.open(directory, os.O_RDONLY)
     try:
         fcntl.flock(fd, operation)
@@ -60,5 +67,5 @@ def _locked(directory: str, operation: int) -> int:
 def _remove_unused(parent: str) -> None:
     for name in os.listdir(parent):
         with suppress(OSError):
-            os.close(_locked(path := os.path.join(parent, name), fcntl.LOCK_EX | fcntl.LOCK_NB))
+            os.close(lock_directory(path := os.path.join(parent, name), fcntl.LOCK_EX | fcntl.LOCK_NB))
             remove_tree(path)

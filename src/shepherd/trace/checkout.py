@@ -47,7 +47,7 @@ def _write_content(trees: Trees, fd: int, entry: Entry) -> None:
 
 def set_attributes(fd: int, entry: Entry) -> None:
     # The order matters: attributes need write permission, and a change of owner clears set-id bits.
-    for name, value in entry.xattrs:
+    for name, value in entry.xattrs if hasattr(os, "setxattr") else ():
         os.setxattr(fd, name, value)
     if entry.owner and os.geteuid() == 0:
         os.fchown(fd, *entry.owner)

@@ -21,6 +21,18 @@ from shepherd.trace.objects import Objects
 from shepherd.trace.trees import Entry, Trees
 
 
+class Process(Struct, frozen=True, omit_defaults=True):
+    """How to start a background process again. `cwd` and `env` are as in `ShellState`."""
+
+    argv: tuple[str, ...]
+    cwd: str = "."
+    env: dict[str, str | None] = {}
+    outputs: tuple[str, ...] = ()
+    """The files that its standard output and error go to, if any."""
+    ports: tuple[int, ...] = ()
+    """The TCP ports on which it, or a process under it, was listening."""
+
+
 class ShellState(Struct, frozen=True, omit_defaults=True):
     """What one command leaves for the next."""
 
@@ -28,6 +40,7 @@ class ShellState(Struct, frozen=True, omit_defaults=True):
     """Relative to the project if it lies inside."""
     env: dict[str, str | None] = {}
     """The variables that differ from the sandbox's defaults; None for one that was unset."""
+    processes: tuple[Process, ...] = ()
 
 
 class State(Struct, frozen=True):

@@ -161,7 +161,7 @@ class Database:
         try:
             log = os.open(self.path + "-wal", os.O_RDONLY)
             try:
-                os.fdatasync(log)
+                getattr(os, "fdatasync", os.fsync)(log)
             finally:
                 os.close(log)
         except OSError as error:

@@ -63,6 +63,12 @@ class Detached(Event, frozen=True, tag="detach"):
     """A task forked its own scope. The tasks that were unfinished there do not belong to this branch."""
 
 
+class Restarted(Event, frozen=True, tag="process.restart"):
+    """These background processes were started again, without their memory, before the command under way."""
+
+    commands: tuple[str, ...]
+
+
 class Merge(Event, frozen=True, tag="merge"):
     """The second parent's changes came in. `marked` names the files that were left with conflicts to settle."""
 
@@ -230,6 +236,7 @@ AnyEvent = (
     Imported
     | EnvSet
     | Detached
+    | Restarted
     | Merge
     | Injected
     | Intercepted

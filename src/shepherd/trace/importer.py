@@ -5,13 +5,15 @@ from __future__ import annotations
 import os
 import stat
 from contextlib import suppress
+from io import BytesIO
 from typing import NamedTuple
 
 import msgspec
 from msgspec import Struct
 
-from shepherd.errors import StorageError
-from shepherd.trace.layout import HOME, PROJECT, TMP
+from shepherd.errors import LimitExceeded, StorageError
+from shepherd.trace import unrecorded
+from shepherd.trace.layout import HOME, PROJECT, TMP, UNRECORDED
 from shepherd.trace.objects import digest
 from shepherd.trace.scan import OPEN_DIR, Progress, Scanner, Stamp, stamp
 from shepherd.trace.trees import EMPTY, Entry, Trees
@@ -26,6 +28,7 @@ class _Listing(Struct, array_like=True, gc=False):
     names: bytes
     stamps: bytes
     subdirectories: dict[bytes, Entry]
+    """With them, the stand-ins for unrecorded paths."""
     content: Entry
 
 
@@ -51,8 +54,13 @@ def import_project(
     except (FileNotFoundError, msgspec.DecodeError):
         cache = _Cache()
     importer = _Importer(trees, progress, cache.listings, os.path.relpath(store, project))
+    importer.leaves_out = unrecorded.rule(project, store)
     try:
-        root = trees.update(EMPTY, {PROJECT: importer.walk(None, project, ""), **_AROUND})
+        parts = {PROJECT: importer.walk(None, project, ""), **_AROUND}
+        if importer.left_out:
+            ref, size = trees.objects.put_file(BytesIO(unrecorded.listing(importer.left_out)).read)
+            parts[UNRECORDED] = Entry(stat.S_IFREG | 0o600, 0, size, ref)
+        root = trees.update(EMPTY, parts)
         trees.objects.flush()
         if importer.listings != cache.listings:
             with open(scratch := f"{path}.{os.urandom(4).hex()}", "wb") as file:
@@ -74,6 +82,8 @@ class _Importer(Scanner):
         super().__init__(trees, progress)
         self.listings: dict[bytes, _Listing] = {}
         self.current = ""
+        self.leaves_out: unrecorded.Rule | None = None
+        self.left_out: list[str] = []
         self._old = old
         self._store = store
 
@@ -91,10 +101,13 @@ class _Importer(Scanner):
         for name in os.listdir(fd):
             try:
                 status = os.lstat(name, dir_fd=fd)
-                if not stat.S_ISDIR(status.st_mode):
-                    stamps[name] = stamp(status)
-                elif name == STORE_NAME or prefix + name == self._store:
+                is_dir = stat.S_ISDIR(status.st_mode)
+                if is_dir and (name == STORE_NAME or prefix + name == self._store):
                     continue
+                if self.leaves_out and (stand_in := self._stand_in(prefix + name, status.st_mode)):
+                    subdirectories[os.fsencode(name)] = stand_in
+                elif not is_dir:
+                    stamps[name] = stamp(status)
                 elif os.access(name, os.R_OK | os.X_OK, dir_fd=fd):
                     subdirectories[os.fsencode(name)] = self.walk(fd, name, f"{prefix}{name}/")
                 else:
@@ -117,6 +130,17 @@ class _Importer(Scanner):
             now.content = self.trees.update(EMPTY, {**entries, **subdirectories})
         self.listings[key] = now
         return now.content
+
+    def _stand_in(self, path: str, mode: int) -> Entry | None:
+        assert self.leaves_out is not None
+        if not (stat.S_ISDIR(mode) or stat.S_ISREG(mode)) or not self.leaves_out(path, stat.S_ISDIR(mode)):
+            return None
+        self.left_out.append(path)
+        if len(self.left_out) > unrecorded.MAX_PATHS:
+            raise LimitExceeded(
+                f"{unrecorded.FILE_NAME} matches over {unrecorded.MAX_PATHS:,} paths. Name the directories that hold them."
+            )
+        return EMPTY if stat.S_ISDIR(mode) else Entry(stat.S_IFREG | 0o444, ref=self.trees.objects.put(b""))
 
     def _leaves(
         self, fd: int, prefix: str, stamps: dict[str, Stamp], old: _Listing | None

@@ -9,6 +9,8 @@ from shepherd.errors import NoSuchFile, ShepherdError
 from shepherd.trace.trees import Entry, Trees
 
 PROJECT, TMP, HOME = b"project", b"tmp", b"home"
+UNRECORDED = b"unrecorded"
+"""Beside those three, a file that lists the paths which `.shepherdignore` left out."""
 _MAX_LINKS = 40
 
 PathLike = str | bytes | os.PathLike[str]
@@ -20,7 +22,7 @@ def is_within(path: str, directory: str) -> bool:
 
 def shown(path: Sequence[bytes]) -> str:
     """A path from the top of a tree, as a user would write it."""
-    start = {TMP: [b"/tmp"], HOME: [b"~"]}.get(path[0], [])
+    start = {TMP: [b"/tmp"], HOME: [b"~"], UNRECORDED: [b".shepherdignore"]}.get(path[0], [])
     return os.fsdecode(b"/".join([*start, *path[1:]])) or "."
 
 
@@ -35,7 +37,7 @@ class Layout:
         self.places = {path: part for path, part in around.items() if not is_within(path, project)}
         self.places[project] = PROJECT
 
-    def _locate(self, path: str) -> list[bytes] | None:
+    def locate(self, path: str) -> list[bytes] | None:
         for place in sorted(self.places, key=len, reverse=True):
             if is_within(path, place):
                 return [self.places[place], *filter(None, os.fsencode(path[len(place) :]).split(b"/"))]
@@ -53,7 +55,7 @@ class Layout:
         here, links = "/", 0
         while todo:
             there = os.path.normpath(os.path.join(here, todo.pop()))
-            entry = trees.find(root, parts) if (parts := self._locate(there)) else None
+            entry = trees.find(root, parts) if (parts := self.locate(there)) else None
             if entry is None or not entry.is_link:
                 here = there
                 continue
@@ -62,15 +64,24 @@ class Layout:
             if entry.ref.startswith(b"/"):
                 here = "/"
             todo += os.fsdecode(entry.ref).split("/")[::-1]
-        if (parts := self._locate(here)) is None:
+        if (parts := self.locate(here)) is None:
             raise ShepherdError(
                 f"{name} leads to {here}, outside the branch. Use a path in the project, /tmp or ~."
             )
         return here, trees.find(root, parts)
 
+    def check_recorded(self, trees: Trees, root: Entry, target: str) -> None:
+        listing = trees.get(root, UNRECORDED)
+        for path in map(os.fsdecode, trees.content(listing).split(b"\0") if listing else ()):
+            if is_within(target, os.path.join(self.project, path)):
+                raise ShepherdError(
+                    f"{path} is in .shepherdignore, so it is not recorded. Read it with a command."
+                )
+
     def file(self, trees: Trees, root: Entry, path: PathLike) -> Entry:
         """The regular file at `path`."""
-        _, entry = self.resolve(trees, root, path)
+        target, entry = self.resolve(trees, root, path)
+        self.check_recorded(trees, root, target)
         if entry is None:
             raise NoSuchFile(f"There is no file {os.fsdecode(path)}. Relative paths start at the project.")
         if not entry.is_file:

@@ -16,7 +16,7 @@ from shepherd.trace.ancestry import merge_bases
 from shepherd.trace.byproducts import ByProducts, Path
 from shepherd.trace.commits import Commit, Graph
 from shepherd.trace.diff import changed
-from shepherd.trace.layout import HOME, PROJECT, TMP, shown
+from shepherd.trace.layout import HOME, PROJECT, TMP, UNRECORDED, shown
 from shepherd.trace.textmerge import MAX_BYTES, Side, TextMerger
 from shepherd.trace.trees import EMPTY, Entry, Trees, as_dir
 
@@ -96,7 +96,7 @@ class _Merger:
         """Whether the path merges as a whole, given that nothing above it does."""
         if path[0] == PROJECT:
             return len(path) > 1 and self._by_products.matches(path[1:], is_dir)
-        return path == (TMP,) or (path[0] == HOME and len(path) == 2)
+        return path in ((TMP,), (UNRECORDED,)) or (path[0] == HOME and len(path) == 2)
 
     def _conflict(self, path: Path, why: str, ours: T, theirs: T) -> T:
         self._result.conflicts.setdefault(shown(path), why)

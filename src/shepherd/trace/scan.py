@@ -92,7 +92,7 @@ class Scanner:
 
 def _xattrs(fd: int) -> tuple[tuple[bytes, bytes], ...]:
     try:
-        names = os.listxattr(fd)
+        names = os.listxattr(fd) if hasattr(os, "listxattr") else []
     except OSError as error:
         if error.errno != errno.ENOTSUP:
             raise

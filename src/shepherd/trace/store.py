@@ -155,7 +155,7 @@ def _create(directory: str, project: str) -> None:
         # A group or default ACL inherited from the project would otherwise pass to every file in a sandbox.
         os.chown(directory, -1, os.getegid())
         os.chmod(directory, 0o700)
-        with suppress(OSError):
+        with suppress(OSError, AttributeError):
             os.removexattr(directory, "system.posix_acl_default")
         for name, text in ((".gitignore", "*\n"), ("locks", "")):
             with open(os.path.join(directory, name), "w") as file:

@@ -30,6 +30,8 @@ def summary(event: Event) -> str:
             return ", ".join(names)
         case events.Detached():
             return "forked from inside a task"
+        case events.Restarted():
+            return f"restarted: {'; '.join(event.commands)}"
         case events.Merge():
             return ", ".join(event.paths) + (f" (marked: {', '.join(event.marked)})" if event.marked else "")
         case events.Injected():

@@ -21,7 +21,7 @@ from shepherd.runtime.loaded import standins
 from shepherd.runtime.loaded.peer import Message, Peer
 from shepherd.runtime.loaded.shapes import OWN_DEFAULT, Shape, schema_of, shape_of
 from shepherd.runtime.run import SETTLE_TURNS
-from shepherd.sandbox.overlay.helper.wire import write_all
+from shepherd.sandbox.helper.wire import write_all
 
 MODULE = "loaded_task"
 

@@ -25,6 +25,7 @@ from shepherd.runtime.task import Task
 from shepherd.runtime.tool import Tool
 from shepherd.runtime.values import Handle
 from shepherd.sandbox.protocol import Job
+from shepherd.trace.commits import ShellState, State
 
 
 def _command() -> str:
@@ -70,11 +71,12 @@ class Host(Peer):
 
     async def _keep_guest(self) -> None:
         session, start = self._step.run.branch.session, self._step.commit
+        state = State(start.snapshot, start.state.tree, ShellState(env=start.shell.env))
         job = Job(_command(), self._timeout, stdin=None, console=self)
         try:
-            sandbox = session.backend.sandbox()
+            sandbox = (await session.backend.get()).sandbox()
             try:
-                done = await sandbox.run(start.state, lambda: session.store.graph.snapshots(start.seq), job)
+                done = await sandbox.run(state, lambda: session.store.graph.snapshots(start.seq), job)
             finally:
                 await sandbox.stop()
             last_words = done.stderr.decode(errors="replace").strip()[-1000:]

@@ -1,29 +1,25 @@
-"""Turning the layout and the host's view into instructions for the helper, and its errors into advice."""
+"""Turning the layout and the host's view into instructions for the overlay helper."""
 
 from __future__ import annotations
 
-import errno
 import os
 from typing import Any
 
-from shepherd.errors import SandboxUnavailable, ShepherdError, StorageError
+from msgspec import structs
+
+from shepherd.errors import ShepherdError
 from shepherd.sandbox import hostview
-from shepherd.sandbox.shell import GIT_CONFIG
-from shepherd.trace.layout import HOME, PROJECT, TMP, Layout, is_within
+from shepherd.sandbox.overlay.network import RESOLVER
+from shepherd.sandbox.setting import GIT_DEFAULTS, Setting
+from shepherd.trace import unrecorded
+from shepherd.trace.layout import HOME, PROJECT, TMP, is_within
 
-# The user's own Git configuration may hold credentials, so a sandbox gets an identity of its own.
-_GIT_DEFAULTS = b"""[user]
-name = Shepherd
-email = shepherd@localhost
-[safe]
-directory = *
-[include]
-path = /etc/gitconfig
-"""
+GIT_CONFIG = "/run/shepherd/gitconfig"
 
 
-def make_plan(layout: Layout, store: str, cache: str, scratch: str, host_network: bool) -> dict[str, Any]:
+def make_plan(setting: Setting) -> dict[str, Any]:
     """Also creates the skeleton: the lowest layer, which holds the mount points that lie inside the branch."""
+    layout, cache, scratch = setting.store.graph.layout, setting.cache.path, setting.cache.scratch
     if any(is_within(path, layout.project) for path in ("/usr", "/etc", "/dev", "/proc", "/run")):
         raise ShepherdError(f"{layout.project} holds the system itself. Give the directory of a project.")
     skeleton = os.path.join(cache, scratch, "skeleton")
@@ -40,7 +36,7 @@ def make_plan(layout: Layout, store: str, cache: str, scratch: str, host_network
             links[path] = os.path.realpath(path)
         else:
             exposed.append((path, None))
-    if host_network and not is_within(resolver := os.path.realpath("/etc/resolv.conf"), "/etc"):
+    if setting.network == "host" and not is_within(resolver := os.path.realpath("/etc/resolv.conf"), "/etc"):
         exposed.append((resolver, None))
     binds = []
     for target in sorted(sources):
@@ -55,36 +51,15 @@ def make_plan(layout: Layout, store: str, cache: str, scratch: str, host_network
         "cache": cache,
         "scratch": scratch,
         "exposed": exposed,
-        "hidden": hostview.hidden(store),
+        "hidden": hostview.hidden(setting.store.path),
         "directories": [target for _, target, outermost in binds if outermost],
         "links": {**links, "/var/tmp": "/tmp", "/var/run": "/run"},
-        "files": {GIT_CONFIG: _GIT_DEFAULTS},
+        "files": {
+            GIT_CONFIG: GIT_DEFAULTS,
+            **({"/etc/resolv.conf": RESOLVER} if setting.network is True else {}),
+        },
         "binds": binds,
-        "host_network": host_network,
+        "real": layout.project if os.path.exists(os.path.join(layout.project, unrecorded.FILE_NAME)) else "",
+        "network": setting.network,
+        "limits": structs.asdict(setting.limits),
     }
-
-
-def explain(code: int, reason: str, attempt: str | None) -> ShepherdError:
-    """The error for a failed step of the helper, with the likely remedy."""
-    attempt = attempt or "system call"
-    if code in (errno.ENOSPC, errno.EDQUOT) and attempt not in ("user namespace", "unshare", "new process"):
-        return StorageError(
-            f"The sandbox could not be set up: {reason}. Free some space on the store's disk."
-        )
-    if attempt in ("user namespace", "unshare") or code in (errno.EPERM, errno.EACCES):
-        remedy = (
-            "This host denies or restricts user namespaces. On Ubuntu 24.04 and later, run "
-            "`sudo sysctl kernel.apparmor_restrict_unprivileged_userns=0`; elsewhere raise "
-            "`user.max_user_namespaces`; in Docker, pass `--security-opt seccomp=unconfined "
-            "--security-opt apparmor=unconfined --security-opt systempaths=unconfined`."
-        )
-    elif code == errno.ENODEV:
-        remedy = "The kernel has no overlayfs. Run `sudo modprobe overlay`."
-    elif attempt.startswith("mount overlay"):
-        remedy = (
-            "Overlays need Linux 5.12 or later and a store on a local filesystem, not NFS or another overlay. "
-            "Set SHEPHERD_STORE to a directory on ext4, XFS or Btrfs."
-        )
-    else:
-        remedy = "Shepherd needs Linux 5.12 or later; `shepherd doctor` checks this host."
-    return SandboxUnavailable(f"The sandbox cannot start ({attempt}: {reason}). {remedy}")

@@ -12,7 +12,7 @@ import errno
 import os
 import stat
 
-from shepherd.sandbox.overlay.helper import linux
+from shepherd.sandbox.helper import linux
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -27,23 +27,30 @@ _DEVICE_LINKS = {
     "stderr": "/proc/self/fd/2",
     "ptmx": "pts/ptmx",
 }
+_OWN_PID_MAX = [
+    int("".join(filter(str.isdigit, part[:2])) or 0) for part in os.uname().release.split(".")[:2]
+] >= [6, 14]
+"""Before Linux 6.14 the setting is the whole host's, and must not be touched."""
 
 
 def build(plan: dict[str, Any]) -> None:
-    """Make the root that `hostview.plan` describes, and switch to it."""
+    """Make the root that the plan describes, and switch to it."""
     linux.mount("", "/", flags=linux.REC | linux.PRIVATE)
     os.chdir(plan["cache"])
     root = os.path.join(plan["cache"], plan["scratch"], "root")
     os.mkdir(root)
     linux.mount("tmpfs", root, "tmpfs", linux.NOSUID, "mode=755")
     stage = root + _STAGE
-    for name in ("cache", "view", "masks"):
+    for name in ("cache", "view", "masks", "real", "empty"):
         os.makedirs(f"{stage}/{name}")
     # The root lies inside the cache, so this bind must not be recursive.
     linux.mount(plan["cache"], f"{stage}/cache", flags=linux.BIND)
+    if plan["real"]:
+        linux.bind(plan["real"], f"{stage}/real")
+        linux.make_read_only(f"{stage}/real")
     os.chdir(stage)
     for path, place in plan["exposed"]:
-        _expose(path, root + path if place is None else f"{stage}/{place}", plan["hidden"])
+        _expose(path, root + path if place is None else f"{stage}/{place}", plan["hidden"], plan["files"])
     for path in (*plan["directories"], "/dev/pts", "/dev/shm", "/proc", "/sys/devices/system"):
         os.makedirs(root + path, exist_ok=True)
     for path, target in (*plan["links"].items(), *((f"/dev/{k}", v) for k, v in _DEVICE_LINKS.items())):
@@ -51,8 +58,8 @@ def build(plan: dict[str, Any]) -> None:
             os.makedirs(os.path.dirname(root + path), exist_ok=True)
             os.symlink(target, root + path)
     for path, text in plan["files"].items():
-        with open(root + path, "wb") as file:
-            file.write(text)
+        if not os.path.lexists(root + path):
+            _write(root + path, text)
     for path in (*(f"/dev/{name}" for name in _DEVICES), "/sys/devices/system"):
         if os.path.exists(path):
             _bind_read_only(path, root + path)
@@ -63,6 +70,12 @@ def build(plan: dict[str, Any]) -> None:
     linux.make_read_only("/", recursive=False)
 
 
+def _write(path: str, text: bytes) -> None:
+    os.makedirs(os.path.dirname(path), exist_ok=True)
+    with open(path, "wb") as file:
+        file.write(text)
+
+
 def _bind_read_only(source: str, target: str) -> None:
     if not os.path.exists(target):
         os.makedirs(os.path.dirname(target), exist_ok=True)
@@ -71,8 +84,8 @@ def _bind_read_only(source: str, target: str) -> None:
     linux.make_read_only(target)
 
 
-def _expose(source: str, target: str, hidden: list[str]) -> None:
-    """Show a host path read-only, less the `hidden` paths in it."""
+def _expose(source: str, target: str, hidden: list[str], files: dict[str, bytes]) -> None:
+    """Show a host path read-only, less the `hidden` paths in it, and with `files` in place of the host's."""
     real = os.path.realpath(source)
     if real in hidden:
         return
@@ -86,6 +99,9 @@ def _expose(source: str, target: str, hidden: list[str]) -> None:
         if path.startswith(real + "/"):
             os.makedirs(os.path.dirname(whiteout := mask + path[len(real) :]), exist_ok=True)
             os.mknod(whiteout, stat.S_IFCHR)
+    for path, text in files.items():
+        if path.startswith(source + "/"):
+            _write(mask + path[len(source) :], text)
     fd = os.open(source, os.O_PATH)
     try:
         flags = linux.RDONLY | linux.NOSUID | linux.NODEV
@@ -95,19 +111,29 @@ def _expose(source: str, target: str, hidden: list[str]) -> None:
             raise
         # A directory with mounts below it cannot be a layer in a user namespace, but its parts can.
         for name in os.listdir(source) if os.access(source, os.R_OK | os.X_OK) else ():
+            if f"{source}/{name}" in files:
+                continue
             if os.path.islink(f"{source}/{name}"):
                 os.symlink(os.readlink(f"{source}/{name}"), f"{target}/{name}")
             else:
-                _expose(f"{source}/{name}", f"{target}/{name}", hidden)
+                _expose(f"{source}/{name}", f"{target}/{name}", hidden, files)
     finally:
         os.close(fd)
 
 
-def mount_private_parts() -> None:
+def mount_private_parts(limits: dict[str, int]) -> None:
     """What each sandbox has to itself. /proc is read-only, because root could tune the host through it."""
-    linux.mount("proc", "/proc", "proc", linux.RDONLY | linux.NOSUID | linux.NODEV | linux.NOEXEC)
+    linux.mount("proc", "/proc", "proc", linux.NOSUID | linux.NODEV | linux.NOEXEC)
+    if _OWN_PID_MAX:  # A hard stop for a fork bomb, between two looks at the number of processes.
+        try:
+            fd = os.open("/proc/sys/kernel/pid_max", os.O_WRONLY)
+            os.write(fd, b"%d" % min(2 * limits["processes"] + 1000, 1 << 22))
+            os.close(fd)
+        except OSError:
+            pass
+    linux.make_read_only("/proc")
     linux.mount("devpts", "/dev/pts", "devpts", linux.NOSUID | linux.NOEXEC, "newinstance,ptmxmode=666")
-    linux.mount("tmpfs", "/dev/shm", "tmpfs", linux.NOSUID | linux.NODEV)
+    linux.mount("tmpfs", "/dev/shm", "tmpfs", linux.NOSUID | linux.NODEV, f"size={limits['memory'] // 2}")
 
 
 class View:
@@ -115,13 +141,14 @@ class View:
 
     def __init__(self, plan: dict[str, Any], name: str) -> None:
         self._binds: list[tuple[str, str, bool]] = plan["binds"]
+        self._real: str = plan["real"]
         self._skeleton = f"{plan['scratch']}/skeleton"
         self._upper = f"cache/{plan['scratch']}/{name}"
         self._work = f"{self._upper}.work"
         self.device: int | None = None
         """The overlay's device number, while it is mounted."""
 
-    def mount(self, layers: list[str]) -> None:
+    def mount(self, layers: list[str], unrecorded: list[str]) -> None:
         """Show these layers, topmost first, under an empty upper directory."""
         self.clear()
         os.mkdir(self._upper)
@@ -134,6 +161,8 @@ class View:
             if not outermost:
                 _make_place(target)
             linux.bind(source, target)
+        for path in unrecorded if self._real else ():
+            _show_real(f"real/{path}", f"{self._real}/{path}")
 
     def changed(self) -> bool:
         return bool(os.listdir(self._upper))
@@ -151,6 +180,23 @@ class View:
     def clear(self) -> None:
         self.unmount()
         _remove(self._upper)
+
+
+def _show_real(source: str, target: str) -> None:
+    """Over its empty stand-in, if the branch still has that. An overlay keeps the sockets in it dead."""
+    if os.path.realpath(target) != target or not (os.path.exists(target) and os.path.exists(source)):
+        return
+    if os.path.isdir(source) and os.path.isdir(target):
+        fd = os.open(source, os.O_PATH | os.O_NOFOLLOW)
+        try:
+            flags = linux.RDONLY | linux.NOSUID | linux.NODEV
+            linux.mount("overlay", target, "overlay", flags, f"lowerdir=empty:/proc/self/fd/{fd}")
+        except OSError:  # There are mounts below it.
+            linux.bind(source, target)
+        finally:
+            os.close(fd)
+    elif os.path.isfile(source) and os.path.isfile(target):
+        linux.bind(source, target)
 
 
 def _make_place(target: str) -> None:

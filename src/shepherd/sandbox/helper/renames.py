@@ -13,7 +13,7 @@ import os
 import stat
 import struct
 
-from shepherd.sandbox.overlay.helper import linux
+from shepherd.sandbox.helper import linux
 
 _RECEIVE, _SEND = 0xC0502100, 0xC0182101
 _NOTIFICATION = struct.Struct("QIIiIQ6q")
@@ -27,7 +27,7 @@ _OPEN_DIR = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
 
 def install() -> int:
     """Trap the renames of this process and its descendants. Gives the descriptor on which they arrive."""
-    load, jump_if_equal, finish = 0x20, 0x15, 0x06
+    load, jump_if_equal, finish = linux.LOAD, linux.JUMP_IF_EQUAL, linux.FINISH
     calls = [number for name, number in linux.CALLS.items() if name.startswith("rename")]
     count = len(calls)
     program = [
@@ -35,19 +35,17 @@ def install() -> int:
         (jump_if_equal, 0, count + 1, linux.CALLS["audit"]),
         (load, 0, 0, 0),  # the call's number
         *((jump_if_equal, count - index, 0, number) for index, number in enumerate(calls)),
-        (finish, 0, 0, 0x7FFF0000),  # allow
+        (finish, 0, 0, linux.ALLOW),
         (load, 0, 0, 56),  # the sixth argument
         (jump_if_equal, 0, 1, _OWN_CALL),
-        (finish, 0, 0, 0x7FFF0000),
+        (finish, 0, 0, linux.ALLOW),
         (finish, 0, 0, 0x7FC00000),  # notify
     ]
-    code = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *step) for step in program))
-    header = struct.pack("HP", len(program), ctypes.addressof(code))
-    flags, uninterrupted = 4 | 8, 32  # no speculation penalty, and a listener; the last came in Linux 5.19
+    listener, uninterrupted = 8, 32  # The second came in Linux 5.19.
     try:
-        return linux.syscall("seccomp", linux.CALLS["seccomp"], 1, flags | uninterrupted, header)
+        return linux.add_filter(program, listener | uninterrupted)
     except OSError:
-        return linux.syscall("seccomp", linux.CALLS["seccomp"], 1, flags, header)
+        return linux.add_filter(program, listener)
 
 
 def serve(listener: int, device: int | None) -> None:

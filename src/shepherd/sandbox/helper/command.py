@@ -9,31 +9,31 @@ import struct
 import termios
 import time
 
-from shepherd.sandbox.overlay.helper import wire
+from shepherd.sandbox.helper import wire
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
-_KEPT_BYTES = 1 << 19
 _STATE_BYTES = 8 << 20
 
 
 class Output:
     """The start and the end of a stream."""
 
-    def __init__(self, number: int) -> None:
+    def __init__(self, number: int, limit: int) -> None:
         self.number = number
+        self._half = limit // 2
         self._start = bytearray()
         self._end = bytearray()
         self._total = 0
 
     def add(self, data: bytes) -> None:
         self._total += len(data)
-        room = _KEPT_BYTES - len(self._start)
+        room = self._half - len(self._start)
         self._start += data[:room]
         self._end += data[room:]
-        del self._end[:-_KEPT_BYTES]
+        del self._end[: -self._half]
 
     def value(self) -> bytes:
         cut = self._total - len(self._start) - len(self._end)
@@ -41,21 +41,41 @@ class Output:
 
 
 def _memory_file(data: bytes) -> int:
-    fd = os.memfd_create("shepherd")
+    if hasattr(os, "memfd_create"):
+        fd = os.memfd_create("shepherd")
+    else:
+        import tempfile
+
+        with tempfile.TemporaryFile() as file:
+            fd = os.dup(file.fileno())
     wire.write_all(fd, data)
     os.lseek(fd, 0, os.SEEK_SET)
     return fd
 
 
+def spawn(program: str, argv: list[str], env: dict[str, str], actions: list[tuple[Any, ...]]) -> int:
+    """Start a new session. It does not inherit the helper's directory, which leads to the layers."""
+    here = os.open(".", getattr(os, "O_PATH", os.O_RDONLY))
+    os.chdir("/")
+    try:
+        signals = (_signal.SIGPIPE, _signal.SIGXFSZ, _signal.SIGINT, _signal.SIGQUIT, _signal.SIGHUP)
+        return os.posix_spawn(
+            program, argv, env, file_actions=actions, setsid=True, setsigmask=(), setsigdef=signals
+        )
+    finally:
+        os.fchdir(here)
+        os.close(here)
+
+
 class Command:
     """`streams` maps each descriptor that is still open for reading to the output that it feeds."""
 
-    def __init__(self, request: dict[str, Any]) -> None:
+    def __init__(self, request: dict[str, Any], output_limit: int) -> None:
         self.deadline = time.monotonic() + (request["timeout"] or float("inf"))
         self.status: int | None = None
         self.terminal: int | None = None
         self._input: int | None = None
-        self.outputs = (Output(1), Output(2))
+        self.outputs = (Output(1, output_limit), Output(2, output_limit))
         self._state = _memory_file(b"")
         given = {wire.COMMAND_FD: _memory_file(request["command"])}
         actions: list[tuple[Any, ...]] = []
@@ -80,21 +100,10 @@ class Command:
         actions += [
             (os.POSIX_SPAWN_DUP2, fd, number) for number, fd in (*given.items(), (wire.STATE_FD, self._state))
         ]
-        stage = os.open(".", os.O_PATH)
-        os.chdir("/")
         try:
-            self.pid = os.posix_spawn(
-                request["shell"],
-                request["argv"],
-                request["env"],
-                file_actions=actions,
-                setsid=True,
-                setsigmask=(),
-                setsigdef=(_signal.SIGPIPE, _signal.SIGXFSZ, _signal.SIGINT, _signal.SIGQUIT, _signal.SIGHUP),
-            )
+            self.pid = spawn(request["shell"], request["argv"], request["env"], actions)
         finally:
-            os.fchdir(stage)
-            for fd in (stage, *given.values()):
+            for fd in given.values():
                 os.close(fd)
 
     def feed(self, data: bytes) -> bytes:

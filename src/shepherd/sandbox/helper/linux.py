@@ -14,11 +14,11 @@ RDONLY, NOSUID, NODEV, NOEXEC, BIND, REC, PRIVATE = 1, 2, 4, 8, 0x1000, 0x4000, 
 AT_FDCWD = -100
 
 _CALLS = {
-    "x86_64": {
-        "audit": 0xC000003E, "pivot_root": 155, "seccomp": 317, "rename": 82, "renameat": 264, "renameat2": 316,
-    },
-    "aarch64": {"audit": 0xC00000B7, "pivot_root": 41, "seccomp": 277, "renameat": 38, "renameat2": 276},
+    "x86_64": {"audit": 0xC000003E, "pivot_root": 155, "seccomp": 317, "socket": 41, "rename": 82, "renameat": 264,
+               "renameat2": 316},
+    "aarch64": {"audit": 0xC00000B7, "pivot_root": 41, "seccomp": 277, "socket": 198, "renameat": 38, "renameat2": 276},
 }  # fmt: skip
+LOAD, JUMP_IF_EQUAL, JUMP_IF_AT_LEAST, FINISH, ALLOW = 0x20, 0x15, 0x35, 0x06, 0x7FFF0000
 CALLS = _CALLS.get(os.uname().machine, {})
 _MOUNT_SETATTR = 442
 
@@ -86,9 +86,28 @@ def restrict_children() -> None:
     """This process keeps its capabilities, but no program that it starts can mount or trace."""
     for capability in range(64):
         dropped = capability in _KEPT_CAPABILITIES or _libc.prctl(24, capability, 0, 0, 0) == 0
-        if not dropped and ctypes.get_errno() != errno.EINVAL:
+        if (
+            not dropped and ctypes.get_errno() != errno.EINVAL and os.geteuid() == 0
+        ):  # Others gain none anyway.
             _checked(-1, "drop capabilities")
     _checked(_libc.prctl(38, 1, 0, 0, 0), "no_new_privs")
+
+
+def adopt_orphans() -> None:
+    _checked(_libc.prctl(36, 1, 0, 0, 0), "subreaper")
+
+
+def forbid_tracing() -> None:
+    """Keep this process's memory and descriptors from its children, which have the same user id."""
+    _checked(_libc.prctl(4, 0, 0, 0, 0), "dumpable")
+
+
+def add_filter(program: list[tuple[int, int, int, int]], flags: int = 0) -> int:
+    """Install a seccomp filter, without the penalty on speculation that would come with it."""
+    code = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *step) for step in program))
+    return syscall(
+        "seccomp", CALLS["seccomp"], 1, flags | 4, struct.pack("HP", len(program), ctypes.addressof(code))
+    )
 
 
 def raise_loopback() -> None:

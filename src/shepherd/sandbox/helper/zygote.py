@@ -12,7 +12,7 @@ import gc
 import os
 import select
 
-from shepherd.sandbox.overlay.helper import init, linux, rootfs, wire
+from shepherd.sandbox.helper import init, linux, rootfs, wire
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -37,7 +37,7 @@ def main() -> None:
         umask = os.umask(0o022)
         rootfs.build(plan)
         probe = rootfs.View(plan, "probe")
-        probe.mount([])
+        probe.mount([], [])
         probe.clear()
         os.umask(umask)
         linux.restrict_children()

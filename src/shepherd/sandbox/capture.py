@@ -1,0 +1,117 @@
+"""Reading what a command left into a tree: an overlay's upper directory, or a whole directory."""
+
+from __future__ import annotations
+
+import os
+import stat
+from collections.abc import Collection
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from shepherd.trace.scan import OPEN_DIR, Progress, Scanner, Stamp, stamp
+from shepherd.trace.trees import EMPTY, Entry, Trees, as_dir
+
+_BLOCK, _WEIGHT_BYTES = 4096, 1 << 16
+
+
+class Cost(NamedTuple):
+    weight: int = 0
+    """Roughly what writing some files again would take, in small files."""
+    size: int = _BLOCK
+    """Their bytes on disk."""
+
+    def plus(self, entry: Entry | None) -> Cost:
+        if entry and entry.is_dir:
+            return Cost(self.weight, self.size + _BLOCK)
+        size = entry.size if entry and entry.is_file else 0
+        return Cost(self.weight + 1 + size // _WEIGHT_BYTES, self.size + -(-size // _BLOCK) * _BLOCK)
+
+
+class Capture(Scanner):
+    """`seen` spares the next capture of the same directory, given as `known`, the files that did not change.
+
+    A file that is mapped writable changes without a new timestamp, so files with the `mapped` names (all, if
+    None) are left out of it. With `whole`, a name that is absent was deleted. `untouched` paths are not read.
+    """
+
+    def __init__(
+        self,
+        trees: Trees,
+        progress: Progress,
+        known: dict[Stamp, Entry] | None,
+        mapped: Collection[str] | None,
+        *,
+        whole: bool = False,
+        untouched: Collection[str] = (),
+    ) -> None:
+        super().__init__(trees, progress)
+        self.seen: dict[Stamp, Entry] = {}
+        self.cost = Cost()
+        self._known = known
+        self._mapped = mapped
+        self._whole = whole
+        self._untouched = untouched
+
+    def apply(self, upper: str, base: bytes) -> Entry:
+        fd = os.open(upper, OPEN_DIR)
+        try:
+            return self._walk(fd, self.trees.root(base), "")
+        finally:
+            os.close(fd)
+
+    def _walk(self, fd: int, lower: Entry, prefix: str) -> Entry:
+        before = self.trees.entries(lower) if self._whole else {}
+        changes: dict[bytes, Entry | None] = {}
+        for name in os.listdir(fd):
+            was = before.pop(raw := os.fsencode(name), None)
+            if self._untouched and prefix + name in self._untouched:
+                continue
+            now = self._entry(fd, name, lower, prefix)
+            if not self._whole:
+                self.cost = self.cost.plus(now)
+            if now != was or not self._whole:
+                changes[raw] = now
+        changes.update(dict.fromkeys(before))
+        return self.trees.update(lower, changes) if changes or not prefix else lower
+
+    def _entry(self, parent: int, name: str, lower: Entry, prefix: str) -> Entry | None:
+        status = os.lstat(name, dir_fd=parent)
+        mode = status.st_mode
+        if stat.S_ISCHR(mode) and status.st_rdev == 0:  # a whiteout
+            return None
+        needed = 0o500 if stat.S_ISDIR(mode) else 0o400 if stat.S_ISREG(mode) else 0
+        if mode & needed == needed or os.geteuid() == 0:
+            return self._read(parent, name, status, lower, prefix)
+        # Its owner may not read it, but may change that. No process runs that could put a link there meanwhile.
+        os.chmod(name, stat.S_IMODE(mode) | needed, dir_fd=parent)
+        try:
+            entry = self._read(parent, name, status, lower, prefix)
+        finally:
+            os.chmod(name, stat.S_IMODE(mode), dir_fd=parent)
+        return entry and replace(entry, mode=mode)
+
+    def _read(
+        self, parent: int, name: str, status: os.stat_result, lower: Entry, prefix: str
+    ) -> Entry | None:
+        if stat.S_ISDIR(status.st_mode):
+            fd = os.open(name, OPEN_DIR, dir_fd=parent)
+            try:
+                below = (
+                    EMPTY
+                    if not self._whole and _is_opaque(fd)
+                    else as_dir(self.trees.get(lower, os.fsencode(name)))
+                )
+                return self.directory(fd, self._walk(fd, below, f"{prefix}{name}/"))
+            finally:
+                os.close(fd)
+        seen = stamp(status)
+        entry = (self._known or {}).get(seen) or self.leaf(parent, name, status.st_mode, prefix)
+        steady = self._mapped is not None and name not in self._mapped
+        if self._known is not None and entry is not None and steady and self.settled(seen):
+            self.seen[seen] = entry
+        return entry
+
+
+def _is_opaque(fd: int) -> bool:
+    return "user.overlay.opaque" in os.listxattr(fd) and os.getxattr(fd, "user.overlay.opaque") == b"y"

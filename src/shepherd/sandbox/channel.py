@@ -1,0 +1,127 @@
+"""Starting a helper process, and the runtime's end of a socket to one."""
+
+from __future__ import annotations
+
+import asyncio
+import errno
+import os
+import socket
+import struct
+import subprocess
+import sys
+from contextlib import suppress
+from typing import Any
+
+from shepherd.errors import SandboxUnavailable, ShepherdError, StorageError
+from shepherd.sandbox.helper import wire
+from shepherd.sandbox.threads import in_thread
+
+_CREDENTIALS = struct.Struct("iII")
+
+
+class Channel:
+    def __init__(self, connection: socket.socket) -> None:
+        connection.setblocking(False)
+        self.socket = connection
+        self._received = bytearray()
+
+    async def send(self, **message: object) -> None:
+        with suppress(ConnectionError):  # The helper's last words, read next, say more than this would.
+            await asyncio.get_running_loop().sock_sendall(self.socket, wire.pack(message))
+
+    async def receive(self) -> dict[str, Any]:
+        """The next message. One that reports an error is raised."""
+        while len(self._received) < (end := wire.HEADER + wire.length(bytes(self._received[: wire.HEADER]))):
+            if not await self._fill():
+                raise SandboxUnavailable(
+                    "The sandbox's helper process died, perhaps for lack of memory. Nothing recorded is "
+                    "lost: open the branch again, and run `shepherd doctor` if this repeats."
+                )
+        message = wire.unpack(bytes(self._received[wire.HEADER : end]))
+        del self._received[:end]
+        if "error" in message:
+            raise _explain(*message["error"])
+        return message
+
+    async def sender(self) -> int:
+        """Take the next message, and give the id of the process that sent it. The socket needs SO_PASSCRED."""
+        loop, readable = asyncio.get_running_loop(), asyncio.Event()
+        loop.add_reader(self.socket, readable.set)
+        try:
+            await readable.wait()
+        finally:
+            loop.remove_reader(self.socket)
+        ancillary = self.socket.recvmsg(1, socket.CMSG_SPACE(_CREDENTIALS.size), socket.MSG_PEEK)[1]
+        await self.receive()
+        return int(_CREDENTIALS.unpack(ancillary[0][2])[0])
+
+    async def _fill(self) -> bool:
+        try:
+            data = await asyncio.get_running_loop().sock_recv(self.socket, 1 << 16)
+        except ConnectionError:
+            return False
+        self._received += data
+        return bool(data)
+
+    async def close(self, *, wait: bool) -> None:
+        """Hang up, which ends the helper. With `wait`, return only when it has ended."""
+        try:
+            with suppress(OSError):  # Unlike closing, this works even if a child has inherited the socket.
+                self.socket.shutdown(socket.SHUT_WR)
+            while wait and await self._fill():
+                self._received.clear()
+        finally:
+            self.socket.close()
+
+
+class Helper:
+    """A process that runs `main` of one of the helper's modules, with none of this process's environment."""
+
+    def __init__(self, module: str, plan: dict[str, Any]) -> None:
+        start = (
+            f"import sys; sys.path.append({__file__.rsplit('/', 3)[0]!a}); "
+            f"from shepherd.sandbox.helper.{module} import main; main()"
+        )
+        ours, theirs = socket.socketpair()
+        with theirs:
+            self._process = subprocess.Popen(
+                [sys.executable, "-I", "-S", "-X", "utf8", "-c", start],
+                stdin=theirs.fileno(),
+                stdout=subprocess.DEVNULL,
+                cwd="/",
+                env={name: os.environ[name] for name in ("LD_LIBRARY_PATH",) if name in os.environ},
+                start_new_session=True,
+            )
+        with suppress(ConnectionError):
+            ours.sendall(wire.pack(plan))
+        self.channel = Channel(ours)
+
+    async def close(self) -> None:
+        await self.channel.close(wait=False)
+        await in_thread(lambda _: self._process.wait())
+
+
+def _explain(code: int, reason: str, attempt: str | None) -> ShepherdError:
+    """The error for a failed step of the helper, with the likely remedy."""
+    attempt = attempt or "system call"
+    if code in (errno.ENOSPC, errno.EDQUOT) and attempt not in ("user namespace", "unshare", "new process"):
+        return StorageError(
+            f"The sandbox could not be set up: {reason}. Free some space on the store's disk."
+        )
+    if attempt in ("user namespace", "unshare") or code in (errno.EPERM, errno.EACCES):
+        remedy = (
+            "This host denies or restricts user namespaces. On Ubuntu 24.04 and later, run "
+            "`sudo sysctl kernel.apparmor_restrict_unprivileged_userns=0`; elsewhere raise "
+            "`user.max_user_namespaces`; in Docker, pass `--security-opt seccomp=unconfined "
+            "--security-opt apparmor=unconfined --security-opt systempaths=unconfined`."
+        )
+    elif code == errno.ENODEV:
+        remedy = "The kernel has no overlayfs. Run `sudo modprobe overlay`."
+    elif attempt.startswith("mount overlay"):
+        remedy = (
+            "Overlays need Linux 5.12 or later and a store on a local filesystem, not NFS or another overlay. "
+            "Set SHEPHERD_STORE to a directory on ext4, XFS or Btrfs."
+        )
+    else:
+        remedy = "Shepherd needs Linux 5.12 or later; `shepherd doctor` checks this host."
+    return SandboxUnavailable(f"The sandbox cannot start ({attempt}: {reason}). {remedy}")

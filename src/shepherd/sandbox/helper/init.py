@@ -1,0 +1,45 @@
+"""Process 1 of an overlay sandbox: mounts what it is told, and takes every process with it at the end."""
+
+from __future__ import annotations
+
+import os
+
+from shepherd.sandbox.helper import linux, renames, rootfs, wire
+from shepherd.sandbox.helper.supervisor import Supervisor
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+
+def main(channel: int, plan: dict[str, Any], name: str) -> None:
+    assert os.getpid() == 1, "it signals every process that it can see, so it needs its own PID namespace"
+    try:
+        own_network = plan["network"] != "host"
+        linux.unshare(linux.NEWNS | linux.NEWIPC | linux.NEWUTS | (linux.NEWNET if own_network else 0))
+        rootfs.mount_private_parts(plan["limits"])
+        if own_network:
+            linux.raise_loopback()
+        if plan["network"] is True:
+            wire.send(channel, ready=True)
+        _Init(channel, plan["limits"], view := rootfs.View(plan, name)).serve()
+        view.clear()
+    except OSError as error:
+        wire.send(channel, error=(error.errno, error.strerror, error.filename))
+
+
+class _Init(Supervisor):
+    def __init__(self, channel: int, limits: dict[str, int], view: rootfs.View) -> None:
+        super().__init__(channel, limits)
+        self._view = view
+        self.on_readable(renames.install(), lambda listener: renames.serve(listener, view.device))
+
+    def before(self, request: dict[str, Any]) -> None:
+        if request["layers"] is not None:
+            self._view.mount(request["layers"], request["unrecorded"])
+
+    def after(self, *, busy: bool) -> bool:
+        changed = self._view.changed()
+        if changed and not busy:
+            self._view.unmount()
+        return changed

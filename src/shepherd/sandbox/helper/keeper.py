@@ -1,0 +1,39 @@
+"""The portable backend's helper: a confined supervisor, under a parent that clears up if that one is killed."""
+
+from __future__ import annotations
+
+import os
+import sys
+
+from shepherd.sandbox.helper import wire
+from shepherd.sandbox.helper.supervisor import Supervisor, end_all
+
+LINUX = sys.platform.startswith("linux")
+
+
+def main() -> None:
+    channel = os.dup(0)
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    try:
+        plan = wire.receive(channel)
+        if LINUX:
+            from shepherd.sandbox.helper import landlock, linux
+
+            linux.adopt_orphans()
+        if supervisor := os.fork():
+            os.waitpid(supervisor, 0)
+            end_all(set())
+            return
+        if LINUX:
+            linux.adopt_orphans()
+            if plan["confined"]:
+                landlock.confine(
+                    plan["readable"], plan["writable"], plan["hidden"], sockets=plan["network"] == "host"
+                )
+        Supervisor(channel, plan["limits"]).serve()
+    except (EOFError, ConnectionError):
+        pass
+    except OSError as error:
+        wire.send(channel, error=(error.errno, error.strerror, error.filename))
+    finally:
+        os._exit(0)

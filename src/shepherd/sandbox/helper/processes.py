@@ -1,0 +1,179 @@
+"""The processes under a supervisor: finding, stopping, measuring and describing them."""
+
+from __future__ import annotations
+
+import _signal  # type: ignore[import-not-found]
+import os
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+HAS_PROC = os.path.isdir("/proc/self/fd")
+_PAGE = os.sysconf("SC_PAGE_SIZE")
+_LISTENING = b"0A"
+
+
+class Process:
+    __slots__ = ("born", "memory", "parent", "pid", "session", "state", "threads")
+
+    def __init__(
+        self, pid: int, state: str, parent: int, session: int, threads: int, born: int, memory: int
+    ) -> None:
+        self.pid, self.state, self.parent, self.session = pid, state, parent, session
+        self.threads, self.born, self.memory = threads, born, memory
+
+
+def _read(path: str) -> bytes:
+    try:
+        with open(path, "rb", buffering=0) as file:
+            return file.read() or b""
+    except OSError:
+        return b""
+
+
+def _link(path: str) -> str:
+    try:
+        return os.readlink(path)
+    except OSError:
+        return ""
+
+
+def _list(path: str) -> list[str]:
+    try:
+        return os.listdir(path)
+    except OSError:
+        return []
+
+
+def _from_proc() -> list[Process]:
+    found = []
+    for pid in filter(str.isdigit, os.listdir("/proc")):
+        if fields := _read(f"/proc/{pid}/stat").rpartition(b") ")[2].split():
+            parent, session, threads, born, pages = (int(fields[n]) for n in (1, 3, 17, 19, 21))
+            found.append(Process(int(pid), fields[0].decode(), parent, session, threads, born, pages * _PAGE))
+    return found
+
+
+def _from_ps() -> list[Process]:
+    with os.popen("/bin/ps -axo pid=,state=,ppid=,rss=") as listing:
+        rows = [line.split() for line in listing]
+    found = []
+    for pid, state, parent, kilobytes in rows:
+        try:
+            found.append(
+                Process(int(pid), state[0], int(parent), os.getsid(int(pid)), 1, 0, int(kilobytes) << 10)
+            )
+        except OSError:  # It has ended, as `ps` itself has.
+            continue
+    return found
+
+
+def family(sessions: set[int]) -> list[Process]:
+    """The living descendants of this process, oldest first.
+
+    On Linux orphans stay descendants. Elsewhere they are known by `sessions`, which a daemon can leave.
+    """
+    children: dict[int, list[Process]] = {}
+    for each in _from_proc() if HAS_PROC else _from_ps():
+        adopted = not HAS_PROC and each.parent == 1 and each.session in sessions
+        children.setdefault(os.getpid() if adopted else each.parent, []).append(each)
+    found = children.pop(os.getpid(), [])
+    for each in found:
+        found += children.pop(each.pid, ())
+    return sorted(
+        (each for each in found if each.state != "Z" or each.threads > 1), key=lambda p: (p.born, p.pid)
+    )
+
+
+def signal(pids: list[int], number: int) -> None:
+    for pid in pids:
+        try:
+            os.kill(pid, number)
+        except (ProcessLookupError, PermissionError):
+            continue
+
+
+def kill(doomed: list[Process]) -> None:
+    """Stopping all first keeps them from forking faster than they die."""
+    for number in (_signal.SIGSTOP, _signal.SIGKILL):
+        signal([each.pid for each in doomed], number)
+
+
+def is_still(process: Process) -> bool:
+    """Whether none of its threads can write any more."""
+    if process.threads == 1:
+        return process.state in "Tt"
+    tasks = f"/proc/{process.pid}/task"
+    return all(_read(f"{tasks}/{id}/stat").rpartition(b") ")[2][:1] in b"TtZX" for id in _list(tasks))
+
+
+def own_memory(process: Process) -> int:
+    """Its share of memory that the kernel cannot simply drop. Slower to learn than `memory`, and never more."""
+    lines = [line.split() for line in _read(f"/proc/{process.pid}/smaps_rollup").splitlines()]
+    shares = [int(words[1]) << 10 for words in lines if words[0] in (b"Pss_Anon:", b"Pss_Shmem:")]
+    return sum(shares) if shares else process.memory
+
+
+def mapped_writable(processes: list[Process]) -> list[str] | None:
+    """The names of the files that can change without a system call or a new timestamp. None if unknown."""
+    names: set[bytes] = set()
+    for each in processes:
+        if not (maps := _read(f"/proc/{each.pid}/maps")):
+            return None
+        rows = (line.split(None, 5) for line in maps.splitlines() if b"w-s " in line or b"wxs " in line)
+        names.update(row[5].rpartition(b"/")[2].replace(b"\\012", b"\n") for row in rows if len(row) > 5)
+    return [os.fsdecode(name) for name in names]
+
+
+def listening() -> dict[str, int]:
+    """The TCP ports that accept connections, by what a descriptor of the socket links to."""
+    rows = (
+        line.split()
+        for table in ("tcp", "tcp6")
+        for line in _read(f"/proc/self/net/{table}").splitlines()[1:]
+    )
+    return {
+        f"socket:[{int(row[9])}]": int(row[1].rpartition(b":")[2], 16) for row in rows if row[3] == _LISTENING
+    }
+
+
+def describe(processes: list[Process]) -> list[dict[str, Any]]:
+    """What it would take to start again each process that no other one here started."""
+    tops: dict[int, dict[str, Any]] = {}
+    links = {p.pid: [_link(f"/proc/{p.pid}/fd/{fd}") for fd in _list(f"/proc/{p.pid}/fd")] for p in processes}
+    has_sockets = any(link.startswith("socket:") for held in links.values() for link in held)
+    ports, parents = listening() if has_sockets else {}, {each.pid: each.parent for each in processes}
+    for each in processes:
+        top = each.pid
+        while parents[top] in parents:
+            top = parents[top]
+        if top not in tops:
+            tops[top] = _facts(next(p for p in processes if p.pid == top))
+        tops[top]["ports"] += [ports[link] for link in links[each.pid] if link in ports]
+    return list(tops.values())
+
+
+def _facts(process: Process) -> dict[str, Any]:
+    here = f"/proc/{process.pid}"
+    argv = os.fsdecode(_read(f"{here}/cmdline")).removesuffix("\0").split("\0")
+    pairs = (each.partition("=") for each in os.fsdecode(_read(f"{here}/environ")).split("\0"))
+    env = {name: value for name, equals, value in pairs if equals}
+    # A program may have changed directory since it started. Its relative arguments say where that was.
+    places = [_link(f"{here}/cwd"), env.get("PWD", "/")]
+    cwd = max(
+        places, key=lambda place: (sum(os.path.lexists(f"{place}/{word}") for word in argv), place != "/")
+    )
+    path = [""] if "/" in argv[0] else env.get("PATH", os.defpath).split(":")
+    programs = (os.path.join(cwd, directory, argv[0]) for directory in path)
+    streams = [_link(f"{here}/fd/{fd}") for fd in range(3)]
+    return {
+        "key": (process.pid, process.born),
+        "argv": argv,
+        "runnable": any(os.path.isfile(program) for program in programs),
+        "cwd": cwd,
+        "env": env,
+        "streams": streams,
+        "files": [path if os.path.isfile(path) else "" for path in streams[1:]],
+        "ports": [],
+    }

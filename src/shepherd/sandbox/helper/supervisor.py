@@ -1,0 +1,255 @@
+"""Runs one scope's commands, and looks after the processes that they leave behind."""
+
+from __future__ import annotations
+
+import _signal  # type: ignore[import-not-found]
+import os
+import select
+import time
+
+from shepherd.sandbox.helper import processes, wire
+from shepherd.sandbox.helper.command import Command, spawn
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+    from typing import Any
+
+    from shepherd.sandbox.helper.processes import Process
+
+_LINGER_SECONDS = 0.05
+"""How long a process that outlives its shell gets to close the shell's pipes, or to become its program."""
+_STOP_SECONDS, _START_SECONDS, _LISTEN_SECONDS = 1.0, 1.0, 10.0
+_PATROL_SECONDS = 0.1
+
+
+class Supervisor:
+    """It must be the reaper of its orphans. Subclasses say what happens to the files around a command."""
+
+    def __init__(self, channel: int, limits: dict[str, int]) -> None:
+        self._channel = channel
+        self._limits = limits
+        signals, wakeup = os.pipe()
+        os.set_blocking(wakeup, False)
+        _signal.set_wakeup_fd(wakeup, warn_on_full_buffer=False)
+        _signal.signal(_signal.SIGCHLD, lambda *_: None)
+        self._poll = select.poll()
+        self._handlers: dict[int, Callable[[int], None]] = {}
+        self.on_readable(channel, self._take)
+        self.on_readable(signals, self._child_ended)
+        self._command: Command | None = None
+        self._request: dict[str, Any] | None = None
+        self._relay = False
+        self._typed = b""
+        self._sessions: set[int] = set()
+        self._frozen: list[int] = []
+        self._notes: list[str] = []
+        self._next_patrol = 0.0
+
+    def before(self, request: dict[str, Any]) -> None:
+        """Make the files ready."""
+
+    def after(self, *, busy: bool) -> bool:
+        """Whether the files may have changed. `busy` says that processes still use them."""
+        return True
+
+    def on_readable(self, fd: int, handler: Callable[[int], None]) -> None:
+        self._handlers[fd] = handler
+        self._poll.register(fd, select.POLLIN)
+
+    def serve(self) -> None:
+        """Until the runtime hangs up. Every process has ended by then."""
+        try:
+            while True:
+                self._step(_PATROL_SECONDS if self._sessions else None)
+                if self._request is not None:
+                    request, self._request = self._request, None
+                    wire.send(self._channel, **self._run(request))
+        except (EOFError, ConnectionError):
+            end_all(self._sessions)
+
+    def _step(self, timeout: float | None) -> None:
+        """Wait for something to happen, and handle it."""
+        if timeout is not None:
+            timeout = max(0, min(timeout, 0.001 if self._typed else _PATROL_SECONDS)) * 1000
+        for fd, _ in self._poll.poll(timeout):
+            self._handlers[fd](fd)
+        if self._typed and self._command:
+            self._typed = self._command.feed(self._typed)
+        if self._sessions and time.monotonic() >= self._next_patrol:
+            self._patrol()
+
+    def _wait_for(self, condition: Callable[[], object], seconds: float) -> None:
+        deadline, pause = time.monotonic() + seconds, 0.001
+        while not condition() and time.monotonic() < deadline:
+            self._step(pause := min(pause * 1.2, 0.01))
+
+    def _take(self, channel: int) -> None:
+        message = wire.receive(channel)
+        if "command" in message:
+            self._request = message
+        elif "thaw" in message:
+            processes.signal(self._frozen, _signal.SIGCONT)
+            self._frozen = []
+        elif self._command is not None:
+            self._typed += message.get("input", b"")
+            if "size" in message:
+                self._command.resize(*message["size"])
+
+    def _drain(self, fd: int) -> None:
+        """Output of an earlier command's background process is read and dropped, so that it never blocks."""
+        try:
+            data = os.read(fd, 65536)
+        except BlockingIOError:
+            return
+        except OSError:  # A terminal ends with EIO.
+            data = b""
+        command = self._command
+        if not data:
+            self._poll.unregister(fd)
+            os.close(fd)
+            if command is not None and fd in command.streams:
+                del command.streams[fd]
+                command.terminal = None
+        elif command is not None and (output := command.streams.get(fd)):
+            output.add(data)
+            if self._relay:
+                wire.send(self._channel, stream=output.number, data=data)
+
+    def _child_ended(self, signals: int) -> None:
+        os.read(signals, 4096)
+        self._reap()
+
+    def _reap(self) -> bool:
+        """Collect the processes that have ended, and say whether any others remain."""
+        try:
+            while (ended := os.waitpid(-1, os.WNOHANG))[0]:
+                if self._command is not None and ended[0] == self._command.pid:
+                    self._command.status = os.waitstatus_to_exitcode(ended[1])
+        except ChildProcessError:
+            return not processes.HAS_PROC and bool(processes.family(self._sessions))
+        return True
+
+    def _family(self) -> list[Process]:
+        return processes.family(self._sessions) if self._reap() else []
+
+    def _patrol(self) -> None:
+        """Limits on a whole scope need cgroups, which an ordinary user rarely has, so they are polled."""
+        family, most = self._family(), self._limits
+        if sum(each.threads for each in family) > most["processes"]:
+            self._note(f"the scope passed its limit of {most['processes']} processes, so all were killed")
+            while family:
+                processes.kill(family)
+                family = self._family()
+        elif sum(each.memory for each in family) > most["memory"]:
+            shares = {each: processes.own_memory(each) for each in family}
+            if sum(shares.values()) > most["memory"]:
+                self._note(
+                    f"the scope passed its memory limit of {most['memory']} bytes, so a process was killed"
+                )
+                processes.kill([max(shares, key=shares.__getitem__)])
+        if not family and self._command is None:
+            self._sessions.clear()
+        self._next_patrol = time.monotonic() + _PATROL_SECONDS
+
+    def _note(self, text: str) -> None:
+        if text not in self._notes:
+            self._notes.append(text)
+
+    def _restart(self, request: dict[str, Any]) -> list[int]:
+        """Start a commit's processes, each once the one before is listening again and has gone quiet."""
+        started = []
+        for argv, env, ports in request["restart"]:
+            null = os.open(os.devnull, os.O_RDWR)
+            try:
+                pid = spawn(request["shell"], argv, env, [(os.POSIX_SPAWN_DUP2, null, n) for n in range(3)])
+            finally:
+                os.close(null)
+            started.append(pid)
+            self._sessions.add(pid)
+            self._await_start(pid, set(ports))
+        return started
+
+    def _await_start(self, session: int, ports: set[int]) -> None:
+        def own() -> list[Process]:
+            return [each for each in self._family() if each.session == session or each.pid > session]
+
+        if ports:
+            self._wait_for(lambda: ports <= set(processes.listening().values()) or not own(), _LISTEN_SECONDS)
+        self._wait_for(lambda: not _at_work(own()), _START_SECONDS)
+
+    def _freeze(self) -> list[Process]:
+        """Stop every process, so that the files are read as a crash at this instant would leave them."""
+        frozen: set[int] = set()
+
+        def all_still() -> bool:
+            moving = [each.pid for each in self._family() if not processes.is_still(each)]
+            processes.signal(moving, _signal.SIGSTOP)
+            frozen.update(moving)
+            return not moving
+
+        self._wait_for(all_still, _STOP_SECONDS)
+        self._frozen = list(frozen)
+        return self._family()
+
+    def _run(self, request: dict[str, Any]) -> dict[str, Any]:
+        self.before(request)
+        restarted = self._restart(request)
+        earlier = {each.session for each in self._family()}
+        self._relay, self._typed = request["relay"], b""
+        self._command = command = Command(request, self._limits["output"])
+        self._sessions.add(command.pid)
+        if not earlier:
+            self._next_patrol = time.monotonic() + _PATROL_SECONDS
+        for fd in command.streams:
+            self.on_readable(fd, self._drain)
+
+        def own() -> list[Process]:
+            return [each for each in self._family() if each.session not in earlier]
+
+        while command.status is None and (left := command.deadline - time.monotonic()) > 0:
+            self._step(left)
+        timed_out = command.status is None
+        while timed_out and (doomed := own()):
+            processes.kill(doomed)
+            self._step(0.001)
+        self._wait_for(lambda: not command.streams and not _at_work(own()), _LINGER_SECONDS)
+        while command.streams and not self._reap():
+            self._step(_LINGER_SECONDS)
+        family = self._freeze() if self._reap() else []
+        self._step(0)  # What they wrote before they stopped is still this command's output.
+        self._command = None
+        self._sessions = {each.session for each in family}
+        status = 124 if timed_out or command.status is None else command.status
+        notes, self._notes = "".join(f"[{note}]\n" for note in self._notes).encode(), []
+        if notes and self._relay:
+            wire.send(self._channel, stream=2, data=notes)
+        return {
+            "exit_code": status if status >= 0 else 128 - status,
+            "stdout": command.outputs[0].value(),
+            "stderr": command.outputs[1].value() + notes,
+            "timed_out": timed_out,
+            "state": command.close(),
+            "restarted": restarted,
+            "processes": processes.describe(family) if family else [],
+            "mapped": processes.mapped_writable(family),
+            "changed": self.after(busy=bool(family)),
+        }
+
+
+def _at_work(family: list[Process]) -> bool:
+    return any(each.state in "RD" for each in family)
+
+
+def end_all(sessions: set[int]) -> None:
+    """Kill and collect every descendant."""
+    while True:
+        if os.getpid() == 1:  # Of its own PID namespace, where one signal reaches all at once.
+            processes.signal([-1], _signal.SIGKILL)
+        elif family := processes.family(sessions):
+            processes.kill(family)
+            continue
+        try:
+            os.waitpid(-1, 0 if os.getpid() == 1 else os.WNOHANG)
+        except ChildProcessError:
+            return

@@ -1,0 +1,59 @@
+"""Outbound connections for one sandbox, through slirp4netns. The host's loopback stays closed."""
+
+from __future__ import annotations
+
+import asyncio
+import os
+import shutil
+import socket
+import subprocess
+import tempfile
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+
+from shepherd.errors import SandboxUnavailable
+from shepherd.sandbox.threads import in_thread
+
+RESOLVER = b"nameserver 10.0.2.3\n"
+_OTHERWISE = 'or share the host\'s whole network with network="host" (--host-network)'
+
+
+def program() -> str:
+    if (path := shutil.which("slirp4netns")) is None:
+        raise SandboxUnavailable(f"Outbound access needs slirp4netns. Install it, {_OTHERWISE}.")
+    if not os.access("/dev/net/tun", os.R_OK | os.W_OK):
+        raise SandboxUnavailable(
+            f"Outbound access needs /dev/net/tun. Have it made usable by all, {_OTHERWISE}."
+        )
+    return path
+
+
+@asynccontextmanager
+async def outbound(pid: int) -> AsyncIterator[None]:
+    """`pid` is a process in the sandbox. The relay ends when its socket closes, so it dies with this process."""
+    ours, theirs = socket.socketpair()
+    with ours, tempfile.TemporaryFile() as log:
+        with theirs:
+            fd = theirs.fileno()
+            options = ["--configure", "--mtu=65520", "--disable-host-loopback", f"--exit-fd={fd}"]
+            relay = subprocess.Popen(
+                [program(), *options, "--ready-fd=1", str(pid), "tap0"],
+                stdin=subprocess.DEVNULL,
+                stdout=fd,
+                stderr=log,
+                pass_fds=[fd],
+                env={},
+                start_new_session=True,
+            )
+        try:
+            ours.setblocking(False)
+            said = b""
+            while not said.endswith(b"1") or said[-2:-1] not in (b"", b"\n"):
+                if not (more := await asyncio.get_running_loop().sock_recv(ours, 4096)):
+                    reason = os.pread(log.fileno(), 500, 0).decode(errors="replace").strip()
+                    raise SandboxUnavailable(f"slirp4netns failed ({reason}). Mend that, {_OTHERWISE}.")
+                said += more
+            yield
+        finally:
+            relay.kill()
+            await in_thread(lambda _: relay.wait())

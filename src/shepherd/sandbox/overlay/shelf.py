@@ -1,0 +1,174 @@
+"""The cached layers on disk: finding, holding, publishing and evicting them, among many processes.
+
+The link `layers/KEY` publishes a directory for a snapshot. Its text gives the directory, the layer's cost and the
+key of the layer below; its time is that of the last use. A layer in use has a shared lock, numbered like its name.
+"""
+
+from __future__ import annotations
+
+import os
+import threading
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+
+from shepherd.errors import InvalidValue
+from shepherd.sandbox.capture import Cost
+from shepherd.trace.checkout import remove_tree
+from shepherd.trace.locks import Locks
+from shepherd.trace.sizes import parse_size
+
+_KEY_BYTES, _NAME_BYTES = 16, 6
+_TALLY_BYTES = 1 << 14
+_DEFAULT_LIMIT = "8G"
+
+
+@dataclass(frozen=True, slots=True)
+class Layer:
+    snapshot: bytes
+    """The start of the snapshot's id."""
+    directory: str
+    cost: Cost
+    below: Layer | None
+
+    def stack(self) -> Iterator[Layer]:
+        layer: Layer | None = self
+        while layer is not None:
+            yield layer
+            layer = layer.below
+
+
+def cache_limit() -> int:
+    try:
+        return parse_size(os.environ.get("SHEPHERD_CACHE_LIMIT") or _DEFAULT_LIMIT)
+    except InvalidValue as error:
+        raise InvalidValue(f"SHEPHERD_CACHE_LIMIT: {error}") from None
+
+
+class Shelf:
+    def __init__(self, cache: str, scratch: str) -> None:
+        self._limit = cache_limit()
+        self._root = os.path.join(cache, "layers")
+        self._scratch = os.path.join(cache, scratch)
+        self._tally = os.path.join(cache, "layers.added")
+        os.makedirs(self._root, exist_ok=True)
+        self._locks = Locks(os.path.join(cache, "layers.locks"))
+        self._holders = Counter[str]()
+        self._mutex = threading.RLock()
+
+    def _link(self, snapshot: bytes) -> str:
+        return f"{self._root}/{snapshot[:_KEY_BYTES].hex()}"
+
+    def _read(self, snapshot: bytes) -> tuple[str, Cost, bytes] | None:
+        try:
+            directory, weight, size, below = os.readlink(self._link(snapshot)).split(":")
+        except FileNotFoundError:
+            return None
+        return directory, Cost(int(weight), int(size)), bytes.fromhex(below)
+
+    def _grip(self, directory: str) -> bool:
+        with self._mutex:
+            held = self._holders[directory] > 0 or self._locks.take(int(directory, 16), shared=True)
+            self._holders[directory] += held
+            return held
+
+    def _let_go(self, directory: str) -> None:
+        with self._mutex:
+            self._holders[directory] -= 1
+            if not self._holders[directory]:
+                del self._holders[directory]
+                self._locks.release(int(directory, 16))
+
+    def hold(self, snapshot: bytes, *, top: bool = True) -> Layer | None:
+        """The snapshot's layer, if it and all under it are cached. None is evicted before `release`."""
+        if (found := self._read(snapshot)) is None or not self._grip(found[0]):
+            return None
+        directory, cost, key = found
+        below = None
+        if self._read(snapshot) != found or (key and not (below := self.hold(key, top=False))):
+            self._let_go(directory)
+            return None
+        if top:
+            with suppress(FileNotFoundError):
+                os.utime(self._link(snapshot), follow_symlinks=False)
+        return Layer(snapshot[:_KEY_BYTES], directory, cost, below)
+
+    def release(self, layer: Layer) -> None:
+        for each in layer.stack():
+            self._let_go(each.directory)
+
+    def publish(self, source: str, snapshot: bytes, below: Layer | None, cost: Cost) -> Layer:
+        """Move a directory in, as the snapshot's layer on top of one that is held. The result is held too."""
+        layer = Layer(snapshot[:_KEY_BYTES], os.urandom(_NAME_BYTES).hex(), cost, below)
+        for each in layer.stack():
+            self._grip(each.directory)
+        try:
+            os.rename(source, f"{self._root}/{layer.directory}")
+            text = f"{layer.directory}:{cost.weight}:{cost.size}:{below.snapshot.hex() if below else ''}"
+            with suppress(FileExistsError):  # Then it serves this once, and the next eviction removes it.
+                os.symlink(text, self._link(snapshot))
+            self._count(cost.size)
+        except BaseException:
+            self.release(layer)
+            raise
+        return layer
+
+    def _count(self, size: int) -> None:
+        """The length of one file says how much all processes have added since the last eviction."""
+        fd = os.open(self._tally, os.O_WRONLY | os.O_CREAT, 0o600)
+        try:
+            added = os.fstat(fd).st_size + size // _TALLY_BYTES + 1
+            due = added * _TALLY_BYTES > self._limit // 10
+            os.ftruncate(fd, 0 if due else added)
+        finally:
+            os.close(fd)
+        if due:
+            self.evict(self._limit * 9 // 10)
+
+    def evict(self, limit: int) -> None:
+        """Remove what is of no use, then the layers that were used longest ago, until `limit` bytes are left."""
+        names = os.listdir(self._root)
+        keys = [bytes.fromhex(name) for name in names if len(name) == 2 * _KEY_BYTES]
+        layers = {key: found for key in keys if (found := self._read(key))}
+        used, broken = dict.fromkeys(layers, 0.0), set()
+        for key in layers:
+            with suppress(FileNotFoundError):
+                when, under = os.lstat(self._link(key)).st_mtime, key
+                while under in layers:  # A layer outlasts those that lie on it.
+                    used[under] = max(used[under], when := when + 1e-6)
+                    under = layers[under][2]
+                broken.update([key] if under else [])
+        total = sum(cost.size for _, cost, _ in layers.values())
+        for key in sorted(layers, key=lambda key: (key not in broken, used[key])):
+            if (key in broken or total > limit) and self._remove(layers[key][0], key):
+                total -= layers[key][1].size
+        unlinked = {name for name in names if len(name) == 2 * _NAME_BYTES} - {
+            name for name, _, _ in layers.values()
+        }
+        for directory in unlinked:
+            self._remove(directory, None)
+
+    def _remove(self, directory: str, key: bytes | None) -> bool:
+        with self._mutex:
+            if self._holders[directory] or not self._locks.take(int(directory, 16)):
+                return False
+            try:
+                if key is None and self._is_linked(directory):
+                    return False
+                if key is not None and (self._read(key) or [""])[0] == directory:
+                    os.unlink(self._link(key))
+                with suppress(FileNotFoundError):
+                    os.rename(f"{self._root}/{directory}", f"{self._scratch}/{directory}")
+            finally:
+                self._locks.release(int(directory, 16))
+        remove_tree(f"{self._scratch}/{directory}")
+        return True
+
+    def _is_linked(self, directory: str) -> bool:
+        """It may have been published since the listing was made."""
+        keys = (bytes.fromhex(name) for name in os.listdir(self._root) if len(name) == 2 * _KEY_BYTES)
+        return any((self._read(key) or [""])[0] == directory for key in keys)
+
+    def close(self) -> None:
+        self._locks.close()

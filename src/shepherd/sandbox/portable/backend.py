@@ -1,0 +1,179 @@
+"""Handing out directories from a pool, each with a confined helper."""
+
+from __future__ import annotations
+
+import os
+import sys
+from typing import Any
+
+from msgspec import structs
+
+from shepherd.errors import SandboxUnavailable, StorageError
+from shepherd.sandbox import hostview
+from shepherd.sandbox.capture import Capture
+from shepherd.sandbox.channel import Channel, Helper
+from shepherd.sandbox.portable.slots import Pool, Slot
+from shepherd.sandbox.protocol import Job, Nearby
+from shepherd.sandbox.setting import GIT_DEFAULTS, Setting
+from shepherd.sandbox.shell import Shell
+from shepherd.sandbox.supervised import SupervisedSandbox
+from shepherd.sandbox.threads import in_thread
+from shepherd.trace.layout import is_within
+from shepherd.trace.scan import Progress
+from shepherd.trace.trees import Entry
+
+_SPARE_HELPERS = 4
+_DEVICES = [f"/dev/{name}" for name in ("null", "zero", "full", "random", "urandom", "tty")]
+
+
+def landlock_version() -> int:
+    """Zero if there is none that is of use."""
+    if not sys.platform.startswith("linux"):
+        return 0
+    from shepherd.sandbox.helper import landlock
+
+    return found if (found := landlock.version()) >= landlock.LEAST_VERSION else 0
+
+
+class Seat:
+    """A slot and the helper that is confined to it. `terms` is what else that helper was allowed."""
+
+    def __init__(self, slot: Slot, helper: Helper, shell: Shell, terms: object) -> None:
+        self.slot, self.helper, self.shell, self.terms = slot, helper, shell, terms
+
+
+class PortableBackend:
+    name = "portable"
+
+    def __init__(self, setting: Setting) -> None:
+        self.setting = setting
+        self._landlock = landlock_version()
+        self.confined = bool(self._landlock)
+        self._pool = Pool(setting.store.graph.trees, setting.cache.path, setting.cache.scratch)
+        self._exposed = hostview.exposed(setting.store.graph.layout)
+        self._git_config = os.path.join(setting.cache.path, setting.cache.scratch, "gitconfig")
+        self._idle: list[Seat] = []
+
+    def losses(self) -> str:
+        moved = (
+            "The project appears at another path in each scope, and a fork costs what its files differ by."
+        )
+        if not self.confined:
+            return f"Commands are NOT confined: they can read and change all that you can, and use the network. {moved}"
+        network = (
+            "Sockets are the host's" if self.setting.network else "No socket can be opened, even on loopback"
+        )
+        signals = "see" if self._landlock >= 6 else "see and signal"
+        return (
+            f"{moved} The temporary directory is $TMPDIR, not /tmp. {network}. Landlock keeps the content of your "
+            f"other files from commands, but they can change the modes and times of those, and {signals} your processes."
+        )
+
+    async def start(self) -> None:
+        if self.setting.network is True:
+            raise SandboxUnavailable(
+                'The portable backend cannot filter the network. Share it whole with network="host" (--host-network).'
+            )
+        with open(self._git_config, "wb") as file:
+            file.write(GIT_DEFAULTS)
+
+    async def prepare(self, snapshot: bytes, nearby: Nearby) -> None:
+        await self.give_back(await self.take(snapshot, terminal=False), clean=True)
+
+    def sandbox(self) -> PortableSandbox:
+        return PortableSandbox(self)
+
+    async def take(self, snapshot: bytes, *, terminal: bool) -> Seat:
+        shown = self.setting.unrecorded(snapshot)
+        terms = (shown, terminal)
+        fitting = [seat for seat in self._idle if seat.terms == terms]
+        if fitting:
+            seat = next((seat for seat in fitting if seat.slot.snapshot == snapshot), fitting[-1])
+            self._idle.remove(seat)
+        else:
+            seat = self._seat(self._pool.take(), shown, terminal)
+        project = self.setting.store.graph.layout.project
+        try:
+            await in_thread(
+                lambda progress: seat.slot.show(snapshot, project, shown, progress), self.setting.progress
+            )
+        except BaseException as error:
+            await self.give_back(seat, clean=False)
+            if isinstance(error, OSError):
+                raise StorageError(
+                    f"Cannot write files in {seat.slot.path}: {error}. Check the disk space."
+                ) from error
+            raise
+        return seat
+
+    def _seat(self, slot: Slot, shown: list[str], terminal: bool) -> Seat:
+        setting, layout = self.setting, self.setting.store.graph.layout
+        places = {place: os.path.join(slot.path, part.decode()) for place, part in layout.places.items()}
+        system = [path for path in self._exposed if not is_within(path, layout.project)]
+        real = [os.path.join(layout.project, path) for path in shown]
+        plan = {
+            "confined": self.confined,
+            "readable": [
+                *system,
+                *real,
+                self._git_config,
+                "/proc",
+                "/sys/devices/system",
+                "/etc/resolv.conf",
+            ],
+            "writable": [*slot.parts, *_DEVICES, *(["/dev/ptmx", "/dev/pts"] if terminal else [])],
+            "hidden": [
+                *(
+                    path
+                    for path in hostview.hidden(setting.store.path)
+                    if not is_within(path, layout.project)
+                ),
+                layout.project,
+            ],
+            "network": setting.network,
+            "limits": structs.asdict(setting.limits),
+        }
+        shell = Shell(setting, {**places, **{path: path for path in system}}, self._git_config)
+        return Seat(slot, Helper("keeper", plan), shell, (shown, terminal))
+
+    async def give_back(self, seat: Seat, *, clean: bool) -> None:
+        if clean:
+            self._idle.append(seat)
+            if len(self._idle) <= _SPARE_HELPERS:
+                return
+            seat = self._idle.pop(0)
+        else:
+            seat.slot.snapshot = None
+        try:
+            await seat.helper.close()
+        finally:
+            self._pool.give_back(seat.slot)
+
+    async def close(self) -> None:
+        while self._idle:
+            await (seat := self._idle.pop()).helper.close()
+            self._pool.give_back(seat.slot)
+        await in_thread(lambda _: self._pool.close())
+
+
+class PortableSandbox(SupervisedSandbox):
+    def __init__(self, backend: PortableBackend) -> None:
+        super().__init__()
+        self._backend = backend
+        self._seat: Seat | None = None
+
+    async def _enter(
+        self, snapshot: bytes, nearby: Nearby, job: Job
+    ) -> tuple[Channel, Shell, dict[str, Any]]:
+        if self._seat is None:
+            self._seat = await self._backend.take(snapshot, terminal=bool(job.console and job.console.size))
+        return self._seat.helper.channel, self._seat.shell, {}
+
+    def _capture(self, progress: Progress, mapped: list[str] | None) -> tuple[Entry, Capture]:
+        assert self._seat is not None
+        return self._seat.slot.capture(progress, mapped)
+
+    async def _leave(self, *, clean: bool) -> None:
+        seat, self._seat = self._seat, None
+        if seat is not None:
+            await self._backend.give_back(seat, clean=clean)

@@ -1,0 +1,178 @@
+"""Directories that are reused: each is brought from the snapshot that it holds to the one that is wanted."""
+
+from __future__ import annotations
+
+import fcntl
+import os
+import stat
+import threading
+from contextlib import suppress
+from itertools import count
+
+from shepherd.sandbox.capture import Capture
+from shepherd.sandbox.portable import clones
+from shepherd.trace.cache import lock_directory
+from shepherd.trace.checkout import remove_tree, set_attributes, write_leaf
+from shepherd.trace.layout import HOME, PROJECT, TMP
+from shepherd.trace.scan import OPEN_DIR, Progress, Scanner, Stamp, stamp
+from shepherd.trace.trees import EMPTY, Entry, Trees, as_dir
+
+_KEPT = 4
+"""How many slots outlast a session, so that the next one has less to write."""
+
+
+class Pool:
+    def __init__(self, trees: Trees, cache: str, scratch: str) -> None:
+        self._trees = trees
+        self._root = os.path.join(cache, "pool")
+        self._originals = _Originals(trees, os.path.join(cache, scratch))
+        self._free: list[Slot] = []
+        self._held: set[str] = set()
+
+    def take(self) -> Slot:
+        if self._free:
+            return self._free.pop()
+        for path in (os.path.join(self._root, str(number)) for number in count()):
+            if path not in self._held:
+                with suppress(BlockingIOError, FileNotFoundError):
+                    os.makedirs(path, exist_ok=True)
+                    slot = Slot(self._trees, path, self._originals)
+                    self._held.add(path)
+                    return slot
+        raise AssertionError("the numbers never end")
+
+    def give_back(self, slot: Slot) -> None:
+        self._free.append(slot)
+
+    def close(self) -> None:
+        while self._free:
+            slot = self._free.pop()
+            if int(os.path.basename(slot.path)) >= _KEPT:
+                with suppress(OSError):
+                    remove_tree(slot.path)
+            os.close(slot.lock)
+
+
+class _Originals:
+    """Where the filesystem can clone files, one copy of each content, which the slots' files share blocks with."""
+
+    def __init__(self, trees: Trees, scratch: str) -> None:
+        self._trees = trees
+        self._directory = os.path.join(scratch, "originals")
+        os.makedirs(self._directory, exist_ok=True)
+        self._usable = clones.supported(self._directory)
+        self._writing = threading.Lock()
+
+    def write(self, parent: int, name: bytes, entry: Entry) -> None:
+        if not (self._usable and entry.is_file and entry.size > clones.WORTH_IT):
+            write_leaf(self._trees, parent, name, entry)
+            return
+        original = os.path.join(self._directory, entry.ref.hex())
+        with self._writing:
+            if not os.path.exists(original):
+                remove_tree(partial := f"{original}.partial")
+                write_leaf(
+                    self._trees,
+                    parent,
+                    os.fsencode(partial),
+                    Entry(stat.S_IFREG | 0o600, 0, entry.size, entry.ref),
+                )
+                os.rename(partial, original)
+        fd = clones.clone(original, parent, name)
+        try:
+            set_attributes(fd, entry)
+        finally:
+            os.close(fd)
+
+
+class Slot:
+    """`snapshot` is what it holds, or None if that has to be found out by looking."""
+
+    def __init__(self, trees: Trees, path: str, originals: _Originals) -> None:
+        self.path = path
+        self.lock = lock_directory(path, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        self.snapshot: bytes | None = None
+        self.parts = [os.path.join(path, part.decode()) for part in (PROJECT, TMP, HOME)]
+        for part in self.parts:
+            os.makedirs(part, exist_ok=True)
+        self._trees = trees
+        self._originals = originals
+        self._known: dict[Stamp, Entry] = {}
+        self._links: dict[str, str] = {}
+        """In place of the unrecorded paths, from the top of the slot, links to the real ones."""
+        self._litter: list[str] = []
+
+    def capture(self, progress: Progress, mapped: list[str] | None) -> tuple[Entry, Capture]:
+        capture = Capture(
+            self._trees, progress, self._known, mapped, whole=True, untouched=self._links.keys()
+        )
+        base, self.snapshot = self.snapshot or b"", None
+        root = capture.apply(self.path, base)
+        self.snapshot, self._known, self._litter = root.ref, capture.seen, capture.skipped
+        return root, capture
+
+    def show(self, snapshot: bytes, project: str, unrecorded: list[str], progress: Progress) -> None:
+        links = {f"project/{path}": os.path.join(project, path) for path in unrecorded}
+        if self.snapshot is None or (self._links and (self.snapshot, self._links) != (snapshot, links)):
+            self.snapshot, self._links = None, {}
+            self.capture(progress, [])
+        if self._litter:  # Sockets and the like, which no snapshot holds.
+            for part in self.parts:
+                os.chmod(part, 0o700)
+                for name in os.listdir(part):
+                    remove_tree(os.path.join(part, name))
+            self.capture(progress, [])
+        old, self.snapshot = self._trees.root(self.snapshot or b""), None
+        updater = _Updater(self._trees, self._originals, progress)
+        updater.update(self.lock, old, self._trees.root(snapshot), top=True)
+        settled = Scanner(self._trees).settled
+        self._known |= {seen: entry for seen, entry in updater.written.items() if settled(seen)}
+        for path, real in links.items():
+            self._link(os.path.join(self.path, path), real)
+        self.snapshot, self._links = snapshot, links
+
+    def _link(self, path: str, real: str) -> None:
+        above = os.path.dirname(path)
+        if os.path.realpath(above) == above and os.path.lexists(path) and not os.path.islink(path):
+            status = os.stat(above)
+            os.chmod(above, 0o700)
+            remove_tree(path)
+            os.symlink(real, path)
+            os.chmod(above, stat.S_IMODE(status.st_mode))
+            os.utime(above, ns=(status.st_atime_ns, status.st_mtime_ns))
+
+
+class _Updater:
+    def __init__(self, trees: Trees, originals: _Originals, progress: Progress) -> None:
+        self._trees = trees
+        self._originals = originals
+        self._progress = progress
+        self.written: dict[Stamp, Entry] = {}
+
+    def update(self, fd: int, old: Entry, new: Entry, *, top: bool = False) -> None:
+        """The directories at the `top` are never replaced, because a helper's rights are tied to them."""
+        for name, was, now in self._trees.differences(old, new):
+            kept = (
+                was
+                and now
+                and was.is_dir
+                and now.is_dir
+                and (top or (was.xattrs, was.owner) == (now.xattrs, now.owner))
+            )
+            if not kept and not (top and name in (PROJECT, TMP, HOME)):
+                remove_tree(os.fsdecode(name), fd)
+                if now and now.is_dir:
+                    os.mkdir(name, 0o700, dir_fd=fd)
+            if now and now.is_dir:
+                os.chmod(name, 0o700, dir_fd=fd)
+                inner = os.open(name, OPEN_DIR, dir_fd=fd)
+                try:
+                    self.update(inner, as_dir(was) if kept else EMPTY, now)
+                    set_attributes(inner, now)
+                finally:
+                    os.close(inner)
+            elif now:
+                self._originals.write(fd, name, now)
+                self.written[stamp(os.lstat(name, dir_fd=fd))] = now
+                if len(self.written) % 64 == 0:
+                    self._progress("Preparing", len(self.written))

@@ -1,0 +1,128 @@
+"""What both backends do to run a command through a supervisor, whatever holds the files."""
+
+from __future__ import annotations
+
+import asyncio
+import os
+from abc import ABC, abstractmethod
+from typing import Any
+
+from msgspec.structs import replace
+
+from shepherd.errors import StorageError
+from shepherd.sandbox.background import Background
+from shepherd.sandbox.capture import Capture
+from shepherd.sandbox.channel import Channel
+from shepherd.sandbox.protocol import Console, Finished, Job, Nearby
+from shepherd.sandbox.shell import Shell
+from shepherd.sandbox.threads import in_thread
+from shepherd.trace.commits import State
+from shepherd.trace.layout import shown
+from shepherd.trace.scan import Progress
+from shepherd.trace.trees import Entry
+
+
+class SupervisedSandbox(ABC):
+    """Takes its processes on first use, so a fork that runs nothing costs nothing."""
+
+    def __init__(self) -> None:
+        self._showing = b""
+        self._background: Background | None = None
+        self.busy = False
+        """Whether any process may be running."""
+
+    @abstractmethod
+    async def _enter(
+        self, snapshot: bytes, nearby: Nearby, job: Job
+    ) -> tuple[Channel, Shell, dict[str, Any]]:
+        """Have a supervisor ready on these files. Also gives what to add to its request."""
+
+    @abstractmethod
+    def _capture(self, progress: Progress, mapped: list[str] | None) -> tuple[Entry, Capture]:
+        """Read the files. Runs in a thread, while every process is stopped."""
+
+    @abstractmethod
+    async def _leave(self, *, clean: bool) -> None:
+        """End every process. `clean` says that there was none, and that the files are as last captured."""
+
+    def _answered(self) -> None:  # noqa: B027 - optional
+        """The command has ended."""
+
+    async def run(self, state: State, nearby: Nearby, job: Job) -> Finished:
+        try:
+            return await self._run(state, nearby, job)
+        except BaseException:
+            self.busy = True
+            await self.stop()
+            raise
+
+    async def stop(self) -> None:
+        clean, self._showing, self._background, self.busy = not self.busy, b"", None, False
+        await self._leave(clean=clean)
+
+    async def _run(self, state: State, nearby: Nearby, job: Job) -> Finished:
+        running = self._background.running if self._background else ()
+        if self._showing and (state.snapshot != self._showing or state.shell.processes != running):
+            await self.stop()
+        channel, shell, extra = await self._enter(state.snapshot, nearby, job)
+        restart = () if self._background else state.shell.processes
+        self._background = background = self._background or Background(shell)
+        self._showing, self.busy = state.snapshot, True
+        argv, env = shell.launch(state.shell)
+        await channel.send(
+            **extra,
+            shell=shell.bash,
+            argv=argv,
+            env=env,
+            restart=[(*shell.relaunch(each), each.ports) for each in restart],
+            command=os.fsencode(job.command),
+            stdin=job.stdin,
+            timeout=job.timeout,
+            relay=job.console is not None,
+            terminal=job.console.size if job.console else None,
+        )
+        reply = await (_attend(channel, job.console) if job.console else channel.receive())
+        self._answered()
+        self.busy = bool(reply["processes"])
+        after, jobs, skipped = shell.parse(reply["state"])
+        after = after or state.shell
+        skipped += background.update(reply, restart, jobs, after.cwd, after.env)
+        snapshot, tree = state.snapshot, state.tree
+        if reply["changed"]:
+            try:
+                root, capture = await in_thread(lambda progress: self._capture(progress, reply["mapped"]))
+            except (OSError, RecursionError) as error:
+                raise StorageError(
+                    f"The command's changes could not be recorded ({error}), so they were dropped and the branch "
+                    "has its files from before. Check the free disk space, then run it again."
+                ) from error
+            skipped += tuple(sorted(shown(os.fsencode(path).split(b"/")) for path in capture.skipped))
+            snapshot, tree = root.ref, root.tree
+            self._showing = snapshot
+        if self.busy:
+            await channel.send(thaw=True)
+        state = State(snapshot, tree, replace(after, processes=background.running))
+        output = reply["stdout"], reply["stderr"]
+        return Finished(reply["exit_code"], *output, reply["timed_out"], state, skipped, restart)
+
+
+async def _attend(channel: Channel, console: Console) -> dict[str, Any]:
+    """Pass keys in and output out until the command ends."""
+    outbox: asyncio.Queue[dict[str, object] | None] = asyncio.Queue()
+
+    async def forward() -> None:
+        while (message := await outbox.get()) is not None:
+            await channel.send(**message)
+
+    console.attach(
+        lambda keys: outbox.put_nowait({"input": keys}), lambda *size: outbox.put_nowait({"size": size})
+    )
+    forwarding = asyncio.create_task(forward())
+    try:
+        while "stream" in (message := await channel.receive()):
+            console.show(message["stream"], message["data"])
+        outbox.put_nowait(None)
+        await forwarding  # A message that was cut off would garble the next one.
+        return message
+    finally:
+        forwarding.cancel()
