@@ -7,6 +7,16 @@ from shepherd.sandbox.portable.backend import landlock_version
 from shepherd.trace.checkout import remove_tree
 
 
+def pytest_addoption(parser):
+    parser.addoption("--full", action="store_true", help="run the crash, leak and size tests at full scale")
+
+
+@pytest.fixture
+def scale(request):
+    """Picks the first of two amounts, or with --full the second."""
+    return lambda short, full: full if request.config.getoption("--full") else short
+
+
 @pytest.fixture(autouse=True)
 def no_outside_settings(monkeypatch):
     """No test may reach a real provider, or the store and model of whoever runs the tests."""

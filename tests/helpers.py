@@ -4,10 +4,12 @@ import asyncio
 import json
 import os
 import shlex
+import sqlite3
 import subprocess
 import sys
 import textwrap
 import time
+from contextlib import closing
 from pathlib import Path
 
 import shepherd as sp
@@ -32,6 +34,20 @@ def cli(directory, *args, status=0, env=None, **options):
     assert "Traceback" not in done.stderr, done.stderr
     assert done.returncode == status, done.stdout + done.stderr
     return done
+
+
+def in_namespaces(flags, setup, script, *args):
+    """Run Python in namespaces of its own, as their root, after some shell commands. Gives its output."""
+    command = ["unshare", "--user", "--map-root-user", *flags, "sh", "-ec", f'{setup}; exec "$@"', "sh"]
+    python = [sys.executable, "-c", textwrap.dedent(script), *map(str, args)]
+    env = {**os.environ, "PATH": f"{os.environ['PATH']}:/usr/sbin:/sbin"}
+    done = subprocess.run([*command, *python], capture_output=True, text=True, env=env)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+def database(project):
+    return closing(sqlite3.connect(project / ".shepherd" / "store.db", isolation_level=None))
 
 
 def json_lines(directory, *args, **options):
@@ -98,12 +114,12 @@ async def until(condition):
             await asyncio.sleep(0.005)
 
 
-def processes_with(marker):
-    """The ids of the host's processes whose command line holds this text."""
+def processes_with(marker, where="cmdline"):
+    """The ids of the host's processes whose command line, or environment, holds this text."""
     found = []
     for entry in Path("/proc").glob("[0-9]*"):
         try:
-            if marker.encode() in (entry / "cmdline").read_bytes():
+            if marker.encode() in (entry / where).read_bytes():
                 found.append(int(entry.name))
         except OSError:
             continue

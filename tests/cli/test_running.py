@@ -122,7 +122,7 @@ def test_the_demo_fails_forks_and_passes(tmp_path):
 
 def test_doctor_probes_and_leaves_nothing(project):
     checks = {finding["check"]: finding["status"] for finding in json_lines(project, "doctor")}
-    assert [checks[name] for name in ("sandbox", "isolation", "renames")] == ["ok"] * 3
+    assert [checks[name] for name in ("store", "overlay")] == ["ok"] * 2
     assert sorted(os.listdir(project)) == ["README", "src"]
 
 

@@ -1,21 +1,14 @@
 """The store: refs, several processes, damage and formats."""
 
 import signal
-import sqlite3
 import subprocess
 import sys
-from contextlib import closing
 
 import pytest
-from helpers import git, make_repository, on_disk, out
+from helpers import database, git, make_repository, on_disk, out
 
 import shepherd as sp
 from shepherd.trace.checkout import remove_tree
-from shepherd.trace.database import FILE_NAME
-
-
-def database(project):
-    return closing(sqlite3.connect(project / ".shepherd" / FILE_NAME, isolation_level=None))
 
 
 async def test_a_store_is_read_without_a_sandbox(project):

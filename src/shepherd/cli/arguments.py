@@ -23,6 +23,13 @@ def _count(text: str) -> int:
     return int(text)
 
 
+def _time(text: str) -> int:
+    unit = {"s": 1, "m": 60, "h": 3600, "d": 86400}.get(text[-1:])
+    if not (number := text[:-1] if unit else text).isdecimal():
+        raise ArgumentTypeError(f"{text!r} is not a time such as 0, 90s, 30m, 12h or 14d")
+    return int(number[:12]) * (unit or 1)
+
+
 def _value(name: str, metavar: str, help: str, **more: object) -> Argument:
     return tuple(name.split()), {"metavar": metavar, "help": help, **more}
 
@@ -191,6 +198,36 @@ COMMANDS: dict[str, tuple[Any, ...]] = {
         _TIMEOUT,
         _JSON,
         *_SANDBOX,
+    ),
+    "fsck": ("upkeep", "check that every commit is whole", _JSON),
+    "gc": (
+        "upkeep",
+        "prune what no branch needs, and show the disk use",
+        _value(
+            "--grace",
+            "TIME",
+            "spare what was made or dropped this recently (default: 14d)",
+            type=_time,
+            default="14d",
+        ),
+        _flag("--cache", "empty the cache too; it is rebuilt as needed"),
+        _flag("--dry-run", "only report"),
+        _JSON,
+    ),
+    "export": (
+        "upkeep",
+        "write a branch's history to a file",
+        _REF,
+        _value("--format", "F", "bundle, for `shepherd import`", choices=("bundle",), default="bundle"),
+        _value("-o --output", "FILE", "default: standard output"),
+        _value("--base", "REF", "leave out what the receiver has already", action="append", default=[]),
+    ),
+    "import": (
+        "upkeep",
+        "verify a bundle, and add its branch",
+        _value("file", "FILE", "the bundle, or - for standard input"),
+        _value("--name", "BRANCH", "default: the name that it had"),
+        _JSON,
     ),
 }
 

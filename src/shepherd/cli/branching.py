@@ -13,12 +13,13 @@ from shepherd.cli import terminal, views
 from shepherd.cli.sessions import branch_at, command, reopen, scratch_branch, session_for
 from shepherd.cli.terminal import say, say_json, warn
 from shepherd.cli.views import ID_DIGITS
-from shepherd.errors import InvalidValue, MergeConflict, ShepherdError
+from shepherd.errors import InvalidValue, MergeConflict, ShepherdError, StoreCorrupt
 from shepherd.runtime.branch import LiveBranch
 from shepherd.runtime.compensation import UndoReport
 from shepherd.runtime.merging import MergeReport
 from shepherd.trace import history
 from shepherd.trace.branches import check_name
+from shepherd.trace.store import Store
 from shepherd.trace.summary import call, summary
 
 _LISTED = 20
@@ -76,9 +77,25 @@ def _undone(args: Namespace, report: UndoReport, message: str) -> int:
     return 1 if report.failed else 0
 
 
+def _left_damaged_head(store: Store, name: str, ref: str | None) -> bool:
+    """A branch whose head cannot be read cannot be opened, but can still be moved or dropped."""
+    row = store.branch(name)
+    try:
+        store.graph.get(row.head)
+    except StoreCorrupt as error:
+        store.refs.move(store.refs.lock(row).id, None if ref is None else store.commit(ref).seq)
+        warn(
+            f"{error}\n{name} was {'discarded' if ref is None else 'moved'} all the same. Nothing was compensated."
+        )
+        return True
+    return False
+
+
 @command
 async def revert(args: Namespace) -> int:
     async with session_for(args) as session:
+        if _left_damaged_head(session.store, args.branch, args.ref):
+            return 0
         branch = reopen(session, args.branch)
         report = await branch.scope.revert(args.ref)
     undo = f"shepherd revert {branch.name} {report.previous[:ID_DIGITS]}"
@@ -89,6 +106,8 @@ async def revert(args: Namespace) -> int:
 @command
 async def discard(args: Namespace) -> int:
     async with session_for(args) as session:
+        if _left_damaged_head(session.store, args.branch, None):
+            return 0
         report = await reopen(session, args.branch).scope.discard()
     undo = f"shepherd fork {report.previous[:ID_DIGITS]} {args.branch}"
     return _undone(args, report, f"Discarded {args.branch}. To get it back: `{undo}`.")

@@ -17,7 +17,10 @@ from shepherd.errors import ShepherdError
 from shepherd.models import registry
 from shepherd.runtime.scope import Scope
 from shepherd.runtime.session import open as open_scope
+from shepherd.sandbox.overlay import network
+from shepherd.sandbox.portable.backend import landlock_version
 from shepherd.trace.checkout import remove_tree
+from shepherd.trace.sizes import disk_use, format_size
 from shepherd.trace.store import store_directory
 
 Finding = tuple[str, str, str]
@@ -30,7 +33,7 @@ _KEYS = {"anthropic": "ANTHROPIC", "openai": "OPENAI", "openai-responses": "OPEN
 @command
 async def doctor(args: Namespace) -> int:
     host = f"Python {platform.python_version()}, {platform.system()} {platform.release()}, user id {os.geteuid()}"
-    findings = [("host", "ok", host), _store(), *[each async for each in _sandbox()], _model()]
+    findings = [("host", "ok", host), _store(), *[each async for each in _sandbox()], _network(), _model()]
     for check, status, detail in findings:
         if args.json:
             say_json({"check": check, "status": status, "detail": detail})
@@ -45,7 +48,7 @@ def _store() -> Finding:
         return "store", "ok", f"none yet; it will be at {path}"
     try:
         with open_store() as store:
-            return "store", "ok", f"{path}, with {len(store.branches())} branches"
+            return "store", "ok", f"{path}: {len(store.refs.all())} branches, {format_size(disk_use(path))}"
     except ShepherdError as error:
         return "store", "failed", str(error)
 
@@ -65,43 +68,58 @@ async def _sandbox() -> AsyncIterator[Finding]:
         )
         return
     try:
-        os.makedirs(f"{scratch}/project/directory/inner")
-        async with open_scope(f"{scratch}/project", store=f"{scratch}/store") as scope:
-            for finding in await _probe(scope, scratch):
-                yield finding
-    except ShepherdError as error:
-        yield "sandbox", "failed", str(error)
+        for backend in ("overlay", "portable"):
+            os.makedirs(f"{scratch}/{backend}/project/directory/inner")
+            yield await _try(backend, f"{scratch}/{backend}")
     finally:
         remove_tree(scratch)
 
 
-async def _probe(scope: Scope, scratch: str) -> list[Finding]:
-    await scope.sh("echo kept > file")
-    seen = await (await scope.fork()).sh("cat file")
-    private = await scope.sh("test ! -e ../store && test ! -w /usr")
-    # `mv` would hide a failed rename by copying.
-    renamed = await scope.sh(
-        f'{shlex.quote(sys.executable)} -I -S -c \'import os; os.rename("directory", "moved")\''
-    )
-    contained = private.exit_code == 0 and not os.path.exists(f"{scratch}/project/file")
-    return [
-        (check, "ok", detail) if passed else (check, "failed", f"Expected: {detail}. {remedy}")
-        for check, passed, detail, remedy in (
-            (
-                "sandbox",
-                seen.stdout == "kept\n",
-                "a fork sees a recorded change",
-                "Try a store on ext4 or XFS.",
-            ),
-            (
-                "isolation",
-                contained,
-                "commands cannot write to the host or see the store",
-                "Run no agent here.",
-            ),
-            ("renames", renamed.exit_code == 0, "directories can be renamed", "Allow seccomp notifications."),
+async def _try(backend: str, scratch: str) -> Finding:
+    if backend == "portable" and not landlock_version():
+        return (
+            backend,
+            "note",
+            "No Landlock (Linux 6.2 or later), so it runs only if chosen, and confines nothing.",
         )
-    ]
+    try:
+        async with open_scope(f"{scratch}/project", store=f"{scratch}/store", backend=backend) as scope:
+            failed = await _probe(scope, scratch)
+    except ShepherdError as error:
+        return backend, "failed", str(error)
+    if failed:
+        return backend, "failed", failed
+    return backend, "ok", "forks and renames work; commands cannot write to the host or read the store"
+
+
+async def _probe(scope: Scope, scratch: str) -> str:
+    """What does not work, with the remedy. Empty if all does."""
+    await scope.sh("echo kept > file")
+    if (await (await scope.fork()).sh("cat file")).stdout != "kept\n":
+        return "A fork did not see a recorded change. Set SHEPHERD_STORE to a place on ext4, XFS or Btrfs."
+    outside = shlex.quote(scratch)
+    read = await scope.sh(f"touch {outside}/escaped; cat {outside}/store/.gitignore")
+    if (
+        read.exit_code == 0
+        or os.path.exists(f"{scratch}/escaped")
+        or os.path.exists(f"{scratch}/project/file")
+    ):
+        return "A command reached outside its sandbox. Run no agent with this backend here."
+    # `mv` would hide a failed rename by copying.
+    if (
+        await scope.sh(
+            f'{shlex.quote(sys.executable)} -I -S -c \'import os; os.rename("directory", "moved")\''
+        )
+    ).exit_code:
+        return "A directory could not be renamed. Allow seccomp notifications on this host."
+    return ""
+
+
+def _network() -> Finding:
+    try:
+        return "network", "ok", f"--network can use {network.program()}"
+    except ShepherdError as error:
+        return "network", "note", str(error)
 
 
 def _model() -> Finding:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import sys
 from importlib import import_module
+from keyword import iskeyword
 
 from shepherd.cli.arguments import parse
 
@@ -19,7 +20,8 @@ def main(argv: list[str] | None = None) -> int:
     try:
         if args.directory:
             os.chdir(args.directory)
-        status = getattr(import_module(f"shepherd.cli.{args.module}"), args.command)(args)
+        module = import_module(f"shepherd.cli.{args.module}")
+        status = getattr(module, args.command + "_" * iskeyword(args.command))(args)
         sys.stdout.flush()
         return int(status or 0)
     except KeyboardInterrupt as interrupt:

@@ -31,13 +31,16 @@ class Reporter(Observer):
         elif now >= self._due:
             self._drawn = sys.stderr.isatty()
             self._due = now + (0.1 if self._drawn else 2)
-            line = f"{stage[0].upper()}{stage[1:]}: {files:,} files"
+            line = f"{stage[0].upper()}{stage[1:]}: {files:,}"
             print(f"\r{line}\x1b[K" if self._drawn else f"{line}\n", end="", file=sys.stderr, flush=True)
 
     def clear(self) -> None:
         if self._drawn:
             print("\r\x1b[K", end="", file=sys.stderr, flush=True)
         self._stage, self._drawn = "", False
+
+    def close(self) -> None:
+        self.clear()
 
     def warn(self, message: str) -> None:
         self.clear()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import sys
 import time
 from argparse import Namespace
@@ -11,11 +12,12 @@ from typing import Any
 from shepherd.cli import graph, terminal, views
 from shepherd.cli.project import open_store
 from shepherd.cli.terminal import say, say_json
-from shepherd.errors import ShepherdError
+from shepherd.errors import ShepherdError, StoreCorrupt
 from shepherd.trace import events, history
 from shepherd.trace.branches import Branch
 from shepherd.trace.commits import Commit
 from shepherd.trace.messages import Usage
+from shepherd.trace.sizes import format_size
 from shepherd.trace.store import Store
 from shepherd.trace.summary import summary
 
@@ -33,9 +35,19 @@ def ls(args: Namespace) -> None:
     else:
         heading = ("BRANCH", "HEAD", "STEPS", "STATUS", "FROM", "TOKENS", "CACHED", "COST", "TASK")
         terminal.say_table([heading, *map(_row, branches)])
+        size = format_size(os.path.getsize(store.graph.database.path))
+        print(terminal.paint(f"The trace takes {size}. `shepherd gc --dry-run` shows all disk use.", "dim"))
 
 
 def _describe(store: Store, branch: Branch) -> dict[str, Any]:
+    try:
+        return _describe_intact(store, branch)
+    except StoreCorrupt as error:
+        unknown = {"head": "-", "steps": 0, "from": None, "model": None, "usage": views.usage_data(Usage())}
+        return {"name": branch.name, "status": "damaged", "task": str(error), **unknown}
+
+
+def _describe_intact(store: Store, branch: Branch) -> dict[str, Any]:
     head = store.graph.get(branch.head)
     marks = [commit for kinds in ("task.*", "detach") for commit in store.graph.log(head.seq, kinds=kinds)]
     tasks = history.tasks(sorted(marks, key=lambda commit: commit.seq))

@@ -91,6 +91,16 @@ def named(name: str, kind: type[D]) -> D:
     return found[0]
 
 
+def already_loaded(ref: str) -> Definition:
+    """For a branch from elsewhere, which must not choose what this process imports."""
+    if (found := next((each for each in _defined if each.ref == ref), None)) is None:
+        raise ShepherdError(
+            f"This branch was imported, so its code, {ref}, is not loaded for it. If you trust that code, supply "
+            "it, as in scope.resume(task) or --task."
+        )
+    return found
+
+
 def find(ref: str, file: str = "") -> Definition:
     """The task or tool that `ref` names: one defined in this process, else by importing its module."""
     name, _, qualified = ref.partition(":")

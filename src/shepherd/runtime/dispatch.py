@@ -101,7 +101,11 @@ async def replay(
             )
         else:
             run = Replay(branch, record, reuse=reuse, approve=approve)
-            step = await run.play(task)
+            try:
+                step = await run.play(task)
+            except Exception as error:
+                error.add_note(f"The replay is on the branch {branch.name}.")
+                raise
             diverged, reused = run.diverged_at, run.reused
         return replace(finished(step), result=[diverged.index if diverged else None, reused])
 

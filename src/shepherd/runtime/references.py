@@ -16,7 +16,7 @@ from shepherd.models.protocol import Reply, Request
 from shepherd.runtime import code, values
 from shepherd.runtime.code import Definition
 from shepherd.runtime.options import Options
-from shepherd.trace.commits import Commit
+from shepherd.trace.commits import FOREIGN, Commit
 from shepherd.trace.events import Event, Observed, ScopeIntent
 
 if TYPE_CHECKING:
@@ -38,6 +38,8 @@ def find_code(reference: Mapping[str, Any], files: Mapping[str, str]) -> Definit
         from shepherd.runtime.loaded.task import load_task
 
         return load_task(reference["source"], reference["ref"])
+    if FOREIGN.keys() <= files.keys() and reference["ref"] not in files:
+        return code.already_loaded(reference["ref"])
     return code.find(reference["ref"], files.get(reference["ref"], ""))
 
 

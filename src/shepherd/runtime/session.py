@@ -149,7 +149,12 @@ class Session:
             branch.controls = controls
             return branch
         row = self.store.refs.lock(row)
-        self.live[row.id] = branch = LiveBranch(self, row, self.store.graph.get(row.head), controls)
+        try:
+            head = self.store.graph.get(row.head)
+        except ShepherdError:
+            self.store.refs.unlock(row.id)
+            raise
+        self.live[row.id] = branch = LiveBranch(self, row, head, controls)
         return branch
 
     def create(

@@ -56,7 +56,8 @@ class Capture(Scanner):
     def apply(self, upper: str, base: bytes) -> Entry:
         fd = os.open(upper, OPEN_DIR)
         try:
-            return self._walk(fd, self.trees.root(base), "")
+            with self.trees.objects.batch():
+                return self._walk(fd, self.trees.root(base), "")
         finally:
             os.close(fd)
 

@@ -11,12 +11,15 @@ from typing import NamedTuple
 from shepherd.errors import ShepherdError, StorageError
 from shepherd.trace.byproducts import Path
 from shepherd.trace.commits import Commit
+from shepherd.trace.importer import STORE_NAME
 from shepherd.trace.layout import PROJECT, shown
-from shepherd.trace.merge import Merged, base_of, merge_trees
+from shepherd.trace.merge import LeaveOut, Merged, base_of, merge_trees
 from shepherd.trace.store import Store
 from shepherd.trace.textmerge import Side
 from shepherd.trace.trees import Entry, as_dir
 from shepherd.trace.workdir import Rewriter
+
+_NEVER_WRITTEN = (b".git", STORE_NAME.encode())
 
 
 class _Journal(NamedTuple):
@@ -84,8 +87,10 @@ class Applier:
             self._finish_interrupted()
             base = self._base(source, ignored)
 
-            def leave_out(path: Path) -> bool:
-                return not ignored or path[-1] == b".git"
+            store = tuple(self._graph.layout.locate(self._store.path) or ())
+
+            def leave_out(path: Path, by_product: bool) -> bool:
+                return (by_product and not ignored) or path[-1].lower() in _NEVER_WRITTEN or path == store
 
             before, merged = self._merge(base, source.root, prefer, leave_out)
             if merged.root.ref == before.ref:
@@ -109,7 +114,9 @@ class Applier:
         if not ignored:
             return after(done)
         whole = after([journal for journal in done if journal.ignored])
-        return merge_trees(self._graph.trees, whole, whole, after(done), leave_out=lambda _: True).root
+        return merge_trees(
+            self._graph.trees, whole, whole, after(done), leave_out=lambda _, by_product: by_product
+        ).root
 
     def undo(self, prefer: Side | None) -> tuple[Entry, Merged]:
         """Take back the latest apply, keeping what the user has changed since."""
@@ -132,7 +139,7 @@ class Applier:
             return now, merged
 
     def _merge(
-        self, base: Entry, theirs: Entry, prefer: Side | None, leave_out: Callable[[Path], bool] | None
+        self, base: Entry, theirs: Entry, prefer: Side | None, leave_out: LeaveOut | None
     ) -> tuple[Entry, Merged]:
         trees, ours = self._graph.trees, self._scan()
         base, theirs = (trees.update(ours, {PROJECT: trees.get(root, PROJECT)}) for root in (base, theirs))

@@ -11,7 +11,7 @@ from msgspec import Struct
 
 from shepherd.errors import BranchBusy, ShepherdError
 from shepherd.trace import codec
-from shepherd.trace.database import Database
+from shepherd.trace.database import Database, check_present
 from shepherd.trace.locks import Locks
 
 _NAME = re.compile(r"\w[\w./+-]{0,199}")
@@ -59,6 +59,7 @@ class Branches:
             if name is None:
                 name = self._free_name(stem)
             check_name(name)
+            check_present(db, head)
             if self.get(name):
                 raise ShepherdError(f"The branch {name} exists already. Choose another name, or discard it.")
             id = db.execute(
@@ -88,6 +89,7 @@ class Branches:
             if head is None:
                 db.execute("DELETE FROM branches WHERE id = ?", (id,))
             else:
+                check_present(db, head)
                 db.execute("UPDATE branches SET head = ? WHERE id = ?", (head, id))
 
     def advance(self, id: int, head: int) -> None:

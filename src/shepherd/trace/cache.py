@@ -30,8 +30,8 @@ class Cache:
                 os.mkdir(os.path.join(self.path, self.scratch))
                 self._lock = lock_directory(os.path.join(self.path, self.scratch), fcntl.LOCK_EX)
                 self._share = lock_directory(self.path, fcntl.LOCK_SH)
-                _remove_unused(runs)
-                _remove_unused(root)
+                remove_unused(runs)
+                remove_unused(root)
             finally:
                 os.close(guard)
         except OSError as error:
@@ -64,7 +64,7 @@ def lock_directory(directory: str, operation: int) -> int:
     return fd
 
 
-def _remove_unused(parent: str) -> None:
+def remove_unused(parent: str) -> None:
     for name in os.listdir(parent):
         with suppress(OSError):
             os.close(lock_directory(path := os.path.join(parent, name), fcntl.LOCK_EX | fcntl.LOCK_NB))

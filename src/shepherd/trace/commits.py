@@ -13,7 +13,7 @@ from msgspec import Struct
 
 from shepherd.errors import InvalidValue, StoreCorrupt
 from shepherd.trace import codec
-from shepherd.trace.database import Database
+from shepherd.trace.database import Database, check_present
 from shepherd.trace.events import AnyEvent, Event
 from shepherd.trace.layout import Layout, PathLike
 from shepherd.trace.messages import Usage
@@ -63,6 +63,9 @@ class _Body(Struct, frozen=True, omit_defaults=True):
 _decode_body: codec.Decoder[_Body] = codec.Decoder(_Body)
 _decode_shell: codec.Decoder[ShellState] = codec.Decoder(ShellState)
 _NO_SHELL = ShellState()
+
+FOREIGN = {"*": ""}
+"""What an imported execution has in place of the files that hold its code: nothing is to be loaded for it."""
 
 _COLUMNS = "e.seq, e.commit_id, e.parent, e.other, e.depth, e.snapshot, e.time, e.info, o.compressed, o.data"
 _WITH_BODY = "LEFT JOIN objects o ON o.id = e.commit_id"
@@ -124,6 +127,10 @@ class Commit:
         return self._graph.shell(self._body.shell)
 
     @property
+    def shell_key(self) -> bytes:
+        return bytes.fromhex(self._body.shell)
+
+    @property
     def state(self) -> State:
         return State(self.snapshot, bytes.fromhex(self.tree), self.shell)
 
@@ -165,7 +172,7 @@ class Graph:
         self.shell = lru_cache(maxsize=256)(self._load_shell)
 
     def _load_shell(self, key: str) -> ShellState:
-        return _decode_shell(self.objects.get(bytes.fromhex(key))) if key else _NO_SHELL
+        return self.objects.load(bytes.fromhex(key), _decode_shell) if key else _NO_SHELL
 
     def append(
         self,
@@ -199,6 +206,8 @@ class Graph:
         )
         now = time()
         with self.objects.transaction() as db:
+            for linked in filter(None, (other, None if branch else parent)):
+                check_present(db, linked.seq)
             seq = db.execute(
                 "INSERT INTO executions VALUES (NULL, ?, ?, ?, ?, ?, ?, ?, ?)",
                 (key, *links, event.kind, snapshot, now, codec.encode(info) if info else None),
@@ -212,10 +221,13 @@ class Graph:
 
     def _commit(self, row: tuple[Any, ...]) -> Commit:
         seq, key, parent, other, index, snapshot, when, info, compressed, data = row
-        body = _decode_body(self.objects.unpack(key, compressed, data))
+        body = self.objects.load(key, _decode_body, self.objects.unpack(key, compressed, data))
         return Commit(
             self, body, seq, key, parent, other, index, snapshot, when, codec.decode(info) if info else {}
         )
+
+    def event(self, key: bytes) -> Event:
+        return self.objects.load(key, _decode_body).event
 
     def get(self, seq: int) -> Commit:
         rows = self.database.rows(f"SELECT {_COLUMNS} FROM executions e {_WITH_BODY} WHERE seq = ?", (seq,))
@@ -240,9 +252,15 @@ class Graph:
             raise self._missing(log[0].parent_seq or 0)
         return log
 
-    def ancestor(self, head: Commit, index: int) -> Commit:
-        """The commit at `index` in the log of `head`."""
-        rows = self.database.rows(f"{_ANCESTRY} SELECT min(seq) FROM line", (head.seq, index))
+    def depth(self, seq: int) -> int:
+        if not (rows := self.database.rows("SELECT depth FROM executions WHERE seq = ?", (seq,))):
+            raise self._missing(seq)
+        return int(rows[0][0])
+
+    def ancestor(self, head: Commit | int, index: int) -> Commit:
+        """The commit at `index` in the log of `head`. No other commit is read, so others may be damaged."""
+        seq = head if isinstance(head, int) else head.seq
+        rows = self.database.rows(f"{_ANCESTRY} SELECT min(seq) FROM line", (seq, index))
         return self.get(rows[0][0])
 
     def usage(self, head: int) -> Usage:

@@ -10,16 +10,21 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
 
-from shepherd.errors import ShepherdError, StorageError, StoreCorrupt
+from shepherd.errors import ShepherdError, StorageError, StoreCorrupt, UnknownRef
 
 FILE_NAME = "store.db"
 FORMAT = 1
 _APPLICATION_ID = 0x53485044
 _BUSY_SECONDS = 60.0
 _SYNC_DELAY = 0.5
+_SHRINK_PAGES = 4096
 
 _SCHEMA = """
-CREATE TABLE objects (id BLOB NOT NULL UNIQUE, compressed INTEGER NOT NULL, data BLOB NOT NULL);
+CREATE TABLE objects (
+    id BLOB NOT NULL UNIQUE, writer INTEGER NOT NULL, compressed INTEGER NOT NULL, data BLOB NOT NULL
+);
+CREATE TABLE writers (id INTEGER PRIMARY KEY AUTOINCREMENT, since INTEGER NOT NULL);
+CREATE TABLE imports (snapshot BLOB PRIMARY KEY, writer INTEGER NOT NULL) WITHOUT ROWID;
 CREATE TABLE executions (
     seq INTEGER PRIMARY KEY AUTOINCREMENT,
     commit_id BLOB NOT NULL,
@@ -64,6 +69,12 @@ CREATE TABLE applies (
     undo_to BLOB
 )
 """
+
+
+def check_present(db: sqlite3.Connection, seq: int) -> None:
+    """For the transaction that makes a new link to an execution which no branch may have kept."""
+    if not db.execute("SELECT 1 FROM executions WHERE seq = ?", (seq,)).fetchone():
+        raise UnknownRef("That commit was on no branch, and `shepherd gc` has pruned it. Use another.")
 
 
 class Database:
@@ -119,6 +130,7 @@ class Database:
         deadline = time.monotonic() + _BUSY_SECONDS
         while True:
             try:
+                self._connect().execute("PRAGMA auto_vacuum = INCREMENTAL")
                 self._connect().execute("PRAGMA journal_mode = WAL")
                 return
             except sqlite3.Error as error:
@@ -155,6 +167,26 @@ class Database:
                 self._timer = threading.Timer(_SYNC_DELAY, self._sync_late)
                 self._timer.daemon = True
                 self._timer.start()
+
+    @contextmanager
+    def reading(self) -> Iterator[None]:
+        """Within the block, the store is seen as of one instant. Nothing may be written."""
+        with self.lock:
+            self.rows("BEGIN")
+            try:
+                yield
+            finally:
+                self._connect().rollback()
+
+    def shrink(self) -> None:
+        """Give free pages back to the filesystem, a few at a time so that other writers get their turns."""
+        for _ in range(0, self.rows("PRAGMA freelist_count")[0][0], _SHRINK_PAGES):
+            with self.lock:
+                try:
+                    self._connect().executescript(f"PRAGMA incremental_vacuum({_SHRINK_PAGES})")
+                except sqlite3.Error as error:
+                    raise self._explain(error) from error
+        self.rows("PRAGMA wal_checkpoint(PASSIVE)")
 
     def sync(self) -> None:
         """Return once every finished transaction is on the disk itself."""

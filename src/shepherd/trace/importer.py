@@ -53,15 +53,23 @@ def import_project(
             cache = msgspec.msgpack.decode(file.read(), type=_Cache)
     except (FileNotFoundError, msgspec.DecodeError):
         cache = _Cache()
+    # The cache vouches for objects, so gc has to know of it. If gc has been first, those may be gone.
+    with trees.objects.transaction() as db:
+        writer = trees.objects.writers.own
+        keep = "UPDATE imports SET writer = max(writer, ?) WHERE snapshot = ?"
+        cache = cache if db.execute(keep, (writer, cache.snapshot)).rowcount else _Cache()
     importer = _Importer(trees, progress, cache.listings, os.path.relpath(store, project))
     importer.leaves_out = unrecorded.rule(project, store)
     try:
-        parts = {PROJECT: importer.walk(None, project, ""), **_AROUND}
+        with trees.objects.batch():
+            parts = {PROJECT: importer.walk(None, project, ""), **_AROUND}
         if importer.left_out:
             ref, size = trees.objects.put_file(BytesIO(unrecorded.listing(importer.left_out)).read)
             parts[UNRECORDED] = Entry(stat.S_IFREG | 0o600, 0, size, ref)
         root = trees.update(EMPTY, parts)
-        trees.objects.flush()
+        with trees.objects.transaction() as db:
+            db.execute("INSERT OR IGNORE INTO imports VALUES (?, ?)", (root.ref, writer))
+            db.execute(keep, (writer, root.ref))
         if importer.listings != cache.listings:
             with open(scratch := f"{path}.{os.urandom(4).hex()}", "wb") as file:
                 file.write(msgspec.msgpack.encode(_Cache(root.ref, importer.listings)))
@@ -138,7 +146,7 @@ class _Importer(Scanner):
         self.left_out.append(path)
         if len(self.left_out) > unrecorded.MAX_PATHS:
             raise LimitExceeded(
-                f"{unrecorded.FILE_NAME} matches over {unrecorded.MAX_PATHS:,} paths. Name the directories that hold them."
+                f"{unrecorded.FILE_NAME} matches over {unrecorded.MAX_PATHS:,} paths. Name their directories."
             )
         return EMPTY if stat.S_ISDIR(mode) else Entry(stat.S_IFREG | 0o444, ref=self.trees.objects.put(b""))
 

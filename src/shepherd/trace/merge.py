@@ -22,6 +22,8 @@ from shepherd.trace.trees import EMPTY, Entry, Trees, as_dir
 
 T = TypeVar("T")
 Maybe = Entry | None
+LeaveOut = Callable[[Path, bool], bool]
+"""Given a path and whether it is a by-product, says whether their changes to it are to be passed over."""
 
 
 @dataclass
@@ -58,10 +60,10 @@ def merge_trees(
     ours: Entry,
     theirs: Entry,
     prefer: Side | None = None,
-    leave_out: Callable[[Path], bool] | None = None,
+    leave_out: LeaveOut | None = None,
 ) -> Merged:
-    """Merge whole snapshots. Their changes to a by-product for which `leave_out` is true are never taken."""
-    with closing(TextMerger()) as texts:
+    """Merge whole snapshots."""
+    with closing(TextMerger()) as texts, trees.objects.batch():
         return _Merger(trees, texts, (base, ours, theirs), prefer, leave_out).run()
 
 
@@ -76,7 +78,7 @@ class _Merger:
         texts: TextMerger,
         roots: Sequence[Entry],
         prefer: Side | None,
-        leave_out: Callable[[Path], bool] | None,
+        leave_out: LeaveOut | None,
     ) -> None:
         self._trees = trees
         self._texts = texts
@@ -118,11 +120,11 @@ class _Merger:
         if _same(ours, theirs):
             return ours
         present = [entry for entry in (base, ours, theirs) if entry]
-        if not plain and self._is_unit(path, any(entry.is_dir for entry in present)):
-            if not _same(base, ours) or (self._leave_out and self._leave_out(path)):
-                self._result.kept.append(shown(path))
-                return ours
-            plain = True
+        unit = not plain and self._is_unit(path, any(entry.is_dir for entry in present))
+        if (unit and not _same(base, ours)) or (self._leave_out and self._leave_out(path, unit)):
+            self._result.kept.append(shown(path))
+            return ours
+        plain = plain or unit
         if any(entry.is_dir for entry in present):
             return self._with_directory(path, base, ours, theirs, plain)
         return self._leaf(path, base, ours, theirs)

@@ -8,6 +8,7 @@ import stat
 import time
 from collections.abc import Callable
 
+from shepherd.trace.objects import digest, put_stream
 from shepherd.trace.trees import Entry, Trees
 
 Progress = Callable[[str, int], None]
@@ -37,8 +38,10 @@ def _read(fd: int, count: int, expected: int) -> bytes:
 class Scanner:
     """One pass over some files. `skipped` collects what a tree cannot hold, with the reason."""
 
-    def __init__(self, trees: Trees, progress: Progress | None = None) -> None:
+    def __init__(self, trees: Trees, progress: Progress | None = None, *, store: bool = True) -> None:
+        """Without `store`, contents are only hashed."""
         self.trees = trees
+        self._put = trees.objects.put if store else digest
         self.skipped: list[str] = []
         self.files_read = 0
         self._progress = progress
@@ -67,7 +70,7 @@ class Scanner:
             status = os.fstat(fd)
             if not stat.S_ISREG(status.st_mode):
                 raise OSError(errno.ESTALE, "it was replaced while being read", name)
-            ref, size = self.trees.objects.put_file(lambda count: _read(fd, count, status.st_size))
+            ref, size = put_stream(self._put, lambda count: _read(fd, count, status.st_size))
             xattrs = _xattrs(fd)
         finally:
             os.close(fd)

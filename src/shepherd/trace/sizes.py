@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import os
 import re
+from contextlib import suppress
 
 from shepherd.errors import InvalidValue
 
@@ -21,3 +23,14 @@ def parse_size(text: str) -> int:
 def format_size(size: int) -> str:
     power = min(max(size, 1).bit_length() - 1, 49) // 10
     return f"{size / 1024**power:.1f} {_UNITS[power]}iB" if power else f"{size} B"
+
+
+def disk_use(directory: str) -> int:
+    """The blocks allocated under a directory, as far as it can be read."""
+    total, todo = 0, [directory]
+    while todo:
+        with suppress(OSError), os.scandir(todo.pop()) as entries:
+            for entry in entries:
+                total += entry.stat(follow_symlinks=False).st_blocks * 512
+                todo += [entry.path] if entry.is_dir(follow_symlinks=False) else []
+    return total

@@ -51,6 +51,7 @@ class Store:
         self.refs = Branches(database)
         self.ledger = Ledger(database, self.refs)
         finalize(self.graph, database.close)
+        finalize(self.graph, self.graph.objects.writers.close)
 
     def branches(self) -> dict[str, Commit]:
         """The head of each branch, oldest branch first."""
@@ -70,10 +71,11 @@ class Store:
         if branch := self.refs.get(ref):
             return self.graph.get(branch.head)
         if step := re.fullmatch(r"([^@]+)@(-?[0-9]{1,18})", ref):
-            head, index = self.commit(step[1]), int(step[2])
-            if not -head.index - 1 <= index <= head.index:
-                raise UnknownRef(f"There is no {ref}: the steps of {step[1]} run from 0 to {head.index}.")
-            return self.graph.ancestor(head, index % (head.index + 1))
+            head = branch.head if (branch := self.refs.get(step[1])) else self.commit(step[1]).seq
+            index, last = int(step[2]), self.graph.depth(head)
+            if not -last - 1 <= index <= last:
+                raise UnknownRef(f"There is no {ref}: the steps of {step[1]} run from 0 to {last}.")
+            return self.graph.ancestor(head, index % (last + 1))
         found = self.graph.starting_with(ref.lower()) if re.fullmatch(r"[0-9a-fA-F]{4,64}", ref) else []
         if len(found) > 1:
             options = ", ".join(self.graph.get(seq).id[:12] for seq in found)
@@ -122,6 +124,7 @@ class Store:
 
     def close(self) -> None:
         self.refs.close()
+        self.graph.objects.writers.close()
         self.graph.database.close()
 
     def __enter__(self) -> Self:

@@ -19,7 +19,7 @@ from msgspec.structs import replace
 from shepherd.trace.objects import Objects, digest
 
 _LEAF_ENTRIES = 32
-_MAX_SPLITS = 8  # A CRC has eight hexadecimal digits.
+MAX_SPLITS = 8  # A CRC has eight hexadecimal digits.
 
 
 class Entry(Struct, frozen=True, array_like=True, omit_defaults=True, gc=False):
@@ -56,25 +56,29 @@ class Entry(Struct, frozen=True, array_like=True, omit_defaults=True, gc=False):
 EMPTY = Entry(stat.S_IFDIR | 0o755)
 
 
-class _Node(Struct, frozen=True, array_like=True, gc=False):
+class Node(Struct, frozen=True, array_like=True, gc=False):
     split: bool
     entries: dict[bytes, Entry]
 
 
-_NO_NODE = _Node(False, {})
-_decode = msgspec.msgpack.Decoder(_Node).decode
+_NO_NODE = Node(False, {})
+_decode = msgspec.msgpack.Decoder(Node).decode
 _encode = msgspec.msgpack.encode
 
 
-def _bucket(name: bytes, depth: int) -> bytes:
+def bucket(name: bytes, depth: int) -> bytes:
     return b"%x" % (crc32(name) >> 4 * depth & 15)
 
 
 def _grouped(entries: Mapping[bytes, Entry | None], depth: int) -> dict[bytes, dict[bytes, Entry | None]]:
     groups: dict[bytes, dict[bytes, Entry | None]] = {}
     for name, entry in entries.items():
-        groups.setdefault(_bucket(name, depth), {})[name] = entry
+        groups.setdefault(bucket(name, depth), {})[name] = entry
     return groups
+
+
+def tree_id(node: Node) -> bytes:
+    return digest(_encode((node.split, [(name, entry.identity()) for name, entry in node.entries.items()])))
 
 
 def as_dir(entry: Entry | None) -> Entry:
@@ -85,19 +89,19 @@ def as_dir(entry: Entry | None) -> Entry:
 class Trees:
     def __init__(self, objects: Objects) -> None:
         self.objects = objects
-        self._node = lru_cache(maxsize=4096)(self._load)
+        self.node = lru_cache(maxsize=4096)(self._load)
 
-    def _load(self, ref: bytes) -> _Node:
-        return _decode(self.objects.get(ref)) if ref else _NO_NODE
+    def _load(self, ref: bytes) -> Node:
+        return self.objects.load(ref, _decode) if ref else _NO_NODE
 
     def root(self, snapshot: bytes) -> Entry:
         """The top directory of a snapshot, for reading and updating."""
         return replace(EMPTY, ref=snapshot)
 
     def get(self, directory: Entry, name: bytes) -> Entry | None:
-        node, depth = self._node(directory.ref), 0
+        node, depth = self.node(directory.ref), 0
         while node.split:
-            node = self._node(node.entries.get(_bucket(name, depth), EMPTY).ref)
+            node = self.node(node.entries.get(bucket(name, depth), EMPTY).ref)
             depth += 1
         return node.entries.get(name)
 
@@ -109,7 +113,7 @@ class Trees:
         return entry
 
     def entries(self, directory: Entry) -> dict[bytes, Entry]:
-        node = self._node(directory.ref)
+        node = self.node(directory.ref)
         if not node.split:
             return dict(node.entries)
         return {name: entry for part in node.entries.values() for name, entry in self.entries(part).items()}
@@ -120,7 +124,7 @@ class Trees:
 
     def update(self, directory: Entry, changes: Mapping[bytes, Entry | None], depth: int = 0) -> Entry:
         """The directory with these entries set, or removed where None. The shape depends on names alone."""
-        node = self._node(directory.ref)
+        node = self.node(directory.ref)
         if node.split:
             parts = dict(node.entries)
             for key, group in _grouped(changes, depth).items():
@@ -130,7 +134,7 @@ class Trees:
             kept = {name: entry for part in parts.values() for name, entry in self.entries(part).items()}
         else:
             kept = {name: entry for name, entry in {**node.entries, **changes}.items() if entry is not None}
-        if len(kept) <= _LEAF_ENTRIES or depth == _MAX_SPLITS:
+        if len(kept) <= _LEAF_ENTRIES or depth == MAX_SPLITS:
             return self._save(directory, False, kept)
         parts = {key: self.update(EMPTY, group, depth + 1) for key, group in _grouped(kept, depth).items()}
         return self._save(directory, True, parts)
@@ -144,19 +148,19 @@ class Trees:
     def _save(self, directory: Entry, split: bool, entries: dict[bytes, Entry]) -> Entry:
         if not entries:
             return replace(directory, size=0, ref=b"", tree=b"")
-        ordered = dict(sorted(entries.items()))
+        node = Node(split, dict(sorted(entries.items())))
         return replace(
             directory,
             size=sum(part.size for part in entries.values()) if split else len(entries),
-            ref=self.objects.put(_encode(_Node(split, ordered))),
-            tree=digest(_encode((split, [(name, entry.identity()) for name, entry in ordered.items()]))),
+            ref=self.objects.put(_encode(node)),
+            tree=tree_id(node),
         )
 
     def differences(self, old: Entry, new: Entry) -> Iterator[tuple[bytes, Entry | None, Entry | None]]:
         """The names in two directories whose entries differ, if only in time. Equal parts are not read."""
         if old.ref == new.ref:
             return
-        left, right = self._node(old.ref), self._node(new.ref)
+        left, right = self.node(old.ref), self.node(new.ref)
         if left.split and right.split:
             for key in sorted(left.entries.keys() | right.entries.keys()):
                 yield from self.differences(left.entries.get(key, EMPTY), right.entries.get(key, EMPTY))

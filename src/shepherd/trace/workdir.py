@@ -24,7 +24,7 @@ class Rewriter:
 
     def __init__(self, trees: Trees, *, strict: bool) -> None:
         self._trees = trees
-        self._scanner = Scanner(trees)
+        self._scanner = Scanner(trees, store=False)
         self._strict = strict
         self.current: Path = ()
         self.left: list[Path] = []

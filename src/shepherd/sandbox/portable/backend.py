@@ -66,7 +66,8 @@ class PortableBackend:
         signals = "see" if self._landlock >= 6 else "see and signal"
         return (
             f"{moved} The temporary directory is $TMPDIR, not /tmp. {network}. Landlock keeps the content of your "
-            f"other files from commands, but they can change the modes and times of those, and {signals} your processes."
+            f"other files from commands, but they can change the modes and times of those, "
+            f"and {signals} your processes."
         )
 
     async def start(self) -> None:

@@ -6,16 +6,18 @@ import fcntl
 import os
 import stat
 import threading
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from itertools import count
 
+from shepherd.errors import StorageError
 from shepherd.sandbox.capture import Capture
 from shepherd.sandbox.portable import clones
 from shepherd.trace.cache import lock_directory
 from shepherd.trace.checkout import remove_tree, set_attributes, write_leaf
 from shepherd.trace.layout import HOME, PROJECT, TMP
 from shepherd.trace.scan import OPEN_DIR, Progress, Scanner, Stamp, stamp
-from shepherd.trace.trees import EMPTY, Entry, Trees, as_dir
+from shepherd.trace.trees import EMPTY, Entry, Trees
 
 _KEPT = 4
 """How many slots outlast a session, so that the next one has less to write."""
@@ -100,36 +102,36 @@ class Slot:
         self._known: dict[Stamp, Entry] = {}
         self._links: dict[str, str] = {}
         """In place of the unrecorded paths, from the top of the slot, links to the real ones."""
-        self._litter: list[str] = []
+        self._littered = False
 
     def capture(self, progress: Progress, mapped: list[str] | None) -> tuple[Entry, Capture]:
         capture = Capture(
             self._trees, progress, self._known, mapped, whole=True, untouched=self._links.keys()
         )
         base, self.snapshot = self.snapshot or b"", None
-        root = capture.apply(self.path, base)
-        self.snapshot, self._known, self._litter = root.ref, capture.seen, capture.skipped
+        try:
+            root = capture.apply(self.path, base)
+        except (OSError, StorageError):  # The disk may be full of what the command wrote.
+            self._update(None, base, progress)
+            raise
+        self.snapshot, self._known, self._littered = root.ref, capture.seen, bool(capture.skipped)
         return root, capture
 
     def show(self, snapshot: bytes, project: str, unrecorded: list[str], progress: Progress) -> None:
         links = {f"project/{path}": os.path.join(project, path) for path in unrecorded}
-        if self.snapshot is None or (self._links and (self.snapshot, self._links) != (snapshot, links)):
-            self.snapshot, self._links = None, {}
-            self.capture(progress, [])
-        if self._litter:  # Sockets and the like, which no snapshot holds.
-            for part in self.parts:
-                os.chmod(part, 0o700)
-                for name in os.listdir(part):
-                    remove_tree(os.path.join(part, name))
-            self.capture(progress, [])
-        old, self.snapshot = self._trees.root(self.snapshot or b""), None
-        updater = _Updater(self._trees, self._originals, progress)
-        updater.update(self.lock, old, self._trees.root(snapshot), top=True)
-        settled = Scanner(self._trees).settled
-        self._known |= {seen: entry for seen, entry in updater.written.items() if settled(seen)}
+        old, self.snapshot = None if self._littered or self._links else self.snapshot, None
+        self._update(old, snapshot, progress)
         for path, real in links.items():
             self._link(os.path.join(self.path, path), real)
-        self.snapshot, self._links = snapshot, links
+        self.snapshot, self._links, self._littered = snapshot, links, False
+
+    def _update(self, old: bytes | None, new: bytes, progress: Progress) -> None:
+        updater = _Updater(self._trees, self._originals, self._known, progress)
+        updater.update(
+            self.lock, None if old is None else self._trees.root(old), self._trees.root(new), top=True
+        )
+        settled = Scanner(self._trees).settled
+        self._known |= {seen: entry for seen, entry in updater.written.items() if settled(seen)}
 
     def _link(self, path: str, real: str) -> None:
         above = os.path.dirname(path)
@@ -143,36 +145,64 @@ class Slot:
 
 
 class _Updater:
-    def __init__(self, trees: Trees, originals: _Originals, progress: Progress) -> None:
+    def __init__(
+        self, trees: Trees, originals: _Originals, known: dict[Stamp, Entry], progress: Progress
+    ) -> None:
         self._trees = trees
         self._originals = originals
+        self._known = known
         self._progress = progress
+        self._scanner = Scanner(trees, store=False)
         self.written: dict[Stamp, Entry] = {}
 
-    def update(self, fd: int, old: Entry, new: Entry, *, top: bool = False) -> None:
-        """The directories at the `top` are never replaced, because a helper's rights are tied to them."""
-        for name, was, now in self._trees.differences(old, new):
-            kept = (
-                was
-                and now
-                and was.is_dir
-                and now.is_dir
-                and (top or (was.xattrs, was.owner) == (now.xattrs, now.owner))
-            )
+    def update(self, fd: int, old: Entry | None, new: Entry, *, top: bool = False) -> None:
+        """Without `old`, the directory is looked at. Those at the `top` stay, since a helper's rights are theirs."""
+        for name, was, now in self._look(fd, new) if old is None else self._trees.differences(old, new):
+            both = was is not None and now is not None and was.is_dir and now.is_dir
+            kept = both and was and now and (top or (was.xattrs, was.owner) == (now.xattrs, now.owner))
             if not kept and not (top and name in (PROJECT, TMP, HOME)):
                 remove_tree(os.fsdecode(name), fd)
                 if now and now.is_dir:
                     os.mkdir(name, 0o700, dir_fd=fd)
             if now and now.is_dir:
-                os.chmod(name, 0o700, dir_fd=fd)
-                inner = os.open(name, OPEN_DIR, dir_fd=fd)
-                try:
-                    self.update(inner, as_dir(was) if kept else EMPTY, now)
+                with _opened(fd, name) as inner:
+                    self.update(inner, EMPTY if not kept else None if old is None else was, now)
                     set_attributes(inner, now)
-                finally:
-                    os.close(inner)
             elif now:
                 self._originals.write(fd, name, now)
                 self.written[stamp(os.lstat(name, dir_fd=fd))] = now
                 if len(self.written) % 64 == 0:
                     self._progress("Preparing", len(self.written))
+
+    def _look(self, fd: int, new: Entry) -> Iterator[tuple[bytes, Entry | None, Entry | None]]:
+        """As `Trees.differences`, from what is on the disk. Every directory counts as different."""
+        wanted = self._trees.entries(new)
+        for text in os.listdir(fd):
+            status, now = os.lstat(text, dir_fd=fd), wanted.pop(name := os.fsencode(text), None)
+            if stat.S_ISDIR(status.st_mode):
+                with _opened(fd, name) as inner:
+                    was = self._scanner.directory(inner, EMPTY)
+                yield name, was, now
+            elif now is None or not self._holds(fd, text, status, now):
+                yield name, None, now
+        yield from ((name, None, now) for name, now in wanted.items())
+
+    def _holds(self, fd: int, name: str, status: os.stat_result, entry: Entry) -> bool:
+        seen = stamp(status)
+        if (status.st_mode, status.st_mtime_ns, status.st_size) != (entry.mode, entry.mtime, entry.size):
+            return False
+        with suppress(PermissionError):
+            if (self._known.get(seen) or self._scanner.leaf(fd, name, status.st_mode, "")) == entry:
+                self.written.update({seen: entry} if self._scanner.settled(seen) else {})
+                return True
+        return False
+
+
+@contextmanager
+def _opened(parent: int, name: bytes) -> Iterator[int]:
+    os.chmod(name, 0o700, dir_fd=parent)
+    fd = os.open(name, OPEN_DIR, dir_fd=parent)
+    try:
+        yield fd
+    finally:
+        os.close(fd)

@@ -1,0 +1,97 @@
+"""Looking after a store, and moving branches between stores: fsck, gc, export and import."""
+
+from __future__ import annotations
+
+import os
+import sys
+from argparse import Namespace
+from collections.abc import Iterator
+from contextlib import closing, contextmanager, nullcontext, suppress
+from typing import BinaryIO
+
+from msgspec import structs
+
+from shepherd.cli.narrator import Reporter
+from shepherd.cli.project import open_store
+from shepherd.cli.terminal import is_terminal, say, say_json, warn
+from shepherd.errors import ShepherdError
+from shepherd.sandbox.overlay.shelf import Shelf, cache_limit
+from shepherd.trace import bundle
+from shepherd.trace import fsck as checking
+from shepherd.trace.cache import Cache, remove_unused
+from shepherd.trace.gc import collect
+from shepherd.trace.sizes import disk_use, format_size
+from shepherd.trace.unbundle import unbundle
+
+
+def fsck(args: Namespace) -> int:
+    with open_store() as store, closing(Reporter()) as reporter:
+        findings = checking.fsck(store, reporter.progress)
+    if args.json:
+        say_json(structs.asdict(findings))
+    else:
+        for problem in findings.problems:
+            say(problem)
+        damaged = f" Damaged branches: {', '.join(findings.damaged_branches)}." * bool(
+            findings.damaged_branches
+        )
+        say(
+            f"Checked {findings.commits:,} commits, and found {len(findings.problems) or 'no'} problems.{damaged}"
+        )
+    return int(bool(findings.problems))
+
+
+def gc(args: Namespace) -> None:
+    with open_store() as store, closing(Reporter()) as reporter:
+        pruned = collect(store, args.grace, reporter.progress, dry_run=args.dry_run)
+        if not args.dry_run:
+            with closing(Cache(store.path)) as cache, closing(Shelf(cache.path, cache.scratch)) as shelf:
+                shelf.evict(0 if args.cache or pruned.commits else cache_limit())
+                with suppress(FileNotFoundError):
+                    remove_unused(os.path.join(cache.path, "pool"))
+    cached = disk_use(os.path.join(store.path, "cache"))
+    sizes = {"trace_bytes": disk_use(store.path) - cached, "cache_bytes": cached}
+    if args.json:
+        say_json({**structs.asdict(pruned), **sizes})
+        return
+    verb = "Would prune" if args.dry_run else "Pruned"
+    say(f"{verb} {pruned.commits:,} commits and {pruned.objects:,} objects ({format_size(pruned.size)}).")
+    say(
+        f"The trace takes {format_size(sizes['trace_bytes'])}, and the cache of its files {format_size(cached)}."
+    )
+
+
+@contextmanager
+def _output(path: str | None) -> Iterator[BinaryIO]:
+    """A file appears under its name only when it is whole."""
+    if path in (None, "-"):
+        if is_terminal():
+            raise ShepherdError("A bundle is not text. Give -o FILE, or redirect the output.")
+        yield sys.stdout.buffer
+    elif path and os.path.exists(path) and not os.path.isfile(path):
+        with open(path, "wb") as file:
+            yield file
+    else:
+        try:
+            with open(partial := f"{path}.{os.getpid()}.partial", "wb") as file:
+                yield file
+            os.replace(partial, str(path))
+        finally:
+            with suppress(FileNotFoundError):
+                os.unlink(partial)
+
+
+def export(args: Namespace) -> None:
+    with open_store() as store, _output(args.output) as file:
+        count = bundle.export(store, args.ref, args.base, file)
+    warn(f"Exported {count:,} commits. They hold every recorded file and output, ignored files too.")
+
+
+def import_(args: Namespace) -> None:
+    source = nullcontext(sys.stdin.buffer) if args.file == "-" else open(args.file, "rb")  # noqa: SIM115
+    with source as file, open_store(create=True) as store, closing(Reporter()) as reporter:
+        imported = unbundle(store, file, args.name, reporter.progress)
+    if args.json:
+        say_json(structs.asdict(imported))
+    else:
+        say(f"Imported {imported.commits:,} new commits. {imported.name} is at {imported.head[:10]}.")

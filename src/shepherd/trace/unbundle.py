@@ -1,0 +1,149 @@
+"""Importing a bundle. Nothing in it is trusted, and none of it becomes visible until all of it is verified."""
+
+from __future__ import annotations
+
+import sqlite3
+from functools import lru_cache
+from typing import Any, BinaryIO
+
+import msgspec
+from msgspec import Struct
+
+from shepherd.errors import LimitExceeded, ShepherdError, StoreCorrupt
+from shepherd.trace import bundle, codec, reach
+from shepherd.trace.branches import check_name
+from shepherd.trace.bundle import Execution, Header, damaged
+from shepherd.trace.commits import FOREIGN, Graph
+from shepherd.trace.messages import Usage
+from shepherd.trace.scan import Progress
+from shepherd.trace.store import Store
+from shepherd.trace.verify import Verifier
+
+
+class Imported(Struct):
+    name: str
+    head: str
+    commits: int
+    """How many were new here."""
+
+
+class _Info(Struct):
+    """The parts of an execution's record that Shepherd itself reads."""
+
+    seconds: float = 0
+    usage: Usage = Usage()
+    task: dict[str, Any] = {}
+    options: dict[str, Any] = {}
+    requires: list[str] = []
+    scopes: dict[str, bundle.Place] = {}
+
+
+def unbundle(store: Store, file: BinaryIO, name: str | None, progress: Progress) -> Imported:
+    """Make the branch, or move one of that name forward."""
+    graph, records = store.graph, bundle.read_records(file)
+    if not isinstance(header := next(records, None), Header) or header.format != bundle.FORMAT:
+        raise damaged("it has no header")
+    executions: list[Execution] = []
+    for count, record in enumerate(records):
+        progress("Reading", count)
+        if isinstance(record, Execution):
+            executions.append(record)
+            if len(executions) > bundle.MAX_EXECUTIONS:
+                raise LimitExceeded(
+                    f"The bundle has over {bundle.MAX_EXECUTIONS:,} commits. Export it in parts."
+                )
+        elif isinstance(record, Header) or not graph.objects.put_stored(
+            record.id, record.compressed, record.data
+        ):
+            raise damaged(
+                "it has two headers"
+                if isinstance(record, Header)
+                else f"object {record.id.hex()} is not intact"
+            )
+    check_name(name := header.name if name is None else name)
+    graph.objects.flush()
+    verifier = Verifier(graph)
+    _find_needed(graph, header)
+    try:
+        for snapshot in {
+            each.snapshot for each in executions
+        }:  # The slow part, before other writers must wait.
+            verifier.snapshot(snapshot)
+        with graph.objects.transaction() as db:
+            seqs, new = _insert(db, graph, verifier, _find_needed(graph, header), executions)
+            if max(header.head, header.start) >= len(seqs):
+                raise damaged("its branch points at no commit")
+            _point(store, name, seqs[header.head], seqs[header.start])
+    except StoreCorrupt as error:
+        raise error if "bundle" in str(error) else damaged(str(error).split(". ")[0]) from None
+    return Imported(name, graph.get(seqs[header.head]).id, new)
+
+
+def _find_needed(graph: Graph, header: Header) -> list[int]:
+    found = []
+    for key, when in header.needs:
+        rows = graph.database.rows(
+            "SELECT min(seq) FROM executions WHERE commit_id = ? AND time = ?", (key, when)
+        )
+        if rows[0][0] is None:
+            raise ShepherdError(
+                f"The bundle builds on commit {key.hex()[:10]}, which this store lacks. Import the bundle that has "
+                "it first, or export again without --base."
+            )
+        found.append(rows[0][0])
+    return found
+
+
+def _insert(
+    db: sqlite3.Connection, graph: Graph, verifier: Verifier, seqs: list[int], executions: list[Execution]
+) -> tuple[list[int], int]:
+    """The number that each place of the bundle has in this store, and how many executions were added."""
+    get, new = lru_cache(maxsize=4096)(graph.get), 0
+    for each in executions:
+        try:
+            parent, other = (None if place is None else seqs[place] for place in (each.parent, each.other))
+            info, labels = _info(each, seqs), msgspec.convert(codec.decode(each.annotations), dict[str, Any])
+            if not 0 <= each.time < 1e11:
+                raise ValueError("its time is impossible")
+        except (ValueError, IndexError, RecursionError) as error:
+            raise damaged(f"the record of commit {each.id.hex()} is not valid ({error})") from None
+        same = "SELECT min(seq) FROM executions WHERE commit_id = ? AND time = ? AND parent IS ? AND snapshot = ?"
+        if (seq := db.execute(same, (each.id, each.time, parent, each.snapshot)).fetchone()[0]) is None:
+            kind, depth = graph.event(each.id).kind, get(parent).index + 1 if parent else 0
+            row = (each.id, parent, other, depth, kind, each.snapshot, each.time, codec.encode(info))
+            seq = db.execute("INSERT INTO executions VALUES (NULL, ?, ?, ?, ?, ?, ?, ?, ?)", row).lastrowid
+            verifier.commit(get(seq), get(parent) if parent else None, get(other) if other else None)
+            new += 1
+        rows = [(seq, label, codec.encode(value)) for label, value in labels.items() if label.isprintable()]
+        db.executemany("INSERT OR IGNORE INTO annotations VALUES (?, ?, ?)", rows)
+        seqs.append(seq)
+    return seqs, new
+
+
+def _info(execution: Execution, seqs: list[int]) -> dict[str, Any]:
+    given = msgspec.convert(codec.decode(execution.info), dict[str, Any])
+    scopes = msgspec.convert(given, _Info).scopes
+    info = {name: value for name, value in given.items() if name not in bundle.LOCAL_INFO}
+    return (
+        info
+        | {"files": FOREIGN}
+        | ({"scopes": {name: seqs[place] for name, place in scopes.items()}} if scopes else {})
+    )
+
+
+def _point(store: Store, name: str, head: int, start: int) -> None:
+    if (branch := store.refs.get(name)) is None:
+        branch = store.refs.create(name, "", start, {})
+    else:
+        branch = store.refs.lock(branch)
+        if head in reach.ancestry(store.graph, [branch.head]):
+            head = branch.head
+        elif branch.head not in (commit.seq for commit in store.graph.log(head)):
+            store.refs.unlock(branch.id)
+            raise ShepherdError(
+                f"The branch {name} exists, and has gone another way. Import under another --name."
+            )
+    try:
+        store.refs.advance(branch.id, head)
+    finally:
+        store.refs.unlock(branch.id)
