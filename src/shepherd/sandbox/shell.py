@@ -57,7 +57,7 @@ _C_ESCAPES = dict(zip(b"abEefnrtv", b"\a\b\x1b\x1b\f\n\r\t\v", strict=True))
 def interactive(label: str, term: str) -> str:
     """A command that hands the terminal to a new bash, which reports its state as the first would have."""
     start = (
-        f"PS1={shlex.quote(f'({label}) ')}'\\w\\$ '; unset HISTFILE; __shepherd_term=$TERM; TERM={shlex.quote(term)}; "
+        f"PS1={shlex.quote(f'({label}) ')}'\\W\\$ '; unset HISTFILE; __shepherd_term=$TERM; TERM={shlex.quote(term)}; "
         "trap '{ TERM=$__shepherd_term; __shepherd_save; } 2>/dev/null' EXIT"
     )
     return f"# interactive\nexec bash --rcfile <(declare -f __shepherd_save; echo {shlex.quote(start)}) -i"
