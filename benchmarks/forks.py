@@ -2,7 +2,9 @@
 
 import asyncio
 import os
+import shlex
 import subprocess
+import sys
 from argparse import Namespace
 from contextlib import AsyncExitStack
 from pathlib import Path
@@ -49,11 +51,17 @@ async def against_docker(table: Table, scratch: Path, args: Namespace) -> None:
             burst[-1] /= len(made)
             for fork, _ in made:
                 await fork.discard()
+    portable = Times()
+    async with sp.open(project, backend="portable") as root:
+        for number in range(args.samples):
+            await root.sh(f"echo {number} > step")
+            await fork_once(portable, root)
     table.faster("Fork at the head", head, "Docker", forks, 50)
     table.faster("Fork at a past commit", past, "Docker", forks, 50)
     table.faster("Fork at the head", head, "`shepherd-ai`, no command run", peer)
     table.faster("Revert", back, "Docker", reverts, 50)
     table.faster("64 forks with no pause, each", burst, "Docker", forks, 30)
+    table.faster("Fork, `portable` backend, into a pooled directory", portable, "Docker", forks)
 
 
 async def scaling(table: Table, scratch: Path, args: Namespace) -> None:
@@ -93,6 +101,33 @@ async def overhead(table: Table, scratch: Path, args: Namespace) -> None:
             with writes.sample():
                 await root.sh(f"echo {number} > $SHEPHERD_PROJECT/step")
         table.within("A recorded step that writes a file", writes, "`bash -c true`", bare)
+
+
+_MAPPER = (
+    "import mmap, time; f = open('mapped', 'w+b'); f.truncate(10 << 20); m = mmap.mmap(f.fileno(), 0); "
+    "m.write(__import__('os').urandom(10 << 20)); open('ready', 'w'); time.sleep(600)"
+)
+
+
+async def background(table: Table, scratch: Path, args: Namespace) -> None:
+    """What stopping the processes, and reading mapped files again, adds to a step."""
+    starts = {
+        "none": "true",
+        "A step beside a background process": "sleep 600 &",
+        "The same, if that has 10 MB mapped writable": (
+            f"{shlex.quote(sys.executable)} -c {shlex.quote(_MAPPER)} & until test -e ready; do sleep 0.01; done"
+        ),
+    }
+    async with sp.open(make_project(scratch / "project", 100)) as root:
+        scopes, times = {name: await root.fork() for name in starts}, {name: Times() for name in starts}
+        for name, start in starts.items():
+            await scopes[name].sh(start)
+        for number in range(args.samples):
+            for name, scope in scopes.items():
+                with times[name].sample():
+                    await scope.sh(f"echo {number} > step")
+    for name in list(starts)[1:]:
+        table.within(name, times[name], "the step alone", times["none"])
 
 
 def _memory() -> int:

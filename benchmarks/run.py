@@ -17,6 +17,7 @@ from shepherd.trace.checkout import remove_tree
 GROUPS = {
     "forks": forks.against_docker,
     "overhead": forks.overhead,
+    "background": forks.background,
     "footprint": forks.footprint,
     "recording": store.recording,
     "starting": store.starting,

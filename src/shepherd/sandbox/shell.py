@@ -15,7 +15,7 @@ from functools import lru_cache
 from typing import TYPE_CHECKING, Any
 
 from shepherd.errors import SandboxUnavailable, ShepherdError
-from shepherd.sandbox.helper.wire import COMMAND_FD, STATE_FD
+from shepherd.sandbox.helper.wire import COMMAND_FD, GATE_FD, STATE_FD
 from shepherd.trace.commits import Process, ShellState
 from shepherd.trace.layout import is_within
 
@@ -43,7 +43,8 @@ _SCRIPT = (
     "__shepherd_save() {{ builtin local status=$?; [[ $BASHPID == $$ ]] && "
     "{{ builtin printf '\\0%s\\0' \"${{PWD-}}\"; builtin declare -px; builtin printf '\\0'; "
     "builtin jobs -rp; builtin jobs -r; }} >&{state}; builtin return $status; }}; "
-    "IFS= read -r -d '' -u {command} __shepherd_command; exec {command}<&-; {enter}; "
+    "read -r -u {gate} _; SECONDS=0; IFS= read -r -d '' -u {command} __shepherd_command; "
+    "exec {gate}<&- {command}<&-; {enter}; "
     "trap '{{ __shepherd_save; }} 2>/dev/null' EXIT; "
     'eval "$__shepherd_command"; {{ __shepherd_save; __shepherd_status=$?; set +xv; }} 2>/dev/null; '
     "builtin exit $__shepherd_status"
@@ -135,7 +136,18 @@ class Shell:
             f"OLDPWD={shlex.quote(env['OLDPWD'])}" if "OLDPWD" in env else "unset OLDPWD; export OLDPWD"
         )
         enter = f"{self._limit}; cd {self._path(state.cwd)} 2>/dev/null || cd {self._path('.')}; {previous}"
-        return ["bash", "-c", _SCRIPT.format(command=COMMAND_FD, state=STATE_FD, enter=enter)], env
+        return [
+            "bash",
+            "-c",
+            _SCRIPT.format(gate=GATE_FD, command=COMMAND_FD, state=STATE_FD, enter=enter),
+        ], env
+
+    def standby(self, state: ShellState) -> dict[str, Any] | None:
+        """How to start a shell before the files are there. None if bash itself may need them to start."""
+        if any(name.startswith("LD_") or name in ("BASH_ENV", "LOCPATH") for name in state.env):
+            return None
+        argv, env = self.launch(state)
+        return {"shell": self.bash, "argv": argv, "env": env, "stdin": b"", "terminal": None}
 
     def relaunch(self, process: Process) -> tuple[list[str], dict[str, str]]:
         """The same for a bash that turns into a recorded process."""

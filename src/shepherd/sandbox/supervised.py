@@ -16,7 +16,7 @@ from shepherd.sandbox.channel import Channel
 from shepherd.sandbox.protocol import Console, Finished, Job, Nearby
 from shepherd.sandbox.shell import Shell
 from shepherd.sandbox.threads import in_thread
-from shepherd.trace.commits import State
+from shepherd.trace.commits import ShellState, State
 from shepherd.trace.layout import shown
 from shepherd.trace.scan import Progress
 from shepherd.trace.trees import Entry
@@ -45,8 +45,8 @@ class SupervisedSandbox(ABC):
     async def _leave(self, *, clean: bool) -> None:
         """End every process. `clean` says that there was none, and that the files are as last captured."""
 
-    def _answered(self) -> None:  # noqa: B027 - optional
-        """The command has ended."""
+    def _answered(self, shell: ShellState) -> None:  # noqa: B027 - optional
+        """The command has ended, and left the shell like this."""
 
     async def run(self, state: State, nearby: Nearby, job: Job) -> Finished:
         try:
@@ -82,10 +82,9 @@ class SupervisedSandbox(ABC):
             terminal=job.console.size if job.console else None,
         )
         reply = await (_attend(channel, job.console) if job.console else channel.receive())
-        self._answered()
         self.busy = bool(reply["processes"])
         after, jobs, skipped = shell.parse(reply["state"])
-        after = after or state.shell
+        self._answered(after := after or state.shell)
         skipped += background.update(reply, restart, jobs, after.cwd, after.env)
         snapshot, tree = state.snapshot, state.tree
         if reply["changed"]:

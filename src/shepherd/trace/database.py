@@ -103,7 +103,9 @@ class Database:
             )
             db.execute("PRAGMA synchronous = NORMAL")
             db.execute("PRAGMA cache_size = -16384")
-            db.execute("PRAGMA journal_size_limit = 4194304")
+            # A checkpoint makes its writer wait for the disk twice, so they are few, and the log's blocks are reused.
+            db.execute("PRAGMA wal_autocheckpoint = 8000")
+            db.execute("PRAGMA journal_size_limit = 33554432")
         return self._connection
 
     def _prepare(self) -> None:

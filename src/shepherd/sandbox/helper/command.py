@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from typing import Any
 
 _STATE_BYTES = 8 << 20
+_LAUNCH = ("shell", "argv", "env", "stdin", "terminal")
 
 
 class Output:
@@ -68,16 +69,22 @@ def spawn(program: str, argv: list[str], env: dict[str, str], actions: list[tupl
 
 
 class Command:
-    """`streams` maps each descriptor that is still open for reading to the output that it feeds."""
+    """A shell, which waits until `start` gives it its command.
+
+    `streams` maps each descriptor that is still open for reading to the output that it feeds.
+    """
 
     def __init__(self, request: dict[str, Any], output_limit: int) -> None:
-        self.deadline = time.monotonic() + (request["timeout"] or float("inf"))
+        self._launch = [request[name] for name in _LAUNCH]
+        self.deadline = float("inf")
         self.status: int | None = None
         self.terminal: int | None = None
         self._input: int | None = None
         self.outputs = (Output(1, output_limit), Output(2, output_limit))
         self._state = _memory_file(b"")
-        given = {wire.COMMAND_FD: _memory_file(request["command"])}
+        self._text = _memory_file(b"")
+        given = {wire.COMMAND_FD: os.dup(self._text)}
+        given[wire.GATE_FD], self._gate = os.pipe()
         actions: list[tuple[Any, ...]] = []
         if request["terminal"]:
             self.terminal, given[1] = os.openpty()
@@ -105,6 +112,24 @@ class Command:
         finally:
             for fd in given.values():
                 os.close(fd)
+
+    def suits(self, request: dict[str, Any]) -> bool:
+        return self._launch == [request[name] for name in _LAUNCH]
+
+    def start(self, text: bytes, timeout: float | None) -> None:
+        self.deadline = time.monotonic() + (timeout or float("inf"))
+        wire.write_all(self._text, text)
+        os.lseek(self._text, 0, os.SEEK_SET)
+        os.close(self._text)
+        os.close(self._gate)
+
+    def abandon(self) -> None:
+        """End a shell that was never started."""
+        self.start(b"", None)
+        for fd in self.streams:
+            os.close(fd)
+        os.waitpid(self.pid, 0)
+        self.close()
 
     def feed(self, data: bytes) -> bytes:
         """Give the command some input. Returns what it has no room for yet."""

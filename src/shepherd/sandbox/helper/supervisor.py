@@ -38,6 +38,8 @@ class Supervisor:
         self.on_readable(channel, self._take)
         self.on_readable(signals, self._child_ended)
         self._command: Command | None = None
+        self._standby: Command | None = None
+        """A shell that was started ahead of the first command, in case it is the one wanted."""
         self._request: dict[str, Any] | None = None
         self._relay = False
         self._typed = b""
@@ -88,6 +90,8 @@ class Supervisor:
         message = wire.receive(channel)
         if "command" in message:
             self._request = message
+        elif "standby" in message:
+            self._standby = Command(message["standby"], self._limits["output"])
         elif "thaw" in message:
             processes.signal(self._frozen, _signal.SIGCONT)
             self._frozen = []
@@ -126,6 +130,8 @@ class Supervisor:
             while (ended := os.waitpid(-1, os.WNOHANG))[0]:
                 if self._command is not None and ended[0] == self._command.pid:
                     self._command.status = os.waitstatus_to_exitcode(ended[1])
+                elif self._standby is not None and ended[0] == self._standby.pid:
+                    self._standby = None
         except ChildProcessError:
             return not processes.HAS_PROC and bool(processes.family(self._sessions))
         return True
@@ -194,10 +200,15 @@ class Supervisor:
 
     def _run(self, request: dict[str, Any]) -> dict[str, Any]:
         self.before(request)
+        standby, self._standby = self._standby, None
+        if standby is not None and (request["restart"] or not standby.suits(request)):
+            standby.abandon()
+            standby = None
         restarted = self._restart(request)
-        earlier = {each.session for each in self._family()}
+        earlier = set() if standby else {each.session for each in self._family()}
         self._relay, self._typed = request["relay"], b""
-        self._command = command = Command(request, self._limits["output"])
+        self._command = command = standby or Command(request, self._limits["output"])
+        command.start(request["command"], request["timeout"])
         self._sessions.add(command.pid)
         if not earlier:
             self._next_patrol = time.monotonic() + _PATROL_SECONDS

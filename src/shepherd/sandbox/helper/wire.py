@@ -13,8 +13,8 @@ if TYPE_CHECKING:
     from typing import Any
 
 HEADER = 8
-COMMAND_FD, STATE_FD = 198, 199
-"""Where a shell finds its command, and where it reports its state."""
+GATE_FD, COMMAND_FD, STATE_FD = 197, 198, 199
+"""Where a shell waits to be let go, where it then finds its command, and where it reports its state."""
 
 
 def pack(message: dict[str, Any]) -> bytes:

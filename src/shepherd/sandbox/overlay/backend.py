@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import socket
 from collections import deque
 from contextlib import suppress
@@ -9,6 +10,7 @@ from itertools import count
 
 from shepherd.errors import StorageError
 from shepherd.sandbox.channel import Channel, Helper
+from shepherd.sandbox.helper import wire
 from shepherd.sandbox.overlay import network
 from shepherd.sandbox.overlay.layers import Layers
 from shepherd.sandbox.overlay.plan import GIT_CONFIG, make_plan
@@ -18,9 +20,12 @@ from shepherd.sandbox.protocol import Nearby
 from shepherd.sandbox.setting import Setting
 from shepherd.sandbox.shell import Shell
 from shepherd.sandbox.threads import in_thread
+from shepherd.trace.commits import ShellState
 from shepherd.trace.scan import Progress
 
 _SPARES = 2
+_SOCKET_BYTES = 1 << 15
+"""This much can be sent without waiting for a reader."""
 
 
 class OverlayBackend:
@@ -34,6 +39,8 @@ class OverlayBackend:
         self.cache = setting.cache
         self._spares: deque[tuple[str, Channel]] = deque()
         self._numbers = count()
+        self._likely = ShellState()
+        self._timer: asyncio.TimerHandle | None = None
         plan = make_plan(setting)
         self.layers = Layers(setting.store.graph.trees, self.cache.path, self.cache.scratch)
         self._helper = Helper("zygote", plan)
@@ -42,8 +49,17 @@ class OverlayBackend:
         await self._helper.channel.receive()
         self.refill()
 
+    def expect(self, shell: ShellState) -> None:
+        """Forks are likely to start as the last command ended. Their sandboxes are made once the caller has its answer."""
+        self._likely = shell
+        if len(self._spares) < _SPARES and self._timer is None:
+            self._timer = asyncio.get_running_loop().call_later(0.001, self.refill)
+
     def refill(self) -> None:
-        control = self._helper.channel.socket
+        if self._timer is not None:
+            self._timer.cancel()
+            self._timer = None
+        control, standby = self._helper.channel.socket, self.shell.standby(self._likely)
         while len(self._spares) < _SPARES:
             name = f"{next(self._numbers):08x}"
             ours, theirs = socket.socketpair()
@@ -53,9 +69,12 @@ class OverlayBackend:
                 control.setblocking(True)
                 socket.send_fds(control, [name.encode()], [theirs.fileno()])
             control.setblocking(False)
+            if standby and len(message := wire.pack({"standby": standby})) < _SOCKET_BYTES:
+                with suppress(ConnectionError):
+                    ours.sendall(message)
             self._spares.append((name, Channel(ours)))
 
-    async def take(self) -> tuple[str, Channel]:
+    def take(self) -> tuple[str, Channel]:
         """The name and channel of an unused sandbox."""
         if not self._spares:
             self.refill()
@@ -88,6 +107,8 @@ class OverlayBackend:
         return OverlaySandbox(self)
 
     async def close(self) -> None:
+        if self._timer is not None:
+            self._timer.cancel()
         while self._spares:
             await self._spares.pop()[1].close(wait=False)
         await self._helper.close()

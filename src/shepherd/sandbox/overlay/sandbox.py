@@ -14,6 +14,7 @@ from shepherd.sandbox.protocol import Job, Nearby
 from shepherd.sandbox.shell import Shell
 from shepherd.sandbox.supervised import SupervisedSandbox
 from shepherd.trace.checkout import remove_tree
+from shepherd.trace.commits import ShellState
 from shepherd.trace.scan import Progress, Stamp
 from shepherd.trace.trees import Entry
 
@@ -48,14 +49,14 @@ class OverlaySandbox(SupervisedSandbox):
             layers = [f"layers/{each.directory}" for each in layer.stack()]
             mounts = {"layers": layers, "unrecorded": backend.setting.unrecorded(snapshot)}
         if self._channel is None:
-            name, self._channel = await backend.take()
+            name, self._channel = backend.take()
             self._upper = os.path.join(backend.cache.path, backend.cache.scratch, name)
             if backend.setting.network is True:
                 await self._network.enter_async_context(outbound(await self._channel.sender()))
         return self._channel, backend.shell, mounts
 
-    def _answered(self) -> None:
-        self._backend.refill()
+    def _answered(self, shell: ShellState) -> None:
+        self._backend.expect(shell)
 
     def _capture(self, progress: Progress, mapped: list[str] | None) -> tuple[Entry, Capture]:
         assert self._mounted is not None
