@@ -29,6 +29,8 @@ class Supervisor:
     def __init__(self, channel: int, limits: dict[str, int]) -> None:
         self._channel = channel
         self._limits = limits
+        for number in (wire.GATE_FD, wire.COMMAND_FD, wire.STATE_FD):  # So that no other descriptor gets one.
+            os.dup2(0, number, inheritable=False)
         signals, wakeup = os.pipe()
         os.set_blocking(wakeup, False)
         _signal.set_wakeup_fd(wakeup, warn_on_full_buffer=False)

@@ -50,7 +50,7 @@ class OverlayBackend:
         self.refill()
 
     def expect(self, shell: ShellState) -> None:
-        """Forks are likely to start as the last command ended. Their sandboxes are made once the caller has its answer."""
+        """Forks are likely to start as the last command ended. Their sandboxes come once the caller is answered."""
         self._likely = shell
         if len(self._spares) < _SPARES and self._timer is None:
             self._timer = asyncio.get_running_loop().call_later(0.001, self.refill)
