@@ -85,12 +85,13 @@ async def test_forks_and_discards_leak_nothing(root, scale):
             await fork.discard()
         await asyncio.sleep(0.7)
 
-    await churn(scale(50, 3000))  # Bounded caches fill up first.
+    root._session.store.graph.database.rows("PRAGMA cache_size = -256")  # Its 16 MB would hide a leak.
+    await churn(scale(50, 2000))  # The other bounded caches fill up first.
     before = footprint()
     await churn(count := scale(200, 10_000))
     await until(lambda: all(now <= was for now, was in zip(footprint()[:3], before, strict=False)))
     print(f"{count} forks: processes, descriptors, mounts, KB went from {before} to {footprint()}")
-    assert footprint()[3] - before[3] < scale(4000, 20_000)  # SQLite's page cache may grow to 16 MB.
+    assert footprint()[3] - before[3] < 3000
 
 
 CAPTURE = """

@@ -41,6 +41,8 @@ async def run_agent(
     async with MetaTools(arguments, data) as meta:
         tools = [*actions.STANDARD, *meta.actions(), *map(actions.from_user, lane.options.get("tools") or ())]
         parts = [f"<{name}>\n{actions.as_text(value)}\n</{name}>" for name, value in meta.shown.items()]
+        if not instructions and len(parts) == 1:  # The argument is the whole prompt, and needs no label.
+            parts = [actions.as_text(value) for value in meta.shown.values()]
         return await _Agent(
             lane, tools, Expected(result), "\n\n".join(filter(None, [instructions, *parts]))
         ).run()
