@@ -4,7 +4,7 @@ import os
 import socket
 
 import pytest
-from helpers import PYTHON, git, make_repository, on_disk, out
+from helpers import PYTHON, commits, git, make_repository, on_disk, out
 
 import shepherd as sp
 
@@ -103,6 +103,38 @@ async def test_nested_repositories_are_captured_and_left_alone(project):
     assert git(project / "src", "log", "--format=%s").stdout == "Start\n"
 
 
+async def test_submodules_and_worktrees_are_captured_and_left_alone(project, tmp_path, backend):
+    make_repository(project)
+    (library := tmp_path / "library").mkdir()
+    (library / "file").write_text("library\n")
+    make_repository(library)
+    git(project, "-c", "protocol.file.allow=always", "submodule", "add", library, "module")
+    git(project, "worktree", "add", "tree")
+    before = on_disk(project), on_disk(project / ".git")
+    async with sp.open(project) as root:
+        await out(root, "echo more | tee -a module/file >> tree/README; git -C module commit -qam More")
+        # A worktree names its repository by an absolute path, which only the overlay keeps.
+        assert ((await root.sh("git -C tree commit -qam More")).exit_code == 0) == (backend == "overlay")
+        assert (
+            await out(await root.fork(), "git -C module log -1 --format=%s; cat tree/README")
+            == "More\nhello\nmore\n"
+        )
+    assert (on_disk(project), on_disk(project / ".git")) == before
+
+
+async def test_the_states_around_a_first_edit_come_back_with_their_conversations(project):
+    @sp.task
+    async def edit() -> str:
+        """Edit."""
+
+    model = sp.ScriptedModel([sp.ScriptedModel.call("write_file", path="README", content="new"), "Done."])
+    async with sp.open(project, model=model) as root:
+        await root.run(edit)
+        before, after = [await root.fork(commit) for commit in commits(root, "model.intent")]
+        assert (await out(before, "cat README"), len(before.messages())) == ("hello\n", 2)
+        assert (await out(after, "cat README"), len(after.messages())) == ("new", 4)
+
+
 async def test_directories_from_earlier_steps_can_be_renamed(project):
     make_repository(project)
     async with sp.open(project) as root:
@@ -114,12 +146,12 @@ async def test_directories_from_earlier_steps_can_be_renamed(project):
         )
 
 
-async def test_a_long_history_forks_anywhere(root):
-    heads = []
-    for step in range(600):  # More than the kernel's limit on layers.
+async def test_a_long_history_forks_anywhere(root, scale):
+    heads, steps = [], scale(520, 2000)
+    for step in range(steps):  # More than the kernel's limit on layers.
         await root.sh(f"echo {step} > f{step}")
         heads.append(root.head)
-    for step in (0, 299, 599):
+    for step in (0, steps // 2, steps - 1):
         assert (
             await out(await root.fork(heads[step]), f"ls f* | wc -l; cat f{step}") == f"{step + 1}\n{step}\n"
         )

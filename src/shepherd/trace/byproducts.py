@@ -38,6 +38,11 @@ def ignore_rules(data: bytes) -> GitIgnoreSpec:
         )
 
 
+def as_text(path: bytes, is_dir: bool) -> str:
+    """A path as `ignore_rules` would spell it, whatever the locale."""
+    return path.decode("utf-8", "surrogateescape") + "/" * is_dir
+
+
 class ByProducts:
     """Judges paths by the ignore files of some versions of a project.
 
@@ -69,7 +74,7 @@ class ByProducts:
         sources = [(path[:depth], (b".gitignore",)) for depth in reversed(range(len(path)))]
         for directory, source in [*sources, ((), (b".git", b"info", b"exclude"))]:
             if (rules := self._rules(self._trees.find(project, (*directory, *source)))) is not None:
-                relative = os.fsdecode(b"/".join(path[len(directory) :])) + ("/" if is_dir else "")
+                relative = as_text(b"/".join(path[len(directory) :]), is_dir)
                 if (verdict := rules.check_file(relative).include) is not None:
                     return verdict
         return False

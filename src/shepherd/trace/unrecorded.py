@@ -9,7 +9,7 @@ import os
 from collections.abc import Callable, Iterable
 
 from shepherd.errors import LimitExceeded, StorageError
-from shepherd.trace.byproducts import ignore_rules
+from shepherd.trace.byproducts import as_text, ignore_rules
 from shepherd.trace.layout import is_within
 
 FILE_NAME = ".shepherdignore"
@@ -41,7 +41,11 @@ def rule(project: str, store: str) -> Rule | None:
 
     def matches(relative: str, is_dir: bool) -> bool:
         holds_store = is_within(store, os.path.join(project, relative))
-        return relative != FILE_NAME and not holds_store and rules.match_file(relative + "/" * is_dir)
+        return (
+            relative != FILE_NAME
+            and not holds_store
+            and rules.match_file(as_text(os.fsencode(relative), is_dir))
+        )
 
     return matches
 
