@@ -54,6 +54,10 @@ def json_lines(directory, *args, **options):
     return [json.loads(line) for line in cli(directory, *args, "--json", **options).stdout.splitlines()]
 
 
+def json_value(directory, *args, **options):
+    return json.loads(cli(directory, *args, "--json", **options).stdout)
+
+
 def git(directory, *args, check=True):
     identity = ["-c", "user.name=Test", "-c", "user.email=test@localhost", "-c", "init.defaultBranch=main"]
     env = {**os.environ, "GIT_CONFIG_GLOBAL": os.devnull, "GIT_CONFIG_SYSTEM": os.devnull}

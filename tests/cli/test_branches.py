@@ -8,7 +8,7 @@ import subprocess
 import sys
 
 import pytest
-from helpers import SHEPHERD, cli, json_lines, on_disk, write
+from helpers import SHEPHERD, cli, json_lines, json_value, on_disk, write
 
 
 @pytest.fixture
@@ -38,13 +38,13 @@ def test_log_show_diff_and_ls(work):
     assert [entry["kind"] for entry in log] == ["import", "shell.intent", "shell.outcome"]
     assert log[2]["parents"] == [log[1]["id"]] and log[2]["tree"] != log[1]["tree"]
     assert json_lines(work, "log", "work", "-n", "1") == log[2:]
-    assert json_lines(work, "show", log[2]["id"][:8])[0]["changes"][0]["path"] == "README"
+    assert json_value(work, "show", log[2]["id"][:8])["changes"][0]["path"] == "README"
     assert "$ echo changed > README" in cli(work, "show", "work").stdout
     assert cli(work, "show", "work@0:README").stdout == "hello\n"
     assert "-hello\n+changed\n" in cli(work, "diff", "work").stdout
     assert "-changed\n+hello\n" in cli(work, "diff", "work", "work@0").stdout
     assert cli(work, "diff", "work", "--name-status").stdout == "M\tREADME\n"
-    assert [(b["name"], b["head"], b["status"]) for b in json_lines(work, "ls")] == [
+    assert [(b["name"], b["head"], b["status"]) for b in json_value(work, "ls")] == [
         ("work", log[2]["id"], "idle")
     ]
 
@@ -52,7 +52,7 @@ def test_log_show_diff_and_ls(work):
 def test_fork_merge_and_the_graph(work):
     cli(work, "fork", "work@0", "side")
     cli(work, "exec", "side", "--", "touch", "new")
-    assert json_lines(work, "merge", "side", "--into", "work")[0]["paths"] == ["new"]
+    assert json_value(work, "merge", "side", "--into", "work")["paths"] == ["new"]
     drawn = cli(work, "log").stdout.splitlines()
     lanes = ["".join(c for c in line[:4] if c in "●│├─╮╯") for line in drawn]
     assert lanes == ["●", "├─╮", "│●", "│●", "●│", "●│", "├─╯", "●"]
@@ -81,12 +81,12 @@ def test_bisect_names_the_command(work):
     cli(work, "exec", "work", "--", "touch", "later")
     found = cli(work, "bisect", "work", "--check", "grep -q hello README").stdout
     assert "step 2" in found and "echo changed > README" in found
-    assert len(json_lines(work, "ls")) == 1
+    assert len(json_value(work, "ls")) == 1
 
 
 def test_a_shell_at_a_past_commit_keeps_a_branch_only_if_files_changed(work):
     assert cli(work, "shell", "work@0", input="cat README").stdout == "hello\n"
-    assert len(json_lines(work, "ls")) == 1
+    assert len(json_value(work, "ls")) == 1
     name = cli(work, "shell", "work@0", input="touch kept").stderr.split()[-1].rstrip(".")
     assert cli(work, "diff", name, "--name-status").stdout == "A\tkept\n"
 
@@ -173,10 +173,10 @@ def test_log_follows_from_another_process(work):
     ],
 )
 def test_bad_input_gets_one_message_and_changes_nothing(work, args, message):
-    before = json_lines(work, "ls")
+    before = json_value(work, "ls")
     done = cli(work, *args.split(), status=1)
     assert message in done.stderr and done.stderr.count("\n") == 1
-    assert json_lines(work, "ls") == before
+    assert json_value(work, "ls") == before
 
 
 def test_reading_without_a_store_creates_none(project):

@@ -7,7 +7,7 @@ import socket
 import subprocess
 
 import pytest
-from helpers import SHEPHERD, cli, json_lines, on_disk, write
+from helpers import SHEPHERD, cli, json_lines, json_value, on_disk, write
 from model_server import KEY, ModelServer
 
 MODEL = ("--model", "openai:test")
@@ -24,7 +24,7 @@ def test_a_run_is_forked_in_the_middle_and_a_new_process_resumes_it(project):
         assert len(server.requests) == 5 and "Hurry." in str(server.requests[3])
     assert cli(project, "show", "b:log").stdout == "one\ntwo\n"
     assert "Hurry." in cli(project, "show", "b", "--messages").stdout
-    assert [(b["status"], b["usage"]["calls"]) for b in json_lines(project, "ls")] == [("done", 3)] * 2
+    assert [(b["status"], b["usage"]["calls"]) for b in json_value(project, "ls")] == [("done", 3)] * 2
     assert "in (0% cached)" in cli(project, "log", "a").stdout
     assert "replays as recorded" in cli(project, "replay", "b").stdout
     assert not any(KEY.encode() in file.read_bytes() for file in (project / ".shepherd").glob("*.*"))
@@ -38,7 +38,7 @@ def test_steps_stream_and_an_interrupt_leaves_a_resumable_branch(project, number
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
         with subprocess.Popen(command, cwd=project, env={**os.environ, **server.env}, **pipes) as process:
             assert any("sleep" in line for line in process.stdout)
-            assert json_lines(project, "ls")[0]["status"] == "running"
+            assert json_value(project, "ls")[0]["status"] == "running"
             assert "one writer" in cli(project, "exec", "a", "--", "true", status=1).stderr
             process.send_signal(number)
             errors = process.stderr.read()
@@ -88,13 +88,13 @@ def test_a_task_in_a_file_runs_and_its_record_is_a_regression_test(project):
     done = cli(project, "run", "flow.py:flow", *arguments, "-q", env={"PYTHONDONTWRITEBYTECODE": ""})
     assert done.stdout == '{"said":"1212\\n","ratio":0.5}\n'
     assert on_disk(project) == before
-    assert json_lines(project, "replay", "main")[0]["verified"]
+    assert json_value(project, "replay", "main")["verified"]
 
     flow.write_text(flow.read_text().replace("echo {word", "echo edited {word"))
     assert "echo edited" in cli(project, "replay", "main", status=1).stderr
     edited = cli(project, "replay", "main", "--task", "flow.py:flow", "--name", "edited").stdout
     assert "Went live at step 4" in edited and "edited 1212" in edited
-    assert [branch["name"] for branch in json_lines(project, "ls")] == ["main", "edited"]
+    assert [branch["name"] for branch in json_value(project, "ls")] == ["main", "edited"]
 
 
 @pytest.mark.parametrize(
@@ -121,7 +121,7 @@ def test_the_demo_fails_forks_and_passes(tmp_path):
 
 
 def test_doctor_probes_and_leaves_nothing(project):
-    checks = {finding["check"]: finding["status"] for finding in json_lines(project, "doctor")}
+    checks = {finding["check"]: finding["status"] for finding in json_value(project, "doctor")}
     assert [checks[name] for name in ("store", "overlay")] == ["ok"] * 2
     assert sorted(os.listdir(project)) == ["README", "src"]
 

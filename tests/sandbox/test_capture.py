@@ -4,7 +4,7 @@ import os
 import socket
 
 import pytest
-from helpers import PYTHON, commits, git, make_repository, on_disk, out
+from helpers import PYTHON, cli, commits, git, make_repository, on_disk, out
 
 import shepherd as sp
 
@@ -116,7 +116,7 @@ async def test_submodules_and_worktrees_are_captured_and_left_alone(project, tmp
         # A worktree names its repository by an absolute path, which only the overlay keeps.
         assert ((await root.sh("git -C tree commit -qam More")).exit_code == 0) == (backend == "overlay")
         assert (
-            await out(await root.fork(), "git -C module log -1 --format=%s; cat tree/README")
+            await out(await root.fork(), "git -C module log -1 --format=%s; cat tree/R*")
             == "More\nhello\nmore\n"
         )
     assert (on_disk(project), on_disk(project / ".git")) == before
@@ -163,6 +163,19 @@ async def test_later_writes_of_parent_or_user_do_not_reach_a_fork(project, root)
     (project / "README").write_text("user\n")
     (project / "extra").write_text("user\n")
     assert await out(fork, "cat README; ls") == "hello\nREADME\nsrc\n"
+
+
+async def test_a_tree_that_is_too_deep_fails_its_step_and_is_cleared_away(project):
+    dig = f"{PYTHON} -c \"import os; [(os.mkdir('d'), os.chdir('d')) for _ in range(%d)]\""
+    async with sp.open(project) as root:
+        with pytest.raises(sp.StorageError, match="200 deep"):
+            await root.sh(dig % 3000)
+        await out(fork := await root.fork(), dig % 195)
+        await root.merge(fork)
+        assert await out(root, "find d | wc -l") == "195\n"
+        await root.apply()
+    cli(project, "fsck")
+    assert not list((project / ".shepherd" / "cache").glob("*/run/*"))
 
 
 async def test_read_and_write_take_bytes(root):

@@ -2,6 +2,7 @@
 
 import asyncio
 import uuid
+from contextlib import suppress
 
 import pytest
 from helpers import out, processes_with
@@ -64,6 +65,24 @@ async def test_leaving_the_block_ends_every_process(project):
     assert not processes_with(marker)
     with pytest.raises(sp.ShepherdError, match="closed"):
         await root.sh("true")
+
+
+async def test_a_command_that_signals_its_parent_hangs_nothing_and_leaves_nothing(root):
+    marker = uuid.uuid4().hex
+    assert await out(root, "kill -STOP $PPID; echo on") == "on\n"
+    with suppress(sp.SandboxUnavailable):
+        await root.sh(f"(exec -a {marker} sleep 300) & kill -9 $PPID")
+    assert await out(root, "cat README") == "hello\n"
+    await root.close()
+    assert not processes_with(marker)
+
+
+async def test_the_project_may_have_any_name(tmp_path):
+    (project := tmp_path / "a b,c:d 'é' $x").mkdir()
+    async with sp.open(project) as root:
+        await out(root, "mkdir d; cd d; echo in > f")
+        await root.write("d/g", "written\n")
+        assert await out(await root.fork(), "cat f g") == "in\nwritten\n"
 
 
 @pytest.mark.parametrize(("command", "timeout"), [(["ls"], 1), ("a\0b", 1), ("ls", 0), ("ls", "soon")])

@@ -7,7 +7,7 @@ import stat
 import msgspec
 import pytest
 from blake3 import blake3
-from helpers import cli, json_lines, out, write
+from helpers import cli, json_lines, json_value, out, write
 
 import shepherd as sp
 from shepherd.trace import bundle
@@ -47,7 +47,7 @@ async def test_a_branch_moves_whole_and_then_only_what_is_missing(project, other
     assert second.stat().st_size < 5000 < 1_500_000 < first.stat().st_size
 
     assert "lacks" in cli(other, "import", second, status=1).stderr
-    assert [json_lines(other, "import", file)[0]["commits"] for file in (first, second, first)] == [6, 2, 0]
+    assert [json_value(other, "import", file)["commits"] for file in (first, second, first)] == [6, 2, 0]
     assert json_lines(other, "log", "work") == json_lines(project, "log", "work")
     assert (
         cli(other, "exec", "work", "--", "echo $A; cat more; wc -c < ../link").stdout == "1\nmore\n1500000\n"

@@ -4,7 +4,7 @@ import os
 import subprocess
 
 import pytest
-from helpers import SHEPHERD, cli, database, in_namespaces, json_lines, out
+from helpers import SHEPHERD, cli, database, in_namespaces, json_lines, json_value, out
 
 import shepherd as sp
 from shepherd.trace.sizes import disk_use
@@ -26,10 +26,10 @@ async def test_gc_prunes_the_discarded_after_the_grace_and_nothing_else(project)
         ids = [(await scope.discard()).previous for scope in (merged, dropped)]
         await root.apply()
     size = disk_use(project / ".shepherd")
-    assert json_lines(project, "gc")[0]["commits"] == 0
-    assert json_lines(project, "gc", "--grace", "0", "--dry-run")[0]["commits"] == 2
+    assert json_value(project, "gc")["commits"] == 0
+    assert json_value(project, "gc", "--grace", "0", "--dry-run")["commits"] == 2
     cli(project, "show", ids[1])
-    assert json_lines(project, "gc", "--grace", "0")[0]["size"] > 2_500_000
+    assert json_value(project, "gc", "--grace", "0")["size"] > 2_500_000
     assert disk_use(project / ".shepherd") < size - 5_000_000
     cli(project, "show", ids[1], status=1)
     assert cli(project, "show", f"{ids[0]}:merged").stdout == "kept\n"
@@ -47,7 +47,7 @@ async def test_gc_spares_what_a_live_process_has_or_takes_up_again(project):
         stale, fork = sp.Store(project).commit(old), await root.fork()
         await out(fork, "seq 5000 > same; sleep 300 &")
         dropped = (await fork.discard()).previous
-        assert json_lines(project, "gc", "--grace", "0", "--cache")[0]["commits"] > 0
+        assert json_value(project, "gc", "--grace", "0", "--cache")["commits"] > 0
         assert await out(await root.fork(dropped), "wc -l < same") == "5000\n"
         with pytest.raises(sp.UnknownRef, match="pruned"):
             await root.fork(stale)
@@ -91,7 +91,7 @@ async def test_damage_is_named_and_other_branches_stay_usable(project, damage, v
     (findings,) = json_lines(project, "fsck", status=1)
     assert findings["damaged_branches"] == ["bad"] and key.hex() in findings["problems"][0]
     assert key.hex() in cli(project, "show", "bad:file", status=1).stderr
-    assert len(json_lines(project, "ls")) == 2
+    assert len(json_value(project, "ls")) == 2
     assert cli(project, "exec", "good", "--", "cat README").stdout == "hello\n"
     cli(project, "discard", "bad")
     cli(project, "gc", "--grace", "0")

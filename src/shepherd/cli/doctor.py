@@ -34,10 +34,10 @@ _KEYS = {"anthropic": "ANTHROPIC", "openai": "OPENAI", "openai-responses": "OPEN
 async def doctor(args: Namespace) -> int:
     host = f"Python {platform.python_version()}, {platform.system()} {platform.release()}, user id {os.geteuid()}"
     findings = [("host", "ok", host), _store(), *[each async for each in _sandbox()], _network(), _model()]
-    for check, status, detail in findings:
-        if args.json:
-            say_json({"check": check, "status": status, "detail": detail})
-        else:
+    if args.json:
+        say_json([{"check": check, "status": status, "detail": detail} for check, status, detail in findings])
+    else:
+        for check, status, detail in findings:
             print(paint(f"{status:<7}", _STYLES[status]), f"{check:<10}", safe(detail))
     return int(any(status == "failed" for _, status, _ in findings))
 

@@ -28,8 +28,7 @@ def ls(args: Namespace) -> None:
     with open_store() as store:
         branches = [_describe(store, branch) for branch in store.refs.all()]
     if args.json:
-        for branch in branches:
-            say_json(branch)
+        say_json(branches)
     elif not branches:
         say("There are no branches. Start one with `shepherd run` or `shepherd new`.")
     else:
@@ -161,9 +160,11 @@ def show(args: Namespace) -> None:
         commit = store.commit(ref)
         if colon:
             terminal.say_bytes(commit.read(path))
+        elif args.messages and args.json:
+            say_json(store.messages(commit))
         elif args.messages:
             for message in store.messages(commit):
-                say_json(message) if args.json else views.show_message(message)
+                views.show_message(message)
         else:
             parent = commit if commit.parent_seq is None else store.graph.get(commit.parent_seq)
             changes = store.diff(commit, parent)

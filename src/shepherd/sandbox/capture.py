@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from shepherd.trace.scan import OPEN_DIR, Progress, Scanner, Stamp, stamp
+from shepherd.trace.scan import OPEN_DIR, Progress, Scanner, Stamp, check_depth, stamp
 from shepherd.trace.trees import EMPTY, Entry, Trees, as_dir
 
 _BLOCK, _WEIGHT_BYTES = 4096, 1 << 16
@@ -62,6 +62,7 @@ class Capture(Scanner):
             os.close(fd)
 
     def _walk(self, fd: int, lower: Entry, prefix: str) -> Entry:
+        check_depth(prefix)
         before = self.trees.entries(lower) if self._whole else {}
         changes: dict[bytes, Entry | None] = {}
         for name in os.listdir(fd):

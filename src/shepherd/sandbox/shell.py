@@ -86,12 +86,8 @@ def _moved(text: str, places: Mapping[str, str]) -> str:
     """A path, or a list of them such as PATH, with each of `places` replaced by its counterpart."""
     if not places:
         return text
-
-    def move(path: str) -> str:
-        place = max((place for place in places if is_within(path, place)), key=len, default=None)
-        return path if place is None else places[place] + path[len(place) :]
-
-    return ":".join(map(move, text.split(":")))
+    choices = "|".join(map(re.escape, sorted(places, key=len, reverse=True)))
+    return re.sub(f"(?<![^:])(?:{choices})(?![^/:])", lambda match: places[match[0]], text)
 
 
 class Shell:
@@ -120,6 +116,8 @@ class Shell:
         self._defaults = {name: _moved(value, self._outward) for name, value in defaults.items()} | {
             **setting.secrets
         }
+        if places:  # Git must not find the real project's repository, above the store.
+            self._defaults["GIT_CEILING_DIRECTORIES"] = os.path.dirname(places[layout.project])
         self.parse = lru_cache(maxsize=16)(self._parse)
 
     def _environment(self, changes: Mapping[str, str | None]) -> dict[str, str]:

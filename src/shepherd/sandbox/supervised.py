@@ -90,10 +90,10 @@ class SupervisedSandbox(ABC):
         if reply["changed"]:
             try:
                 root, capture = await in_thread(lambda progress: self._capture(progress, reply["mapped"]))
-            except (OSError, RecursionError) as error:
+            except OSError as error:
                 raise StorageError(
                     f"The command's changes could not be recorded ({error}), so they were dropped and the branch "
-                    "has its files from before. Check the free disk space, then run it again."
+                    "has its files from before. Mend that, or check the free disk space, then run it again."
                 ) from error
             skipped += tuple(sorted(shown(os.fsencode(path).split(b"/")) for path in capture.skipped))
             snapshot, tree = root.ref, root.tree

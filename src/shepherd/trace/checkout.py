@@ -11,6 +11,7 @@ from shepherd.trace.scan import OPEN_DIR
 from shepherd.trace.trees import Entry, Trees
 
 _CREATE = os.O_WRONLY | os.O_CREAT | os.O_EXCL
+_RECURSION = 100
 
 
 def write_leaf(trees: Trees, parent: int, name: bytes, entry: Entry, *, durable: bool = False) -> None:
@@ -56,18 +57,43 @@ def set_attributes(fd: int, entry: Entry) -> None:
 
 
 def remove_tree(path: str, parent: int | None = None) -> None:
-    """Like `rm -rf`, but a directory without permissions is no obstacle."""
+    """Like `rm -rf`, but neither a directory without permissions nor any depth is an obstacle."""
     with suppress(FileNotFoundError):
-        mode = os.lstat(path, dir_fd=parent).st_mode
-        if not stat.S_ISDIR(mode):
-            os.unlink(path, dir_fd=parent)
-            return
-        if mode & 0o700 != 0o700:
-            os.chmod(path, 0o700, dir_fd=parent)
-        fd = os.open(path, OPEN_DIR, dir_fd=parent)
-        try:
-            for name in os.listdir(fd):
-                remove_tree(name, fd)
-        finally:
-            os.close(fd)
-        os.rmdir(path, dir_fd=parent)
+        if not _unlink_or_unlock(path, parent):
+            top = os.open(path, OPEN_DIR, dir_fd=parent)
+            try:
+                while _empty(top, top, 0):
+                    pass
+            finally:
+                os.close(top)
+            os.rmdir(path, dir_fd=parent)
+
+
+def _unlink_or_unlock(name: str, parent: int | None) -> bool:
+    """Whether it is gone. A directory is left, open to its owner."""
+    mode = os.lstat(name, dir_fd=parent).st_mode
+    if not stat.S_ISDIR(mode):
+        os.unlink(name, dir_fd=parent)
+    elif mode & 0o700 != 0o700:
+        os.chmod(name, 0o700, dir_fd=parent)
+    return not stat.S_ISDIR(mode)
+
+
+def _empty(fd: int, top: int, depth: int) -> bool:
+    """What lies too deep to recurse into is moved to the top. Says whether anything was."""
+    moved = False
+    for name in os.listdir(fd):
+        with suppress(FileNotFoundError):
+            if _unlink_or_unlock(name, fd):
+                continue
+            if depth == _RECURSION:
+                os.rename(name, os.urandom(8).hex(), src_dir_fd=fd, dst_dir_fd=top)
+                moved = True
+                continue
+            inner = os.open(name, OPEN_DIR, dir_fd=fd)
+            try:
+                moved |= _empty(inner, top, depth + 1)
+            finally:
+                os.close(inner)
+            os.rmdir(name, dir_fd=fd)
+    return moved

@@ -15,7 +15,7 @@ from shepherd.errors import LimitExceeded, StorageError
 from shepherd.trace import unrecorded
 from shepherd.trace.layout import HOME, PROJECT, TMP, UNRECORDED
 from shepherd.trace.objects import digest
-from shepherd.trace.scan import OPEN_DIR, Progress, Scanner, Stamp, stamp
+from shepherd.trace.scan import OPEN_DIR, Progress, Scanner, Stamp, check_depth, stamp
 from shepherd.trace.trees import EMPTY, Entry, Trees
 
 STORE_NAME = ".shepherd"
@@ -74,11 +74,11 @@ def import_project(
             with open(scratch := f"{path}.{os.urandom(4).hex()}", "wb") as file:
                 file.write(msgspec.msgpack.encode(_Cache(root.ref, importer.listings)))
             os.replace(scratch, path)
-    except (OSError, RecursionError) as error:
+    except OSError as error:
         raise StorageError(
             f"Cannot import {os.path.join(project, importer.current)}: "
-            f"{getattr(error, 'strerror', 'it is nested too deeply')}. "
-            "Make it readable or move it out of the project, and check the free disk space."
+            f"{error.strerror}. "
+            "Make it readable or name it in .shepherdignore, and check the free disk space."
         ) from error
     return Import(root, tuple(sorted(importer.skipped)), cache.snapshot)
 
@@ -96,6 +96,7 @@ class _Importer(Scanner):
         self._store = store
 
     def walk(self, parent: int | None, name: str, prefix: str) -> Entry:
+        check_depth(prefix)
         self.current = prefix
         fd = os.open(name, OPEN_DIR, dir_fd=parent)
         try:

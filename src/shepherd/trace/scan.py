@@ -18,6 +18,7 @@ Stamp = tuple[int, int, int, int, int]
 
 OPEN_DIR = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
 _OPEN_FILE = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK
+_MAX_DEPTH = 200
 _TICK_NS = 20_000_000
 _SECOND_NS = 1_000_000_000
 
@@ -25,6 +26,11 @@ _SECOND_NS = 1_000_000_000
 def stamp(status: os.stat_result) -> Stamp:
     """Changes whenever the file does: a program can put the modification time back, but not `ctime`."""
     return (status.st_ctime_ns, status.st_mtime_ns, status.st_size, status.st_ino, status.st_mode)
+
+
+def check_depth(prefix: str) -> None:
+    if prefix.count("/") > _MAX_DEPTH:
+        raise OSError(errno.ELOOP, f"directories are nested more than {_MAX_DEPTH} deep", prefix[:60])
 
 
 def _read(fd: int, count: int, expected: int) -> bytes:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import _signal  # type: ignore[import-not-found]
 import os
 import sys
 
@@ -21,7 +22,8 @@ def main() -> None:
 
             linux.adopt_orphans()
         if supervisor := os.fork():
-            os.waitpid(supervisor, 0)
+            while os.WIFSTOPPED(os.waitpid(supervisor, os.WUNTRACED)[1]):  # A command can signal its parent.
+                os.kill(supervisor, _signal.SIGCONT)
             end_all(set())
             return
         if LINUX:

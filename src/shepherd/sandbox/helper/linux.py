@@ -15,8 +15,9 @@ AT_FDCWD = -100
 
 _CALLS = {
     "x86_64": {"audit": 0xC000003E, "pivot_root": 155, "seccomp": 317, "socket": 41, "rename": 82, "renameat": 264,
-               "renameat2": 316},
-    "aarch64": {"audit": 0xC00000B7, "pivot_root": 41, "seccomp": 277, "socket": 198, "renameat": 38, "renameat2": 276},
+               "renameat2": 316, "keyctl": 250},
+    "aarch64": {"audit": 0xC00000B7, "pivot_root": 41, "seccomp": 277, "socket": 198, "renameat": 38, "renameat2": 276,
+                "keyctl": 219},
 }  # fmt: skip
 LOAD, JUMP_IF_EQUAL, JUMP_IF_AT_LEAST, FINISH, ALLOW = 0x20, 0x15, 0x35, 0x06, 0x7FFF0000
 CALLS = _CALLS.get(os.uname().machine, {})
@@ -84,6 +85,9 @@ def pivot_root(directory: str) -> None:
 
 def restrict_children() -> None:
     """This process keeps its capabilities, but no program that it starts can mount or trace."""
+    _libc.syscall(
+        CALLS["keyctl"], 1, None
+    )  # A new session keyring, if there are any: the user's may hold secrets.
     for capability in range(64):
         dropped = capability in _KEPT_CAPABILITIES or _libc.prctl(24, capability, 0, 0, 0) == 0
         if (
