@@ -95,7 +95,7 @@ async def test_forks_and_discards_leak_nothing(root, scale):
 
 
 CAPTURE = """
-import asyncio, resource, sys, time, shepherd as sp
+import asyncio, sys, time, shepherd as sp
 async def main():
     async with sp.open() as root:
         start = time.perf_counter()
@@ -103,7 +103,7 @@ async def main():
         assert done.exit_code == 0, done.stderr
         print(time.perf_counter() - start - float(done.stderr))
         print((await (await root.fork()).sh("find . -type f -exec cat {} + | wc -c")).stdout)
-    print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss >> 10)
+    print(int(open("/proc/self/status").read().partition("VmHWM:")[2].split()[0]) >> 10)
 asyncio.run(main())
 """
 

@@ -58,9 +58,7 @@ class Layers(Shelf):
 
     def adopt(self, upper: str, snapshot: bytes, below: Layer, cost: Cost, progress: Progress) -> None:
         """Make an unmounted upper directory the layer of the snapshot that was captured from it."""
-        if (found := self.hold(snapshot)) is not None:
-            remove_tree(upper)
-        self.release(found or self._settle(upper, snapshot, below, cost, progress))
+        self.release(self._settle(upper, snapshot, below, cost, progress))
 
     def _write(self, snapshot: bytes, below: Layer | None, progress: Progress, weight: int = 0) -> Layer:
         directory = os.path.join(self._scratch, os.urandom(6).hex())

@@ -1,7 +1,7 @@
 """The cached layers on disk: finding, holding, publishing and evicting them, among many processes.
 
-The link `layers/KEY` publishes a directory for a snapshot. Its text gives the directory, the layer's cost and the
-key of the layer below; its time is that of the last use. A layer in use has a shared lock, numbered like its name.
+The link `layers/KEY` publishes a directory for a snapshot. Its text gives the directory, the layer's cost, and the
+key and directory below; its time is that of the last use. A layer in use has a shared lock, numbered like its name.
 """
 
 from __future__ import annotations
@@ -12,6 +12,7 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from shepherd.errors import InvalidValue
 from shepherd.sandbox.capture import Cost
@@ -39,6 +40,13 @@ class Layer:
             layer = layer.below
 
 
+class _Link(NamedTuple):
+    directory: str
+    cost: Cost
+    below: bytes
+    below_directory: str
+
+
 def cache_limit() -> int:
     try:
         return parse_size(os.environ.get("SHEPHERD_CACHE_LIMIT") or _DEFAULT_LIMIT)
@@ -60,12 +68,12 @@ class Shelf:
     def _link(self, snapshot: bytes) -> str:
         return f"{self._root}/{snapshot[:_KEY_BYTES].hex()}"
 
-    def _read(self, snapshot: bytes) -> tuple[str, Cost, bytes] | None:
+    def _read(self, snapshot: bytes) -> _Link | None:
         try:
-            directory, weight, size, below = os.readlink(self._link(snapshot)).split(":")
+            directory, weight, size, below, below_directory = os.readlink(self._link(snapshot)).split(":")
         except FileNotFoundError:
             return None
-        return directory, Cost(int(weight), int(size)), bytes.fromhex(below)
+        return _Link(directory, Cost(int(weight), int(size)), bytes.fromhex(below), below_directory)
 
     def _grip(self, directory: str) -> bool:
         with self._mutex:
@@ -80,19 +88,21 @@ class Shelf:
                 del self._holders[directory]
                 self._locks.release(int(directory, 16))
 
-    def hold(self, snapshot: bytes, *, top: bool = True) -> Layer | None:
+    def hold(self, snapshot: bytes, directory: str | None = None) -> Layer | None:
         """The snapshot's layer, if it and all under it are cached. None is evicted before `release`."""
-        if (found := self._read(snapshot)) is None or not self._grip(found[0]):
+        link = self._read(snapshot)
+        if link is None or directory not in (None, link.directory) or not self._grip(link.directory):
             return None
-        directory, cost, key = found
         below = None
-        if self._read(snapshot) != found or (key and not (below := self.hold(key, top=False))):
-            self._let_go(directory)
+        if self._read(snapshot) != link or (
+            link.below and not (below := self.hold(link.below, link.below_directory))
+        ):
+            self._let_go(link.directory)
             return None
-        if top:
+        if directory is None:
             with suppress(FileNotFoundError):
                 os.utime(self._link(snapshot), follow_symlinks=False)
-        return Layer(snapshot[:_KEY_BYTES], directory, cost, below)
+        return Layer(snapshot[:_KEY_BYTES], link.directory, link.cost, below)
 
     def release(self, layer: Layer) -> None:
         for each in layer.stack():
@@ -100,14 +110,17 @@ class Shelf:
 
     def publish(self, source: str, snapshot: bytes, below: Layer | None, cost: Cost) -> Layer:
         """Move a directory in, as the snapshot's layer on top of one that is held. The result is held too."""
+        if (first := self.hold(snapshot)) is not None:
+            remove_tree(source)
+            return first
         layer = Layer(snapshot[:_KEY_BYTES], os.urandom(_NAME_BYTES).hex(), cost, below)
         for each in layer.stack():
             self._grip(each.directory)
         try:
             os.rename(source, f"{self._root}/{layer.directory}")
-            text = f"{layer.directory}:{cost.weight}:{cost.size}:{below.snapshot.hex() if below else ''}"
-            with suppress(FileExistsError):  # Then it serves this once, and the next eviction removes it.
-                os.symlink(text, self._link(snapshot))
+            under = f"{below.snapshot.hex()}:{below.directory}" if below else ":"
+            os.symlink(f"{layer.directory}:{cost.weight}:{cost.size}:{under}", source)
+            os.replace(source, self._link(snapshot))  # What it displaces goes with the next eviction.
             self._count(cost.size)
         except BaseException:
             self.release(layer)
@@ -130,24 +143,24 @@ class Shelf:
         """Remove what is of no use, then the layers that were used longest ago, until `limit` bytes are left."""
         names = os.listdir(self._root)
         keys = [bytes.fromhex(name) for name in names if len(name) == 2 * _KEY_BYTES]
-        layers = {key: found for key in keys if (found := self._read(key))}
-        used, broken = dict.fromkeys(layers, 0.0), set()
-        for key in layers:
+        links = {key: link for key in keys if (link := self._read(key))}
+        used, broken = dict.fromkeys(links, 0.0), set()
+        for top, link in links.items():
             with suppress(FileNotFoundError):
-                when, under = os.lstat(self._link(key)).st_mtime, key
-                while under in layers:  # A layer outlasts those that lie on it.
-                    used[under] = max(used[under], when := when + 1e-6)
-                    under = layers[under][2]
-                broken.update([key] if under else [])
-        total = sum(cost.size for _, cost, _ in layers.values())
-        for key in sorted(layers, key=lambda key: (key not in broken, used[key])):
-            if (key in broken or total > limit) and self._remove(layers[key][0], key):
-                total -= layers[key][1].size
-        unlinked = {name for name in names if len(name) == 2 * _NAME_BYTES} - {
-            name for name, _, _ in layers.values()
-        }
-        for directory in unlinked:
-            self._remove(directory, None)
+                when = os.lstat(self._link(top)).st_mtime
+                used[top] = max(used[top], when)
+                while (lower := links.get(link.below)) and lower.directory == link.below_directory:
+                    used[link.below] = max(used[link.below], when := when + 1e-6)  # It outlasts those above.
+                    link = lower
+                broken.update([top] if link.below else [])
+        total = sum(link.cost.size for link in links.values())
+        for key in sorted(links, key=lambda key: (key not in broken, used[key])):
+            if (key in broken or total > limit) and self._remove(links[key].directory, key):
+                total -= links[key].cost.size
+        linked = {link.directory for link in links.values()}
+        for name in names:
+            if len(name) == 2 * _NAME_BYTES and name not in linked:
+                self._remove(name, None)
 
     def _remove(self, directory: str, key: bytes | None) -> bool:
         with self._mutex:
@@ -156,7 +169,7 @@ class Shelf:
             try:
                 if key is None and self._is_linked(directory):
                     return False
-                if key is not None and (self._read(key) or [""])[0] == directory:
+                if key is not None and (link := self._read(key)) and link.directory == directory:
                     os.unlink(self._link(key))
                 with suppress(FileNotFoundError):
                     os.rename(f"{self._root}/{directory}", f"{self._scratch}/{directory}")
@@ -168,7 +181,7 @@ class Shelf:
     def _is_linked(self, directory: str) -> bool:
         """It may have been published since the listing was made."""
         keys = (bytes.fromhex(name) for name in os.listdir(self._root) if len(name) == 2 * _KEY_BYTES)
-        return any((self._read(key) or [""])[0] == directory for key in keys)
+        return any(link and link.directory == directory for link in map(self._read, keys))
 
     def close(self) -> None:
         self._locks.close()
