@@ -10,7 +10,20 @@ from msgspec.structs import replace
 from shepherd.sandbox.shell import Shell, is_own_shell
 from shepherd.trace.commits import Process
 
-_JOB = re.compile(r"^\[\d+\][-+ ] +\S+ +(.*?) &(?:  \(wd: (.*?)\))?$(?=\n\[\d+\]|\n?\Z)", re.M | re.S)
+_JOB_START = re.compile(r"^\[\d+\][-+ ] +\S+ +", re.M)
+
+
+def _jobs(listing: str) -> dict[str, tuple[str, str]]:
+    """From the output of `jobs -p` and then `jobs`: by process id, the text, and the directory if it is another."""
+    pids, *entries = _JOB_START.split(listing)
+    jobs = {}
+    for pid, entry in zip(pids.split(), map(str.rstrip, entries), strict=False):
+        if entry.endswith(" &"):
+            jobs[pid] = entry[:-2], ""
+        elif entry.endswith(")") and " &  (wd: " in entry:
+            text, _, directory = entry[:-1].rpartition(" &  (wd: ")
+            jobs[pid] = text, directory
+    return jobs
 
 
 class Background:
@@ -31,8 +44,7 @@ class Background:
     ) -> tuple[str, ...]:
         """`listing`, `cwd` and `env` are the shell's as it ended. Gives notes on what could not be described."""
         again = dict(zip(reply["restarted"], restarted, strict=True))
-        pids, _, texts = listing.partition("\n[")
-        jobs = dict(zip(pids.split(), _JOB.findall(f"[{texts}"), strict=False))
+        jobs = _jobs(listing)
         known: dict[tuple[int, int], Process | None] = {}
         fed: set[str] = set()  # The pipes that lead to later parts of a job, which its text starts too.
         notes = []

@@ -37,7 +37,7 @@ def fsck(store: Store, progress: Progress) -> Findings:
                 damaged.add(seq)
             damaged.update([seq] if parent in damaged else [])
             findings.commits += 1
-            progress("Checking", findings.commits)
+            progress("Checking commits", findings.commits)
         for branch in store.refs.all():
             try:
                 get(branch.head), get(branch.start)

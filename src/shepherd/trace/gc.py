@@ -74,7 +74,7 @@ def _collect(graph: Graph, grace: float, progress: Progress, dry_run: bool) -> P
     try:
         walks = chain(map(used.commit, reach.commits(graph, kept)), map(used.snapshot, snapshots))
         for count, _ in enumerate(chain.from_iterable(walks)):
-            progress("Marking", count)
+            progress("Marking objects", count)
     except StoreCorrupt as error:
         error.add_note(
             "No object was removed, since it is unknown which are in use. `shepherd fsck` says more."

@@ -82,7 +82,7 @@ class Scanner:
             os.close(fd)
         self.files_read += 1
         if self._progress and self.files_read % 64 == 0:
-            self._progress("Importing", self.files_read)
+            self._progress("Importing files", self.files_read)
         return Entry(status.st_mode, status.st_mtime_ns, size, ref, b"", self._owner(status), xattrs)
 
     def directory(self, fd: int, content: Entry) -> Entry:

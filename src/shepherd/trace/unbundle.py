@@ -45,7 +45,7 @@ def unbundle(store: Store, file: BinaryIO, name: str | None, progress: Progress)
         raise damaged("it has no header")
     executions: list[Execution] = []
     for count, record in enumerate(records):
-        progress("Reading", count)
+        progress("Reading records", count)
         if isinstance(record, Execution):
             executions.append(record)
             if len(executions) > bundle.MAX_EXECUTIONS:

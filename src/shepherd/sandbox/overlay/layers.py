@@ -113,4 +113,4 @@ class _Writer:
                 write_leaf(self._trees, fd, name, now)
             self._files += 1
             if self._files % 64 == 0:
-                self._progress("Preparing", self._files)
+                self._progress("Preparing files", self._files)

@@ -172,7 +172,7 @@ class _Updater:
                 self._originals.write(fd, name, now)
                 self.written[stamp(os.lstat(name, dir_fd=fd))] = now
                 if len(self.written) % 64 == 0:
-                    self._progress("Preparing", len(self.written))
+                    self._progress("Preparing files", len(self.written))
 
     def _look(self, fd: int, new: Entry) -> Iterator[tuple[bytes, Entry | None, Entry | None]]:
         """As `Trees.differences`, from what is on the disk. Every directory counts as different."""
