@@ -54,6 +54,19 @@ async def test_gc_spares_what_a_live_process_has_or_takes_up_again(project):
     cli(project, "fsck")
 
 
+async def test_a_pruned_commit_is_never_mistaken_for_a_later_one(project):
+    async with sp.open(project) as root:
+        fork = await root.fork()
+        await out(fork, "touch pruned")
+        stale = fork.head
+        await fork.discard()
+    assert [json_value(project, "gc", "--grace", "0")["commits"] for _ in range(2)] == [2, 0]
+    async with sp.open(project, branch="main") as root:
+        await out(root, "touch later")
+        with pytest.raises(sp.UnknownRef, match="pruned"):
+            await root.fork(stale)
+
+
 async def test_runs_go_on_while_gc_empties_the_cache_again_and_again(project):
     async with sp.open(project) as root:
         for number in range(4):

@@ -91,7 +91,7 @@ class LiveBranch:
             self._log.append(commit)
         if self._notes is not None:
             history.track_notes(self._notes, event)
-        for feed in self._feeds:
+        for feed in self._feeds or ():  # Walking a weak set is slow even when it is empty.
             feed.push(commit)
         self.session.observer.commit(self.name, commit)
         return commit

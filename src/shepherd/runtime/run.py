@@ -6,7 +6,7 @@ import asyncio
 import time
 from collections import Counter
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Mapping, Sequence
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, nullcontext
 from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -265,13 +265,13 @@ class Run:
 
     async def _act_within(self, seconds: float | None, step: Step, act: Act) -> None:
         step.started = time.perf_counter()
-        limit = asyncio.timeout(seconds)
+        limit = None if seconds is None else asyncio.timeout(seconds)
         try:
-            async with limit:
+            async with limit or nullcontext():
                 with self.branch.controls.acting(step):
                     await act(step)
         except Exception as error:
-            if limit.expired():
+            if limit and limit.expired():
                 raise LimitExceeded(OUT_OF_TIME) from None
             if failures.interrupts(error):
                 raise

@@ -259,6 +259,8 @@ class Signature:
         )
 
     def _complete(self, values: Mapping[str, Any]) -> dict[str, Any]:
+        if values.keys() == self.parameters.keys():
+            return {name: values[name] for name in self.parameters}
         if unknown := values.keys() - self.parameters.keys():
             raise self._misfit(f"it has no {', '.join(sorted(unknown))}")
         bound = inspect.BoundArguments(self._signature, dict(values))

@@ -19,6 +19,7 @@ from shepherd.trace.layout import Layout, PathLike
 from shepherd.trace.messages import Usage
 from shepherd.trace.objects import Objects
 from shepherd.trace.trees import Entry, Trees
+from shepherd.trace.writers import LAST_EXECUTION
 
 
 class Process(Struct, frozen=True, omit_defaults=True):
@@ -66,6 +67,8 @@ _NO_SHELL = ShellState()
 
 FOREIGN = {"*": ""}
 """What an imported execution has in place of the files that hold its code: nothing is to be loaded for it."""
+
+ADD_EXECUTION = f"INSERT INTO executions VALUES ({LAST_EXECUTION} + 1, ?, ?, ?, ?, ?, ?, ?, ?)"
 
 _COLUMNS = "e.seq, e.commit_id, e.parent, e.other, e.depth, e.snapshot, e.time, e.info, o.compressed, o.data"
 _WITH_BODY = "LEFT JOIN objects o ON o.id = e.commit_id"
@@ -209,7 +212,7 @@ class Graph:
             for linked in filter(None, (other, None if branch else parent)):
                 check_present(db, linked.seq)
             seq = db.execute(
-                "INSERT INTO executions VALUES (NULL, ?, ?, ?, ?, ?, ?, ?, ?)",
+                ADD_EXECUTION,
                 (key, *links, event.kind, snapshot, now, codec.encode(info) if info else None),
             ).lastrowid
             assert seq is not None

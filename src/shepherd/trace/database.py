@@ -16,7 +16,8 @@ FILE_NAME = "store.db"
 FORMAT = 1
 _APPLICATION_ID = 0x53485044
 _BUSY_SECONDS = 60.0
-_SYNC_DELAY = 0.5
+_SYNC_DELAY = 0.05
+"""Short enough that a checkpoint, which makes its writer wait for the disk, finds little left to force there."""
 _SHRINK_PAGES = 4096
 
 _SCHEMA = """
@@ -26,7 +27,7 @@ CREATE TABLE objects (
 CREATE TABLE writers (id INTEGER PRIMARY KEY AUTOINCREMENT, since INTEGER NOT NULL);
 CREATE TABLE imports (snapshot BLOB PRIMARY KEY, writer INTEGER NOT NULL) WITHOUT ROWID;
 CREATE TABLE executions (
-    seq INTEGER PRIMARY KEY AUTOINCREMENT,
+    seq INTEGER PRIMARY KEY,
     commit_id BLOB NOT NULL,
     parent INTEGER,
     other INTEGER,

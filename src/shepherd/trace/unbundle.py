@@ -13,7 +13,7 @@ from shepherd.errors import LimitExceeded, ShepherdError, StoreCorrupt
 from shepherd.trace import bundle, codec, reach
 from shepherd.trace.branches import check_name
 from shepherd.trace.bundle import Execution, Header, damaged
-from shepherd.trace.commits import FOREIGN, Graph
+from shepherd.trace.commits import ADD_EXECUTION, FOREIGN, Graph
 from shepherd.trace.messages import Usage
 from shepherd.trace.scan import Progress
 from shepherd.trace.store import Store
@@ -111,7 +111,7 @@ def _insert(
         if (seq := db.execute(same, (each.id, each.time, parent, each.snapshot)).fetchone()[0]) is None:
             kind, depth = graph.event(each.id).kind, get(parent).index + 1 if parent else 0
             row = (each.id, parent, other, depth, kind, each.snapshot, each.time, codec.encode(info))
-            seq = db.execute("INSERT INTO executions VALUES (NULL, ?, ?, ?, ?, ?, ?, ?, ?)", row).lastrowid
+            seq = db.execute(ADD_EXECUTION, row).lastrowid
             verifier.commit(get(seq), get(parent) if parent else None, get(other) if other else None)
             new += 1
         rows = [(seq, label, codec.encode(value)) for label, value in labels.items() if label.isprintable()]

@@ -11,6 +11,12 @@ from shepherd.trace.locks import Locks
 _FIRST_LOCK = 1 << 48
 """Clear of the branches' locks, which are in the same file."""
 
+LAST_EXECUTION = """max(
+    ifnull((SELECT max(seq) FROM executions), 0), ifnull((SELECT since FROM writers ORDER BY id DESC LIMIT 1), 0)
+)"""
+"""SQL for the highest number that an execution has ever had: none after the newest writer's `since` is pruned.
+AUTOINCREMENT would keep that number too, but at the cost of writing one more page for each event."""
+
 
 class Horizon(NamedTuple):
     """What was written by this writer or a later one, or after this execution, may still be in use."""
@@ -28,7 +34,7 @@ class Writers:
 
     def enrol(self, db: sqlite3.Connection) -> None:
         """Call it in a transaction of its own: a number that was rolled back would be given out again."""
-        number = db.execute("INSERT INTO writers SELECT NULL, ifnull(max(seq), 0) FROM executions").lastrowid
+        number = db.execute(f"INSERT INTO writers VALUES (NULL, {LAST_EXECUTION})").lastrowid
         assert number is not None
         self._locks.take(_FIRST_LOCK + number, shared=True)
         self.own = number
