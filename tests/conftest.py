@@ -1,4 +1,5 @@
 import os
+import signal
 
 import pytest
 
@@ -9,6 +10,11 @@ from shepherd.trace.checkout import remove_tree
 
 def pytest_addoption(parser):
     parser.addoption("--full", action="store_true", help="run the crash, leak and size tests at full scale")
+
+
+def pytest_configure():
+    # A shell starts its background jobs with Ctrl-C ignored, and the commands under test would inherit that.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture
