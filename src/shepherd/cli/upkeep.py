@@ -14,6 +14,7 @@ from msgspec import structs
 from shepherd.cli.narrator import Reporter
 from shepherd.cli.project import open_store
 from shepherd.cli.terminal import is_terminal, say, say_json, warn
+from shepherd.cli.views import ID_DIGITS
 from shepherd.errors import ShepherdError
 from shepherd.sandbox.overlay.shelf import Shelf, cache_limit
 from shepherd.trace import bundle
@@ -49,8 +50,8 @@ def gc(args: Namespace) -> None:
                 shelf.evict(0 if args.cache or pruned.commits else cache_limit())
                 with suppress(FileNotFoundError):
                     remove_unused(os.path.join(cache.path, "pool"))
-    cached = disk_use(os.path.join(store.path, "cache"))
-    sizes = {"trace_bytes": disk_use(store.path) - cached, "cache_bytes": cached}
+    cached = disk_use(caches := os.path.join(store.path, "cache"))
+    sizes = {"trace_bytes": disk_use(store.path, unopened=caches), "cache_bytes": cached}
     if args.json:
         say_json({**structs.asdict(pruned), **sizes})
         return
@@ -94,4 +95,4 @@ def import_(args: Namespace) -> None:
     if args.json:
         say_json(structs.asdict(imported))
     else:
-        say(f"Imported {imported.commits:,} new commits. {imported.name} is at {imported.head[:10]}.")
+        say(f"Imported {imported.commits:,} new commits. {imported.name} is at {imported.head[:ID_DIGITS]}.")

@@ -84,7 +84,7 @@ class _Undoing:
     def note_unfinished(self) -> None:
         for seq in self._ledger.unfinished(self._branch.id):
             index, to = self._graph.get(seq).index, self._to
-            if to is None or index > to.index or self._graph.ancestor(to, index).seq != seq:
+            if to is None or index > to.index or self._graph.ancestor(to.seq, index).seq != seq:
                 self.report.failed.append(self.effect(seq, "the call was cut short, and may have happened"))
                 self._ledger.land(seq, self._branch.id, None)
 

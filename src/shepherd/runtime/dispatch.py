@@ -114,7 +114,7 @@ async def replay(
     index, reused = done.result
     result = _value(done, lambda: (task or recorded_task(scope, done)).signature.result)
     return Replayed(
-        fork, result, None if index is None else scope._session.store.graph.ancestor(head, index), reused
+        fork, result, None if index is None else scope._session.store.graph.ancestor(head.seq, index), reused
     )
 
 

@@ -55,8 +55,6 @@ class Sandbox(Protocol):
 
 
 class Backend(Protocol):
-    name: str
-
     async def start(self) -> None:
         """Raise SandboxUnavailable unless commands can run here."""
 

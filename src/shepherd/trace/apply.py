@@ -108,7 +108,7 @@ class Applier:
 
         def after(journals: list[_Journal]) -> Entry:
             applied = [journal.source for journal in journals]
-            return base_of(self._graph, applied, [source.seq]) or self._graph.ancestor(source, 0).root
+            return base_of(self._graph, applied, [source.seq]) or self._graph.ancestor(source.seq, 0).root
 
         done = _journals(self._store, "done")
         if not ignored:

@@ -6,7 +6,7 @@ After MAGIC come records, each a 4-byte big-endian length and MessagePack: a `He
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Annotated, Any, BinaryIO
 
 import msgspec
@@ -59,7 +59,7 @@ class End(Struct, array_like=True, tag="end"):
 
 Record = Header | Object | Execution | End
 _decode = msgspec.msgpack.Decoder(Record).decode
-LOCAL_INFO = frozenset({"files", "file", "origin"})
+_LOCAL_INFO = frozenset({"files", "file", "origin"})
 """What an execution knows of its own machine and store, such as where the task's code lies."""
 
 
@@ -126,7 +126,7 @@ def export(store: Store, ref: str, bases: Sequence[str], file: BinaryIO) -> int:
         head, branch = store.commit(ref), store.refs.get(ref.partition("@")[0])
         theirs = reach.ancestry(graph, [store.commit(base).seq for base in bases])
         wanted = reach.ancestry(graph, [head.seq])
-        start = branch.start if branch and branch.start in wanted else graph.ancestor(head, 0).seq
+        start = branch.start if branch and branch.start in wanted else graph.ancestor(head.seq, 0).seq
         sent = wanted - theirs
         linked = {seq for commit in reach.commits(graph, sent) for seq in _links(commit)}
         needed = sorted((linked | {head.seq, start}) - sent)
@@ -148,7 +148,7 @@ def export(store: Store, ref: str, bases: Sequence[str], file: BinaryIO) -> int:
                 None if seq is None else places[seq] for seq in (commit.parent_seq, commit.other_seq)
             )
             labels = codec.encode(commit.annotations)
-            info = codec.encode(_portable(commit, places))
+            info = codec.encode(carried(commit.info, places.__getitem__))
             record(
                 Execution(bytes.fromhex(commit.id), parent, other, commit.snapshot, commit.time, info, labels)
             )
@@ -160,8 +160,9 @@ def _links(commit: Commit) -> list[int]:
     return [*filter(None, (commit.parent_seq, commit.other_seq)), *commit.info.get("scopes", {}).values()]
 
 
-def _portable(commit: Commit, places: dict[int, int]) -> dict[str, Any]:
-    info = {name: value for name, value in commit.info.items() if name not in LOCAL_INFO}
-    return info | (
-        {"scopes": {name: places[seq] for name, seq in info["scopes"].items()}} if "scopes" in info else {}
-    )
+def carried(info: Mapping[str, Any], renumber: Callable[[int], int]) -> dict[str, Any]:
+    """An execution's record on its way into or out of a bundle, with the heads of its scopes numbered anew."""
+    kept = {name: value for name, value in info.items() if name not in _LOCAL_INFO}
+    if "scopes" in kept:
+        kept["scopes"] = {name: renumber(number) for name, number in kept["scopes"].items()}
+    return kept

@@ -260,10 +260,9 @@ class Graph:
             raise self._missing(seq)
         return int(rows[0][0])
 
-    def ancestor(self, head: Commit | int, index: int) -> Commit:
+    def ancestor(self, head: int, index: int) -> Commit:
         """The commit at `index` in the log of `head`. No other commit is read, so others may be damaged."""
-        seq = head if isinstance(head, int) else head.seq
-        rows = self.database.rows(f"{_ANCESTRY} SELECT min(seq) FROM line", (seq, index))
+        rows = self.database.rows(f"{_ANCESTRY} SELECT min(seq) FROM line", (head, index))
         return self.get(rows[0][0])
 
     def usage(self, head: int) -> Usage:

@@ -27,7 +27,8 @@ def fsck(store: Store, progress: Progress) -> Findings:
     damaged: set[int] = set()
     with graph.database.reading():
         for (line,) in graph.database.rows("PRAGMA integrity_check(20)"):
-            problems.update({} if line == "ok" else {f"The database is damaged: {line}": None})
+            if line != "ok":
+                problems[f"The database is damaged: {line}"] = None
         links = graph.database.rows("SELECT seq, parent, other FROM executions ORDER BY seq")
         for seq, parent, other in links:
             try:
@@ -35,7 +36,8 @@ def fsck(store: Store, progress: Progress) -> Findings:
             except StoreCorrupt as error:
                 problems[str(error)] = None
                 damaged.add(seq)
-            damaged.update([seq] if parent in damaged else [])
+            if parent in damaged:
+                damaged.add(seq)
             findings.commits += 1
             progress("Checking commits", findings.commits)
         for branch in store.refs.all():
@@ -44,7 +46,8 @@ def fsck(store: Store, progress: Progress) -> Findings:
             except StoreCorrupt as error:
                 problems[str(error)] = None
                 damaged.add(branch.head)
-            findings.damaged_branches += [branch.name] if branch.head in damaged else []
+            if branch.head in damaged:
+                findings.damaged_branches.append(branch.name)
         for snapshots in graph.database.rows("SELECT before, after FROM applies WHERE state != 'undone'"):
             try:
                 for snapshot in snapshots:

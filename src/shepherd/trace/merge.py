@@ -51,7 +51,7 @@ def base_of(graph: Graph, ours: Sequence[int], theirs: Sequence[int]) -> Entry |
 
 def common_base(graph: Graph, ours: Commit, theirs: Commit) -> Entry:
     """Branches that were imported separately have no commit in common; then their side's import stands in."""
-    return base_of(graph, [ours.seq], [theirs.seq]) or graph.ancestor(theirs, 0).root
+    return base_of(graph, [ours.seq], [theirs.seq]) or graph.ancestor(theirs.seq, 0).root
 
 
 def merge_trees(

@@ -116,8 +116,12 @@ class Objects:
 
     def stored(self, key: bytes) -> tuple[bool, bytes]:
         """Whether an object is compressed, and its bytes as they are kept, verified."""
-        rows = self._database.rows("SELECT compressed, data FROM objects WHERE id = ?", (key,))
-        self.unpack(key, *(rows[0] if rows else (False, None)))
+        self.unpack(key, *(row := self._row(key)))
+        return row
+
+    def _row(self, key: bytes) -> tuple[bool, bytes]:
+        if not (rows := self._database.rows("SELECT compressed, data FROM objects WHERE id = ?", (key,))):
+            raise self._corrupt(key, "missing from")
         return bool(rows[0][0]), rows[0][1]
 
     @contextmanager
@@ -146,8 +150,7 @@ class Objects:
     def get(self, key: bytes) -> bytes:
         if (waiting := self._pending.get(key)) is not None:
             return self.unpack(*waiting)
-        rows = self._database.rows("SELECT compressed, data FROM objects WHERE id = ?", (key,))
-        return self.unpack(key, *(rows[0] if rows else (False, None)))
+        return self.unpack(key, *self._row(key))
 
     def complete(self, prefix: bytes) -> bytes:
         """The id that starts with these bytes, of which there must be enough to make it unique."""

@@ -25,12 +25,13 @@ def format_size(size: int) -> str:
     return f"{size / 1024**power:.1f} {_UNITS[power]}iB" if power else f"{size} B"
 
 
-def disk_use(directory: str) -> int:
-    """The blocks allocated under a directory, as far as it can be read."""
+def disk_use(directory: str, *, unopened: str = "") -> int:
+    """The blocks allocated under a directory, as far as it can be read, less those under `unopened`."""
     total, todo = 0, [directory]
     while todo:
         with suppress(OSError), os.scandir(todo.pop()) as entries:
             for entry in entries:
                 total += entry.stat(follow_symlinks=False).st_blocks * 512
-                todo += [entry.path] if entry.is_dir(follow_symlinks=False) else []
+                if entry.is_dir(follow_symlinks=False) and entry.path != unopened:
+                    todo.append(entry.path)
     return total

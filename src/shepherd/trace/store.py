@@ -115,7 +115,7 @@ class Store:
         elif isinstance(ref, str) and (branch := self.refs.get(ref.partition("@")[0])):
             old = self.graph.get(branch.start)
         else:
-            old = self.graph.ancestor(new, 0)
+            old = self.graph.ancestor(new.seq, 0)
         return Diff(self.graph.trees, old.root, new.root)
 
     def divergence(self, ref: Ref, other: Ref) -> history.Divergence | None:

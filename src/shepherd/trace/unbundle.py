@@ -52,22 +52,17 @@ def unbundle(store: Store, file: BinaryIO, name: str | None, progress: Progress)
                 raise LimitExceeded(
                     f"The bundle has over {bundle.MAX_EXECUTIONS:,} commits. Export it in parts."
                 )
-        elif isinstance(record, Header) or not graph.objects.put_stored(
-            record.id, record.compressed, record.data
-        ):
-            raise damaged(
-                "it has two headers"
-                if isinstance(record, Header)
-                else f"object {record.id.hex()} is not intact"
-            )
+        elif isinstance(record, Header):
+            raise damaged("it has two headers")
+        elif not graph.objects.put_stored(record.id, record.compressed, record.data):
+            raise damaged(f"object {record.id.hex()} is not intact")
     check_name(name := header.name if name is None else name)
     graph.objects.flush()
     verifier = Verifier(graph)
-    _find_needed(graph, header)
+    _find_needed(graph, header)  # To fail early. It counts only in the transaction, where gc cannot prune.
     try:
-        for snapshot in {
-            each.snapshot for each in executions
-        }:  # The slow part, before other writers must wait.
+        # The slow part, before other writers must wait.
+        for snapshot in {each.snapshot for each in executions}:
             verifier.snapshot(snapshot)
         with graph.objects.transaction() as db:
             seqs, new = _insert(db, graph, verifier, _find_needed(graph, header), executions)
@@ -122,13 +117,8 @@ def _insert(
 
 def _info(execution: Execution, seqs: list[int]) -> dict[str, Any]:
     given = msgspec.convert(codec.decode(execution.info), dict[str, Any])
-    scopes = msgspec.convert(given, _Info).scopes
-    info = {name: value for name, value in given.items() if name not in bundle.LOCAL_INFO}
-    return (
-        info
-        | {"files": FOREIGN}
-        | ({"scopes": {name: seqs[place] for name, place in scopes.items()}} if scopes else {})
-    )
+    msgspec.convert(given, _Info)  # Raises if a part has the wrong type.
+    return bundle.carried(given, seqs.__getitem__) | {"files": FOREIGN}
 
 
 def _point(store: Store, name: str, head: int, start: int) -> None:

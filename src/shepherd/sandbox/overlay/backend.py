@@ -29,8 +29,6 @@ _SOCKET_BYTES = 1 << 15
 
 
 class OverlayBackend:
-    name = "overlay"
-
     def __init__(self, setting: Setting) -> None:
         if setting.network is True:
             network.program()

@@ -75,6 +75,10 @@ class Shelf:
             return None
         return _Link(directory, Cost(int(weight), int(size)), bytes.fromhex(below), below_directory)
 
+    def _links(self, names: list[str]) -> dict[bytes, _Link]:
+        keys = (bytes.fromhex(name) for name in names if len(name) == 2 * _KEY_BYTES)
+        return {key: link for key in keys if (link := self._read(key))}
+
     def _grip(self, directory: str) -> bool:
         with self._mutex:
             held = self._holders[directory] > 0 or self._locks.take(int(directory, 16), shared=True)
@@ -142,8 +146,7 @@ class Shelf:
     def evict(self, limit: int) -> None:
         """Remove what is of no use, then the layers that were used longest ago, until `limit` bytes are left."""
         names = os.listdir(self._root)
-        keys = [bytes.fromhex(name) for name in names if len(name) == 2 * _KEY_BYTES]
-        links = {key: link for key in keys if (link := self._read(key))}
+        links = self._links(names)
         used, broken = dict.fromkeys(links, 0.0), set()
         for top, link in links.items():
             with suppress(FileNotFoundError):
@@ -152,7 +155,8 @@ class Shelf:
                 while (lower := links.get(link.below)) and lower.directory == link.below_directory:
                     used[link.below] = max(used[link.below], when := when + 1e-6)  # It outlasts those above.
                     link = lower
-                broken.update([top] if link.below else [])
+                if link.below:
+                    broken.add(top)
         total = sum(link.cost.size for link in links.values())
         for key in sorted(links, key=lambda key: (key not in broken, used[key])):
             if (key in broken or total > limit) and self._remove(links[key].directory, key):
@@ -180,8 +184,7 @@ class Shelf:
 
     def _is_linked(self, directory: str) -> bool:
         """It may have been published since the listing was made."""
-        keys = (bytes.fromhex(name) for name in os.listdir(self._root) if len(name) == 2 * _KEY_BYTES)
-        return any(link and link.directory == directory for link in map(self._read, keys))
+        return any(link.directory == directory for link in self._links(os.listdir(self._root)).values())
 
     def close(self) -> None:
         self._locks.close()

@@ -43,8 +43,6 @@ class Seat:
 
 
 class PortableBackend:
-    name = "portable"
-
     def __init__(self, setting: Setting) -> None:
         self.setting = setting
         self._landlock = landlock_version()

@@ -193,7 +193,8 @@ class _Updater:
             return False
         with suppress(PermissionError):
             if (self._known.get(seen) or self._scanner.leaf(fd, name, status.st_mode, "")) == entry:
-                self.written.update({seen: entry} if self._scanner.settled(seen) else {})
+                if self._scanner.settled(seen):
+                    self.written[seen] = entry
                 return True
         return False
 
