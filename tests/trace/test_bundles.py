@@ -188,6 +188,19 @@ async def test_mangled_bundles_are_refused_or_leave_a_sound_store(project, tmp_p
     assert rounds * 0.7 < refused < rounds
 
 
+async def test_a_missing_object_is_blamed_on_the_bundle_wherever_the_store_is(project, root, tmp_path):
+    with sp.Store(project) as source:
+        records = list(bundle.read_records(io.BytesIO(exported(source, "main"))))
+    lacking = sealed([each for each in records if getattr(each, "data", None) != b"hello\n"])
+    with (
+        sp.Store(project, store=tmp_path / "bundler", create=True) as target,
+        pytest.raises(
+            sp.StoreCorrupt, match=r"bundle is damaged: Object \w+ is missing.*Nothing was imported"
+        ),
+    ):
+        unbundle(target, io.BytesIO(lacking), None, silent)
+
+
 def test_a_newer_format_and_a_huge_record_are_refused(other):
     with sp.Store(other, create=True) as store:
         for data, message in (

@@ -63,8 +63,12 @@ _LOCAL_INFO = frozenset({"files", "file", "origin"})
 """What an execution knows of its own machine and store, such as where the task's code lies."""
 
 
-def damaged(problem: str) -> StoreCorrupt:
-    return StoreCorrupt(f"The bundle is damaged: {problem}. Nothing was imported. Export it again.")
+class DamagedBundle(StoreCorrupt):
+    """The fault lies with the bundle, not with the store that was to take it."""
+
+
+def damaged(problem: str) -> DamagedBundle:
+    return DamagedBundle(f"The bundle is damaged: {problem}. Nothing was imported. Export it again.")
 
 
 def read_records(file: BinaryIO) -> Iterator[Header | Object | Execution]:

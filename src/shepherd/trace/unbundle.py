@@ -69,8 +69,10 @@ def unbundle(store: Store, file: BinaryIO, name: str | None, progress: Progress)
             if max(header.head, header.start) >= len(seqs):
                 raise damaged("its branch points at no commit")
             _point(store, name, seqs[header.head], seqs[header.start])
+    except bundle.DamagedBundle:
+        raise
     except StoreCorrupt as error:
-        raise error if "bundle" in str(error) else damaged(str(error).split(". ")[0]) from None
+        raise damaged(str(error).split(". ")[0]) from None
     return Imported(name, graph.get(seqs[header.head]).id, new)
 
 
