@@ -151,7 +151,7 @@ def random_edits(rng, side):
     return f"{{ {'; '.join(steps)}; }} 2>/dev/null; true"
 
 
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", range(4))
 async def test_merge_agrees_with_git(tmp_path, seed):
     rng, project, verdicts = random.Random(seed), tmp_path / "project", []
     (project / "d").mkdir(parents=True)

@@ -147,7 +147,7 @@ async def test_directories_from_earlier_steps_can_be_renamed(project):
 
 
 async def test_a_long_history_forks_anywhere(root, scale):
-    heads, steps = [], scale(520, 2000)
+    heads, steps = [], scale(600, 2000)
     for step in range(steps):  # More than the kernel's limit on layers.
         await root.sh(f"echo {step} > f{step}")
         heads.append(root.head)

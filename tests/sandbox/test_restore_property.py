@@ -53,8 +53,10 @@ find "$@" -type f -exec cksum {} + | sort) 2>/dev/null
 } | sed "s|$SHEPHERD_PROJECT|PROJECT|g; s|$TMPDIR|TMP|g; s|$HOME|HOME|g" """
 
 
-def operation(rng):
-    text = rng.choice(OPERATIONS).format(
+def operation(rng, backend):
+    # A link to $TMPDIR or ~ holds an absolute path, which only the overlay keeps from scope to scope.
+    choices = [*OPERATIONS, "ln -sfT {q} {p}"] if backend == "overlay" else OPERATIONS
+    text = rng.choice(choices).format(
         n=rng.randrange(1, 5000),
         v=rng.randrange(3),
         p=rng.choice(NAMES),
@@ -64,8 +66,8 @@ def operation(rng):
     return f'cd "$SHEPHERD_PROJECT"; {text}' if rng.random() < 0.8 else text
 
 
-@pytest.mark.parametrize("seed", range(3))
-async def test_every_commit_restores_what_was_seen(project, seed):
+@pytest.mark.parametrize("seed", range(6))
+async def test_every_commit_restores_what_was_seen(project, seed, backend):
     rng, seen = random.Random(seed), []
     async with sp.open(project) as root:
         scopes = [root]
@@ -81,7 +83,7 @@ async def test_every_commit_restores_what_was_seen(project, seed):
                 assert await out(scope, LOOK) == state
             else:
                 # The look is part of the same command, so it shows the live files, before any capture.
-                steps = "; ".join(operation(rng) for _ in range(rng.randint(1, 4)))
+                steps = "; ".join(operation(rng, backend) for _ in range(rng.randint(1, 4)))
                 state = await out(scope, f"{{ {steps}; }} >/dev/null 2>&1\n{LOOK}")
                 seen.append((scope.head, state))
     assert len({state for _, state in seen}) > 20
