@@ -27,6 +27,14 @@ async def fork_once(times: Times, scope: sp.Scope, at: sp.Commit | None = None) 
     await fork.discard()
 
 
+async def revert_once(times: Times, scope: sp.Scope, to: sp.Commit) -> None:
+    await asyncio.sleep(PAUSE)
+    with times.sample():
+        await scope.revert(to)
+        done = await scope.sh("true")
+    assert done.exit_code == 0
+
+
 async def against_docker(table: Table, scratch: Path, args: Namespace) -> None:
     project = make_project(scratch / "project", 100)
     forks, reverts = peers.docker(args.image, project, 20) if args.image else (None, None)
@@ -40,10 +48,7 @@ async def against_docker(table: Table, scratch: Path, args: Namespace) -> None:
         for commit in steps:
             await fork_once(past, root, commit)
         for commit in reversed(steps[:-1]):
-            await asyncio.sleep(PAUSE)
-            with back.sample():
-                await root.revert(commit)
-                await root.sh("true")
+            await revert_once(back, root, commit)
         for _ in range(5):
             await asyncio.sleep(1)
             with burst.sample():

@@ -9,6 +9,7 @@ from argparse import ArgumentParser
 from pathlib import Path
 
 import forks
+import images
 import store
 from common import Table
 
@@ -25,6 +26,7 @@ GROUPS = {
     "importing": store.importing,
     "merging": store.merging,
     "scaling": forks.scaling,
+    "images": images.sizes,
 }
 
 
@@ -32,6 +34,9 @@ def main() -> int:
     parser = ArgumentParser(description=__doc__)
     parser.add_argument("groups", nargs="*", metavar="GROUP", help=f"default: all of {', '.join(GROUPS)}")
     parser.add_argument("--image", help="a local Docker image with bash; without it, Docker is not measured")
+    parser.add_argument(
+        "--sizes", nargs="+", default=[], metavar="IMAGE", help="local Docker images to fork whole"
+    )
     parser.add_argument("--peer", type=lambda path: Path(path).absolute(), help="a venv that has shepherd-ai")
     parser.add_argument("--samples", type=int, default=60)
     parser.add_argument("--directory", help="where to work, on the filesystem to be measured")

@@ -4,6 +4,7 @@ from shepherd.errors import (
     BranchBusy,
     Denied,
     Diverged,
+    ImageError,
     InvalidValue,
     LimitExceeded,
     MergeConflict,
@@ -24,6 +25,7 @@ from shepherd.runtime.scope import Scope
 from shepherd.runtime.session import open
 from shepherd.runtime.task import Task, task
 from shepherd.runtime.tool import Tool, tool
+from shepherd.sandbox.images.source import Image
 from shepherd.sandbox.limits import Limits
 from shepherd.trace import events
 from shepherd.trace.commits import Commit
@@ -37,6 +39,8 @@ __all__ = [
     "Denied",
     "Deny",
     "Diverged",
+    "Image",
+    "ImageError",
     "InvalidValue",
     "LimitExceeded",
     "Limits",

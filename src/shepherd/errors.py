@@ -21,6 +21,10 @@ class SandboxUnavailable(Interruption):
     """This host cannot provide the sandbox, or the sandbox died."""
 
 
+class ImageError(ShepherdError):
+    """An image cannot be read, pulled or built."""
+
+
 class StoreCorrupt(Interruption):
     """Part of the store is missing or damaged."""
 

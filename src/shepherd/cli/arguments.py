@@ -71,6 +71,20 @@ _SANDBOX = (
     _flag("--host-network", "share the host's network", action="store_const", const="host", dest="network"),
     _value("-e --env", "NAME[=VALUE]", "set a variable in the sandbox", action="append", default=[]),
 )
+_IMAGE_MAP = _value(
+    "--image-map",
+    "NAME=IMAGE",
+    "use a local image for one of this name, after FROM too; * is a wildcard",
+    action="append",
+    default=[],
+)
+_IMAGE = (
+    _value(
+        "--image", "IMAGE", "run in a root directory, an OCI or Docker archive, a Dockerfile or a reference"
+    ),
+    _IMAGE_MAP,
+    _flag("--no-project", "leave the current directory out of the image"),
+)
 _AGENT = (
     _MODEL,
     _value("--max-turns", "N", "stop, resumably, after this many model calls", type=_count),
@@ -102,7 +116,7 @@ COMMANDS: dict[str, tuple[Any, ...]] = {
         _flag(
             "--text-mode", "take commands from fenced blocks, for a model without tool calls", default=None
         ),
-        _value("--image", "IMAGE", "not available in this release"),
+        *_IMAGE,
         *_AGENT,
     ),
     "resume": (
@@ -131,6 +145,7 @@ COMMANDS: dict[str, tuple[Any, ...]] = {
         "make a branch of the current directory",
         _NEW_BRANCH,
         _MODEL,
+        *_IMAGE,
         _BACKEND,
         _SANDBOX[-1],
         _JSON,

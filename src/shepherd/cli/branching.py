@@ -10,7 +10,7 @@ from typing import Any
 import msgspec
 
 from shepherd.cli import terminal, views
-from shepherd.cli.sessions import branch_at, command, reopen, scratch_branch, session_for
+from shepherd.cli.sessions import branch_at, command, image_of, reopen, scratch_branch, session_for
 from shepherd.cli.terminal import say, say_json, warn
 from shepherd.cli.views import ID_DIGITS
 from shepherd.errors import InvalidValue, MergeConflict, ShepherdError, StoreCorrupt
@@ -40,7 +40,7 @@ async def new(args: Namespace) -> None:
             raise ShepherdError(
                 f"The branch {args.branch} exists already. Choose another name, or discard it."
             )
-        branch = await session.open(args.branch, args.model)
+        branch = await session.open(args.branch, args.model, image_of(args), project=not args.no_project)
     _created(args, branch, f"Try `shepherd exec {branch.name} -- ls`.")
 
 

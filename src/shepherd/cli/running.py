@@ -11,7 +11,7 @@ from typing import Any
 
 from shepherd.cli import terminal
 from shepherd.cli.narrator import JsonLines, Narrator, Reporter
-from shepherd.cli.sessions import command, reopen, scratch_branch, session_for
+from shepherd.cli.sessions import command, image_of, reopen, scratch_branch, session_for
 from shepherd.cli.terminal import say, say_json, warn
 from shepherd.errors import Diverged, Interruption, InvalidValue, ShepherdError
 from shepherd.runtime import code
@@ -19,7 +19,7 @@ from shepherd.runtime.branch import LiveBranch
 from shepherd.runtime.defined import DefinedTask
 from shepherd.runtime.references import find_code
 from shepherd.runtime.replay import Replay, last_task
-from shepherd.runtime.session import Session, check_image
+from shepherd.runtime.session import Session
 from shepherd.runtime.task import Task, as_task
 from shepherd.trace import codec, events, history
 from shepherd.trace.branches import check_name
@@ -141,7 +141,7 @@ def _finish(args: Namespace, session: Session, branch: LiveBranch) -> None:
 
 @command
 async def run(args: Namespace) -> None:
-    check_image(args.image)
+    image = image_of(args)
     if args.name is not None:
         check_name(args.name)
     task = _task_to_run(args)
@@ -151,7 +151,7 @@ async def run(args: Namespace) -> None:
             session.models.get(
                 args.model or (row and row.settings.get("model")) or os.environ.get("SHEPHERD_MODEL")
             )
-        branch = await session.open(args.name, args.model)
+        branch = await session.open(args.name, args.model, image, project=not args.no_project)
         with _resumable(reporter, branch):
             await branch.scope.run(task)
         _finish(args, session, branch)

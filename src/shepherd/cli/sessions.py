@@ -19,6 +19,7 @@ from shepherd.runtime.branch import LiveBranch
 from shepherd.runtime.controls import Controls
 from shepherd.runtime.session import Session
 from shepherd.sandbox import backends
+from shepherd.sandbox.images.source import Image, parse_map
 from shepherd.sandbox.limits import Limits
 from shepherd.trace.commits import Commit
 from shepherd.trace.sizes import parse_size
@@ -90,6 +91,12 @@ async def session_for(
             yield session
     finally:
         reporter.clear()
+
+
+def image_of(args: Namespace) -> Image | None:
+    if args.image is None and (args.no_project or args.image_map):
+        raise ShepherdError("--no-project and --image-map are about an image. Name one with --image.")
+    return None if args.image is None else Image(args.image, map=parse_map(args.image_map))
 
 
 def reopen(session: Session, name: str, model: str | None = None) -> LiveBranch:

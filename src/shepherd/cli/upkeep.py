@@ -7,6 +7,7 @@ import sys
 from argparse import Namespace
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, nullcontext, suppress
+from glob import escape, glob
 from typing import BinaryIO
 
 from msgspec import structs
@@ -16,12 +17,15 @@ from shepherd.cli.project import open_store
 from shepherd.cli.terminal import is_terminal, say, say_json, warn
 from shepherd.cli.views import ID_DIGITS
 from shepherd.errors import ShepherdError
+from shepherd.sandbox.overlay import clerk
+from shepherd.sandbox.overlay.ownership import subordinate_ids
 from shepherd.sandbox.overlay.shelf import Shelf, cache_limit
 from shepherd.trace import bundle
 from shepherd.trace import fsck as checking
 from shepherd.trace.cache import Cache, remove_unused
 from shepherd.trace.gc import collect
 from shepherd.trace.sizes import disk_use, format_size
+from shepherd.trace.store import Store
 from shepherd.trace.unbundle import unbundle
 
 
@@ -42,12 +46,20 @@ def fsck(args: Namespace) -> int:
     return int(bool(findings.problems))
 
 
+def _evict_mapped(store: Store, cache: Cache, limit: int) -> None:
+    """The layers of images that belong to subordinate ids, those of earlier boots included."""
+    if glob(f"{escape(os.path.dirname(cache.path))}/*/{clerk.SHELF}") and (ids := subordinate_ids()):
+        with closing(clerk.MappedLayers(store, cache.path, cache.scratch, ids)) as layers:
+            layers.evict(limit)
+
+
 def gc(args: Namespace) -> None:
     with open_store() as store, closing(Reporter()) as reporter:
         pruned = collect(store, args.grace, reporter.progress, dry_run=args.dry_run)
         if not args.dry_run:
             with closing(Cache(store.path)) as cache, closing(Shelf(cache.path, cache.scratch)) as shelf:
-                shelf.evict(0 if args.cache or pruned.commits else cache_limit())
+                shelf.evict(limit := 0 if args.cache or pruned.commits else cache_limit())
+                _evict_mapped(store, cache, limit)
                 with suppress(FileNotFoundError):
                     remove_unused(os.path.join(cache.path, "pool"))
     cached = disk_use(caches := os.path.join(store.path, "cache"))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import dataclasses
 import shlex
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
@@ -10,9 +11,11 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any
 from weakref import WeakSet
 
+from msgspec.structs import replace
+
 from shepherd.errors import ShepherdError
 from shepherd.runtime.controls import Controls
-from shepherd.sandbox.protocol import Finished, Job, Sandbox
+from shepherd.sandbox.protocol import Backend, Finished, Job, Sandbox
 from shepherd.trace import history
 from shepherd.trace.branches import Branch
 from shepherd.trace.commits import Commit, ShellState, State
@@ -60,6 +63,7 @@ class LiveBranch:
         """Why the branch can no longer be written through this object, if so."""
         self._feeds: WeakSet[Feed] = WeakSet()
         self._sandbox: Sandbox | None = None
+        self._backend: Backend | None = None
         self._log: list[Commit] | None = None
         self._notes: list[str] | None = None
 
@@ -122,25 +126,50 @@ class LiveBranch:
         self._feeds.add(feed := Feed(backlog, bool(self.closed)))
         return feed
 
+    def _image_snapshots(self) -> list[bytes]:
+        """That of the image which the branch began from, then those of its layers."""
+        graph = self.store.graph
+        image = graph.ancestor(self.head.seq, 0).other_seq
+        return [] if image is None else list(graph.snapshots(image))
+
     def _nearby(self) -> Iterator[bytes]:
         yield from self.store.graph.snapshots(self.head.seq)
+        yield from self._image_snapshots()
         if self.session.last_import:
             yield self.session.last_import
 
     async def prepare(self) -> None:
-        await (await self.session.backend.get()).prepare(self.head.snapshot, self._nearby)
+        """An image and its lowest layer are written out apart, so that other branches and images share them."""
+        backend = await self.session.backends.get(self.head.snapshot, offline=self.controls.offline)
+        image = self._image_snapshots()
+        for snapshot in (*image[-1:], *image[:1]):
+            await backend.prepare(snapshot, lambda: image)
+        await backend.prepare(self.head.snapshot, self._nearby)
 
-    async def execute(self, job: Job, *, plain_shell: bool = False) -> Finished:
-        """Run a command on the head's state, or on its files with the default shell. The caller holds `files`."""
-        if self._sandbox is None:
-            self._sandbox = (await self.session.backend.get()).sandbox()
-        state = self.head.state
-        if plain_shell:
-            state = State(state.snapshot, state.tree, ShellState(processes=state.shell.processes))
+    @property
+    def has_processes(self) -> bool:
+        return self._sandbox is not None and self._sandbox.busy
+
+    async def execute(self, job: Job, *, apart: ShellState | None = None) -> Finished:
+        """Run a command on the head's state. The caller holds `files`.
+
+        With `apart`, it starts from that shell, and the branch keeps its own.
+        """
+        state = own = self.head.state
+        backend = await self.session.backends.get(state.snapshot, job.account, offline=self.controls.offline)
+        if self._sandbox is None or backend is not self._backend:
+            former, self._sandbox, self._backend = self._sandbox, backend.sandbox(), backend
+            if former is not None:
+                await former.stop()
+        if apart is not None:
+            state = replace(state, shell=replace(apart, processes=own.shell.processes))
         done = await self._sandbox.run(state, self._nearby, job)
         if done.restarted:
             self.append(Restarted(tuple(shlex.join(process.argv) for process in done.restarted)))
-        return done
+        if apart is None:
+            return done
+        shell = replace(own.shell, processes=done.state.shell.processes)
+        return dataclasses.replace(done, state=replace(done.state, shell=shell))
 
     async def halt(self, why: str) -> None:
         """Stop every task, which stays resumable, and end every process."""

@@ -23,6 +23,8 @@ class Controls:
 
     def __init__(self, model: ModelLike | None) -> None:
         self.model = model
+        self.offline = False
+        """Whether commands go without the network that the session allows."""
         self.interceptors: list[Interceptor] = []
         self.budgets: list[Budget] = []
         self._inherited: dict[int, list[Budget]] = {}
@@ -33,6 +35,7 @@ class Controls:
 
     def fork(self, model: ModelLike | None) -> Controls:
         child = Controls(self.model if model is None else model)
+        child.offline = self.offline
         child.absorb(self)
         return child
 

@@ -7,27 +7,30 @@ import shlex
 from functools import partial
 from typing import Any
 
-from msgspec.structs import replace
-
 from shepherd.errors import InvalidValue, ShepherdError
 from shepherd.runtime.branch import LiveBranch
 from shepherd.runtime.lanes import Lane
 from shepherd.runtime.run import Step
-from shepherd.sandbox.protocol import Console, Job
-from shepherd.trace import events
-from shepherd.trace.commits import State
+from shepherd.sandbox.protocol import Job
+from shepherd.trace import events, images
+from shepherd.trace.commits import ShellState, State
 from shepherd.trace.events import Intent
+from shepherd.trace.images import ROOT, Account
 from shepherd.trace.layout import HOME, PROJECT, TMP
 
-_PLACES = {PROJECT: "$SHEPHERD_PROJECT", TMP: "$TMPDIR", HOME: "$HOME"}
+_PLACES = {PROJECT: "$SHEPHERD_PROJECT", TMP: "$TMPDIR", HOME: "$HOME", ROOT: ""}
 
 
-def shell_intent(command: str, timeout: float | None) -> events.ShellIntent:
+def shell_intent(command: str, timeout: float | None, user: str | None = None) -> events.ShellIntent:
     if not isinstance(command, str) or "\0" in command:
         raise InvalidValue(f"{command!r:.80} is not a command. Give a string without NUL characters.")
     if timeout is not None and not (isinstance(timeout, int | float) and timeout > 0):
         raise InvalidValue(f"The timeout cannot be {timeout!r}. Give seconds above 0, or None for no limit.")
-    return events.ShellIntent(command, None if timeout in (None, float("inf")) else float(timeout or 0))
+    if not isinstance(user, str | None):
+        raise InvalidValue(
+            f'The user cannot be {user!r}. Give a name or number as text, as in "root" or "1000".'
+        )
+    return events.ShellIntent(command, None if timeout in (None, float("inf")) else float(timeout or 0), user)
 
 
 def check(intent: object) -> None:
@@ -38,10 +41,9 @@ def check(intent: object) -> None:
         )
 
 
-async def perform(
-    lane: Lane, intent: Intent, *, seconds: float | None = None, console: Console | None = None
-) -> Step:
-    act = partial(_shell, console=console) if console else _ACTS[type(intent)]
+async def perform(lane: Lane, intent: Intent, *, seconds: float | None = None, **unrecorded: Any) -> Step:
+    """A command can be given what else a `Job` has, such as a console or secrets."""
+    act = partial(_shell, **unrecorded) if unrecorded else _ACTS[type(intent)]
     return await lane.run.perform(lane, intent, act, seconds=seconds)
 
 
@@ -49,12 +51,27 @@ def content(branch: LiveBranch, outcome: events.ReadOutcome) -> bytes:
     return branch.store.graph.objects.get_file(bytes.fromhex(outcome.blob), outcome.size)
 
 
-async def _shell(step: Step, console: Console | None = None) -> None:
-    branch, intent = step.run.branch, shell_intent(step.intent.command, step.intent.timeout)
+def _apart(branch: LiveBranch, user: str) -> tuple[Account | None, ShellState]:
+    """Who that is, and their shell: it has the variables that the branch was opened with, and none set since."""
+    graph, top = branch.store.graph, branch.head.root
+    env = {**graph.ancestor(branch.head.seq, 0).shell.env, **branch.session.env}
+    if not user:
+        return None, ShellState(env=env)
+    if (image := images.settings_of(graph.trees, top)) is None:
+        raise InvalidValue(f"Only an image has other users, such as {user}. Open one with image=.")
+    account = images.account(graph.trees, top, user)
+    return account, ShellState(env={"HOME": image.env.get("HOME", account.home), **env})
+
+
+async def _shell(step: Step, **unrecorded: Any) -> None:
+    branch, intent = step.run.branch, shell_intent(step.intent.command, step.intent.timeout, step.intent.user)
     async with branch.files:
         if step.run.reuse(step):
             return
-        done = await branch.execute(Job(intent.command, intent.timeout, console=console))
+        account, apart = (None, None) if intent.user is None else _apart(branch, intent.user)
+        done = await branch.execute(
+            Job(intent.command, intent.timeout, account=account, **unrecorded), apart=apart
+        )
         output = (done.stdout.decode(errors="replace"), done.stderr.decode(errors="replace"))
         step.finish(events.ShellOutcome(done.exit_code, *output, done.timed_out, done.skipped), done.state)
 
@@ -93,23 +110,22 @@ async def _edit(step: Step) -> None:
 
 async def _store(branch: LiveBranch, path: str, data: bytes) -> State:
     """Write as a command would, with its permissions, and so that running processes see the change."""
-    graph, before = branch.store.graph, branch.head.state
-    target, entry = graph.layout.resolve(graph.trees, branch.head.root, path)
+    graph = branch.store.graph
+    layout = graph.layout.of(graph.trees, branch.head.root)
+    target, entry = layout.resolve(graph.trees, branch.head.root, path)
     if entry is not None and not entry.is_file:
         raise ShepherdError(f"Cannot write {path}: it is not a regular file. Remove it first.")
-    graph.layout.check_recorded(graph.trees, branch.head.root, target)
-    part, *names = graph.layout.locate(target) or [PROJECT]
+    layout.check_recorded(graph.trees, branch.head.root, target)
+    part, *names = layout.locate(target) or [PROJECT]
     directory, file = (
         f'"{_PLACES[part]}"/{shlex.quote(os.fsdecode(b"/".join(each)))}' for each in (names[:-1], names)
     )
     command = f"{{ [ -d {directory} ] || command -p mkdir -p {directory}; }} && command -p cat > {file}"
-    done = await branch.execute(Job(command, None, stdin=data), plain_shell=True)
+    done = await branch.execute(Job(command, None, stdin=data), apart=ShellState())
     if done.exit_code:
         reason = done.stderr.decode(errors="replace").strip().rpartition(": ")[2]
         raise ShepherdError(f"Cannot write {path}: {reason}. Check the path, its permissions and the disk.")
-    return State(
-        done.state.snapshot, done.state.tree, replace(before.shell, processes=done.state.shell.processes)
-    )
+    return done.state
 
 
 _ACTS: dict[type, Any] = {

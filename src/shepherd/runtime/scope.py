@@ -123,9 +123,15 @@ class Scope(Handle):
 
     # Acting
 
-    async def sh(self, command: str, *, timeout: float | None = 600) -> events.ShellOutcome:
-        """Run bash. Files, the working directory and exported variables carry over to the next command."""
-        outcome: events.ShellOutcome = await self.emit(effects.shell_intent(command, timeout))
+    async def sh(
+        self, command: str, *, timeout: float | None = 600, user: str | None = None
+    ) -> events.ShellOutcome:
+        """Run bash. Files, the working directory and exported variables carry over to the next command.
+
+        With `user`, it runs as that user of the image ("" for the usual one), in a fresh shell that
+        leaves the directory and variables as they are.
+        """
+        outcome: events.ShellOutcome = await self.emit(effects.shell_intent(command, timeout, user))
         return outcome
 
     async def read(self, path: PathLike) -> bytes:

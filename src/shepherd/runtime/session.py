@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import asyncio
 import os
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import AsyncExitStack, asynccontextmanager
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 from msgspec.structs import replace
 
@@ -18,7 +18,8 @@ from shepherd.runtime.branch import LiveBranch
 from shepherd.runtime.controls import Controls
 from shepherd.runtime.lanes import on_lane, tracking_tasks
 from shepherd.runtime.observer import Observer
-from shepherd.sandbox import backends
+from shepherd.sandbox.backends import Backends, chosen
+from shepherd.sandbox.images.source import Image, ImageLike, as_image
 from shepherd.sandbox.limits import Limits
 from shepherd.sandbox.setting import Network, Setting
 from shepherd.sandbox.shell import split_secrets
@@ -28,12 +29,16 @@ from shepherd.trace.branches import Branch, check_name
 from shepherd.trace.cache import Cache
 from shepherd.trace.commits import Commit, ShellState, State
 from shepherd.trace.events import EnvSet, Imported
+from shepherd.trace.images import settings_of
 from shepherd.trace.importer import Import, import_project
 from shepherd.trace.layout import PathLike
 from shepherd.trace.store import Store
 
 if TYPE_CHECKING:
     from shepherd.runtime.scope import Scope
+    from shepherd.sandbox.images.library import Library
+
+T = TypeVar("T")
 
 
 class Session:
@@ -59,7 +64,7 @@ class Session:
         """The same for compensable tools. One execution can be in both, as the first of an edited task."""
         self.last_import = b""
         self._network, self._backend_name, self._limits = network, backend, limits or Limits()
-        self._env, self._secrets = split_secrets(env or {})
+        self.env, self._secrets = split_secrets(env or {})
         self._exits = AsyncExitStack()
         self._closing = False
 
@@ -69,7 +74,7 @@ class Session:
         return cache
 
     @cached_property
-    def backend(self) -> backends.Choice:
+    def backends(self) -> Backends:
         observer = self.observer
         setting = Setting(
             self.store,
@@ -80,8 +85,8 @@ class Session:
             observer.progress,
             observer.warn,
         )
-        self._exits.push_async_callback((choice := backends.Choice(self._backend_name, setting)).close)
-        return choice
+        self._exits.push_async_callback((made := Backends(self._backend_name, setting)).close)
+        return made
 
     async def __aenter__(self) -> Self:
         self._exits.callback(self.store.close)
@@ -107,21 +112,55 @@ class Session:
             self.observer.progress,
         )
 
-    async def open(self, name: str | None, model: ModelLike | None = None) -> LiveBranch:
-        """The branch of that name, or a new one that starts from the project's directory."""
-        if name is not None and (row := self.store.refs.get(name)):
-            return self.reopen(row, model)
-        if interrupted(self.store):
+    async def library(self, work: Callable[[Library], T]) -> T:
+        """Do something with the store's images, off the event loop."""
+        from shepherd.sandbox.images.library import Library
+
+        cache, warn = self.cache, self.observer.warn
+        return await in_thread(
+            lambda progress: work(Library(self.store, cache, progress, warn)), self.observer.progress
+        )
+
+    async def first_commit(self, image: Image | None, *, project: bool = True) -> Commit:
+        """The project's directory as it is now, the image, or the one in the other."""
+        if project and interrupted(self.store):
             raise ShepherdError(
                 "An apply was cut short, so the directory is half changed. Finish it with `shepherd apply "
                 "BRANCH`, or take it back with `shepherd apply BRANCH --undo`."
             )
-        backend = self.backend
-        found = await self.scan()
-        await backend.get()
-        self.last_import = found.previous
-        state = State(found.root.ref, found.root.tree, ShellState(env=dict(sorted(self._env.items()))))
-        first = self.store.graph.append(None, Imported(found.skipped), state)
+        graph, shell = self.store.graph, ShellState(env=dict(sorted(self.env.items())))
+        if image is None:
+            self.backends.launch()
+            top, skipped, self.last_import = await self.scan()
+            await self.backends.get()
+            return graph.append(None, Imported(skipped), State(top.ref, top.tree, shell))
+        from shepherd.sandbox.images.start import first_snapshot
+
+        base = await self.library(lambda library: library.get(image))
+        found, label = await self.scan() if project else None, getattr(base.event, "image", "")
+        top = await in_thread(
+            lambda _: first_snapshot(graph.trees, base.root, label, image, found and found.root)
+        )
+        event = Imported(found.skipped if found else (), label)
+        return graph.append(None, event, State(top.ref, top.tree, shell), other=base)
+
+    async def open(
+        self,
+        name: str | None,
+        model: ModelLike | None = None,
+        image: Image | None = None,
+        *,
+        project: bool = True,
+    ) -> LiveBranch:
+        """The branch of that name, or a new one."""
+        if name is not None and (row := self.store.refs.get(name)):
+            if image and not settings_of(self.store.graph.trees, self.store.graph.get(row.head).root):
+                raise ShepherdError(f"The branch {name} exists, and has no image. Choose another name.")
+            return self.reopen(row, model)
+        if image is None and not project:
+            raise InvalidValue(f"There is no branch {name}, and no path or image to start it from. Give one.")
+        first = await self.first_commit(image, project=project)
+        await self.backends.get(first.snapshot)
         branch = self.create(name, first, Controls(model or os.environ.get("SHEPHERD_MODEL")))
         self.observer.commit(branch.name, first)
         await branch.prepare()
@@ -133,8 +172,8 @@ class Session:
         if isinstance(model, str) and model != row.settings.get("model"):
             self.store.refs.configure(row.id, {**row.settings, "model": model})
         shell = branch.head.shell
-        if changed := sorted(name for name, value in self._env.items() if shell.env.get(name) != value):
-            shell = replace(shell, env=dict(sorted({**shell.env, **self._env}.items())))
+        if changed := sorted(name for name, value in self.env.items() if shell.env.get(name) != value):
+            shell = replace(shell, env=dict(sorted({**shell.env, **self.env}.items())))
             branch.append(EnvSet(tuple(changed)), replace(branch.head.state, shell=shell))
         return branch
 
@@ -170,18 +209,13 @@ class Session:
         return branch
 
 
-def check_image(image: str | None) -> None:
-    if image is not None:
-        raise ShepherdError("This release cannot run images. Leave the image out to use the host's system.")
-
-
 @asynccontextmanager
 async def open(
-    path: PathLike = ".",
+    path: PathLike | None = ".",
     *,
     branch: str | None = None,
     model: ModelLike | None = None,
-    image: str | None = None,
+    image: ImageLike | None = None,
     network: Network = False,
     env: Mapping[str, str] | None = None,
     backend: str = "auto",
@@ -190,20 +224,22 @@ async def open(
 ) -> AsyncIterator[Scope]:
     """A scope on the branch of that name, or on a new branch whose first commit is the directory as it is.
 
-    Leaving the block stops every process that it started. Branches stay in the store.
+    With `image`, the whole root is the branch, and the directory appears at its working directory unless `path` is
+    None. Leaving the block stops every process that it started. Branches stay in the store.
     """
-    check_image(image)
+    image = None if image is None else as_image(image)
+    if path is None and image is None and branch is None:
+        raise InvalidValue("With no path there is nothing to open. Give a directory, an image or a branch.")
     if branch is not None:
         check_name(branch)
     registry.check(model)
-    backend = backends.chosen(backend, network)
+    backend = chosen(backend, network)
     if not isinstance(limits, Limits | None):
         raise InvalidValue(f"limits cannot be {limits!r}. Give an sp.Limits.")
     split_secrets(env or {})
-    async with Session(
-        Store(path, store=store, create=True), network=network, env=env, backend=backend, limits=limits
-    ) as session:
+    opened = Store("." if path is None else path, store=store, create=True)
+    async with Session(opened, network=network, env=env, backend=backend, limits=limits) as session:
         with on_lane(None):
-            live = await session.open(branch, model)
-            await session.backend.get()
+            live = await session.open(branch, model, image, project=path is not None)
+            await session.backends.get(live.head.snapshot)
         yield live.scope

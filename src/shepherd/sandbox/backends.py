@@ -5,10 +5,17 @@ from __future__ import annotations
 import asyncio
 import os
 import sys
+from contextlib import AsyncExitStack
+from dataclasses import replace
+from typing import TYPE_CHECKING
 
 from shepherd.errors import InvalidValue, SandboxUnavailable
 from shepherd.sandbox.protocol import Backend
 from shepherd.sandbox.setting import Setting
+from shepherd.trace.images import Account, settings_of
+
+if TYPE_CHECKING:
+    from shepherd.sandbox.overlay.ownership import Ownership
 
 NAMES = ("auto", "overlay", "portable")
 
@@ -23,44 +30,79 @@ def chosen(backend: str, network: object) -> str:
     return name
 
 
-class Choice:
-    """Making one launches the overlay helper, which gets ready while the caller does other work."""
+class Backends:
+    """Those of one session: for the host's system and for images, with and without the network. Each starts once."""
 
     def __init__(self, name: str, setting: Setting) -> None:
         self._name = name
         self._setting = setting
         self._starting = asyncio.Lock()
-        self._ready = False
-        self._backend: Backend | None = None
-        if name != "portable" and sys.platform.startswith("linux"):
-            from shepherd.sandbox.overlay.backend import OverlayBackend
+        self._ready: dict[object, Backend] = {}
+        self._early: Backend | None = None
+        self._ownership: Ownership | None = None
 
-            self._backend = OverlayBackend(setting)
+    def launch(self) -> None:
+        """Have the helper for the host's system get ready while the caller does other work."""
+        self._early = self._early or (None if self._ready else self._overlay(self._setting))
 
-    async def get(self) -> Backend:
-        """The backend, once it is known to work."""
-        if not self._ready:
+    async def get(
+        self, snapshot: bytes = b"", account: Account | None = None, *, offline: bool = False
+    ) -> Backend:
+        """The one that runs a command of this user on this snapshot, once it is known to work."""
+        trees = self._setting.store.graph.trees
+        image = settings_of(trees, trees.root(snapshot))
+        sole = None
+        if image is not None and (await self._owners()).flat:
+            sole = Account((account := account or image.account).uid, account.gid)
+        key = (image is None, sole, offline := offline and bool(self._setting.network))
+        if key not in self._ready:
             async with self._starting:
-                if not self._ready:
-                    await self._start()
-        assert self._backend is not None
-        return self._backend
+                if key not in self._ready:
+                    setting = replace(self._setting, network=False) if offline else self._setting
+                    self._ready[key] = await (
+                        self._for_images(setting, sole) if image else self._for_host(setting)
+                    )
+        return self._ready[key]
 
-    async def _start(self) -> None:
-        obstacle = SandboxUnavailable("Overlays need Linux.")
-        if self._backend is not None:
+    async def _owners(self) -> Ownership:
+        if self._ownership is None:
+            if self._name == "portable" or not sys.platform.startswith("linux"):
+                raise SandboxUnavailable(
+                    "Images need the overlay backend, on Linux. Choose that, or use no image."
+                )
+            from shepherd.sandbox.overlay.ownership import ownership
+
+            async with self._starting:
+                self._ownership = self._ownership or await ownership(self._setting.warn)
+        return self._ownership
+
+    async def _for_images(self, setting: Setting, sole: Account | None) -> Backend:
+        from shepherd.sandbox.overlay.image import ImageBackend
+
+        assert self._ownership is not None
+        return await _started(ImageBackend(setting, self._ownership, sole))
+
+    def _overlay(self, setting: Setting) -> Backend | None:
+        if self._name == "portable" or not sys.platform.startswith("linux"):
+            return None
+        from shepherd.sandbox.overlay.backend import HostBackend
+
+        return HostBackend(setting)
+
+    async def _for_host(self, setting: Setting) -> Backend:
+        obstacle, overlay = SandboxUnavailable("Overlays need Linux."), None
+        if setting is self._setting:
+            overlay, self._early = self._early, None
+        if (overlay := overlay or self._overlay(setting)) is not None:
             try:
-                await self._backend.start()
-                self._ready = True
-                return
+                return await _started(overlay)
             except SandboxUnavailable as error:
                 obstacle = error
-                await self.close()
         if self._name == "overlay":
             raise obstacle
         from shepherd.sandbox.portable.backend import PortableBackend
 
-        portable = PortableBackend(self._setting)
+        portable = PortableBackend(setting)
         if self._name == "auto" and not portable.confined:
             raise SandboxUnavailable(
                 f"{obstacle} Nor is there Landlock to fall back on. To let commands run unconfined, with all your "
@@ -71,12 +113,22 @@ class Choice:
         except SandboxUnavailable as error:
             raise SandboxUnavailable(f"{obstacle} {error}") if self._name == "auto" else error from None
         if self._name == "auto":
-            self._setting.warn(f"{obstacle}\nFalling back on the portable backend. {portable.losses()}")
+            setting.warn(f"{obstacle}\nFalling back on the portable backend. {portable.losses()}")
         elif not portable.confined:
-            self._setting.warn(portable.losses())
-        self._backend, self._ready = portable, True
+            setting.warn(portable.losses())
+        return portable
 
     async def close(self) -> None:
-        backend, self._backend, self._ready = self._backend, None, False
-        if backend is not None:
-            await backend.close()
+        async with AsyncExitStack() as exits:
+            for backend in filter(None, (self._early, *self._ready.values())):
+                exits.push_async_callback(backend.close)
+            self._early, self._ready = None, {}
+
+
+async def _started(backend: Backend) -> Backend:
+    try:
+        await backend.start()
+    except BaseException:
+        await backend.close()
+        raise
+    return backend

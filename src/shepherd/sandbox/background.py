@@ -73,6 +73,8 @@ class Background:
                 )
             if sink.startswith("pipe:") and (found is None or found.argv[:2] == ("bash", "-uc")):
                 fed.add(sink)
+            if found and key not in self._known and key[0] not in again:
+                found = replace(found, user=self._shell.recorded_user(facts["user"]))
             known[key] = found and replace(found, ports=tuple(sorted(set(facts["ports"]))))
         self._known, self.running = known, tuple(filter(None, known.values()))
         return tuple(notes)

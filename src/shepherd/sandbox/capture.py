@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from shepherd.trace.images import Account
 from shepherd.trace.scan import OPEN_DIR, Progress, Scanner, Stamp, check_depth, stamp
 from shepherd.trace.trees import EMPTY, Entry, Trees, as_dir
 
@@ -33,6 +34,7 @@ class Capture(Scanner):
 
     A file that is mapped writable changes without a new timestamp, so files with the `mapped` names (all, if
     None) are left out of it. With `whole`, a name that is absent was deleted. `untouched` paths are not read.
+    With a `sole` user, the disk knows no owners: old files keep their recorded ones, and new files get that user.
     """
 
     def __init__(
@@ -44,6 +46,7 @@ class Capture(Scanner):
         *,
         whole: bool = False,
         untouched: Collection[str] = (),
+        sole: Account | None = None,
     ) -> None:
         super().__init__(trees, progress)
         self.seen: dict[Stamp, Entry] = {}
@@ -52,6 +55,7 @@ class Capture(Scanner):
         self._mapped = mapped
         self._whole = whole
         self._untouched = untouched
+        self._sole = sole
 
     def apply(self, upper: str, base: bytes) -> Entry:
         fd = os.open(upper, OPEN_DIR)
@@ -70,6 +74,8 @@ class Capture(Scanner):
             if self._untouched and prefix + name in self._untouched:
                 continue
             now = self._entry(fd, name, lower, prefix)
+            if now and self._sole:
+                now = replace(now, owner=(self.trees.get(lower, raw) or self._sole).owner)
             if not self._whole:
                 self.cost = self.cost.plus(now)
             if now != was or not self._whole:

@@ -108,7 +108,11 @@ def _explain(code: int, reason: str, attempt: str | None) -> ShepherdError:
         return StorageError(
             f"The sandbox could not be set up: {reason}. Free some space on the store's disk."
         )
-    if attempt in ("user namespace", "unshare") or code in (errno.EPERM, errno.EACCES):
+    if attempt.endswith("/bash"):
+        remedy = "bash is missing from the commit, damaged, or made for another processor. Revert the step that did it."
+    elif attempt.startswith("become "):
+        remedy = "That is beyond your subordinate ids. Widen them in /etc/subuid and /etc/subgid."
+    elif attempt in ("user namespace", "unshare") or code in (errno.EPERM, errno.EACCES):
         remedy = (
             "This host denies or restricts user namespaces. On Ubuntu 24.04 and later, run "
             "`sudo sysctl kernel.apparmor_restrict_unprivileged_userns=0`; elsewhere raise "

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
 from typing import Protocol
 
 from shepherd.trace.commits import Process, State
+from shepherd.trace.images import Account
 
 Nearby = Callable[[], Iterable[bytes]]
 """Gives snapshots that probably differ little from the one wanted, the likeliest first."""
@@ -30,6 +31,10 @@ class Job:
     stdin: bytes | None = b""
     """None for a pipe that the console feeds."""
     console: Console | None = None
+    account: Account | None = None
+    """In an image, who runs it if not the image's own user."""
+    secrets: Mapping[str, str] = field(default_factory=dict)
+    """Variables for this command alone, which are never recorded."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,6 +51,9 @@ class Finished:
 
 class Sandbox(Protocol):
     """A place to run one command at a time. It holds nothing that the store does not, bar live processes."""
+
+    busy: bool
+    """Whether any process may be running."""
 
     async def run(self, state: State, nearby: Nearby, job: Job) -> Finished:
         """Run on `state`. If it raises or is cancelled, the command is killed and its changes are dropped."""

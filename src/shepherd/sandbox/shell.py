@@ -17,6 +17,7 @@ from typing import TYPE_CHECKING, Any
 from shepherd.errors import SandboxUnavailable, ShepherdError
 from shepherd.sandbox.helper.wire import COMMAND_FD, GATE_FD, STATE_FD
 from shepherd.trace.commits import Process, ShellState
+from shepherd.trace.images import Account, Settings
 from shepherd.trace.layout import is_within
 
 if TYPE_CHECKING:
@@ -26,6 +27,7 @@ _INHERITED = re.compile(
     r"PATH|LANG|LANGUAGE|LC_[A-Z]+|TZ|USER|LOGNAME|LD_LIBRARY_PATH|VIRTUAL_ENV|CONDA_PREFIX|PYENV_(ROOT|VERSION)"
     r"|(RUSTUP|JAVA|ELAN|VOLTA)_HOME|GOROOT|NVM_DIR|SSL_CERT_(FILE|DIR)|(REQUESTS|CURL)_CA_BUNDLE"
 )
+_IMAGE_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 _UNATTENDED = {
     "TERM": "dumb",
     "PAGER": "cat",
@@ -64,6 +66,10 @@ def interactive(label: str, term: str) -> str:
     return f"# interactive\nexec bash --rcfile <(declare -f __shepherd_save; echo {shlex.quote(start)}) -i"
 
 
+def is_secret(name: str) -> bool:
+    return bool(_SECRET.search(name))
+
+
 def split_secrets(env: Mapping[str, str]) -> tuple[dict[str, str], dict[str, str]]:
     """The variables to record, and those whose names suggest that they must never be."""
     for name, value in env.items():
@@ -73,7 +79,7 @@ def split_secrets(env: Mapping[str, str]) -> tuple[dict[str, str], dict[str, str
             )
         if not isinstance(value, str) or "\0" in value or len(os.fsencode(value)) > _MAX_VARIABLE:
             raise ShepherdError(f"env[{name!r}] must be a string of up to {_MAX_VARIABLE} bytes without NUL.")
-    secrets = {name: value for name, value in env.items() if _SECRET.search(name)}
+    secrets = {name: value for name, value in env.items() if is_secret(name)}
     return {name: value for name, value in env.items() if name not in secrets}, secrets
 
 
@@ -90,42 +96,67 @@ def _moved(text: str, places: Mapping[str, str]) -> str:
     return re.sub(f"(?<![^:])(?:{choices})(?![^/:])", lambda match: places[match[0]], text)
 
 
+def host_shell(setting: Setting, places: Mapping[str, str], git_config: str) -> Shell:
+    bash = shutil.which("bash", path="/usr/bin:/bin:/usr/local/bin") or shutil.which("bash")
+    if bash is None:
+        raise SandboxUnavailable("Commands run in bash, which is not installed. Install it.")
+    layout = setting.store.graph.layout
+    inherited = {name: value for name, value in os.environ.items() if _INHERITED.fullmatch(name)}
+    own = {**_UNATTENDED, "GIT_CONFIG_SYSTEM": git_config, "HOME": layout.home, "TMPDIR": "/tmp"}
+    if places:  # Git must not find the real project's repository, above the store.
+        own["GIT_CEILING_DIRECTORIES"] = os.path.dirname(places[layout.project])
+        places = {
+            **places,
+            **{own[name]: own[name] for name in ("GIT_CONFIG_SYSTEM", "GIT_CEILING_DIRECTORIES")},
+        }
+    return Shell(setting, bash, layout.project, {"PATH": os.defpath, **inherited, **own}, places)
+
+
+def image_shell(
+    setting: Setting, bash: str, image: Settings, more: Mapping[str, str], *, switches: bool
+) -> Shell:
+    """It has nothing of the host's. `switches` says whether the sandbox has users to switch between."""
+    defaults = {"PATH": _IMAGE_PATH, "HOME": image.account.home, **_UNATTENDED, **more, **image.env}
+    return Shell(setting, bash, image.workdir, defaults, {}, image.account if switches else None)
+
+
 class Shell:
     """`places` says where directories really are, if not at their own paths. Commits hold their own paths."""
 
-    def __init__(self, setting: Setting, places: Mapping[str, str], git_config: str) -> None:
-        bash = shutil.which("bash", path="/usr/bin:/bin:/usr/local/bin") or shutil.which("bash")
-        if bash is None:
-            raise SandboxUnavailable("Commands run in bash, which is not installed. Install it.")
+    def __init__(
+        self,
+        setting: Setting,
+        bash: str,
+        project: str,
+        defaults: Mapping[str, str],
+        places: Mapping[str, str],
+        account: Account | None = None,
+    ) -> None:
         self.bash = bash
-        layout = setting.store.graph.layout
-        self._project = layout.project
-        self._outward = {**places, git_config: git_config} if places else {}
+        self.project = project
+        self._account = account
+        self._outward = places
         self._inward = {real: place for place, real in places.items()}
         self._limit = f"ulimit -f {setting.limits.file_size >> 10} 2>/dev/null"
-        inherited = {name: value for name, value in os.environ.items() if _INHERITED.fullmatch(name)}
-        defaults = {
-            "PATH": os.defpath,
-            **inherited,
-            **_UNATTENDED,
-            "GIT_CONFIG_SYSTEM": git_config,
-            "HOME": layout.home,
-            "TMPDIR": "/tmp",
-            "SHEPHERD_PROJECT": layout.project,
+        moved = {
+            name: _moved(value, places) for name, value in {**defaults, "SHEPHERD_PROJECT": project}.items()
         }
-        self._defaults = {name: _moved(value, self._outward) for name, value in defaults.items()} | {
-            **setting.secrets
-        }
-        if places:  # Git must not find the real project's repository, above the store.
-            self._defaults["GIT_CEILING_DIRECTORIES"] = os.path.dirname(places[layout.project])
+        self._defaults = {**moved, **setting.secrets}
         self.parse = lru_cache(maxsize=16)(self._parse)
+
+    def credentials(self, account: Account | None) -> tuple[int, int, tuple[int, ...]] | None:
+        """What a helper has to become for a command of this user, by default the image's. None for nothing."""
+        if self._account is None:
+            return None
+        user = account or self._account
+        return (user.uid, user.gid, user.groups) if user.owner or user.groups else None
 
     def _environment(self, changes: Mapping[str, str | None]) -> dict[str, str]:
         moved = {name: value and _moved(value, self._outward) for name, value in changes.items()}
         return {name: value for name, value in {**self._defaults, **moved}.items() if value is not None}
 
     def _path(self, recorded: str) -> str:
-        return shlex.quote(_moved(os.path.normpath(os.path.join(self._project, recorded)), self._outward))
+        return shlex.quote(_moved(os.path.normpath(os.path.join(self.project, recorded)), self._outward))
 
     def launch(self, state: ShellState) -> tuple[list[str], dict[str, str]]:
         """The arguments and environment of a bash that reads its command from one descriptor."""
@@ -133,7 +164,7 @@ class Shell:
         previous = (
             f"OLDPWD={shlex.quote(env['OLDPWD'])}" if "OLDPWD" in env else "unset OLDPWD; export OLDPWD"
         )
-        enter = f"{self._limit}; cd {self._path(state.cwd)} 2>/dev/null || cd {self._path('.')}; {previous}"
+        enter = f"{self._limit}; cd {self._path(state.cwd)} 2>/dev/null || cd {self._path('.')} 2>/dev/null; {previous}"
         return [
             "bash",
             "-c",
@@ -145,20 +176,26 @@ class Shell:
         if any(name.startswith("LD_") or name in ("BASH_ENV", "LOCPATH") for name in state.env):
             return None
         argv, env = self.launch(state)
-        return {"shell": self.bash, "argv": argv, "env": env, "stdin": b"", "terminal": None}
+        return {"shell": self.bash, "argv": argv, "env": env, "stdin": b"", "terminal": None, "account": None}
 
-    def relaunch(self, process: Process) -> tuple[list[str], dict[str, str]]:
-        """The same for a bash that turns into a recorded process."""
+    def relaunch(self, process: Process) -> tuple[object, ...]:
+        """The same for a bash that turns into a recorded process, with its ports and credentials."""
         outputs = "".join(
             f"exec {n}>>{self._path(path)}; " for n, path in enumerate(process.outputs, 1) if path
         )
         script = f'{self._limit}; {outputs}cd {self._path(process.cwd)} && exec -- "$@"'
         words = [_moved(word, self._outward) for word in process.argv]
-        return ["bash", "-c", script, "bash", *words], self._environment(process.env)
+        ids = re.fullmatch(r"([0-9]{1,9}):([0-9]{1,9})", process.user)
+        account = self.credentials(Account(int(ids[1]), int(ids[2])) if ids else None)
+        return ["bash", "-c", script, "bash", *words], self._environment(process.env), process.ports, account
+
+    def recorded_user(self, user: str) -> str:
+        own = self._account
+        return user if own and user != f"{own.uid}:{own.gid}" else ""
 
     def recorded_directory(self, path: str) -> str:
         path = _moved(self._defaults["HOME"] + path[1:] if path.startswith("~") else path, self._inward)
-        return os.path.relpath(path, self._project) if is_within(path, self._project) else path
+        return os.path.relpath(path, self.project) if is_within(path, self.project) else path
 
     def _changes(self, env: Mapping[str, str]) -> dict[str, str | None]:
         return {

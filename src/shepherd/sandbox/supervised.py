@@ -11,7 +11,6 @@ from msgspec.structs import replace
 
 from shepherd.errors import StorageError
 from shepherd.sandbox.background import Background
-from shepherd.sandbox.capture import Capture
 from shepherd.sandbox.channel import Channel
 from shepherd.sandbox.protocol import Console, Finished, Job, Nearby
 from shepherd.sandbox.shell import Shell
@@ -28,8 +27,9 @@ class SupervisedSandbox(ABC):
     def __init__(self) -> None:
         self._showing = b""
         self._background: Background | None = None
+        self._secrets: set[str] = set()
+        """The names of those that any command here was given."""
         self.busy = False
-        """Whether any process may be running."""
 
     @abstractmethod
     async def _enter(
@@ -38,8 +38,8 @@ class SupervisedSandbox(ABC):
         """Have a supervisor ready on these files. Also gives what to add to its request."""
 
     @abstractmethod
-    def _capture(self, progress: Progress, mapped: list[str] | None) -> tuple[Entry, Capture]:
-        """Read the files. Runs in a thread, while every process is stopped."""
+    def _capture(self, progress: Progress, mapped: list[str] | None) -> tuple[Entry, list[str]]:
+        """Read the files, and name those that were skipped. Runs in a thread, while every process is stopped."""
 
     @abstractmethod
     async def _leave(self, *, clean: bool) -> None:
@@ -60,6 +60,9 @@ class SupervisedSandbox(ABC):
         clean, self._showing, self._background, self.busy = not self.busy, b"", None, False
         await self._leave(clean=clean)
 
+    def _recordable(self, env: dict[str, Any]) -> dict[str, Any]:
+        return {name: value for name, value in env.items() if name not in self._secrets}
+
     async def _run(self, state: State, nearby: Nearby, job: Job) -> Finished:
         running = self._background.running if self._background else ()
         if self._showing and (state.snapshot != self._showing or state.shell.processes != running):
@@ -69,12 +72,14 @@ class SupervisedSandbox(ABC):
         self._background = background = self._background or Background(shell)
         self._showing, self.busy = state.snapshot, True
         argv, env = shell.launch(state.shell)
+        self._secrets.update(job.secrets)
         await channel.send(
             **extra,
             shell=shell.bash,
             argv=argv,
-            env=env,
-            restart=[(*shell.relaunch(each), each.ports) for each in restart],
+            env={**env, **job.secrets},
+            account=shell.credentials(job.account),
+            restart=[shell.relaunch(each) for each in restart],
             command=os.fsencode(job.command),
             stdin=job.stdin,
             timeout=job.timeout,
@@ -85,17 +90,21 @@ class SupervisedSandbox(ABC):
         self.busy = bool(reply["processes"])
         after, jobs, skipped = shell.parse(reply["state"])
         self._answered(after := after or state.shell)
+        if self._secrets:
+            after = replace(after, env=self._recordable(after.env))
+            for facts in reply["processes"]:
+                facts["env"] = self._recordable(facts["env"])
         skipped += background.update(reply, restart, jobs, after.cwd, after.env)
         snapshot, tree = state.snapshot, state.tree
         if reply["changed"]:
             try:
-                root, capture = await in_thread(lambda progress: self._capture(progress, reply["mapped"]))
+                root, left = await in_thread(lambda progress: self._capture(progress, reply["mapped"]))
             except OSError as error:
                 raise StorageError(
                     f"The command's changes could not be recorded ({error}), so they were dropped and the branch "
                     "has its files from before. Mend that, or check the free disk space, then run it again."
                 ) from error
-            skipped += tuple(sorted(shown(os.fsencode(path).split(b"/")) for path in capture.skipped))
+            skipped += tuple(sorted(shown(os.fsencode(path).split(b"/")) for path in left))
             snapshot, tree = root.ref, root.tree
             self._showing = snapshot
         if self.busy:

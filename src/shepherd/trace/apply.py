@@ -11,9 +11,10 @@ from typing import NamedTuple
 from shepherd.errors import ShepherdError, StorageError
 from shepherd.trace.byproducts import Path
 from shepherd.trace.commits import Commit
+from shepherd.trace.images import settings_of
 from shepherd.trace.importer import STORE_NAME
 from shepherd.trace.layout import PROJECT, shown
-from shepherd.trace.merge import LeaveOut, Merged, base_of, merge_trees
+from shepherd.trace.merge import LeaveOut, Merged, base_of, merge_trees, transplant
 from shepherd.trace.store import Store
 from shepherd.trace.textmerge import Side
 from shepherd.trace.trees import Entry, as_dir
@@ -83,6 +84,11 @@ class Applier:
 
     def apply(self, source: Commit, prefer: Side | None, ignored: bool) -> tuple[Entry, Merged]:
         """Gives the directory's tree from before, and the merge that it now holds."""
+        if (image := settings_of(self._graph.trees, source.root)) and not image.has_project:
+            raise ShepherdError(
+                "This branch holds an image and no directory of yours, so there is nothing to apply it to. "
+                "Take its changes with `shepherd diff`."
+            )
         with _exclusive(self._store):
             self._finish_interrupted()
             base = self._base(source, ignored)
@@ -142,7 +148,7 @@ class Applier:
         self, base: Entry, theirs: Entry, prefer: Side | None, leave_out: LeaveOut | None
     ) -> tuple[Entry, Merged]:
         trees, ours = self._graph.trees, self._scan()
-        base, theirs = (trees.update(ours, {PROJECT: trees.get(root, PROJECT)}) for root in (base, theirs))
+        base, theirs = (transplant(trees, root, ours) for root in (base, theirs))
         merged = merge_trees(trees, base, ours, theirs, prefer, leave_out)
         self._decide(merged)
         return ours, merged

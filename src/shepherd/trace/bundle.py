@@ -19,7 +19,8 @@ from shepherd.trace.commits import Commit
 from shepherd.trace.store import Store
 
 MAGIC = b"shepherd bundle\n"
-FORMAT = 1
+FORMAT = 2
+"""Format 1 is the same, but holds no image."""
 MAX_RECORD_BYTES = 256 << 20
 MAX_EXECUTIONS = 2_000_000
 

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 Path = tuple[bytes, ...]
 
-_ALWAYS = frozenset(
+WELL_KNOWN = frozenset(
     b".git __pycache__ .pytest_cache .mypy_cache .ruff_cache .hypothesis .tox .nox .coverage .eslintcache "
     b".ipynb_checkpoints .gradle .parcel-cache node_modules".split()
 )
@@ -66,7 +66,7 @@ class ByProducts:
         """Whether the path is a by-product, given that no directory above it is one."""
         if path[-1] == b".git":
             return True
-        if path[-1] in _ALWAYS or any(self._ignored(project, path, is_dir) for project in self._projects):
+        if path[-1] in WELL_KNOWN or any(self._ignored(project, path, is_dir) for project in self._projects):
             return path not in self._tracked()
         return False
 

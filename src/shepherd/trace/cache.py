@@ -23,17 +23,15 @@ class Cache:
             identity = f"{_boot()} {os.geteuid()} {os.stat(store).st_ino}"
             self.path = os.path.join(root, digest(identity.encode()).hex()[:12])
             self.scratch = f"run/{os.urandom(4).hex()}"
-            runs = os.path.join(self.path, "run")
-            os.makedirs(runs, exist_ok=True)
+            os.makedirs(os.path.join(self.path, "run"), exist_ok=True)
             guard = lock_directory(root, fcntl.LOCK_EX)
             try:
                 os.mkdir(os.path.join(self.path, self.scratch))
                 self._lock = lock_directory(os.path.join(self.path, self.scratch), fcntl.LOCK_EX)
                 self._share = lock_directory(self.path, fcntl.LOCK_SH)
-                remove_unused(runs)
-                remove_unused(root)
             finally:
                 os.close(guard)
+            sweep(self.path)
         except OSError as error:
             raise StorageError(
                 f"Cannot use {root}: {error}. Check its permissions and the disk space."
@@ -44,6 +42,16 @@ class Cache:
             remove_tree(os.path.join(self.path, self.scratch))
         os.close(self._lock)
         os.close(self._share)
+
+
+def sweep(cache: str) -> None:
+    """Remove the scratch directories of the dead, and the caches of other boots."""
+    guard = lock_directory(root := os.path.dirname(cache), fcntl.LOCK_EX)
+    try:
+        remove_unused(os.path.join(cache, "run"))
+        remove_unused(root)
+    finally:
+        os.close(guard)
 
 
 def _boot() -> str:

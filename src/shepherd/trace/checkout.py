@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import errno
 import os
 import stat
 from contextlib import suppress
+from typing import Any
 
 from shepherd.trace.objects import CHUNK
 from shepherd.trace.scan import OPEN_DIR
@@ -30,11 +32,19 @@ def write_leaf(trees: Trees, parent: int, name: bytes, entry: Entry, *, durable:
         os.symlink(entry.ref, name, dir_fd=parent)
     else:
         os.mkfifo(name, dir_fd=parent)
-    if entry.owner and os.geteuid() == 0:
-        os.chown(name, *entry.owner, dir_fd=parent, follow_symlinks=False)
+    _give(entry, name, dir_fd=parent, follow_symlinks=False)
     if not entry.is_link:
         os.chmod(name, stat.S_IMODE(entry.mode), dir_fd=parent)
     os.utime(name, ns=(entry.mtime, entry.mtime), dir_fd=parent, follow_symlinks=False)
+
+
+def _give(entry: Entry, file: int | bytes, **where: Any) -> None:
+    try:
+        if entry.owner and os.geteuid() == 0:
+            os.chown(file, *entry.owner, **where)
+    except OSError as error:
+        if error.errno != errno.EINVAL:  # This user namespace has no such id.
+            raise
 
 
 def _write_content(trees: Trees, fd: int, entry: Entry) -> None:
@@ -50,8 +60,7 @@ def set_attributes(fd: int, entry: Entry) -> None:
     # The order matters: attributes need write permission, and a change of owner clears set-id bits.
     for name, value in entry.xattrs if hasattr(os, "setxattr") else ():
         os.setxattr(fd, name, value)
-    if entry.owner and os.geteuid() == 0:
-        os.fchown(fd, *entry.owner)
+    _give(entry, fd)
     os.fchmod(fd, stat.S_IMODE(entry.mode))
     os.utime(fd, ns=(entry.mtime, entry.mtime))
 

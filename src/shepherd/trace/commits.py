@@ -32,6 +32,8 @@ class Process(Struct, frozen=True, omit_defaults=True):
     """The files that its standard output and error go to, if any."""
     ports: tuple[int, ...] = ()
     """The TCP ports on which it, or a process under it, was listening."""
+    user: str = ""
+    """In an image, UID:GID if those are not the image's own."""
 
 
 class ShellState(Struct, frozen=True, omit_defaults=True):

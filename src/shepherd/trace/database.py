@@ -13,7 +13,6 @@ from typing import Any
 from shepherd.errors import ShepherdError, StorageError, StoreCorrupt, UnknownRef
 
 FILE_NAME = "store.db"
-FORMAT = 1
 _APPLICATION_ID = 0x53485044
 _BUSY_SECONDS = 60.0
 _SYNC_DELAY = 0.05
@@ -70,6 +69,9 @@ CREATE TABLE applies (
     undo_to BLOB
 )
 """
+_UPGRADES = (_SCHEMA, "CREATE TABLE images (key TEXT PRIMARY KEY, seq INTEGER NOT NULL) WITHOUT ROWID")
+"""The statements at index N take a store from format N to the next. A new store goes through all of them."""
+FORMAT = len(_UPGRADES)
 
 
 def check_present(db: sqlite3.Connection, seq: int) -> None:
@@ -110,14 +112,14 @@ class Database:
         return self._connection
 
     def _prepare(self) -> None:
-        if self._format() == 0:
+        if (found := self._format()) == 0:
             self._use_wal()
+        if found < FORMAT:
             with self.transaction() as db:
-                if self._format() == 0:
-                    for statement in _SCHEMA.split(";"):
-                        db.execute(statement)
-                    db.execute(f"PRAGMA application_id = {_APPLICATION_ID}")
-                    db.execute(f"PRAGMA user_version = {FORMAT}")
+                for statement in ";".join(_UPGRADES[self._format() :]).split(";"):
+                    db.execute(statement)
+                db.execute(f"PRAGMA application_id = {_APPLICATION_ID}")
+                db.execute(f"PRAGMA user_version = {FORMAT}")
 
     def _format(self) -> int:
         found: int = self.rows("PRAGMA user_version")[0][0]

@@ -9,7 +9,7 @@ from functools import cached_property
 from msgspec import Struct
 
 from shepherd.trace.byproducts import ByProducts, Path
-from shepherd.trace.layout import PROJECT
+from shepherd.trace.layout import project_of
 from shepherd.trace.trees import Entry, Trees, as_dir
 
 _MAX_TEXT_BYTES = 8 << 20
@@ -54,7 +54,7 @@ class Diff:
 
     def __init__(self, trees: Trees, old_root: Entry, new_root: Entry) -> None:
         self._trees = trees
-        self._projects = [as_dir(trees.get(root, PROJECT)) for root in (old_root, new_root)]
+        self._projects = [project_of(trees, root) for root in (old_root, new_root)]
 
     @cached_property
     def changes(self) -> list[Change]:

@@ -48,9 +48,16 @@ class Intent(Event, frozen=True, kw_only=True):
 
 
 class Imported(Event, frozen=True, tag="import"):
-    """The first commit of a history: the project as it was found, less the paths in `skipped`."""
+    """The first commit of a history: the project or `image` as it was found, less the paths in `skipped`."""
 
     skipped: tuple[str, ...] = ()
+    image: str = ""
+
+
+class Copied(Event, frozen=True, tag="copy"):
+    """Files from outside the branch were put at this path."""
+
+    path: str
 
 
 class EnvSet(Event, frozen=True, tag="env"):
@@ -136,9 +143,12 @@ class ShellOutcome(Outcome, frozen=True, tag="shell.outcome"):
 
 
 class ShellIntent(Intent, frozen=True, tag="shell.intent"):
+    """With a `user`, it runs in a shell apart: one that starts afresh, and leaves the scope's own as it is."""
+
     outcome = ShellOutcome
     command: str
     timeout: float | None = 600.0
+    user: str | None = None
 
 
 class ReadOutcome(Outcome, frozen=True, tag="read.outcome"):
@@ -234,6 +244,7 @@ class ScopeIntent(Intent, frozen=True, tag="scope.intent"):
 
 AnyEvent = (
     Imported
+    | Copied
     | EnvSet
     | Detached
     | Restarted

@@ -39,6 +39,7 @@ UNION SELECT undo_from FROM applies WHERE state = 'undoing' UNION SELECT undo_to
 _LEFTOVERS = """
 DELETE FROM applies WHERE state = 'undone';
 DELETE FROM annotations WHERE seq NOT IN (SELECT seq FROM executions);
+DELETE FROM images WHERE seq NOT IN (SELECT seq FROM executions);
 DELETE FROM former_heads WHERE head NOT IN (SELECT seq FROM executions);
 DELETE FROM lasting_effects WHERE outcome NOT IN (SELECT seq FROM executions);
 DELETE FROM in_flight WHERE intent NOT IN (SELECT seq FROM executions);

@@ -44,6 +44,10 @@ class Import(NamedTuple):
     """The snapshot of the import before this one, if any."""
 
 
+def without_project(trees: Trees) -> Entry:
+    return trees.update(EMPTY, {PROJECT: EMPTY, **_AROUND})
+
+
 def import_project(
     trees: Trees, project: str, store: str, cache_directory: str, progress: Progress | None = None
 ) -> Import:

@@ -6,7 +6,8 @@ import os
 from collections.abc import Sequence
 
 from shepherd.errors import NoSuchFile, ShepherdError
-from shepherd.trace.trees import Entry, Trees
+from shepherd.trace.images import ROOT, Settings, settings_of
+from shepherd.trace.trees import Entry, Trees, as_dir
 
 PROJECT, TMP, HOME = b"project", b"tmp", b"home"
 UNRECORDED = b"unrecorded"
@@ -20,22 +21,40 @@ def is_within(path: str, directory: str) -> bool:
     return path == directory or path.startswith(directory.rstrip("/") + "/")
 
 
-def shown(path: Sequence[bytes]) -> str:
+def project_path(trees: Trees, root: Entry) -> tuple[bytes, ...]:
+    """The way from the top of a snapshot to its project."""
+    return image.project_path if (image := settings_of(trees, root)) else (PROJECT,)
+
+
+def project_of(trees: Trees, root: Entry) -> Entry:
+    return as_dir(trees.find(root, project_path(trees, root)))
+
+
+def shown(path: Sequence[bytes], project: tuple[bytes, ...] = (PROJECT,)) -> str:
     """A path from the top of a tree, as a user would write it."""
-    start = {TMP: [b"/tmp"], HOME: [b"~"], UNRECORDED: [b".shepherdignore"]}.get(path[0], [])
+    if tuple(path[: len(project)]) == project:
+        path = (PROJECT, *path[len(project) :])
+    start = {TMP: [b"/tmp"], HOME: [b"~"], ROOT: [b""], UNRECORDED: [b".shepherdignore"]}.get(path[0], [])
     return os.fsdecode(b"/".join([*start, *path[1:]])) or "."
 
 
 class Layout:
     """`places` maps an absolute path to the top-level directory of the tree that is shown there."""
 
-    def __init__(self, project: str) -> None:
+    def __init__(self, project: str, image: Settings | None = None) -> None:
         self.project = project
+        if image is not None:
+            self.home, self.places = image.account.home, {"/": ROOT}
+            return
         home = os.path.abspath(os.path.expanduser("~"))
         self.home = "/home/user" if home == "/" else home
         around = {self.home: HOME, "/tmp": TMP}
         self.places = {path: part for path, part in around.items() if not is_within(path, project)}
         self.places[project] = PROJECT
+
+    def of(self, trees: Trees, root: Entry) -> Layout:
+        """A snapshot of an image has a layout of its own."""
+        return Layout(image.workdir, image) if (image := settings_of(trees, root)) else self
 
     def locate(self, path: str) -> list[bytes] | None:
         for place in sorted(self.places, key=len, reverse=True):
@@ -80,8 +99,9 @@ class Layout:
 
     def file(self, trees: Trees, root: Entry, path: PathLike) -> Entry:
         """The regular file at `path`."""
-        target, entry = self.resolve(trees, root, path)
-        self.check_recorded(trees, root, target)
+        layout = self.of(trees, root)
+        target, entry = layout.resolve(trees, root, path)
+        layout.check_recorded(trees, root, target)
         if entry is None:
             raise NoSuchFile(f"There is no file {os.fsdecode(path)}. Relative paths start at the project.")
         if not entry.is_file:

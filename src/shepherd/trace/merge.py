@@ -11,12 +11,12 @@ from typing import TypeVar
 
 from msgspec.structs import replace
 
-from shepherd.trace import renames
+from shepherd.trace import images, renames
 from shepherd.trace.ancestry import merge_bases
-from shepherd.trace.byproducts import ByProducts, Path
+from shepherd.trace.byproducts import WELL_KNOWN, ByProducts, Path
 from shepherd.trace.commits import Commit, Graph
 from shepherd.trace.diff import changed
-from shepherd.trace.layout import HOME, PROJECT, TMP, UNRECORDED, shown
+from shepherd.trace.layout import HOME, TMP, UNRECORDED, project_of, project_path, shown
 from shepherd.trace.textmerge import MAX_BYTES, Side, TextMerger
 from shepherd.trace.trees import EMPTY, Entry, Trees, as_dir
 
@@ -24,6 +24,12 @@ T = TypeVar("T")
 Maybe = Entry | None
 LeaveOut = Callable[[Path, bool], bool]
 """Given a path and whether it is a by-product, says whether their changes to it are to be passed over."""
+
+_SCRATCH = {
+    (images.ROOT, *path.split(b"/"))
+    for path in b"tmp run var/tmp var/cache var/log var/lib/apt/lists".split()
+}
+"""The by-products of an image's system."""
 
 
 @dataclass
@@ -62,9 +68,21 @@ def merge_trees(
     prefer: Side | None = None,
     leave_out: LeaveOut | None = None,
 ) -> Merged:
-    """Merge whole snapshots."""
+    """Merge whole snapshots. Of those that are laid out differently, only the projects have anything in common."""
     with closing(TextMerger()) as texts, trees.objects.batch():
+        if len({project_path(trees, root) for root in (base, ours, theirs) if root.ref}) > 1:
+            base, theirs = (transplant(trees, root, ours) for root in (base, theirs))
         return _Merger(trees, texts, (base, ours, theirs), prefer, leave_out).run()
+
+
+def transplant(trees: Trees, source: Entry, target: Entry) -> Entry:
+    """The snapshot `target` with the project of `source`, which then belongs to the user who works there."""
+    project = project_of(trees, source)
+    if image := images.settings_of(trees, source):
+        project = images.reowned(trees, project, image.account.owner, image.giver)
+    if image := images.settings_of(trees, target):
+        project = images.reowned(trees, project, image.giver, image.account.owner)
+    return trees.put(target, project_path(trees, target), project, 0)
 
 
 def _same(one: Maybe, other: Maybe) -> bool:
@@ -85,7 +103,8 @@ class _Merger:
         self._roots = list(roots)
         self._prefer = prefer
         self._leave_out = leave_out
-        self._by_products = ByProducts(trees, [as_dir(trees.get(root, PROJECT)) for root in roots[1:]])
+        self._project = project_path(trees, roots[1])
+        self._by_products = ByProducts(trees, [project_of(trees, root) for root in roots[1:]])
         self._now = time_ns()
         self._result = Merged(roots[1])
 
@@ -96,12 +115,20 @@ class _Merger:
 
     def _is_unit(self, path: Path, is_dir: bool) -> bool:
         """Whether the path merges as a whole, given that nothing above it does."""
-        if path[0] == PROJECT:
-            return len(path) > 1 and self._by_products.matches(path[1:], is_dir)
-        return path in ((TMP,), (UNRECORDED,)) or (path[0] == HOME and len(path) == 2)
+        depth = len(self._project)
+        if path == self._project[: len(path)]:
+            return False
+        if path in _SCRATCH:
+            return True
+        if path[:depth] == self._project:
+            return self._by_products.matches(path[depth:], is_dir)
+        if path[0] == images.ROOT:
+            at_home = path[1:-1] == (b"root",) or (path[1] == b"home" and len(path) == 4)
+            return path[-1] in WELL_KNOWN or (at_home and path[-1].startswith(b"."))
+        return path in ((TMP,), (UNRECORDED,), (images.IMAGE,)) or (path[0] == HOME and len(path) == 2)
 
     def _conflict(self, path: Path, why: str, ours: T, theirs: T) -> T:
-        self._result.conflicts.setdefault(shown(path), why)
+        self._result.conflicts.setdefault(shown(path, self._project), why)
         return theirs if self._prefer == "theirs" or (self._prefer is None and ours is None) else ours
 
     def _directory(
@@ -122,7 +149,7 @@ class _Merger:
         present = [entry for entry in (base, ours, theirs) if entry]
         unit = not plain and self._is_unit(path, any(entry.is_dir for entry in present))
         if (unit and not _same(base, ours)) or (self._leave_out and self._leave_out(path, unit)):
-            self._result.kept.append(shown(path))
+            self._result.kept.append(shown(path, self._project))
             return ours
         plain = plain or unit
         if any(entry.is_dir for entry in present):
@@ -201,19 +228,22 @@ class _Merger:
 
     def _follow_renames(self) -> None:
         """Where one side renamed a file that the other touched, rename it in the other two trees as well."""
-        base, *sides = (as_dir(self._trees.get(root, PROJECT)) for root in self._roots)
+        base, *sides = (project_of(self._trees, root) for root in self._roots)
         if any(side.tree == base.tree for side in sides):
             return
         found = [self._renamed(base, side, other) for side, other in (sides, sides[::-1])]
         for index, pairs in enumerate(found):
             for old, new in pairs.items():
-                source, target = (PROJECT, *old), (PROJECT, *new)
+                source, target = (*self._project, *old), (*self._project, *new)
                 other = self._roots[2 - index]
                 if found[1 - index].get(old) == new:
                     self._move(0, source, target)
                 elif old in found[1 - index] or not _is_leaf(self._trees.find(other, source)):
                     self._conflict(
-                        target, f"renamed from {shown(source)}, which the other side moved or deleted", 0, 0
+                        target,
+                        f"renamed from {shown(source, self._project)}, which the other side moved or deleted",
+                        0,
+                        0,
                     )
                     if self._prefer == ("theirs", "ours")[index]:
                         self._move(1 + index, target, None)

@@ -18,8 +18,8 @@ Stamp = tuple[int, int, int, int, int]
 
 OPEN_DIR = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
 _OPEN_FILE = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK
-_MAX_DEPTH = 200
-_TICK_NS = 20_000_000
+MAX_DEPTH = 200
+TICK_NS = 20_000_000
 _SECOND_NS = 1_000_000_000
 
 
@@ -29,8 +29,8 @@ def stamp(status: os.stat_result) -> Stamp:
 
 
 def check_depth(prefix: str) -> None:
-    if prefix.count("/") > _MAX_DEPTH:
-        raise OSError(errno.ELOOP, f"directories are nested more than {_MAX_DEPTH} deep", prefix[:60])
+    if prefix.count("/") > MAX_DEPTH:
+        raise OSError(errno.ELOOP, f"directories are nested more than {MAX_DEPTH} deep", prefix[:60])
 
 
 def _read(fd: int, count: int, expected: int) -> bytes:
@@ -56,10 +56,10 @@ class Scanner:
 
     def settled(self, seen: Stamp) -> bool:
         """Whether any later write must change this stamp. One within the same clock tick would not."""
-        tick = _TICK_NS if seen[0] % _SECOND_NS else 2 * _SECOND_NS
+        tick = TICK_NS if seen[0] % _SECOND_NS else 2 * _SECOND_NS
         return seen[0] < self._started - tick
 
-    def leaf(self, parent: int, name: str, mode: int, prefix: str) -> Entry | None:
+    def leaf(self, parent: int | None, name: str, mode: int, prefix: str) -> Entry | None:
         """The entry for anything but a directory."""
         if stat.S_ISREG(mode):
             return self._file(parent, name)
@@ -70,7 +70,7 @@ class Scanner:
         self.skipped.append(f"{prefix}{name} ({'socket' if stat.S_ISSOCK(mode) else 'device'})")
         return None
 
-    def _file(self, parent: int, name: str) -> Entry:
+    def _file(self, parent: int | None, name: str) -> Entry:
         fd = os.open(name, _OPEN_FILE, dir_fd=parent)
         try:
             status = os.fstat(fd)

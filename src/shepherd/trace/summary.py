@@ -24,8 +24,11 @@ def summary(event: Event) -> str:
     if isinstance(event, events.Outcome) and event.error:
         return str(event.error)
     match event:
-        case events.Imported(skipped=skipped):
-            return "the project" + (f", without {', '.join(skipped)}" if skipped else "")
+        case events.Imported(skipped=skipped, image=image):
+            what = f"the image {image}" if image else "the project"
+            return what + (f", without {', '.join(skipped)}" if skipped else "")
+        case events.Copied():
+            return event.path
         case events.EnvSet(names=names):
             return ", ".join(names)
         case events.Detached():

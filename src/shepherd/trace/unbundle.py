@@ -41,7 +41,7 @@ class _Info(Struct):
 def unbundle(store: Store, file: BinaryIO, name: str | None, progress: Progress) -> Imported:
     """Make the branch, or move one of that name forward."""
     graph, records = store.graph, bundle.read_records(file)
-    if not isinstance(header := next(records, None), Header) or header.format != bundle.FORMAT:
+    if not isinstance(header := next(records, None), Header) or header.format < 1:
         raise damaged("it has no header")
     executions: list[Execution] = []
     for count, record in enumerate(records):

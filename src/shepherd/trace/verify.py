@@ -8,6 +8,7 @@ from typing import NamedTuple
 from shepherd.errors import StoreCorrupt
 from shepherd.trace.commits import Commit, Graph
 from shepherd.trace.events import ReadOutcome
+from shepherd.trace.images import IMAGE, ROOT, settings_of
 from shepherd.trace.layout import HOME, PROJECT, TMP, UNRECORDED
 from shepherd.trace.objects import CHUNK
 from shepherd.trace.trees import EMPTY, MAX_SPLITS, Entry, bucket, tree_id
@@ -37,8 +38,10 @@ def _require(condition: object, key: bytes, problem: str) -> None:
 class Verifier:
     """Reads every object once. Each check raises StoreCorrupt, naming the object."""
 
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: Graph, *, contents: bool = True) -> None:
+        """Without `contents`, files are taken to be there, and are not read."""
         self._graph = graph
+        self._contents = contents
         self._nodes: dict[tuple[bytes, bytes], _Summary] = {}
         self._files: set[tuple[bytes, int]] = set()
 
@@ -61,13 +64,12 @@ class Verifier:
         """Gives its tree id."""
         summary = self._node(key, b"", 0)
         _require(summary.names <= 4, key, "it is not the top of a tree")
-        top = self._graph.trees.entries(self._graph.trees.root(key))
-        shape = {name: entry.is_file if name == UNRECORDED else entry.is_dir for name, entry in top.items()}
-        _require(
-            all(shape.values()) and shape.keys() - {UNRECORDED} == {PROJECT, TMP, HOME},
-            key,
-            "it is no snapshot",
-        )
+        trees = self._graph.trees
+        top = trees.entries(trees.root(key))
+        fitting = (each.is_file if name in (UNRECORDED, IMAGE) else each.is_dir for name, each in top.items())
+        known = top.keys() - {UNRECORDED} in ({PROJECT, TMP, HOME}, {ROOT, IMAGE})
+        _require(known and all(fitting), key, "it is no snapshot")
+        settings_of(trees, trees.root(key))
         return summary.tree
 
     def _node(self, key: bytes, buckets: bytes, depth: int) -> _Summary:
@@ -128,7 +130,7 @@ class Verifier:
             _require(own and b"\0" not in attribute, key, f"it has the attribute {attribute[:40]!r}")
 
     def _file(self, key: bytes, size: int) -> None:
-        if (key, size) in self._files:
+        if not self._contents or (key, size) in self._files:
             return
         if size <= CHUNK:
             _require(len(self._graph.objects.get(key)) == size, key, "it is not as long as its file")

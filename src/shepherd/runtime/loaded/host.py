@@ -8,6 +8,7 @@ import shlex
 import site
 import sys
 from collections.abc import Callable
+from functools import partial
 from typing import Any, Self, cast
 
 import msgspec
@@ -24,8 +25,10 @@ from shepherd.runtime.run import OUT_OF_TIME, Step
 from shepherd.runtime.task import Task
 from shepherd.runtime.tool import Tool
 from shepherd.runtime.values import Handle
-from shepherd.sandbox.protocol import Job
+from shepherd.sandbox.protocol import Job, Nearby
 from shepherd.trace.commits import ShellState, State
+from shepherd.trace.images import settings_of
+from shepherd.trace.importer import without_project
 
 
 def _command() -> str:
@@ -38,7 +41,7 @@ def _command() -> str:
 class Host(Peer):
     """The guest sees the files as they were at the task's start, in a copy whose changes are dropped.
 
-    It is the console of the guest's command. Nothing that arrives is trusted.
+    Of an image it sees none. It is the console of the guest's command. Nothing that arrives is trusted.
     """
 
     trusted = False
@@ -72,11 +75,15 @@ class Host(Peer):
     async def _keep_guest(self) -> None:
         session, start = self._step.run.branch.session, self._step.commit
         state = State(start.snapshot, start.state.tree, ShellState(env=start.shell.env))
+        nearby: Nearby = partial(session.store.graph.snapshots, start.seq)
+        if settings_of(trees := session.store.graph.trees, start.root):  # The guest needs the host's Python.
+            state = State((bare := without_project(trees)).ref, bare.tree)
+            nearby = tuple
         job = Job(_command(), self._timeout, stdin=None, console=self)
         try:
-            sandbox = (await session.backend.get()).sandbox()
+            sandbox = (await session.backends.get(offline=self._step.run.branch.controls.offline)).sandbox()
             try:
-                done = await sandbox.run(state, lambda: session.store.graph.snapshots(start.seq), job)
+                done = await sandbox.run(state, nearby, job)
             finally:
                 await sandbox.stop()
             last_words = done.stderr.decode(errors="replace").strip()[-1000:]

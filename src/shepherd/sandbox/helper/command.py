@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from typing import Any
 
 _STATE_BYTES = 8 << 20
-_LAUNCH = ("shell", "argv", "env", "stdin", "terminal")
+_LAUNCH = ("shell", "argv", "env", "stdin", "terminal", "account")
 
 
 class Output:
@@ -52,6 +52,29 @@ def _memory_file(data: bytes) -> int:
     wire.write_all(fd, data)
     os.lseek(fd, 0, os.SEEK_SET)
     return fd
+
+
+class Acting:
+    """Within the block, files are made and programs started as this user, group and groups. None changes nothing."""
+
+    def __init__(self, account: tuple[int, int, tuple[int, ...]] | None) -> None:
+        self._account = account
+
+    def __enter__(self) -> None:
+        if self._account is not None:
+            uid, gid, groups = self._account
+            try:
+                os.setgroups(groups)
+                os.setresgid(gid, gid, 0)
+                os.setresuid(uid, uid, 0)
+            except OSError as error:
+                raise OSError(error.errno, error.strerror, f"become {uid}:{gid}") from None
+
+    def __exit__(self, *exception: object) -> None:
+        if self._account is not None:
+            os.setresuid(0, 0, 0)
+            os.setresgid(0, 0, 0)
+            os.setgroups(())
 
 
 def spawn(program: str, argv: list[str], env: dict[str, str], actions: list[tuple[Any, ...]]) -> int:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 
-from shepherd.sandbox.helper import linux, renames, rootfs, wire
+from shepherd.sandbox.helper import linux, renames, rootfs, views, wire
 from shepherd.sandbox.helper.supervisor import Supervisor
 
 TYPE_CHECKING = False
@@ -22,21 +22,22 @@ def main(channel: int, plan: dict[str, Any], name: str) -> None:
             linux.raise_loopback()
         if plan["network"] is True:
             wire.send(channel, ready=True)
-        _Init(channel, plan["limits"], view := rootfs.View(plan, name)).serve()
+        view = (views.ImageView if plan["image"] else views.View)(plan, name)
+        _Init(channel, plan["limits"], view).serve()
         view.clear()
     except OSError as error:
         wire.send(channel, error=(error.errno, error.strerror, error.filename))
 
 
 class _Init(Supervisor):
-    def __init__(self, channel: int, limits: dict[str, int], view: rootfs.View) -> None:
+    def __init__(self, channel: int, limits: dict[str, int], view: views.View) -> None:
         super().__init__(channel, limits)
         self._view = view
         self.on_readable(renames.install(), lambda listener: renames.serve(listener, view.device))
 
     def before(self, request: dict[str, Any]) -> None:
         if request["layers"] is not None:
-            self._view.mount(request["layers"], request["unrecorded"])
+            self._view.mount(request["layers"], request["project"], request["unrecorded"])
 
     def after(self, *, busy: bool) -> bool:
         changed = self._view.changed()

@@ -21,6 +21,11 @@ _CALLS = {
 }  # fmt: skip
 LOAD, JUMP_IF_EQUAL, JUMP_IF_AT_LEAST, FINISH, ALLOW = 0x20, 0x15, 0x35, 0x06, 0x7FFF0000
 CALLS = _CALLS.get(os.uname().machine, {})
+ID_CALLS = {
+    "x86_64": (92, 93, 94, 260, 105, 106, 113, 114, 116, 117, 119),
+    "aarch64": (54, 55, 143, 144, 145, 146, 147, 149, 159),
+}.get(os.uname().machine, ())
+"""Every kind of chown, setuid and setgid, and setgroups."""
 _MOUNT_SETATTR = 442
 
 # What root keeps in a sandbox: chown, dac_override, fowner, fsetid, kill, setgid, setuid, net_bind_service.
@@ -83,8 +88,11 @@ def pivot_root(directory: str) -> None:
     os.chdir("/")
 
 
-def restrict_children() -> None:
-    """This process keeps its capabilities, but no program that it starts can mount or trace."""
+def restrict_children(*, set_id: bool = False) -> None:
+    """This process keeps its capabilities, but no program that it starts can mount, trace or change its root.
+
+    With `set_id`, a program such as sudo can still become the sandbox's root, which has only the kept capabilities.
+    """
     _libc.syscall(
         CALLS["keyctl"], 1, None
     )  # A new session keyring, if there are any: the user's may hold secrets.
@@ -94,7 +102,12 @@ def restrict_children() -> None:
             not dropped and ctypes.get_errno() != errno.EINVAL and os.geteuid() == 0
         ):  # Others gain none anyway.
             _checked(-1, "drop capabilities")
-    _checked(_libc.prctl(38, 1, 0, 0, 0), "no_new_privs")
+    if not set_id:
+        _checked(_libc.prctl(38, 1, 0, 0, 0), "no_new_privs")
+
+
+def name_host(name: bytes) -> None:
+    _checked(_libc.sethostname(name, len(name)), "sethostname")
 
 
 def adopt_orphans() -> None:

@@ -167,7 +167,9 @@ def _facts(process: Process) -> dict[str, Any]:
     path = [""] if "/" in argv[0] else env.get("PATH", os.defpath).split(":")
     programs = (os.path.join(cwd, directory, argv[0]) for directory in path)
     streams = [_link(f"{here}/fd/{fd}") for fd in range(3)]
+    status = [line.split() for line in _read(f"{here}/status").splitlines()]
     return {
+        "user": b":".join(words[2] for words in status if words[:1] in ([b"Uid:"], [b"Gid:"])).decode(),
         "key": (process.pid, process.born),
         "argv": argv,
         "runnable": any(os.path.isfile(program) for program in programs),

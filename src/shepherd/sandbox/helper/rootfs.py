@@ -1,8 +1,8 @@
 """The filesystem that a sandbox sees.
 
 The root is built once and is read-only: the host's system directories, each behind an overlay so that its
-sockets are dead, and empty places for the rest. A branch's files are one writable overlay, whose top-level
-directories are bound to those places. The helper reaches the layers through the stage, its working
+sockets are dead, and empty places for a branch's files. For an image it has only what a container
+gets from its runtime. The helper reaches the layers through the stage, its working
 directory, which is covered so that nothing else can.
 """
 
@@ -41,7 +41,7 @@ def build(plan: dict[str, Any]) -> None:
     os.mkdir(root)
     linux.mount("tmpfs", root, "tmpfs", linux.NOSUID, "mode=755")
     stage = root + _STAGE
-    for name in ("cache", "view", "masks", "real", "empty"):
+    for name in ("cache", "view", "masks", "real", "empty", "image"):
         os.makedirs(f"{stage}/{name}")
     # The root lies inside the cache, so this bind must not be recursive.
     linux.mount(plan["cache"], f"{stage}/cache", flags=linux.BIND)
@@ -134,92 +134,3 @@ def mount_private_parts(limits: dict[str, int]) -> None:
     linux.make_read_only("/proc")
     linux.mount("devpts", "/dev/pts", "devpts", linux.NOSUID | linux.NOEXEC, "newinstance,ptmxmode=666")
     linux.mount("tmpfs", "/dev/shm", "tmpfs", linux.NOSUID | linux.NODEV, f"size={limits['memory'] // 2}")
-
-
-class View:
-    """The overlay of one sandbox. Paths are relative to the stage."""
-
-    def __init__(self, plan: dict[str, Any], name: str) -> None:
-        self._binds: list[tuple[str, str, bool]] = plan["binds"]
-        self._real: str = plan["real"]
-        self._skeleton = f"{plan['scratch']}/skeleton"
-        self._upper = f"cache/{plan['scratch']}/{name}"
-        self._work = f"{self._upper}.work"
-        self.device: int | None = None
-        """The overlay's device number, while it is mounted."""
-
-    def mount(self, layers: list[str], unrecorded: list[str]) -> None:
-        """Show these layers, topmost first, under an empty upper directory."""
-        self.clear()
-        os.mkdir(self._upper)
-        os.mkdir(self._work)
-        lower = ":".join(f"cache/{layer}" for layer in (*layers, self._skeleton))
-        options = f"lowerdir={lower},upperdir={self._upper},workdir={self._work},userxattr,volatile"
-        linux.mount("overlay", "view", "overlay", linux.NOSUID | linux.NODEV, options)
-        self.device = os.stat("view").st_dev
-        for source, target, outermost in self._binds:
-            if not outermost:
-                _make_place(target)
-            linux.bind(source, target)
-        for path in unrecorded if self._real else ():
-            _show_real(f"real/{path}", f"{self._real}/{path}")
-
-    def changed(self) -> bool:
-        return bool(os.listdir(self._upper))
-
-    def unmount(self) -> None:
-        """Leave the upper directory behind, to become a layer."""
-        if self.device is not None:
-            self.device = None
-            for _, target, outermost in self._binds:
-                if outermost:
-                    linux.detach(target)
-            linux.detach("view")
-        _remove(self._work)
-
-    def clear(self) -> None:
-        self.unmount()
-        _remove(self._upper)
-
-
-def _show_real(source: str, target: str) -> None:
-    """Over its empty stand-in, if the branch still has that. An overlay keeps the sockets in it dead."""
-    if os.path.realpath(target) != target or not (os.path.exists(target) and os.path.exists(source)):
-        return
-    if os.path.isdir(source) and os.path.isdir(target):
-        fd = os.open(source, os.O_PATH | os.O_NOFOLLOW)
-        try:
-            flags = linux.RDONLY | linux.NOSUID | linux.NODEV
-            linux.mount("overlay", target, "overlay", flags, f"lowerdir=empty:/proc/self/fd/{fd}")
-        except OSError:  # There are mounts below it.
-            linux.bind(source, target)
-        finally:
-            os.close(fd)
-    elif os.path.isfile(source) and os.path.isfile(target):
-        linux.bind(source, target)
-
-
-def _make_place(target: str) -> None:
-    """A mount point inside the branch normally comes from the skeleton, but a command can move it away."""
-    if os.path.realpath(target) != target:
-        raise OSError(
-            errno.ELOOP, "a command put a link on the way to it; revert that step", f"mount {target}"
-        )
-    if not os.path.isdir(target):
-        os.makedirs(target)
-
-
-def _remove(path: str, parent: int | None = None) -> None:
-    try:
-        fd = os.open(path, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW, dir_fd=parent)
-    except FileNotFoundError:
-        return
-    except OSError:
-        os.unlink(path, dir_fd=parent)
-        return
-    try:
-        for name in os.listdir(fd):
-            _remove(name, fd)
-    finally:
-        os.close(fd)
-    os.rmdir(path, dir_fd=parent)

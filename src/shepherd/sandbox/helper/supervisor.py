@@ -8,7 +8,7 @@ import select
 import time
 
 from shepherd.sandbox.helper import processes, wire
-from shepherd.sandbox.helper.command import Command, spawn
+from shepherd.sandbox.helper.command import Acting, Command, spawn
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -167,10 +167,13 @@ class Supervisor:
     def _restart(self, request: dict[str, Any]) -> list[int]:
         """Start a commit's processes, each once the one before is listening again and has gone quiet."""
         started = []
-        for argv, env, ports in request["restart"]:
+        for argv, env, ports, account in request["restart"]:
             null = os.open(os.devnull, os.O_RDWR)
             try:
-                pid = spawn(request["shell"], argv, env, [(os.POSIX_SPAWN_DUP2, null, n) for n in range(3)])
+                with Acting(account):
+                    pid = spawn(
+                        request["shell"], argv, env, [(os.POSIX_SPAWN_DUP2, null, n) for n in range(3)]
+                    )
             finally:
                 os.close(null)
             started.append(pid)
@@ -209,7 +212,8 @@ class Supervisor:
         restarted = self._restart(request)
         earlier = set() if standby else {each.session for each in self._family()}
         self._relay, self._typed = request["relay"], b""
-        self._command = command = standby or Command(request, self._limits["output"])
+        with Acting(request["account"]):
+            self._command = command = standby or Command(request, self._limits["output"])
         command.start(request["command"], request["timeout"])
         self._sessions.add(command.pid)
         if not earlier:

@@ -11,8 +11,9 @@ import _socket
 import gc
 import os
 import select
+import sys
 
-from shepherd.sandbox.helper import init, linux, rootfs, wire
+from shepherd.sandbox.helper import ids, init, linux, rootfs, views, wire
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -28,7 +29,7 @@ def main() -> None:
             raise OSError(38, "only x86_64 and aarch64 are supported", os.uname().machine)
         owner = os.pidfd_open(os.getppid())
         plan = wire.receive(CONTROL_FD)
-        _enter_user_namespace()
+        ids.enter_user_namespace(plan["ids"])
         linux.unshare(linux.NEWNS | linux.NEWPID)
         if child := os.fork():
             os.close(CONTROL_FD)
@@ -36,11 +37,13 @@ def main() -> None:
             return
         umask = os.umask(0o022)
         rootfs.build(plan)
-        probe = rootfs.View(plan, "probe")
-        probe.mount([], [])
+        probe = views.View(plan, "probe")
+        probe.mount([], "", [])
         probe.clear()
         os.umask(umask)
-        linux.restrict_children()
+        linux.restrict_children(set_id=plan["image"])
+        if plan["image"]:
+            _prepare_for_images(plan["ids"])
         wire.send(CONTROL_FD, ready=True)
         _serve(plan, owner)
     except (EOFError, ConnectionError):
@@ -52,42 +55,12 @@ def main() -> None:
             os._exit(0)
 
 
-def _enter_user_namespace() -> None:
-    """Every id keeps its number. Root maps all that it has, which takes a process left outside."""
-    if os.geteuid() != 0:
-        uid, gid = os.geteuid(), os.getegid()
-        linux.unshare(linux.NEWUSER, "user namespace")
-        _write("/proc/self/setgroups", "deny")
-        _write("/proc/self/uid_map", f"{uid} {uid} 1")
-        _write("/proc/self/gid_map", f"{gid} {gid} 1")
-        return
-    wait, go = os.pipe()
-    if (mapper := os.fork()) == 0:
-        try:
-            os.close(go)
-            os.read(wait, 1)
-            for name in ("uid_map", "gid_map"):
-                with open(f"/proc/self/{name}", "rb") as file:
-                    ranges = [[int(word) for word in line.split()] for line in file]
-                _write(f"/proc/{os.getppid()}/{name}", "".join(f"{id} {id} {n}\n" for id, _, n in ranges))
-            os._exit(0)
-        finally:
-            os._exit(1)
-    try:
-        linux.unshare(linux.NEWUSER, "user namespace")
-    finally:
-        os.close(go)
-        os.close(wait)
-    if os.waitpid(mapper, 0)[1]:
-        raise OSError(1, "the id map was refused", "user namespace")
-
-
-def _write(path: str, text: str) -> None:
-    try:
-        with open(path, "wb", buffering=0) as file:
-            file.write(text.encode())
-    except OSError as error:
-        raise OSError(error.errno, error.strerror, "user namespace") from error
+def _prepare_for_images(mapping: dict[str, Any] | None) -> None:
+    sys.meta_path.clear()  # The root will be the commands' to write, so no code may ever be loaded from it.
+    if mapping and "only" in mapping:
+        ids.pretend()
+    else:
+        os.setgroups([])
 
 
 def _serve(plan: dict[str, Any], owner: int) -> None:

@@ -3,24 +3,28 @@
 from __future__ import annotations
 
 import asyncio
+import os
 import socket
+from abc import ABC, abstractmethod
 from collections import deque
 from contextlib import suppress
 from itertools import count
+from typing import Any
 
 from shepherd.errors import StorageError
 from shepherd.sandbox.channel import Channel, Helper
 from shepherd.sandbox.helper import wire
 from shepherd.sandbox.overlay import network
 from shepherd.sandbox.overlay.layers import Layers
-from shepherd.sandbox.overlay.plan import GIT_CONFIG, make_plan
+from shepherd.sandbox.overlay.plan import GIT_CONFIG, host_plan
 from shepherd.sandbox.overlay.sandbox import OverlaySandbox
 from shepherd.sandbox.overlay.shelf import Layer
 from shepherd.sandbox.protocol import Nearby
 from shepherd.sandbox.setting import Setting
-from shepherd.sandbox.shell import Shell
+from shepherd.sandbox.shell import Shell, host_shell
 from shepherd.sandbox.threads import in_thread
 from shepherd.trace.commits import ShellState
+from shepherd.trace.images import Account
 from shepherd.trace.scan import Progress
 
 _SPARES = 2
@@ -28,20 +32,37 @@ _SOCKET_BYTES = 1 << 15
 """This much can be sent without waiting for a reader."""
 
 
-class OverlayBackend:
+class OverlayBackend(ABC):
+    sole: Account | None = None
+    """In an image, the one user that its sandboxes have, if owners are flattened."""
+
     def __init__(self, setting: Setting) -> None:
         if setting.network is True:
             network.program()
         self.setting = setting
-        self.shell = Shell(setting, {}, GIT_CONFIG)
         self.cache = setting.cache
+        self.scratch = f"{self.cache.scratch}/{os.urandom(3).hex()}"
+        os.makedirs(os.path.join(self.cache.path, self.scratch, "skeleton"))
         self._spares: deque[tuple[str, Channel]] = deque()
         self._numbers = count()
         self._likely = ShellState()
         self._timer: asyncio.TimerHandle | None = None
-        plan = make_plan(setting)
-        self.layers = Layers(setting.store.graph.trees, self.cache.path, self.cache.scratch)
+        plan = self._plan()
+        self.layers = self._layers()
         self._helper = Helper("zygote", plan)
+
+    @abstractmethod
+    def _plan(self) -> dict[str, Any]: ...
+
+    @abstractmethod
+    def shell(self, snapshot: bytes) -> Shell: ...
+
+    def _standby(self, state: ShellState) -> dict[str, Any] | None:
+        """How to start a shell in a spare sandbox, if one can start before its files are there."""
+        return None
+
+    def _layers(self) -> Layers:
+        return Layers(self.setting.store.graph.trees, self.cache.path, self.scratch)
 
     async def start(self) -> None:
         await self._helper.channel.receive()
@@ -57,7 +78,7 @@ class OverlayBackend:
         if self._timer is not None:
             self._timer.cancel()
             self._timer = None
-        control, standby = self._helper.channel.socket, self.shell.standby(self._likely)
+        control, standby = self._helper.channel.socket, self._standby(self._likely)
         while len(self._spares) < _SPARES:
             name = f"{next(self._numbers):08x}"
             ours, theirs = socket.socketpair()
@@ -111,3 +132,20 @@ class OverlayBackend:
             await self._spares.pop()[1].close(wait=False)
         await self._helper.close()
         self.layers.close()
+
+
+class HostBackend(OverlayBackend):
+    """A project on the host's own system."""
+
+    def __init__(self, setting: Setting) -> None:
+        self._shell = host_shell(setting, {}, GIT_CONFIG)
+        super().__init__(setting)
+
+    def _plan(self) -> dict[str, Any]:
+        return host_plan(self.setting, self.scratch)
+
+    def shell(self, snapshot: bytes) -> Shell:
+        return self._shell
+
+    def _standby(self, state: ShellState) -> dict[str, Any] | None:
+        return self._shell.standby(state)

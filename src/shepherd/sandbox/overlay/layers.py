@@ -9,13 +9,15 @@ from __future__ import annotations
 import os
 import stat
 import threading
+from typing import NamedTuple
 
 from shepherd.errors import StoreCorrupt
-from shepherd.sandbox.capture import Cost
+from shepherd.sandbox.capture import Capture, Cost
 from shepherd.sandbox.overlay.shelf import Layer, Shelf
 from shepherd.sandbox.protocol import Nearby
 from shepherd.trace.checkout import remove_tree, set_attributes, write_leaf
-from shepherd.trace.scan import OPEN_DIR, Progress
+from shepherd.trace.images import Account
+from shepherd.trace.scan import OPEN_DIR, Progress, Stamp
 from shepherd.trace.trees import Entry, Trees, as_dir
 
 _FAN = 8
@@ -38,9 +40,27 @@ def _squashable(below: Layer | None, weight: int) -> tuple[Layer | None, int] | 
     return (below, weight) if count >= _FAN * level else None
 
 
+class Upper(NamedTuple):
+    """What a command left on top of the layer `below`, which shows `base`. The rest is as for `Capture`."""
+
+    path: str
+    below: Layer
+    base: bytes
+    mounted: bool
+    known: dict[Stamp, Entry]
+    mapped: list[str] | None
+    sole: Account | None
+
+
+class Captured(NamedTuple):
+    root: Entry
+    skipped: list[str]
+    seen: dict[Stamp, Entry]
+
+
 class Layers(Shelf):
-    def __init__(self, trees: Trees, cache: str, scratch: str) -> None:
-        super().__init__(cache, scratch)
+    def __init__(self, trees: Trees, cache: str, scratch: str, name: str = "layers") -> None:
+        super().__init__(cache, scratch, name)
         self.trees = trees
         self._building = threading.Lock()
 
@@ -56,9 +76,16 @@ class Layers(Shelf):
                 if below is not None:
                     self.release(below)
 
-    def adopt(self, upper: str, snapshot: bytes, below: Layer, cost: Cost, progress: Progress) -> None:
-        """Make an unmounted upper directory the layer of the snapshot that was captured from it."""
-        self.release(self._settle(upper, snapshot, below, cost, progress))
+    def capture(self, upper: Upper, progress: Progress) -> Captured:
+        """Read an upper directory. Unless it is still mounted, it becomes the layer of the snapshot that results."""
+        known = upper.known if upper.mounted or upper.known else None
+        capture = Capture(self.trees, progress, known, upper.mapped, sole=upper.sole)
+        root = capture.apply(upper.path, upper.base)
+        if not upper.mounted and capture.skipped:  # As a layer, it would show what the commit does not hold.
+            remove_tree(upper.path)
+        elif not upper.mounted:
+            self.release(self._settle(upper.path, root.ref, upper.below, capture.cost, progress))
+        return Captured(root, capture.skipped, capture.seen)
 
     def _write(self, snapshot: bytes, below: Layer | None, progress: Progress, weight: int = 0) -> Layer:
         directory = os.path.join(self._scratch, os.urandom(6).hex())

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from contextlib import suppress
 from typing import Any
 
 from msgspec import structs
@@ -15,11 +16,45 @@ from shepherd.trace import unrecorded
 from shepherd.trace.layout import HOME, PROJECT, TMP, is_within
 
 GIT_CONFIG = "/run/shepherd/gitconfig"
+IMAGE_GIT_CONFIG, APT_CONFIG, _IMAGE_RESOLVER = (
+    f"/dev/.shepherd/{name}" for name in ("gitconfig", "apt.conf", "resolv.conf")
+)
 
 
-def make_plan(setting: Setting) -> dict[str, Any]:
-    """Also creates the skeleton: the lowest layer, which holds the mount points that lie inside the branch."""
-    layout, cache, scratch = setting.store.graph.layout, setting.cache.path, setting.cache.scratch
+def _common(setting: Setting, scratch: str) -> dict[str, Any]:
+    project = setting.store.graph.layout.project
+    return {
+        "cache": setting.cache.path,
+        "scratch": scratch,
+        "real": project if os.path.exists(os.path.join(project, unrecorded.FILE_NAME)) else "",
+        "network": setting.network,
+        "limits": structs.asdict(setting.limits),
+    }
+
+
+def image_plan(setting: Setting, scratch: str, ids: dict[str, Any] | None) -> dict[str, Any]:
+    # apt checks that it has really become another user, unless it is told to stay root.
+    files = {IMAGE_GIT_CONFIG: GIT_DEFAULTS, APT_CONFIG: b'APT::Sandbox::User "root";\n'}
+    if setting.network is True:
+        files[_IMAGE_RESOLVER] = RESOLVER
+    elif setting.network:
+        with suppress(OSError), open("/etc/resolv.conf", "rb") as file:
+            files[_IMAGE_RESOLVER] = file.read()
+    nothing_of_the_host: dict[str, Any] = {
+        "exposed": [],
+        "hidden": [],
+        "directories": [],
+        "links": {},
+        "binds": [],
+    }
+    resolver = _IMAGE_RESOLVER if _IMAGE_RESOLVER in files else ""
+    own = {"image": True, "ids": ids, "files": files, "resolver": resolver}
+    return {**_common(setting, scratch), **nothing_of_the_host, **own}
+
+
+def host_plan(setting: Setting, scratch: str) -> dict[str, Any]:
+    """Also fills the skeleton: the lowest layer, which holds the mount points that lie inside the branch."""
+    layout, cache = setting.store.graph.layout, setting.cache.path
     if any(is_within(path, layout.project) for path in ("/usr", "/etc", "/dev", "/proc", "/run")):
         raise ShepherdError(f"{layout.project} holds the system itself. Give the directory of a project.")
     skeleton = os.path.join(cache, scratch, "skeleton")
@@ -48,8 +83,9 @@ def make_plan(setting: Setting) -> dict[str, Any]:
             )
         binds.append((sources[target], target, outer is None))
     return {
-        "cache": cache,
-        "scratch": scratch,
+        **_common(setting, scratch),
+        "image": False,
+        "ids": None,
         "exposed": exposed,
         "hidden": hostview.hidden(setting.store.path),
         "directories": [target for _, target, outermost in binds if outermost],
@@ -59,7 +95,4 @@ def make_plan(setting: Setting) -> dict[str, Any]:
             **({"/etc/resolv.conf": RESOLVER} if setting.network is True else {}),
         },
         "binds": binds,
-        "real": layout.project if os.path.exists(os.path.join(layout.project, unrecorded.FILE_NAME)) else "",
-        "network": setting.network,
-        "limits": structs.asdict(setting.limits),
     }

@@ -6,14 +6,13 @@ import os
 from contextlib import AsyncExitStack
 from typing import TYPE_CHECKING, Any
 
-from shepherd.sandbox.capture import Capture
 from shepherd.sandbox.channel import Channel
+from shepherd.sandbox.overlay.layers import Upper
 from shepherd.sandbox.overlay.network import outbound
 from shepherd.sandbox.overlay.shelf import Layer
 from shepherd.sandbox.protocol import Job, Nearby
 from shepherd.sandbox.shell import Shell
 from shepherd.sandbox.supervised import SupervisedSandbox
-from shepherd.trace.checkout import remove_tree
 from shepherd.trace.commits import ShellState
 from shepherd.trace.scan import Progress, Stamp
 from shepherd.trace.trees import Entry
@@ -41,36 +40,34 @@ class OverlaySandbox(SupervisedSandbox):
     async def _enter(
         self, snapshot: bytes, nearby: Nearby, job: Job
     ) -> tuple[Channel, Shell, dict[str, Any]]:
-        backend = self._backend
+        backend, shell = self._backend, self._backend.shell(snapshot)
         mounts: dict[str, Any] = {"layers": None}
         if self._mounted is None:
             layer = await backend.layer(snapshot, nearby)
             self._mounted, self._known = (layer, snapshot), {}
-            layers = [f"layers/{each.directory}" for each in layer.stack()]
-            mounts = {"layers": layers, "unrecorded": backend.setting.unrecorded(snapshot)}
+            layers = [f"{backend.layers.name}/{each.directory}" for each in layer.stack()]
+            mounts = {
+                "layers": layers,
+                "project": shell.project,
+                "unrecorded": backend.setting.unrecorded(snapshot),
+            }
         if self._channel is None:
             name, self._channel = backend.take()
-            self._upper = os.path.join(backend.cache.path, backend.cache.scratch, name)
+            self._upper = os.path.join(backend.cache.path, backend.scratch, name)
             if backend.setting.network is True:
                 await self._network.enter_async_context(outbound(await self._channel.sender()))
-        return self._channel, backend.shell, mounts
+        return self._channel, shell, mounts
 
     def _answered(self, shell: ShellState) -> None:
         self._backend.expect(shell)
 
-    def _capture(self, progress: Progress, mapped: list[str] | None) -> tuple[Entry, Capture]:
+    def _capture(self, progress: Progress, mapped: list[str] | None) -> tuple[Entry, list[str]]:
         assert self._mounted is not None
-        (below, base), layers = self._mounted, self._backend.layers
-        capture = Capture(layers.trees, progress, self._known if self.busy or self._known else None, mapped)
-        root = capture.apply(self._upper, base)
-        self._known = capture.seen
+        upper = Upper(self._upper, *self._mounted, self.busy, self._known, mapped, self._backend.sole)
+        root, skipped, self._known = self._backend.layers.capture(upper, progress)
         if not self.busy:
-            if capture.skipped:  # As a layer, it would show what the commit does not hold.
-                remove_tree(self._upper)
-            else:
-                layers.adopt(self._upper, root.ref, below, capture.cost, progress)
             self._unmounted()
-        return root, capture
+        return root, skipped
 
     def _unmounted(self) -> None:
         mounted, self._mounted = self._mounted, None

@@ -55,13 +55,14 @@ def cache_limit() -> int:
 
 
 class Shelf:
-    def __init__(self, cache: str, scratch: str) -> None:
+    def __init__(self, cache: str, scratch: str, name: str = "layers") -> None:
+        self.name = name
         self._limit = cache_limit()
-        self._root = os.path.join(cache, "layers")
+        self._root = os.path.join(cache, name)
         self._scratch = os.path.join(cache, scratch)
-        self._tally = os.path.join(cache, "layers.added")
+        self._tally = os.path.join(cache, f"{name}.added")
         os.makedirs(self._root, exist_ok=True)
-        self._locks = Locks(os.path.join(cache, "layers.locks"))
+        self._locks = Locks(os.path.join(cache, f"{name}.locks"))
         self._holders = Counter[str]()
         self._mutex = threading.RLock()
 

@@ -10,12 +10,11 @@ from msgspec import structs
 
 from shepherd.errors import SandboxUnavailable, StorageError
 from shepherd.sandbox import hostview
-from shepherd.sandbox.capture import Capture
 from shepherd.sandbox.channel import Channel, Helper
 from shepherd.sandbox.portable.slots import Pool, Slot
 from shepherd.sandbox.protocol import Job, Nearby
 from shepherd.sandbox.setting import GIT_DEFAULTS, Setting
-from shepherd.sandbox.shell import Shell
+from shepherd.sandbox.shell import Shell, host_shell
 from shepherd.sandbox.supervised import SupervisedSandbox
 from shepherd.sandbox.threads import in_thread
 from shepherd.trace.layout import is_within
@@ -132,7 +131,7 @@ class PortableBackend:
             "network": setting.network,
             "limits": structs.asdict(setting.limits),
         }
-        shell = Shell(setting, {**places, **{path: path for path in system}}, self._git_config)
+        shell = host_shell(setting, {**places, **{path: path for path in system}}, self._git_config)
         return Seat(slot, Helper("keeper", plan), shell, (shown, terminal))
 
     async def give_back(self, seat: Seat, *, clean: bool) -> None:
@@ -168,7 +167,7 @@ class PortableSandbox(SupervisedSandbox):
             self._seat = await self._backend.take(snapshot, terminal=bool(job.console and job.console.size))
         return self._seat.helper.channel, self._seat.shell, {}
 
-    def _capture(self, progress: Progress, mapped: list[str] | None) -> tuple[Entry, Capture]:
+    def _capture(self, progress: Progress, mapped: list[str] | None) -> tuple[Entry, list[str]]:
         assert self._seat is not None
         return self._seat.slot.capture(progress, mapped)
 

@@ -104,7 +104,7 @@ class Slot:
         """In place of the unrecorded paths, from the top of the slot, links to the real ones."""
         self._littered = False
 
-    def capture(self, progress: Progress, mapped: list[str] | None) -> tuple[Entry, Capture]:
+    def capture(self, progress: Progress, mapped: list[str] | None) -> tuple[Entry, list[str]]:
         capture = Capture(
             self._trees, progress, self._known, mapped, whole=True, untouched=self._links.keys()
         )
@@ -115,7 +115,7 @@ class Slot:
             self._update(None, base, progress)
             raise
         self.snapshot, self._known, self._littered = root.ref, capture.seen, bool(capture.skipped)
-        return root, capture
+        return root, capture.skipped
 
     def show(self, snapshot: bytes, project: str, unrecorded: list[str], progress: Progress) -> None:
         links = {f"project/{path}": os.path.join(project, path) for path in unrecorded}

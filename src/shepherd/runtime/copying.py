@@ -1,0 +1,58 @@
+"""Putting the files of a stored directory into a branch of an image, whatever programs that has."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from time import time_ns
+from typing import TYPE_CHECKING
+
+from msgspec.structs import replace
+
+from shepherd.errors import ShepherdError
+from shepherd.runtime.operations import Done, operate
+from shepherd.runtime.run import Step
+from shepherd.trace.commits import Commit
+from shepherd.trace.events import Copied
+from shepherd.trace.images import ROOT
+from shepherd.trace.trees import Entry, Trees, as_dir
+
+if TYPE_CHECKING:
+    from shepherd.runtime.scope import Scope
+
+
+def overlaid(trees: Trees, old: Entry | None, new: Entry) -> Entry:
+    """As `cp -R` would leave it."""
+    if not (old and old.is_dir and new.is_dir):
+        return new
+    entries = trees.entries(new).items()
+    return trees.update(old, {name: overlaid(trees, trees.get(old, name), each) for name, each in entries})
+
+
+async def copy_in(scope: Scope, entries: Mapping[str, Entry], *, keep: bool = False) -> None:
+    """Set each path, in one commit. With `keep`, links lead on and what else is in a directory stays."""
+
+    async def action(_: Step | None) -> Done:
+        branch = scope._branch
+        async with branch.files:
+            graph, head = branch.store.graph, branch.head
+            top, layout = head.root, graph.layout.of(graph.trees, head.root)
+            for path, entry in entries.items():
+                above, name = (path, "") if keep else os.path.split(path)
+                place, old = layout.resolve(graph.trees, top, above)
+                parts = layout.locate(os.path.join(place, name))
+                if parts is None or (name and old and not old.is_dir):
+                    raise ShepherdError(f"Cannot put files at {path}: {place} is no directory of the branch.")
+                entry = overlaid(graph.trees, old, entry) if keep else entry
+                top = graph.trees.put(top, parts, entry, time_ns())
+            state = replace(head.state, snapshot=top.ref, tree=top.tree)
+            return Done(branch.append(Copied(", ".join(entries)), state))
+
+    await operate(
+        scope, "copy", {path: (entry.tree or entry.ref).hex() for path, entry in entries.items()}, action
+    )
+
+
+def files_of(scope: Scope, commit: Commit) -> Entry:
+    """The directory that `Library.files` stored as this commit."""
+    return as_dir(scope._session.store.graph.trees.get(commit.root, ROOT))

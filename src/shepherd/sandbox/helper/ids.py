@@ -1,0 +1,96 @@
+"""User and group ids inside a sandbox.
+
+A plan's `ids` is None for every id to keep its number; a user and a group, to be those and have no others; or the
+commands that map the user to root and their subordinate ids to the rest, each lacking only the process id.
+"""
+
+from __future__ import annotations
+
+import os
+
+from shepherd.sandbox.helper import linux, wire
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+    from typing import Any
+
+
+def main() -> None:
+    """Only try it."""
+    try:
+        enter_user_namespace(wire.receive(0)["ids"])
+        wire.send(0, ready=True)
+    except OSError as error:
+        wire.send(0, error=(error.errno, error.strerror, error.filename))
+
+
+def enter_user_namespace(ids: dict[str, Any] | None) -> None:
+    uid, gid = os.geteuid(), os.getegid()
+    if ids and "commands" in ids:
+        _mapped_from_outside(lambda pid: _run(ids["commands"], pid))
+    elif ids or uid != 0:
+        inner_uid, inner_gid = ids["only"] if ids else (uid, gid)
+        linux.unshare(linux.NEWUSER, "user namespace")
+        _write("/proc/self/setgroups", "deny")
+        _write("/proc/self/uid_map", f"{inner_uid} {uid} 1")
+        _write("/proc/self/gid_map", f"{inner_gid} {gid} 1")
+    else:
+        _mapped_from_outside(_map_all)
+
+
+def _mapped_from_outside(write_maps: Callable[[int], None]) -> None:
+    """More than one id can be mapped only by a process that is left outside."""
+    wait, go = os.pipe()
+    if (mapper := os.fork()) == 0:
+        try:
+            os.close(go)
+            os.read(wait, 1)
+            write_maps(os.getppid())
+            os._exit(0)
+        finally:
+            os._exit(1)
+    try:
+        linux.unshare(linux.NEWUSER, "user namespace")
+    finally:
+        os.close(go)
+        os.close(wait)
+    if os.waitpid(mapper, 0)[1]:
+        raise OSError(1, "the id map was refused", "user namespace")
+
+
+def _map_all(pid: int) -> None:
+    for name in ("uid_map", "gid_map"):
+        with open(f"/proc/self/{name}", "rb") as file:
+            ranges = [[int(word) for word in line.split()] for line in file]
+        _write(f"/proc/{pid}/{name}", "".join(f"{id} {id} {n}\n" for id, _, n in ranges))
+
+
+def _run(commands: list[list[str]], pid: int) -> None:
+    quiet = [(os.POSIX_SPAWN_OPEN, 2, os.devnull, os.O_WRONLY, 0)]
+    for program, *words in commands:
+        if os.waitpid(os.posix_spawn(program, [program, str(pid), *words], {}, file_actions=quiet), 0)[1]:
+            os._exit(1)
+
+
+def _write(path: str, text: str) -> None:
+    try:
+        with open(path, "wb", buffering=0) as file:
+            file.write(text.encode())
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, "user namespace") from error
+
+
+def pretend() -> None:
+    """Where there is one id, have every call that would change an owner or a user do nothing, and succeed."""
+    calls = linux.ID_CALLS
+    linux.add_filter(
+        [
+            (linux.LOAD, 0, 0, 4),  # the architecture
+            (linux.JUMP_IF_EQUAL, 0, len(calls) + 1, linux.CALLS["audit"]),
+            (linux.LOAD, 0, 0, 0),  # the call's number
+            *((linux.JUMP_IF_EQUAL, len(calls) - index, 0, number) for index, number in enumerate(calls)),
+            (linux.FINISH, 0, 0, linux.ALLOW),
+            (linux.FINISH, 0, 0, 0x50000),  # error number 0
+        ]
+    )

@@ -1,0 +1,1 @@
+"""Getting a root filesystem into the store, from a directory, an archive, a reference or a Dockerfile."""

@@ -1,0 +1,124 @@
+"""Pulling and building, by whichever of buildah, podman and docker works on this host."""
+
+from __future__ import annotations
+
+import os
+import shutil
+import signal
+import subprocess
+import tempfile
+import time
+from collections.abc import Iterator
+
+from shepherd.errors import ImageError
+from shepherd.trace.scan import Progress
+
+NAMES = ("buildah", "podman", "docker")
+_LAST_WORDS = 1500
+
+
+class Failed(Exception):
+    """The end of what a builder printed."""
+
+
+class Builder:
+    """Its methods block, and end the builder's process if `progress` raises."""
+
+    def __init__(self, name: str, progress: Progress) -> None:
+        self.name = name
+        self._progress = progress
+
+    def _run(self, stage: str, *words: str) -> str:
+        with tempfile.TemporaryFile() as output, tempfile.TemporaryFile() as log:
+            process = subprocess.Popen(
+                [self.name, *words],
+                stdin=subprocess.DEVNULL,
+                stdout=log if stage else output,
+                stderr=log,
+                start_new_session=True,
+            )
+            try:
+                started, pause = time.monotonic(), 0.005
+                while process.poll() is None:
+                    time.sleep(pause := min(pause * 1.5, 0.1))
+                    self._progress(
+                        f"{stage or 'Waiting for ' + self.name}, seconds", int(time.monotonic() - started)
+                    )
+            finally:
+                _end(process)
+            if process.returncode:
+                said = os.pread(log.fileno(), _LAST_WORDS, max(0, log.tell() - _LAST_WORDS))
+                raise Failed(f"{self.name} said:\n{said.decode(errors='replace').strip()}")
+            return os.pread(output.fileno(), 4096, 0).decode(errors="replace").strip()
+
+    def check(self) -> None:
+        self._run("", "images", "-q")
+
+    def identify(self, reference: str) -> str | None:
+        """The id of an image that the builder holds."""
+        buildah = ("inspect", "--type=image", "--format={{.FromImageID}}")
+        words = buildah if self.name == "buildah" else ("image", "inspect", "--format={{.Id}}")
+        try:
+            return self._run("", *words, "--", reference).removeprefix("sha256:")
+        except Failed:
+            return None
+
+    def pull(self, reference: str) -> None:
+        self._run(f"Pulling {reference}", "pull", "--", reference)
+
+    def load(self, archive: str) -> None:
+        words = ("pull", f"docker-archive:{archive}") if self.name == "buildah" else ("load", "-i", archive)
+        self._run("Loading the base image", *words)
+
+    def save(self, id: str, archive: str) -> None:
+        buildah = ("push", id, f"docker-archive:{archive}")
+        self._run("Fetching the image", *(buildah if self.name == "buildah" else ("save", "-o", archive, id)))
+
+    def build(self, dockerfile: str, context: str, scratch: str) -> str:
+        """Gives the new image's id."""
+        start = {"buildah": ("bud", "--layers", "--format=docker"), "podman": ("build", "--format=docker")}
+        named = os.path.join(scratch, "id")
+        self._run(
+            "Building the image",
+            *start.get(self.name, ("build",)),
+            "--iidfile",
+            named,
+            "-f",
+            dockerfile,
+            context,
+        )
+        with open(named) as file:
+            return file.read().strip().removeprefix("sha256:")
+
+
+def _end(process: subprocess.Popen[bytes]) -> None:
+    """A builder that is asked first gets to unmount what it mounted."""
+    for number in (signal.SIGTERM, signal.SIGKILL):
+        if process.poll() is None:
+            os.killpg(process.pid, number)
+            try:
+                process.wait(5)
+            except subprocess.TimeoutExpired:
+                continue
+
+
+def installed(progress: Progress) -> list[Builder]:
+    """SHEPHERD_BUILDER names the only one to try."""
+    if (chosen := os.environ.get("SHEPHERD_BUILDER")) and chosen not in NAMES:
+        raise ImageError(f"SHEPHERD_BUILDER cannot be {chosen!r}. Use one of: {', '.join(NAMES)}.")
+    return [Builder(name, progress) for name in ([chosen] if chosen else NAMES) if shutil.which(name)]
+
+
+def working(progress: Progress) -> Iterator[Builder]:
+    """Raises Failed if there is none: Docker's client, say, is often there without its daemon."""
+    problems, found = [], False
+    for builder in installed(progress):
+        try:
+            builder.check()
+        except Failed as failure:
+            problems.append(str(failure))
+        else:
+            found = True
+            yield builder
+    if not found:
+        raise Failed("\n".join(["That needs buildah, podman or docker, and none works here.", *problems]))

@@ -1,0 +1,298 @@
+"""The images of a store. Each is imported once, and layers that images share are imported once for all.
+
+An image is a commit on no branch, whose parents are its layers. A branch's first commit refers to it, which keeps it.
+The `images` table finds it again by keys: the digests of its layers, a builder's id, a fingerprint of its files.
+"""
+
+from __future__ import annotations
+
+import os
+import re
+import shutil
+import tarfile
+import tempfile
+import time
+import zlib
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import closing, contextmanager
+from fnmatch import fnmatchcase
+from typing import IO, cast
+
+import zstandard
+
+from shepherd.errors import ImageError, InvalidValue
+from shepherd.sandbox.images import archive, builders
+from shepherd.sandbox.images.builders import Builder, Failed
+from shepherd.sandbox.images.directory import DirectoryReader, fingerprint
+from shepherd.sandbox.images.source import Image
+from shepherd.sandbox.images.unpack import Unfit, Unpacker
+from shepherd.trace import images
+from shepherd.trace.cache import Cache
+from shepherd.trace.commits import Commit, State
+from shepherd.trace.events import Imported
+from shepherd.trace.images import ROOT, Settings
+from shepherd.trace.importer import STORE_NAME
+from shepherd.trace.layout import PathLike, is_within
+from shepherd.trace.locks import Locks
+from shepherd.trace.objects import digest
+from shepherd.trace.scan import Progress
+from shepherd.trace.store import Store
+from shepherd.trace.trees import EMPTY, Entry, as_dir
+
+_REFERENCE = re.compile(r"[A-Za-z0-9][\w.:/@-]*", re.ASCII)
+_ARCHIVE_NAME = re.compile(r"\.(tar|tgz|tar\.\w+)$")
+_DOCKERFILE_NAME = re.compile(r"(.*\.)?(docker|container)file(\..*)?", re.IGNORECASE)
+_FROM = re.compile(r"^([ \t]*FROM[ \t]+(?:--\S+[ \t]+)*|[ \t]*COPY[ \t].*?--from=)(\S+)", re.I | re.M)
+_STAGE = re.compile(r"^[ \t]*FROM[ \t].*[ \t]AS[ \t]+(\S+)", re.I | re.M)
+_UNREADABLE = (tarfile.TarError, EOFError, zlib.error, zstandard.ZstdError)
+_LISTED = 5
+_OTHERWISE = (
+    "Or name a local root directory or archive in its place, with --image-map NAME=PATH or sp.Image(map=)."
+)
+
+
+def _stand_in(name: str, map: Mapping[str, PathLike]) -> PathLike | None:
+    short = name.removeprefix("docker.io/").removeprefix("library/")
+    spellings = {name, short, short.removesuffix(":latest"), short if ":" in short else f"{short}:latest"}
+    fitting = (map[each] for each in map if any(fnmatchcase(spelling, each) for spelling in spellings))
+    return map.get(name) or next(fitting, None)
+
+
+class Library:
+    """Its methods block, so call them in a thread."""
+
+    def __init__(self, store: Store, cache: Cache, progress: Progress, warn: Callable[[str], None]) -> None:
+        self._store = store
+        self._graph = store.graph
+        self._trees = store.graph.trees
+        self._cache = cache
+        self._progress = progress
+        self._warn = warn
+
+    def get(self, image: Image) -> Commit:
+        if isinstance(image.source, Commit):
+            return image.source
+        name = os.fsdecode(image.source)
+        path = os.path.realpath(os.path.expanduser(name))
+        if not os.path.exists(path):
+            return self._named(name, image.map)
+        with self._reading(name):
+            if os.path.isdir(path) and not archive.is_oci_directory(path):
+                return self._root_directory(path)
+            if os.path.isfile(path) and _is_dockerfile(path):
+                return self._dockerfile(os.path.abspath(os.path.expanduser(name)), image.map)
+            key = f"archive:{fingerprint(path, ())}"
+            return self._once(key, lambda: self._archive(path, os.path.basename(path)))
+
+    def files(self, path: str) -> Commit:
+        """Any directory, as the root of a commit: for files that are to be copied into branches."""
+        with self._reading(path):
+            return self._directory(os.path.realpath(path), {self._store.path})
+
+    @contextmanager
+    def _reading(self, name: str) -> Iterator[None]:
+        try:
+            yield
+        except (Unfit, InvalidValue) as problem:
+            raise ImageError(
+                f"{name} is refused: {str(problem).rstrip('.')}. Make the image again."
+            ) from None
+        except _UNREADABLE as error:
+            raise ImageError(
+                f"{name} is not a whole OCI, Docker or tar archive, nor a Dockerfile ({str(error).splitlines()[0]}). "
+                "Save or download it again."
+            ) from None
+        except OSError as error:
+            raise ImageError(f"Cannot import {name}: {error}. Check it, and the free disk space.") from error
+
+    def _known(self, key: str) -> Commit | None:
+        rows = self._graph.database.rows("SELECT seq FROM images WHERE key = ?", (key,))
+        return self._graph.get(rows[0][0]) if rows else None
+
+    def _remember(self, key: str, commit: Commit) -> Commit:
+        with self._graph.database.transaction() as db:
+            db.execute("INSERT OR REPLACE INTO images VALUES (?, ?)", (key, commit.seq))
+        return commit
+
+    @contextmanager
+    def _turn(self, key: str) -> Iterator[None]:
+        """Among all threads and processes, one at a time for each key."""
+        with closing(Locks(os.path.join(self._cache.path, "images.locks"))) as locks:
+            started = time.monotonic()
+            while not locks.take(int.from_bytes(digest(os.fsencode(key))[:7])):
+                self._progress(
+                    "Waiting for another import of the image, seconds", int(time.monotonic() - started)
+                )
+                time.sleep(0.05)
+            yield
+
+    def _once(self, key: str, make: Callable[[], Commit]) -> Commit:
+        if (found := self._known(key)) is not None:
+            return found
+        with self._turn(key):
+            return self._known(key) or self._remember(key, make())
+
+    def _record(self, below: Commit | None, label: str, root: Entry, settings: Settings) -> Commit:
+        top = images.snapshot(self._trees, root, settings)
+        return self._graph.append(below, Imported(image=label), State(top.ref, top.tree))
+
+    def _root_of(self, commit: Commit | None) -> Entry:
+        return as_dir(self._trees.get(commit.root, ROOT)) if commit else EMPTY
+
+    def _root_directory(self, path: str) -> Commit:
+        if not any(os.path.lexists(os.path.join(path, name)) for name in ("bin", "usr")):
+            files = [
+                each for name in ("Dockerfile", "Containerfile") if os.path.isfile(each := f"{path}/{name}")
+            ]
+            advice = f"To build an image, give {files[0]}." if files else "Make one with debootstrap, say."
+            raise ImageError(f"{path} is not a root filesystem: it has neither bin nor usr. {advice}")
+        live = {os.path.join(path, name) for name in ("proc", "sys", "dev")}
+        return self._directory(path, {self._store.path, *live})
+
+    def _directory(self, path: str, passed_over: set[str]) -> Commit:
+        def make() -> Commit:
+            reader = DirectoryReader(self._trees, self._progress, passed_over)
+            with self._trees.objects.batch():
+                root = as_dir(reader.read(path))
+            if lost := sorted(reader.unreadable):
+                more = f" and {len(lost) - _LISTED:,} more" * (len(lost) > _LISTED)
+                self._warn(
+                    f"In {path}, you may not read {', '.join(lost[:_LISTED])}{more}, so those are empty."
+                )
+            return self._record(None, os.path.basename(path), root, Settings())
+
+        return self._once(f"directory:{fingerprint(path, passed_over)}", make)
+
+    def _archive(self, path: str, label: str) -> Commit:
+        commit, chain = None, "layers:"
+        with archive.opened(path) as (config, layers):
+            for claimed, opener in layers:
+                chain = claimed and chain and f"layers:{digest(f'{chain} {claimed}'.encode()).hex()}"
+                commit = self._layer(commit, chain, claimed, opener)
+        root = self._root_of(commit)
+        env = {name: value for name, _, value in (each.partition("=") for each in config.env or ()) if name}
+        account = images.account(self._trees, commit.root if commit else EMPTY, config.user or "")
+        workdir = "/" + os.path.normpath(f"/{config.working_dir or ''}").lstrip("/")
+        return self._record(commit, label, root, Settings(workdir, account, env))
+
+    def _layer(self, below: Commit | None, key: str, claimed: str, opener: archive.Opener) -> Commit:
+        def make() -> Commit:
+            with opener() as stored, self._trees.objects.batch():
+                layer = archive.Layer(stored)
+                root = Unpacker(self._trees, self._root_of(below), self._progress).unpack(
+                    cast(IO[bytes], layer)
+                )
+                if claimed not in ("", found := layer.digest()):
+                    raise Unfit(f"its layer {claimed:.19} is damaged")
+            return self._record(below, found[:19], root, Settings())
+
+        return self._once(key, make) if key else make()
+
+    @contextmanager
+    def _scratch(self) -> Iterator[str]:
+        with tempfile.TemporaryDirectory(dir=os.path.join(self._cache.path, self._cache.scratch)) as path:
+            yield path
+
+    def _fetch(self, builder: Builder, id: str, label: str) -> Commit:
+        def make() -> Commit:
+            with self._scratch() as scratch:
+                builder.save(id, path := os.path.join(scratch, "image.tar"))
+                return self._archive(path, label)
+
+        return self._once(f"id:{id}", make)
+
+    def _named(self, name: str, map: Mapping[str, PathLike]) -> Commit:
+        if (local := _stand_in(name, map)) is not None:
+            return self.get(Image(local))
+        if not _REFERENCE.fullmatch(name) or _ARCHIVE_NAME.search(name) or _is_dockerfile(name):
+            raise ImageError(
+                f"There is no {name}. Give a root directory, an archive, a Dockerfile or a reference."
+            )
+        key = f"name:{name}"
+        try:
+            with self._reading(name):
+                for builder in builders.installed(self._progress):
+                    if id := builder.identify(name):
+                        return self._remember(key, self._fetch(builder, id, name))
+                return self._once(key, lambda: self._pull(name))
+        except Failed as failure:
+            raise ImageError(
+                f"{name} is no file here, and cannot be pulled. {failure}\nCheck the name. {_OTHERWISE}"
+            ) from None
+
+    def _pull(self, name: str) -> Commit:
+        failures = []
+        for builder in builders.working(self._progress):
+            try:
+                builder.pull(name)
+                return self._fetch(builder, builder.identify(name) or name, name)
+            except Failed as failure:
+                failures.append(str(failure))
+        raise Failed("\n".join(failures))
+
+    def _dockerfile(self, path: str, map: Mapping[str, PathLike]) -> Commit:
+        with open(path, encoding="utf-8-sig", errors="surrogateescape") as file:
+            text = file.read()
+        own = {"scratch", *(name.lower() for name in _STAGE.findall(text))}
+        names = [name for _, name in _FROM.findall(text) if name.lower() not in own and not name.isdecimal()]
+        bases = {name: self.get(Image(local)) for name in names if (local := _stand_in(name, map))}
+        context = os.path.realpath(os.path.dirname(path))
+        inputs = ascii(
+            [text, fingerprint(context, {self._store.path}), [each.tree for each in bases.values()]]
+        )
+
+        def make() -> Commit:
+            builder = next(builders.working(self._progress))
+            tags = {name: self._hand_over(builder, base) for name, base in bases.items()}
+            with self._scratch() as scratch:
+                with open(mapped := os.path.join(scratch, "Dockerfile"), "wb") as file:
+                    file.write(
+                        os.fsencode(_FROM.sub(lambda line: line[1] + tags.get(line[2], line[2]), text))
+                    )
+                id = builder.build(mapped, self._without_store(context, scratch), scratch)
+            return self._fetch(builder, id, os.path.basename(path))
+
+        try:
+            return self._once(f"dockerfile:{digest(inputs.encode()).hex()}", make)
+        except Failed as failure:
+            unmapped = f" If its base cannot be pulled, mend that. {_OTHERWISE}" * (
+                set(names) != bases.keys()
+            )
+            raise ImageError(
+                f"{path} cannot be built. {failure}\nMend that, and try again.{unmapped}"
+            ) from None
+
+    def _hand_over(self, builder: Builder, base: Commit) -> str:
+        """The name under which the builder has one of the store's images."""
+        tag = f"localhost/shepherd-base:{base.tree[:24]}"
+        with self._turn(tag):
+            if not builder.identify(tag):
+                settings = images.settings_of(self._trees, base.root) or Settings()
+                with self._scratch() as scratch:
+                    path = os.path.join(scratch, "base.tar")
+                    layer = archive.write(
+                        self._trees, self._root_of(base), settings, tag, path, self._progress
+                    )
+                    builder.load(path)
+                self._remember(f"layers:{digest(f'layers: {layer}'.encode()).hex()}", base)
+        return tag
+
+    def _without_store(self, context: str, scratch: str) -> str:
+        """A build must not see the trace, so a context that holds a store is copied without it."""
+        if not is_within(self._store.path, context) and not os.path.exists(f"{context}/{STORE_NAME}"):
+            return context
+
+        def stores(directory: str, names: list[str]) -> list[str]:
+            return [name for name in names if name == STORE_NAME or f"{directory}/{name}" == self._store.path]
+
+        return shutil.copytree(context, os.path.join(scratch, "context"), symlinks=True, ignore=stores)
+
+
+def _is_dockerfile(path: str) -> bool:
+    if _DOCKERFILE_NAME.fullmatch(name := os.path.basename(path)) and not _ARCHIVE_NAME.search(name):
+        return True
+    if not os.path.isfile(path):
+        return False
+    with open(path, "rb") as file:
+        start = file.read(1 << 16)
+    return b"\0" not in start and bool(_FROM.search(start.decode("utf-8-sig", "replace")))

@@ -1,0 +1,51 @@
+"""The overlay backend for branches that hold a whole root filesystem."""
+
+from __future__ import annotations
+
+from functools import lru_cache
+from typing import Any
+
+from shepherd.sandbox.images.start import bash_in
+from shepherd.sandbox.overlay.backend import OverlayBackend
+from shepherd.sandbox.overlay.layers import Layers
+from shepherd.sandbox.overlay.ownership import Ownership
+from shepherd.sandbox.overlay.plan import APT_CONFIG, IMAGE_GIT_CONFIG, image_plan
+from shepherd.sandbox.setting import Setting
+from shepherd.sandbox.shell import Shell, image_shell
+from shepherd.trace.images import IMAGE, Account, settings_of
+from shepherd.trace.trees import Entry
+
+
+class ImageBackend(OverlayBackend):
+    def __init__(self, setting: Setting, ownership: Ownership, sole: Account | None) -> None:
+        self.sole = sole
+        self._ownership = ownership
+        self._trees = setting.store.graph.trees
+        self._shells: dict[tuple[Entry | None, str], Shell] = {}
+        self._shell_of = lru_cache(maxsize=256)(self._find_shell)
+        super().__init__(setting)
+
+    def _plan(self) -> dict[str, Any]:
+        ids = {"only": (self.sole.uid, self.sole.gid)} if self.sole else self._ownership.subordinate
+        return image_plan(self.setting, self.scratch, ids)
+
+    def _layers(self) -> Layers:
+        if self._ownership.subordinate is None:
+            return super()._layers()
+        from shepherd.sandbox.overlay.clerk import MappedLayers
+
+        return MappedLayers(self.setting.store, self.cache.path, self.scratch, self._ownership.subordinate)
+
+    def shell(self, snapshot: bytes) -> Shell:
+        return self._shell_of(snapshot)
+
+    def _find_shell(self, snapshot: bytes) -> Shell:
+        top = self._trees.root(snapshot)
+        bash = bash_in(self._trees, top) or "/bin/bash"
+        if (key := (self._trees.get(top, IMAGE), bash)) not in self._shells:
+            image = settings_of(self._trees, top)
+            assert image is not None
+            more = {"GIT_CONFIG_SYSTEM": IMAGE_GIT_CONFIG} if image.has_project else {}
+            more |= {"APT_CONFIG": APT_CONFIG} if self.sole else {}
+            self._shells[key] = image_shell(self.setting, bash, image, more, switches=not self.sole)
+        return self._shells[key]
