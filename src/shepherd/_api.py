@@ -19,6 +19,7 @@ from shepherd.errors import (
 from shepherd.models.protocol import Model, Reply, Request
 from shepherd.models.scripted import ScriptedModel
 from shepherd.runtime.body import ask, current, now, random, sh
+from shepherd.runtime.executor import Executor
 from shepherd.runtime.interception import Answer, Deny, Rewrite, approval
 from shepherd.runtime.loaded.task import load_task
 from shepherd.runtime.scope import Scope
@@ -39,6 +40,7 @@ __all__ = [
     "Denied",
     "Deny",
     "Diverged",
+    "Executor",
     "Image",
     "ImageError",
     "InvalidValue",

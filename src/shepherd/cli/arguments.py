@@ -85,13 +85,20 @@ _IMAGE = (
     _IMAGE_MAP,
     _flag("--no-project", "leave the current directory out of the image"),
 )
-_AGENT = (
+_SAMPLING = (
     _MODEL,
     _value("--max-turns", "N", "stop, resumably, after this many model calls", type=_count),
     _value("--max-tokens", "N", "stop, resumably, after this many tokens", type=_count),
     _value("--max-output-tokens", "N", "the longest reply", type=_count),
     _value("--temperature", "T", "the sampling temperature", type=float),
     _value("--seed", "N", "the sampling seed", type=int),
+)
+_PROMPTING = (
+    _value("--system", "TEXT", "replace the system prompt"),
+    _flag("--text-mode", "take commands from fenced blocks, for a model without tool calls", default=None),
+)
+_AGENT = (
+    *_SAMPLING,
     _TIMEOUT,
     _flag("-q --quiet", "print only the result"),
     _flag("--json", "print each commit as a line of JSON"),
@@ -112,10 +119,7 @@ COMMANDS: dict[str, tuple[Any, ...]] = {
         _value("what", "PROMPT", "what the agent is to do, or FILE.py:TASK"),
         _value("--arg", "NAME=VALUE", "an argument of the task: text, or JSON", action="append", default=[]),
         _value("--name", "BRANCH", "the branch to create, or an existing one to continue"),
-        _value("--system", "TEXT", "replace the system prompt"),
-        _flag(
-            "--text-mode", "take commands from fenced blocks, for a model without tool calls", default=None
-        ),
+        *_PROMPTING,
         *_IMAGE,
         *_AGENT,
     ),
@@ -211,6 +215,24 @@ COMMANDS: dict[str, tuple[Any, ...]] = {
         _value("--check", "CMD", "a command that exits with 0 when all is well", required=True),
         _value("--good", "REF", "an earlier step at which it passes (default: the first)"),
         _TIMEOUT,
+        _JSON,
+        *_SANDBOX,
+    ),
+    "eval": (
+        "evaluating",
+        "score an agent on a suite of tasks, or carry on doing so",
+        _value("suite", "FORMAT", "harbor, as in Terminal-Bench 2", choices=("harbor",)),
+        _value("tasks", "DIR", "a task, or a directory of them"),
+        _value("--agent", "A", "oracle, nop or FILE.py:TASK (default: the built-in agent)"),
+        _value("-k --attempts", "N", "trials of each task (default: 1)", type=_count, default=1),
+        _value("-j --jobs", "N", "trials at a time (default: one for each core)", type=_count),
+        _value("--name", "NAME", "what the trials' branches start with; a new one evaluates afresh"),
+        _value("--image", "IMAGE", "run every task in this image, in place of its own"),
+        _IMAGE_MAP,
+        _flag("--build", "build a task's Dockerfile even if it names a ready image"),
+        _value("--ray", "ADDRESS", "run the trials on this Ray cluster"),
+        *_PROMPTING,
+        *_SAMPLING,
         _JSON,
         *_SANDBOX,
     ),

@@ -16,7 +16,7 @@ from shepherd.cli.terminal import say, say_json, warn
 from shepherd.errors import Diverged, Interruption, InvalidValue, ShepherdError
 from shepherd.runtime import code
 from shepherd.runtime.branch import LiveBranch
-from shepherd.runtime.defined import DefinedTask
+from shepherd.runtime.defined import prompted_agent
 from shepherd.runtime.references import find_code
 from shepherd.runtime.replay import Replay, last_task
 from shepherd.runtime.session import Session
@@ -39,7 +39,7 @@ _OPTIONS = (
 )
 
 
-def _load(spec: str) -> Task:
+def load_task_file(spec: str) -> Task:
     if not (parts := _TASK_IN_FILE.fullmatch(spec)):
         raise InvalidValue(f"{spec!r} names no task. Write it as FILE.py:TASK.")
     if not os.path.isfile(parts[1]):
@@ -62,14 +62,14 @@ def _argument(task: Task, given: str) -> tuple[str, Any]:
         )
     kind = task.signature.parameters[name]
     if kind.annotation is Task:
-        return name, _load(text)
+        return name, load_task_file(text)
     try:
         return name, text if kind.annotation in (str, str | None) else codec.decode(text.encode())
     except ValueError:
         return name, text
 
 
-def _options(args: Namespace) -> Any:
+def task_options(args: Namespace) -> Any:
     return {name: value for name in _OPTIONS if (value := getattr(args, name, None)) is not None}
 
 
@@ -77,24 +77,24 @@ def _task_to_run(args: Namespace) -> Task:
     if _TASK_IN_FILE.fullmatch(args.what) and (
         " " not in args.what or os.path.isfile(args.what.rpartition(":")[0])
     ):
-        task = _load(args.what)
+        task = load_task_file(args.what)
         task = task.bind(**dict(_argument(task, given) for given in args.arg))
         task.signature.decode({}, task.arguments)
     elif args.arg or not args.what.strip():
         raise InvalidValue("Give a prompt that says what to do, or FILE.py:TASK with its --arg values.")
     else:
-        task = DefinedTask("agent", "", {"task": "string"}, "string").bind(args.what)
-    return task.options(**_options(args))
+        task = prompted_agent().bind(args.what)
+    return task.options(**task_options(args))
 
 
 def _edited(args: Namespace, log: list[Commit]) -> Task | None:
     """The task that the flags ask for in place of the recorded one, if they do."""
     if args.task:
-        return _load(args.task).options(**_options(args))
+        return load_task_file(args.task).options(**task_options(args))
     source = next((commit.info for commit in reversed(log) if "task" in commit.info), None)
-    if source is None or not _options(args):
+    if source is None or not task_options(args):
         return None
-    return as_task(find_code(source["task"], source.get("files", {}))).options(**_options(args))
+    return as_task(find_code(source["task"], source.get("files", {}))).options(**task_options(args))
 
 
 def _reporter(args: Namespace) -> Reporter:

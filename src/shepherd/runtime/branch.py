@@ -105,6 +105,23 @@ class LiveBranch:
         (self.store.refs.move if remember else self.store.refs.advance)(self.id, head.seq)
         self.head, self._log, self._notes = head, None, None
 
+    async def follow(self, head: Commit) -> None:
+        """Move on to a later commit that was made elsewhere, as if those up to it had been made here."""
+        await self.halt("moved")
+        new = self.store.graph.log(head.seq, self.head.index + 1)
+        is_forward = head.seq == self.head.seq or (new and new[0].parent_seq == self.head.seq)
+        self.move(head, remember=not is_forward)
+        for feed in self._feeds:
+            for commit in new:
+                feed.push(commit)
+
+    def with_forks(self) -> list[LiveBranch]:
+        """Itself, and the open branches that were forked from it, or from those."""
+        return [
+            self,
+            *(each for each in self.session.live.values() if each.controls.descends_from(self.controls)),
+        ]
+
     def log(self) -> list[Commit]:
         if self._log is None:
             self._log = self.store.graph.log(self.head.seq)

@@ -45,6 +45,9 @@ class Controls:
         ]
         self._inherited |= {**other._inherited, id(other.budgets): other.budgets}
 
+    def descends_from(self, other: Controls) -> bool:
+        return id(other.budgets) in self._inherited
+
     def active_budgets(self) -> list[Budget]:
         lists = (self.budgets, *self._inherited.values())
         return list(dict.fromkeys(budget for budgets in lists for budget in budgets if budget.active))

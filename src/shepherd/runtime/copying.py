@@ -53,6 +53,6 @@ async def copy_in(scope: Scope, entries: Mapping[str, Entry], *, keep: bool = Fa
     )
 
 
-def files_of(scope: Scope, commit: Commit) -> Entry:
+def files_of(trees: Trees, commit: Commit) -> Entry:
     """The directory that `Library.files` stored as this commit."""
-    return as_dir(scope._session.store.graph.trees.get(commit.root, ROOT))
+    return as_dir(trees.get(commit.root, ROOT))

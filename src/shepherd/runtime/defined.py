@@ -52,3 +52,8 @@ class DefinedTask(Task):
 
     def source(self) -> str:
         return codec.encode(self._definition).decode()
+
+
+def prompted_agent() -> Task:
+    """The built-in agent, which does what its one argument says."""
+    return DefinedTask("agent", "", {"task": "string"}, "string")

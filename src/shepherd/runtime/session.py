@@ -63,7 +63,8 @@ class Session:
         self.called: dict[int, Any] = {}
         """The same for compensable tools. One execution can be in both, as the first of an edited task."""
         self.last_import = b""
-        self._network, self._backend_name, self._limits = network, backend, limits or Limits()
+        self.settings: dict[str, Any] = {"network": network, "env": env, "backend": backend, "limits": limits}
+        """What a session elsewhere needs to be like this one."""
         self.env, self._secrets = split_secrets(env or {})
         self._exits = AsyncExitStack()
         self._closing = False
@@ -80,12 +81,12 @@ class Session:
             self.store,
             self.cache,
             self._secrets,
-            self._network,
-            self._limits,
+            self.settings["network"],
+            self.settings["limits"] or Limits(),
             observer.progress,
             observer.warn,
         )
-        self._exits.push_async_callback((made := Backends(self._backend_name, setting)).close)
+        self._exits.push_async_callback((made := Backends(self.settings["backend"], setting)).close)
         return made
 
     async def __aenter__(self) -> Self:

@@ -133,7 +133,7 @@ def export(store: Store, ref: str, bases: Sequence[str], file: BinaryIO) -> int:
         wanted = reach.ancestry(graph, [head.seq])
         start = branch.start if branch and branch.start in wanted else graph.ancestor(head.seq, 0).seq
         sent = wanted - theirs
-        linked = {seq for commit in reach.commits(graph, sent) for seq in _links(commit)}
+        linked = {seq for commit in reach.commits(graph, sent) for seq in reach.links(commit)}
         needed = sorted((linked | {head.seq, start}) - sent)
         places = {seq: place for place, seq in enumerate([*needed, *sorted(sent)])}
         write(MAGIC)
@@ -149,20 +149,15 @@ def export(store: Store, ref: str, bases: Sequence[str], file: BinaryIO) -> int:
             for key in objects.commit(commit):
                 record(Object(key, *graph.objects.stored(key)))
         for commit in reach.commits(graph, sent):
-            parent, other = (
-                None if seq is None else places[seq] for seq in (commit.parent_seq, commit.other_seq)
-            )
-            labels = codec.encode(commit.annotations)
-            info = codec.encode(carried(commit.info, places.__getitem__))
-            record(
-                Execution(bytes.fromhex(commit.id), parent, other, commit.snapshot, commit.time, info, labels)
-            )
+            record(execution(commit, places))
         record(End(hasher.digest()))
     return len(sent)
 
 
-def _links(commit: Commit) -> list[int]:
-    return [*filter(None, (commit.parent_seq, commit.other_seq)), *commit.info.get("scopes", {}).values()]
+def execution(commit: Commit, places: Mapping[int, int]) -> Execution:
+    parent, other = (None if seq is None else places[seq] for seq in (commit.parent_seq, commit.other_seq))
+    info, labels = codec.encode(carried(commit.info, places.__getitem__)), codec.encode(commit.annotations)
+    return Execution(bytes.fromhex(commit.id), parent, other, commit.snapshot, commit.time, info, labels)
 
 
 def carried(info: Mapping[str, Any], renumber: Callable[[int], int]) -> dict[str, Any]:

@@ -8,6 +8,7 @@ from shepherd.trace import codec
 from shepherd.trace.commits import Commit, Graph
 from shepherd.trace.events import ReadOutcome
 from shepherd.trace.objects import CHUNK
+from shepherd.trace.trees import as_dir
 
 _PAGE = 5000
 
@@ -28,6 +29,21 @@ def ancestry(graph: Graph, roots: Iterable[int]) -> set[int]:
     return kept
 
 
+def links(commit: Commit) -> list[int]:
+    return [*filter(None, (commit.parent_seq, commit.other_seq)), *commit.info.get("scopes", {}).values()]
+
+
+def history(graph: Graph, heads: Iterable[Commit]) -> list[Commit]:
+    """As `ancestry`, oldest first, for a part of the store that is small enough to hold."""
+    found = {commit.seq: commit for commit in heads}
+    todo = list(found.values())
+    while todo:
+        for seq in links(todo.pop()):
+            if seq not in found:
+                todo.append(found.setdefault(seq, graph.get(seq)))
+    return [found[seq] for seq in sorted(found)]
+
+
 def commits(graph: Graph, seqs: Collection[int]) -> Iterator[Commit]:
     return map(graph.get, sorted(seqs))
 
@@ -46,24 +62,27 @@ class Reach:
             self.seen.add(key)
             yield key
 
-    def commit(self, commit: Commit) -> Iterator[bytes]:
+    def commit(self, commit: Commit, known: bytes = b"") -> Iterator[bytes]:
+        """What the snapshot `known` has in the same place is passed over."""
         yield from self._new(bytes.fromhex(commit.id))
         yield from self._new(commit.shell_key)
         if isinstance(commit.event, ReadOutcome) and commit.event.blob:
             yield from self._file(bytes.fromhex(commit.event.blob), commit.event.size)
-        yield from self.snapshot(commit.snapshot)
+        yield from self.snapshot(commit.snapshot, known)
 
-    def snapshot(self, key: bytes) -> Iterator[bytes]:
-        todo = [key]
+    def snapshot(self, key: bytes, known: bytes = b"") -> Iterator[bytes]:
+        todo = [(key, known)]
         while todo:
-            if (node := todo.pop(), True) in self._opened:
+            node, known = todo.pop()
+            if node == known or (node, True) in self._opened:
                 continue
             self._opened.add((node, True))
             yield from self._new(node)
-            for entry in self._graph.trees.node(node).entries.values():
+            before = self._graph.trees.node(known).entries
+            for name, entry in self._graph.trees.node(node).entries.items():
                 if entry.is_dir:
-                    todo.append(entry.ref)
-                elif entry.is_file:
+                    todo.append((entry.ref, as_dir(before.get(name)).ref))
+                elif entry.is_file and entry != before.get(name):
                     yield from self._file(entry.ref, entry.size)
 
     def _file(self, key: bytes, size: int) -> Iterator[bytes]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sqlite3
+from collections.abc import Callable, Mapping
 from functools import lru_cache
 from typing import Any, BinaryIO
 
@@ -58,17 +59,14 @@ def unbundle(store: Store, file: BinaryIO, name: str | None, progress: Progress)
             raise damaged(f"object {record.id.hex()} is not intact")
     check_name(name := header.name if name is None else name)
     graph.objects.flush()
-    verifier = Verifier(graph)
-    _find_needed(graph, header)  # To fail early. It counts only in the transaction, where gc cannot prune.
+
+    def point(seqs: list[int]) -> None:
+        if max(header.head, header.start) >= len(seqs):
+            raise damaged("its branch points at no commit")
+        _point(store, name, seqs[header.head], seqs[header.start])
+
     try:
-        # The slow part, before other writers must wait.
-        for snapshot in {each.snapshot for each in executions}:
-            verifier.snapshot(snapshot)
-        with graph.objects.transaction() as db:
-            seqs, new = _insert(db, graph, verifier, _find_needed(graph, header), executions)
-            if max(header.head, header.start) >= len(seqs):
-                raise damaged("its branch points at no commit")
-            _point(store, name, seqs[header.head], seqs[header.start])
+        seqs, new = insert(graph, Verifier(graph), header.needs, executions, {}, point)
     except bundle.DamagedBundle:
         raise
     except StoreCorrupt as error:
@@ -76,9 +74,32 @@ def unbundle(store: Store, file: BinaryIO, name: str | None, progress: Progress)
     return Imported(name, graph.get(seqs[header.head]).id, new)
 
 
-def _find_needed(graph: Graph, header: Header) -> list[int]:
+def insert(
+    graph: Graph,
+    verifier: Verifier,
+    needs: list[tuple[bytes, float]],
+    executions: list[Execution],
+    files: Mapping[str, str],
+    also: Callable[[list[int]], None] | None = None,
+) -> tuple[list[int], int]:
+    """All or nothing. Gives the number that each place has in this store, and how many executions were added.
+
+    Of their code, only `files` may ever be loaded. `also` is called with those numbers inside the transaction.
+    """
+    find_needed(graph, needs)  # To fail early. It counts only in the transaction, where gc cannot prune.
+    for snapshot in {each.snapshot for each in executions}:  # The slow part, before other writers must wait.
+        verifier.snapshot(snapshot)
+    with graph.objects.transaction() as db:
+        seqs = find_needed(graph, needs)
+        new = _add(db, graph, verifier, seqs, executions, {**files, **FOREIGN})
+        if also is not None:
+            also(seqs)
+    return seqs, new
+
+
+def find_needed(graph: Graph, needs: list[tuple[bytes, float]]) -> list[int]:
     found = []
-    for key, when in header.needs:
+    for key, when in needs:
         rows = graph.database.rows(
             "SELECT min(seq) FROM executions WHERE commit_id = ? AND time = ?", (key, when)
         )
@@ -91,10 +112,14 @@ def _find_needed(graph: Graph, header: Header) -> list[int]:
     return found
 
 
-def _insert(
-    db: sqlite3.Connection, graph: Graph, verifier: Verifier, seqs: list[int], executions: list[Execution]
-) -> tuple[list[int], int]:
-    """The number that each place of the bundle has in this store, and how many executions were added."""
+def _add(
+    db: sqlite3.Connection,
+    graph: Graph,
+    verifier: Verifier,
+    seqs: list[int],
+    executions: list[Execution],
+    files: Mapping[str, str],
+) -> int:
     get, new = lru_cache(maxsize=4096)(graph.get), 0
     for each in executions:
         try:
@@ -107,20 +132,29 @@ def _insert(
         same = "SELECT min(seq) FROM executions WHERE commit_id = ? AND time = ? AND parent IS ? AND snapshot = ?"
         if (seq := db.execute(same, (each.id, each.time, parent, each.snapshot)).fetchone()[0]) is None:
             kind, depth = graph.event(each.id).kind, get(parent).index + 1 if parent else 0
-            row = (each.id, parent, other, depth, kind, each.snapshot, each.time, codec.encode(info))
+            row = (
+                each.id,
+                parent,
+                other,
+                depth,
+                kind,
+                each.snapshot,
+                each.time,
+                codec.encode({**info, "files": files}),
+            )
             seq = db.execute(ADD_EXECUTION, row).lastrowid
             verifier.commit(get(seq), get(parent) if parent else None, get(other) if other else None)
             new += 1
         rows = [(seq, label, codec.encode(value)) for label, value in labels.items() if label.isprintable()]
         db.executemany("INSERT OR IGNORE INTO annotations VALUES (?, ?, ?)", rows)
         seqs.append(seq)
-    return seqs, new
+    return new
 
 
 def _info(execution: Execution, seqs: list[int]) -> dict[str, Any]:
     given = msgspec.convert(codec.decode(execution.info), dict[str, Any])
     msgspec.convert(given, _Info)  # Raises if a part has the wrong type.
-    return bundle.carried(given, seqs.__getitem__) | {"files": FOREIGN}
+    return bundle.carried(given, seqs.__getitem__)
 
 
 def _point(store: Store, name: str, head: int, start: int) -> None:

@@ -84,8 +84,10 @@ class Library:
             key = f"archive:{fingerprint(path, ())}"
             return self._once(key, lambda: self._archive(path, os.path.basename(path)))
 
-    def files(self, path: str) -> Commit:
+    def files(self, path: str | Commit) -> Commit:
         """Any directory, as the root of a commit: for files that are to be copied into branches."""
+        if isinstance(path, Commit):
+            return path
         with self._reading(path):
             return self._directory(os.path.realpath(path), {self._store.path})
 

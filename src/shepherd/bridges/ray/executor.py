@@ -1,0 +1,188 @@
+"""The head's side: choosing a node, sending it a scope's commits, and taking the new ones back."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+import socket
+import time
+from contextlib import suppress
+from typing import Any, Self
+from urllib.parse import urlsplit
+
+import ray
+from ray.exceptions import RayError, RayTaskError
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+from shepherd.bridges.ray import parcel
+from shepherd.bridges.ray.parcel import Parcel
+from shepherd.bridges.ray.worker import Done, Worker
+from shepherd.errors import ShepherdError
+from shepherd.runtime.executor import Executor
+from shepherd.runtime.lanes import current_lane
+from shepherd.runtime.scope import Scope
+from shepherd.runtime.session import Session
+from shepherd.sandbox.threads import in_thread
+from shepherd.trace import transfer
+from shepherd.trace.transfer import Port
+
+_TRIES = 4
+_SHUNNED_SECONDS = 60
+"""Ray goes on listing a node for a while after it has died."""
+_PATIENCE_SECONDS = 120
+
+
+async def _result(reference: Any) -> Any:
+    try:
+        return await reference
+    except RayTaskError as error:
+        raise error.cause from None
+    except asyncio.CancelledError:
+        with suppress(Exception):
+            ray.cancel(reference)
+        raise
+
+
+class _Node:
+    """One node's worker for one session."""
+
+    def __init__(self, id: str, session: Session) -> None:
+        self.id = id
+        self.running = 0
+        self.receiving = asyncio.Lock()
+        """So that jobs which start together do not each send the image that they share."""
+        placed = NodeAffinitySchedulingStrategy(id, soft=False)
+        self.actor = ray.remote(Worker).options(num_cpus=0, scheduling_strategy=placed).remote()
+        self.started = self.actor.start.remote(session.store.graph.layout.project, session.settings)
+
+    async def port(self, method: str, *args: Any) -> Any:
+        return await _result(self.actor.port.remote(method, *args))
+
+
+class RayExecutor(Executor):
+    """Runs work on the nodes of the Ray cluster at `address`: by default one job for each of its cores.
+
+    `bytes_sent` counts the objects that went to workers, and `retries` the jobs that were lost and ran again.
+    """
+
+    def __init__(self, address: str = "auto", jobs: int | None = None) -> None:
+        super().__init__(jobs)
+        self.bytes_sent = self.retries = 0
+        self._address = address
+        self._connected = False
+        self._nodes: dict[tuple[Session, str], _Node] = {}
+        self._ports: dict[Session, Port] = {}
+        self._lost: dict[str, float] = {}
+
+    async def __aenter__(self) -> Self:
+        if not ray.is_initialized():
+            await asyncio.to_thread(self._connect)
+            self._connected = True
+        self._resize(max(1, int(sum((await self._cores()).values()))))
+        return self
+
+    def _connect(self) -> None:
+        try:
+            place = urlsplit(self._address if "://" in self._address else f"//{self._address}")
+            if place.port:  # Ray itself would go on trying for minutes.
+                socket.create_connection((place.hostname, place.port), timeout=10).close()
+            ray.init(self._address, log_to_driver=False, logging_level=logging.ERROR)
+        except (OSError, ValueError, RuntimeError) as error:
+            raise ShepherdError(
+                f"Cannot reach Ray at {self._address}: {error}. Start a cluster with `ray start --head`, and give "
+                "the address that it prints."
+            ) from error
+
+    async def __aexit__(self, *exception: object) -> None:
+        nodes, self._nodes = list(self._nodes.values()), {}
+        for node in nodes:
+            with suppress(Exception):
+                await asyncio.wait_for(_result(node.actor.close.remote()), 30)
+            ray.kill(node.actor)
+        if self._connected:
+            self._connected = False
+            await asyncio.to_thread(ray.shutdown)
+
+    async def _cores(self) -> dict[str, float]:
+        listed = await asyncio.to_thread(ray.nodes)
+        return {
+            each["NodeID"]: cores
+            for each in listed
+            if each["Alive"] and (cores := each["Resources"].get("CPU"))
+        }
+
+    async def _least_busy(self, session: Session) -> _Node:
+        deadline = time.monotonic() + _PATIENCE_SECONDS
+        while not (cores := await self._cores()):
+            if time.monotonic() > deadline:
+                raise ShepherdError("The Ray cluster has no node with a CPU. Add one, and run this again.")
+            await asyncio.sleep(1)
+
+        def load(id: str) -> tuple[bool, float]:
+            node = self._nodes.get((session, id))
+            return time.monotonic() < self._lost.get(id, 0), node.running / cores[id] if node else 0
+
+        if (key := (session, min(cores, key=load))) not in self._nodes:
+            self._nodes[key] = _Node(key[1], session)
+        return self._nodes[key]
+
+    async def _run(self, scope: Scope, work: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        branch = scope._branch
+        controls, session, head = branch.controls, branch.session, branch.head
+        if not ray.is_initialized():
+            raise ShepherdError("The executor is not connected. Use it as in `async with RayExecutor(...)`.")
+        if (
+            current_lane.get()
+            or controls.active_budgets()
+            or any(each.active for each in controls.interceptors)
+        ):
+            raise ShepherdError(
+                "Interceptors, budgets and a calling task cannot follow work to another node. Set them up in the work."
+            )
+        job = parcel.pack((head, controls.model, controls.offline, work, args, kwargs), modules=True)
+        port = self._ports.setdefault(session, Port(session.store.graph))
+        done = await self._somewhere(session, port, job)
+        for message in done.warnings:
+            session.observer.warn(message)
+        branch.check_open()
+        if branch.head.seq != head.seq:
+            raise ShepherdError(
+                f"{branch.name} moved while its work ran elsewhere. That work is kept: fork {done.head[0].hex()[:10]}."
+            )
+        await branch.follow(port.commit(done.head))
+        result, error = parcel.unpack(done.outcome, port.commit, job.files)
+        if error is not None:
+            raise error
+        return result
+
+    async def _somewhere(self, session: Session, port: Port, job: Parcel) -> Done:
+        """Only the try that comes back whole moves the branch, so lost work is counted once."""
+        for _ in range(_TRIES):
+            node = await self._least_busy(session)
+            node.running += 1
+            try:
+                return await self._on(node, port, job)
+            except RayError as error:
+                cause, self.retries = error, self.retries + 1
+                if self._nodes.get(key := (session, node.id)) is node:
+                    self._lost[node.id] = time.monotonic() + _SHUNNED_SECONDS
+                    ray.kill(self._nodes.pop(key).actor)
+                    session.observer.warn(f"The worker on node {node.id[:8]} was lost. Its work runs again.")
+            finally:
+                node.running -= 1
+        raise ShepherdError(
+            f"The work was lost {_TRIES} times. Check that every node has this release of Shepherd. Ray said: {cause}"
+        )
+
+    async def _on(self, node: _Node, port: Port, job: Parcel) -> Done:
+        async def here(method: str, *args: Any) -> Any:
+            return await in_thread(lambda _: getattr(port, method)(*args))
+
+        async with node.receiving:
+            await asyncio.shield(_result(node.started))
+            files = await _result(node.actor.install.remote(job))
+            sent = await transfer.send(here, node.port, job.commits, files)
+            self.bytes_sent += sent
+        done: Done = await _result(node.actor.run.remote(job._replace(modules={}), files))
+        await transfer.send(node.port, here, [done.head, *done.outcome.commits], job.files)
+        return done

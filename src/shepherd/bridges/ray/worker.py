@@ -1,0 +1,99 @@
+"""What runs on each node: an actor with a store and a session of its own."""
+
+from __future__ import annotations
+
+import asyncio
+import fcntl
+import os
+from contextlib import AsyncExitStack, suppress
+from itertools import count
+from typing import Any, NamedTuple
+
+from shepherd.bridges.ray import parcel
+from shepherd.bridges.ray.parcel import Parcel
+from shepherd.errors import ShepherdError
+from shepherd.runtime.controls import Controls
+from shepherd.runtime.observer import Observer
+from shepherd.runtime.session import Session
+from shepherd.trace.cache import lock_directory
+from shepherd.trace.store import Store
+from shepherd.trace.transfer import Name, Port, name_of
+
+
+class Done(NamedTuple):
+    head: Name
+    outcome: Parcel
+    """Of the result and the exception, one of them None."""
+    warnings: list[str]
+
+
+class _Warnings(Observer):
+    def __init__(self) -> None:
+        self.messages: list[str] = []
+
+    def warn(self, message: str) -> None:
+        self.messages.append(message)
+
+
+def _free_directory() -> str:
+    """The first that no other worker of this machine has. It stays locked until this process ends."""
+    cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    top = os.environ.get("SHEPHERD_WORKER_STORES") or os.path.join(cache, "shepherd", "workers")
+    for path in (os.path.join(os.path.abspath(top), str(number)) for number in count()):
+        os.makedirs(os.path.join(path, "code"), 0o700, exist_ok=True)
+        with suppress(BlockingIOError):
+            lock_directory(path, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            return path
+    raise AssertionError("the numbers never end")
+
+
+class Worker:
+    async def start(self, project: str, settings: dict[str, Any]) -> None:
+        """Branches without an image show their project at the path that it has on the head."""
+        self._directory = _free_directory()
+        with Store(
+            os.path.join(self._directory, "code"), store=f"{self._directory}/.shepherd", create=True
+        ) as made:
+            store = Store(project, store=made.path)
+        for (
+            row
+        ) in store.refs.all():  # Those of a worker that was killed: their work was done again elsewhere.
+            store.refs.move(row.id, None)
+        self._warnings, self._exits = _Warnings(), AsyncExitStack()
+        self._session = await self._exits.enter_async_context(
+            Session(store, observer=self._warnings, **settings)
+        )
+        self._port = Port(store.graph)
+
+    async def port(self, method: str, *args: Any) -> Any:
+        return await asyncio.to_thread(getattr(self._port, method), *args)
+
+    async def install(self, job: Parcel) -> dict[str, str]:
+        return parcel.install(job, os.path.join(self._directory, "code"))
+
+    async def run(self, job: Parcel, files: dict[str, str]) -> Done:
+        head, model, offline, work, args, kwargs = parcel.unpack(job, self._port.commit, files)
+        branch = self._session.create(None, head, Controls(model))
+        branch.controls.offline = offline
+        try:
+            await branch.prepare()
+            outcome = parcel.pack((await work(branch.scope, *args, **kwargs), None), modules=False)
+        except Exception as error:
+            outcome = _failure(error)
+        finally:
+            for each in branch.with_forks():
+                await each.halt("closed")
+                each.store.refs.move(each.id, None)
+                await each.close()
+        warnings, self._warnings.messages = self._warnings.messages, []
+        return Done(name_of(branch.head), outcome, warnings)
+
+    async def close(self) -> None:
+        await self._exits.aclose()
+
+
+def _failure(error: Exception) -> Parcel:
+    try:
+        return parcel.pack((None, error), modules=False)
+    except ShepherdError:
+        return parcel.pack((None, ShepherdError(f"{type(error).__name__}: {error}")), modules=False)

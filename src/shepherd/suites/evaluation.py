@@ -1,0 +1,201 @@
+"""Evaluating an agent on a suite. The store is its only record: each trial is a branch, labelled as it goes."""
+
+from __future__ import annotations
+
+import asyncio
+import dataclasses
+import os
+import re
+from collections.abc import Callable, Mapping, Sequence
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+from shepherd.errors import BranchBusy, InvalidValue, ShepherdError
+from shepherd.models import registry
+from shepherd.models.registry import ModelLike
+from shepherd.runtime.branch import LiveBranch
+from shepherd.runtime.code import Definition
+from shepherd.runtime.controls import Controls
+from shepherd.runtime.defined import prompted_agent
+from shepherd.runtime.executor import Executor
+from shepherd.runtime.session import Session
+from shepherd.runtime.task import Task, as_task
+from shepherd.sandbox.backends import chosen
+from shepherd.sandbox.limits import Limits
+from shepherd.sandbox.setting import Network
+from shepherd.suites.example import Example, Suite, SuiteError
+from shepherd.suites.report import Report, Trial
+from shepherd.suites.trial import SCORED, Agent, run_trial, takes_instruction
+from shepherd.trace import reach
+from shepherd.trace.branches import check_name
+from shepherd.trace.commits import Commit
+from shepherd.trace.layout import PathLike
+from shepherd.trace.messages import Usage
+from shepherd.trace.objects import digest
+from shepherd.trace.store import Store
+
+_TERMS = "trial.terms"
+"""On a trial's first commit, a digest of all that its result depends on."""
+_IMPORTS_AT_ONCE = 2
+
+
+def _described(value: object) -> object:
+    if isinstance(value, Commit):
+        return value.tree
+    if isinstance(value, Task):
+        module = Path(value.file) if not value.ref.startswith("shepherd.") else None
+        code = module.read_bytes() if module and module.is_file() else value.source()
+        return [value.ref, code, _described(value.arguments), _described(value.settings)]
+    if isinstance(value, Definition):
+        return value.ref
+    if dataclasses.is_dataclass(value):
+        return {each.name: _described(getattr(value, each.name)) for each in dataclasses.fields(value)}
+    if isinstance(value, Mapping):
+        return sorted((name, _described(each)) for name, each in value.items())
+    if isinstance(value, list | tuple):
+        return [_described(each) for each in value]
+    return registry.name_of(value) if hasattr(value, "complete") else value
+
+
+def _digest(*values: object) -> str:
+    return digest(re.sub(r" at 0x[0-9a-f]+", "", ascii(_described(values))).encode()).hex()
+
+
+def check_agent(agent: Agent | None) -> Agent:
+    if agent in ("oracle", "nop"):
+        return agent
+    task = prompted_agent() if agent is None else as_task(agent)
+    trial = task.bind("An instruction.") if takes_instruction(task) else task
+    try:
+        trial.signature.decode({}, trial.arguments)
+    except InvalidValue as error:
+        raise InvalidValue(f"An agent is given the instruction, as text, and nothing else. {error}") from None
+    return task
+
+
+class Evaluation:
+    def __init__(
+        self,
+        session: Session,
+        examples: Sequence[Example],
+        agent: Agent,
+        model: ModelLike | None,
+        name: str | None,
+    ) -> None:
+        if len({example.name for example in examples}) < len(examples):
+            raise SuiteError("Two examples of the suite have the same name. Give each its own.")
+        self._session = session
+        self._examples = examples
+        self._agent = agent
+        self._model = model or os.environ.get("SHEPHERD_MODEL") if isinstance(agent, Task) else None
+        settings = session.settings
+        self._terms = _digest(agent, self._model, settings["network"], session.env)
+        label = agent if isinstance(agent, str) else agent.name
+        self.name = f"eval-{label}-{self._terms[:6]}" if name is None else name
+        check_name(self.name)
+        self._stored: dict[str, asyncio.Task[Example]] = {}
+        self._importing = asyncio.Semaphore(_IMPORTS_AT_ONCE)
+
+    def check_model(self) -> None:
+        if isinstance(agent := self._agent, Task) and agent.is_agent and "model" not in agent.settings:
+            self._session.models.get(self._model)
+
+    async def run(self, attempts: int, executor: Executor, on_trial: Callable[[Trial, bool], None]) -> Report:
+        """`on_trial` is told of each trial, and whether an earlier run had finished it."""
+        todo = [(example, attempt) for attempt in range(1, attempts + 1) for example in self._examples]
+        trials: dict[tuple[str, int], Trial] = {}
+        waiting = iter(todo)
+
+        async def work() -> None:
+            for example, attempt in waiting:
+                trials[example.name, attempt], earlier = await self._trial(example, attempt, executor)
+                on_trial(trials[example.name, attempt], earlier)
+
+        workers = [asyncio.create_task(work()) for _ in range(min(executor.jobs, len(todo)))]
+        try:
+            await asyncio.gather(*workers)
+        finally:
+            for task in (left := [*workers, *self._stored.values()]):
+                task.cancel()
+            await asyncio.gather(*left, return_exceptions=True)
+        in_order = (
+            (example.name, attempt) for example in self._examples for attempt in range(1, attempts + 1)
+        )
+        return Report(self.name, [trials[key] for key in in_order])
+
+    async def _store(self, example: Example) -> Example:
+        async with self._importing:
+            return await example._stored(self._session)
+
+    async def _trial(self, example: Example, attempt: int, executor: Executor) -> tuple[Trial, bool]:
+        trial, branch, earlier = Trial(example.name, attempt), None, False
+        try:
+            if example.name not in self._stored:
+                self._stored[example.name] = asyncio.create_task(self._store(example))
+            example = await asyncio.shield(self._stored[example.name])
+            branch = await self._branch(example, attempt)
+            branch.controls.offline = example.offline
+            if not (earlier := SCORED in self._labels(branch)):
+                await executor.run(branch.scope, run_trial, example, self._agent)
+            trial = dataclasses.replace(trial, **self._labels(branch)[SCORED])
+        except BranchBusy as error:
+            raise BranchBusy(
+                f"The evaluation {self.name} is running already. Wait, or give another name."
+            ) from error
+        except Exception as error:
+            problem = str(error) if isinstance(error, ShepherdError) else f"{type(error).__name__}: {error}"
+            trial = dataclasses.replace(trial, error=problem)
+        finally:
+            for each in branch.with_forks() if branch else ():
+                await each.close()
+        if branch is None:
+            return trial, False
+        # A meta-agent's forks are not in its log, but its commits refer to them.
+        spent = sum((each.usage for each in reach.history(branch.store.graph, [branch.head])), Usage())
+        return dataclasses.replace(trial, branch=branch.name, usage=spent), earlier
+
+    def _labels(self, branch: LiveBranch) -> dict[str, Any]:
+        return branch.store.annotations(branch.head)
+
+    async def _branch(self, example: Example, attempt: int) -> LiveBranch:
+        """The trial's branch from an earlier run, or a new one. One that ran on other terms is kept, not used."""
+        session, graph = self._session, self._session.store.graph
+        first = await session.first_commit(example.image, project=example.image is None)
+        terms = _digest(self._terms, example, first)
+        stem = f"{self.name}/{re.sub(r'[^A-Za-z0-9_./+-]', '_', example.name)[-120:]}/{attempt}"
+        for name in (stem if number == 1 else f"{stem}.{number}" for number in count(1)):
+            if (row := session.store.refs.get(name)) is None:
+                graph.annotate(first.seq, {_TERMS: terms})
+                return session.create(name, first, Controls(self._model))
+            if graph.annotations(row.start).get(_TERMS) == terms:
+                return session.attach(row, Controls(self._model))
+        raise AssertionError("the numbers never end")
+
+
+async def evaluate(
+    suite: Suite,
+    agent: Agent | None = None,
+    *,
+    model: ModelLike | None = None,
+    attempts: int = 1,
+    executor: Executor | None = None,
+    name: str | None = None,
+    path: PathLike = ".",
+    store: PathLike | None = None,
+    network: Network = False,
+    env: Mapping[str, str] | None = None,
+    limits: Limits | None = None,
+) -> Report:
+    """Score an agent: a task that takes the instruction, "oracle", "nop", or by default the built-in one.
+
+    Called again on the same terms, it carries on: finished trials stand, and the others go on from where they were.
+    """
+    if not isinstance(attempts, int) or attempts < 1:
+        raise InvalidValue(f"attempts cannot be {attempts!r}. Give a whole number from 1 up.")
+    registry.check(model)
+    agent, examples, backend = check_agent(agent), suite.examples(), chosen("auto", network)
+    opened = Store(path, store=store, create=True)
+    async with Session(opened, network=network, env=env, backend=backend, limits=limits) as session:
+        evaluation = Evaluation(session, examples, agent, model, name)
+        return await evaluation.run(attempts, executor or Executor(), lambda *_: None)

@@ -1,0 +1,94 @@
+"""The interface: a suite gives examples, and an example sets a scope up and verifies one."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Protocol
+
+from shepherd.errors import ShepherdError
+from shepherd.runtime.scope import Scope
+from shepherd.runtime.session import Session
+from shepherd.sandbox.images.library import Library
+from shepherd.sandbox.images.source import Image
+from shepherd.trace.commits import Commit
+from shepherd.trace.store import Ref
+
+
+class SuiteError(ShepherdError):
+    """An example is malformed, its environment is broken, or its verifier gave no reward."""
+
+
+@dataclass(frozen=True)
+class Score:
+    reward: float
+    parts: dict[str, float] = field(default_factory=dict)
+    """All that the verifier measured, if that is more than one number."""
+    output: str = ""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Example(ABC):
+    """One task for an agent, which is told `instruction` and nothing else."""
+
+    name: str
+    instruction: str
+    image: Image | None = None
+    """Without one, the agent works on the project's directory."""
+    files: Mapping[str, str | Commit] = field(default_factory=dict)
+    """Directories that its methods need, such as tests. An evaluation stores them, so that they reach other nodes."""
+    timeout: float | None = None
+    """The agent's time, in seconds."""
+    offline: bool = False
+    """Whether an evaluation keeps the agent off the network, even if that is on."""
+
+    async def setup(self, scope: Scope) -> None:  # noqa: B027 - optional
+        """Make a new branch of the image ready for the agent. After an interruption it may be called again."""
+
+    async def solve(self, scope: Scope) -> None:
+        """Do what the reference solution does."""
+        raise SuiteError(f"{self.name} has no reference solution. Evaluate another agent.")
+
+    @abstractmethod
+    async def check(self, scratch: Scope) -> Score:
+        """Score the files of a scope that is then thrown away. Raise if there is no score, which is not a zero."""
+
+    async def verify(self, scope: Scope, at: Ref | None = None) -> Score:
+        """Score the head, or any other step, in a fork: the scope itself is not disturbed."""
+        scratch = await scope.fork(scope.head if at is None else at)
+        try:
+            return await self.check(scratch)
+        finally:
+            await scratch.discard()
+
+    async def _stored(self, session: Session) -> Example:
+        """The example with commits in place of its paths."""
+
+        def store(library: Library) -> Example:
+            files = {name: library.files(each) for name, each in self.files.items()}
+            image = self.image and replace(self.image, source=library.get(self.image), map={})
+            return replace(self, image=image, files=files)
+
+        return await session.library(store)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Unusable(Example):
+    """Stands for an example that could not be read, so that it counts as an error and stops no other."""
+
+    instruction: str = ""
+    problem: str
+
+    async def setup(self, scope: Scope) -> None:
+        raise SuiteError(self.problem)
+
+    async def check(self, scratch: Scope) -> Score:
+        raise SuiteError(self.problem)
+
+    async def _stored(self, session: Session) -> Example:
+        raise SuiteError(self.problem)
+
+
+class Suite(Protocol):
+    def examples(self) -> Sequence[Example]: ...

@@ -1,0 +1,107 @@
+"""A Harbor task's `task.toml`, as far as Shepherd acts on it. Other keys are passed over."""
+
+from __future__ import annotations
+
+import re
+import shlex
+import tomllib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import msgspec
+from msgspec import Meta, Struct
+
+from shepherd.sandbox.shell import is_secret
+from shepherd.suites.example import SuiteError
+
+Seconds = Annotated[float, Meta(gt=0)]
+Variables = dict[Annotated[str, Meta(pattern=r"^[A-Za-z_][A-Za-z0-9_]*\Z")], str]
+NetworkMode = Literal["public", "no-network", "allowlist"]
+_TEMPLATE = re.compile(r"\$\{([A-Za-z_][A-Za-z0-9_]*)(?::-(.*))?\}", re.S)
+
+
+class Healthcheck(Struct, frozen=True):
+    command: str
+    interval_sec: Annotated[float, Meta(ge=0)] = 5
+    timeout_sec: Seconds = 30
+    start_period_sec: float = 0
+    retries: int = 3
+
+
+class Environment(Struct, frozen=True):
+    docker_image: str | None = None
+    workdir: Annotated[str, Meta(pattern="^/")] | None = None
+    env: Variables = {}
+    network_mode: NetworkMode | None = None
+    allow_internet: bool = True
+    healthcheck: Healthcheck | None = None
+    os: str = "linux"
+    gpus: int = 0
+    tpu: Any = None
+    mcp_servers: list[Any] = []
+
+
+class Phase(Struct, frozen=True):
+    timeout_sec: Seconds | None = None
+    user: str | int | None = None
+    env: Variables = {}
+    network_mode: NetworkMode | None = None
+    environment_mode: str = "shared"
+    environment: Any = None
+
+
+class Config(Struct, frozen=True):
+    environment: Environment = Environment()
+    agent: Phase = Phase()
+    verifier: Phase = Phase()
+    solution: Phase = Phase()
+    steps: list[Any] = []
+
+    def offline(self, phase: Phase) -> bool:
+        """A list of allowed hosts cannot be enforced, so it allows none."""
+        mode = phase.network_mode or self.environment.network_mode
+        return mode != "public" if mode else not self.environment.allow_internet
+
+
+def read_text(path: Path) -> str:
+    try:
+        return path.read_text("utf-8-sig")
+    except UnicodeDecodeError:
+        raise SuiteError(f"{path} is not UTF-8 text. Save it as that.") from None
+    except OSError as error:
+        raise SuiteError(f"Cannot read {path}: {error.strerror}. A Harbor task needs that file.") from None
+
+
+def read_config(path: Path) -> Config:
+    try:
+        config = msgspec.convert(tomllib.loads(read_text(path)), Config, strict=False)
+    except (tomllib.TOMLDecodeError, msgspec.ValidationError) as error:
+        raise SuiteError(f"{path} is malformed: {error}. Mend it.") from None
+    environment, verifier = config.environment, config.verifier
+    needs = {
+        "several steps": config.steps,
+        "a separate environment for its verifier": verifier.environment_mode != "shared"
+        or verifier.environment,
+        "an accelerator": environment.gpus or environment.tpu,
+        "MCP servers": environment.mcp_servers,
+        environment.os: environment.os.lower() != "linux",
+    }
+    if missing := [what for what, needed in needs.items() if needed]:
+        raise SuiteError(
+            f"{path} asks for {missing[0]}, which Shepherd does not provide. Leave this task out."
+        )
+    return config
+
+
+def exports(variables: Mapping[str, str]) -> str:
+    """Commands that set them. `${NAME}` is the sandbox's variable, never the host's: a task cannot ask for a key."""
+    lines = []
+    for name, value in variables.items():
+        word = shlex.quote(value)
+        if template := _TEMPLATE.fullmatch(value):
+            source = name if is_secret(template[1]) else template[1]  # A copy of a secret would be recorded.
+            missing = f"?'the task needs it; pass it with -e {source}'"
+            word = f"${{{source}{missing if template[2] is None else ':-' + shlex.quote(template[2])}}}"
+        lines.append(f"{name}={word}; export {name}\n")
+    return "".join(lines)

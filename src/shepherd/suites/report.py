@@ -1,0 +1,77 @@
+"""The results of an evaluation, and what can be said from them."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from statistics import fmean
+
+from shepherd.trace.messages import Usage
+
+_Z = 1.959964
+
+
+@dataclass(frozen=True)
+class Trial:
+    """One attempt at one example. It has a `reward` or an `error`, never both."""
+
+    example: str
+    attempt: int
+    branch: str | None = None
+    reward: float | None = None
+    error: str | None = None
+    usage: Usage = field(default_factory=Usage)
+    seconds: float = 0
+    stopped: str | None = None
+    """The limit that ended the agent's work, if one did. What it had done by then was scored."""
+
+
+@dataclass(frozen=True)
+class Report:
+    name: str
+    trials: Sequence[Trial]
+
+    def by_example(self) -> dict[str, Report]:
+        groups: dict[str, list[Trial]] = {}
+        for trial in self.trials:
+            groups.setdefault(trial.example, []).append(trial)
+        return {name: Report(name, trials) for name, trials in groups.items()}
+
+    @property
+    def rewards(self) -> list[float]:
+        return [trial.reward for trial in self.trials if trial.reward is not None]
+
+    @property
+    def errors(self) -> list[Trial]:
+        return [trial for trial in self.trials if trial.reward is None]
+
+    @property
+    def mean_reward(self) -> float | None:
+        """Over the trials that have a reward."""
+        return fmean(self.rewards) if self.rewards else None
+
+    @property
+    def usage(self) -> Usage:
+        return sum((trial.usage for trial in self.trials), Usage())
+
+    @property
+    def interval(self) -> tuple[float, float] | None:
+        """A 95% confidence interval of the mean. Attempts at one example count as far as they vary independently."""
+        groups = [rewards for each in self.by_example().values() if (rewards := each.rewards)]
+        return interval(groups if len(groups) > 1 else [[reward] for reward in self.rewards])
+
+
+def interval(groups: Sequence[Sequence[float]]) -> tuple[float, float] | None:
+    """Wilson's for rewards from 0 to 1, at the sample size that the spread between groups implies; else the normal."""
+    if not (values := [value for group in groups for value in group]):
+        return None
+    mean, count, fewest = fmean(values), len(values), len(groups)
+    spread = sum((sum(group) - mean * len(group)) ** 2 for group in groups)
+    variance = spread / count**2 * fewest / max(fewest - 1, 1)
+    if not all(0 <= value <= 1 for value in values):
+        return (mean - _Z * math.sqrt(variance), mean + _Z * math.sqrt(variance)) if fewest > 1 else None
+    size = min(max(mean * (1 - mean) / variance, fewest), count) if variance > 1e-12 else fewest
+    centre = (mean + _Z**2 / (2 * size)) / (1 + _Z**2 / size)
+    half = _Z * math.sqrt(mean * (1 - mean) / size + _Z**2 / (4 * size**2)) / (1 + _Z**2 / size)
+    return max(0.0, min(mean, centre - half)), min(1.0, max(mean, centre + half))
