@@ -21,7 +21,8 @@ class Reporter(Observer):
 
     def __init__(self) -> None:
         self._stage = ""
-        self._due = 0.0
+        self._due = self._quiet_until = 0.0
+        self._born = time.monotonic()
         self._drawn = False
 
     def progress(self, stage: str, files: int) -> None:
@@ -31,6 +32,10 @@ class Reporter(Observer):
         elif now >= self._due:
             self._drawn = sys.stderr.isatty()
             self._due = now + (0.1 if self._drawn else 2)
+            if not self._drawn:  # A log gets a line at ever longer intervals.
+                if now < self._quiet_until:
+                    return
+                self._quiet_until = now + min((now - self._born) / 4, 60)
             line = f"{stage[0].upper()}{stage[1:]}: {files:,}"
             print(f"\r{line}\x1b[K" if self._drawn else f"{line}\n", end="", file=sys.stderr, flush=True)
 

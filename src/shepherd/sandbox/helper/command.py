@@ -6,16 +6,21 @@ import _signal  # type: ignore[import-not-found]
 import fcntl
 import os
 import struct
+import sys
 import termios
 import time
 
 from shepherd.sandbox.helper import wire
+
+if _LINUX := sys.platform.startswith("linux"):
+    from shepherd.sandbox.helper import linux
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
 _STATE_BYTES = 8 << 20
+_SIGNALS = (_signal.SIGPIPE, _signal.SIGXFSZ, _signal.SIGINT, _signal.SIGQUIT, _signal.SIGHUP)
 _LAUNCH = ("shell", "argv", "env", "stdin", "terminal", "account")
 
 
@@ -42,8 +47,8 @@ class Output:
 
 
 def _memory_file(data: bytes) -> int:
-    if hasattr(os, "memfd_create"):
-        fd = os.memfd_create("shepherd")
+    if _LINUX:
+        fd = linux.memory_file()
     else:
         import tempfile
 
@@ -82,13 +87,39 @@ def spawn(program: str, argv: list[str], env: dict[str, str], actions: list[tupl
     here = os.open(".", getattr(os, "O_PATH", os.O_RDONLY))
     os.chdir("/")
     try:
-        signals = (_signal.SIGPIPE, _signal.SIGXFSZ, _signal.SIGINT, _signal.SIGQUIT, _signal.SIGHUP)
         return os.posix_spawn(
-            program, argv, env, file_actions=actions, setsid=True, setsigmask=(), setsigdef=signals
+            program, argv, env, file_actions=actions, setsid=True, setsigmask=(), setsigdef=_SIGNALS
         )
+    except (
+        NotImplementedError
+    ):  # A Python built for an old C library, as conda's is, cannot ask for a session.
+        return _fork_and_exec(program, argv, env, actions)
     finally:
         os.fchdir(here)
         os.close(here)
+
+
+def _fork_and_exec(program: str, argv: list[str], env: dict[str, str], actions: list[tuple[Any, ...]]) -> int:
+    report, failure = os.pipe()
+    if (pid := os.fork()) == 0:
+        try:
+            os.setsid()
+            for number in _SIGNALS:
+                _signal.signal(number, _signal.SIG_DFL)
+            _signal.pthread_sigmask(_signal.SIG_SETMASK, ())
+            for kind, *words in actions:
+                os.dup2(*(words if kind == os.POSIX_SPAWN_DUP2 else (os.open(*words[1:]), words[0])))
+            os.execve(program, argv, env)
+        except OSError as error:
+            os.write(failure, b"%d" % (error.errno or 0))
+        finally:
+            os._exit(127)
+    os.close(failure)
+    code = os.read(report, 16)
+    os.close(report)
+    if code:
+        raise OSError(int(code), os.strerror(int(code)), program)
+    return pid
 
 
 class Command:

@@ -1,4 +1,7 @@
-"""The system calls that the standard library lacks. Each raises OSError with what it tried as the name."""
+"""The system calls that the standard library lacks, at least as conda builds it.
+
+Each raises OSError with what it tried as the name.
+"""
 
 from __future__ import annotations
 
@@ -15,9 +18,9 @@ AT_FDCWD = -100
 
 _CALLS = {
     "x86_64": {"audit": 0xC000003E, "pivot_root": 155, "seccomp": 317, "socket": 41, "rename": 82, "renameat": 264,
-               "renameat2": 316, "keyctl": 250},
+               "renameat2": 316, "keyctl": 250, "memfd_create": 319},
     "aarch64": {"audit": 0xC00000B7, "pivot_root": 41, "seccomp": 277, "socket": 198, "renameat": 38, "renameat2": 276,
-                "keyctl": 219},
+                "keyctl": 219, "memfd_create": 279},
 }  # fmt: skip
 LOAD, JUMP_IF_EQUAL, JUMP_IF_AT_LEAST, FINISH, ALLOW = 0x20, 0x15, 0x35, 0x06, 0x7FFF0000
 CALLS = _CALLS.get(os.uname().machine, {})
@@ -26,7 +29,7 @@ ID_CALLS = {
     "aarch64": (54, 55, 143, 144, 145, 146, 147, 149, 159),
 }.get(os.uname().machine, ())
 """Every kind of chown, setuid and setgid, and setgroups."""
-_MOUNT_SETATTR = 442
+_MOUNT_SETATTR, _PIDFD_OPEN = 442, 434
 
 # What root keeps in a sandbox: chown, dac_override, fowner, fsetid, kill, setgid, setuid, net_bind_service.
 _KEPT_CAPABILITIES = (0, 1, 3, 4, 5, 6, 7, 10)
@@ -49,6 +52,15 @@ def _checked(result: int, what: str) -> int:
 def syscall(what: str, number: int, *arguments: int | bytes) -> int:
     words = [ctypes.c_long(value) if isinstance(value, int) else value for value in (number, *arguments)]
     return _checked(_libc.syscall(*words), what)
+
+
+def watch_process(pid: int) -> int:
+    """A descriptor that becomes readable when it ends."""
+    return syscall("pidfd_open", _PIDFD_OPEN, pid, 0)
+
+
+def memory_file() -> int:
+    return syscall("memfd_create", CALLS["memfd_create"], b"shepherd", 1)
 
 
 def unshare(flags: int, what: str = "unshare") -> None:

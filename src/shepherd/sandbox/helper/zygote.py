@@ -27,7 +27,7 @@ def main() -> None:
     try:
         if not linux.CALLS:
             raise OSError(38, "only x86_64 and aarch64 are supported", os.uname().machine)
-        owner = os.pidfd_open(os.getppid())
+        owner = linux.watch_process(os.getppid())
         plan = wire.receive(CONTROL_FD)
         ids.enter_user_namespace(plan["ids"])
         linux.unshare(linux.NEWNS | linux.NEWPID)

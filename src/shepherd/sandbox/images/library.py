@@ -252,7 +252,7 @@ class Library:
                         os.fsencode(_FROM.sub(lambda line: line[1] + tags.get(line[2], line[2]), text))
                     )
                 id = builder.build(mapped, self._without_store(context, scratch), scratch)
-            return self._fetch(builder, id, os.path.basename(path))
+            return self._fetch(builder, id, "/".join(path.split("/")[-3:]))
 
         try:
             return self._once(f"dockerfile:{digest(inputs.encode()).hex()}", make)
