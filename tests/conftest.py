@@ -1,9 +1,13 @@
 import os
 import signal
+import warnings
 
 import pytest
+from helpers import cli
+from roots import make_root
 
 import shepherd as sp
+from shepherd.sandbox.overlay.ownership import subordinate_ids
 from shepherd.sandbox.portable.backend import landlock_version
 from shepherd.trace.checkout import remove_tree
 
@@ -55,3 +59,20 @@ async def root(project):
     """A scope on a new branch of `project`."""
     async with sp.open(project) as scope:
         yield scope
+
+
+@pytest.fixture(scope="session")
+def rootfs(tmp_path_factory):
+    """A small root filesystem, which has the user ann. Do not change it."""
+    return make_root(tmp_path_factory.mktemp("rootfs"))
+
+
+@pytest.fixture
+def owners(project):
+    """Whether images have real owners here. Where they have not, the warning about that is no error."""
+    flat = os.geteuid() != 0 and not subordinate_ids()
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore" if flat else "error", ".*owners are flattened")
+        yield not flat
+    if subordinate_ids() and (project / ".shepherd").exists():  # Nothing else can remove what those ids own.
+        cli(project, "gc", "--cache")

@@ -1,11 +1,13 @@
 """The store: refs, several processes, damage and formats."""
 
+import lzma
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
-from helpers import database, git, make_repository, on_disk, out
+from helpers import cli, database, git, json_value, make_repository, on_disk, out, write
 
 import shepherd as sp
 from shepherd.trace.checkout import remove_tree
@@ -148,3 +150,15 @@ async def test_a_patch_applies_with_git(project, root):
     git(project, "clean", "-fd")
     await root.apply()
     assert on_disk(project) == patched and "new file" in patched
+
+
+def test_a_store_and_a_bundle_of_format_1_open_whole(project, tmp_path):
+    old = Path(__file__).parent / "format1"
+    write(project / ".shepherd/locks", "")
+    (project / ".shepherd/store.db").write_bytes(lzma.decompress((old / "store.db.xz").read_bytes()))
+    (other := tmp_path / "other").mkdir()
+    cli(other, "import", old / "main.bundle")
+    for directory in (project, other):
+        assert cli(directory, "exec", "main", "--", "cat README b").stdout == "hi\ntwo\n"
+        cli(directory, "gc", "--grace", "0")
+        assert json_value(directory, "fsck") == {"commits": 5, "problems": [], "damaged_branches": []}

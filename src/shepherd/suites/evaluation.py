@@ -11,6 +11,8 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
+import msgspec
+
 from shepherd.errors import BranchBusy, InvalidValue, ShepherdError
 from shepherd.models import registry
 from shepherd.models.registry import ModelLike
@@ -26,8 +28,7 @@ from shepherd.sandbox.limits import Limits
 from shepherd.sandbox.setting import Network
 from shepherd.suites.example import Example, Suite, SuiteError
 from shepherd.suites.report import Report, Trial
-from shepherd.suites.trial import SCORED, Agent, run_trial, takes_instruction
-from shepherd.trace import reach
+from shepherd.suites.trial import SCORED, SPENT, Agent, run_trial, takes_instruction
 from shepherd.trace.branches import check_name
 from shepherd.trace.commits import Commit
 from shepherd.trace.layout import PathLike
@@ -151,8 +152,7 @@ class Evaluation:
                 await each.close()
         if branch is None:
             return trial, False
-        # A meta-agent's forks are not in its log, but its commits refer to them.
-        spent = sum((each.usage for each in reach.history(branch.store.graph, [branch.head])), Usage())
+        spent = msgspec.convert(self._labels(branch).get(SPENT, {}), Usage)
         return dataclasses.replace(trial, branch=branch.name, usage=spent), earlier
 
     def _labels(self, branch: LiveBranch) -> dict[str, Any]:

@@ -71,7 +71,7 @@ def interval(groups: Sequence[Sequence[float]]) -> tuple[float, float] | None:
     variance = spread / count**2 * fewest / max(fewest - 1, 1)
     if not all(0 <= value <= 1 for value in values):
         return (mean - _Z * math.sqrt(variance), mean + _Z * math.sqrt(variance)) if fewest > 1 else None
-    size = min(max(mean * (1 - mean) / variance, fewest), count) if variance > 1e-12 else fewest
+    size = min(max(mean * (1 - mean) / max(variance, 1e-12), fewest), count)
     centre = (mean + _Z**2 / (2 * size)) / (1 + _Z**2 / size)
     half = _Z * math.sqrt(mean * (1 - mean) / size + _Z**2 / (4 * size**2)) / (1 + _Z**2 / size)
     return max(0.0, min(mean, centre - half)), min(1.0, max(mean, centre + half))

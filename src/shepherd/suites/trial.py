@@ -10,11 +10,12 @@ from shepherd.errors import LimitExceeded
 from shepherd.runtime.scope import Scope
 from shepherd.runtime.task import Task
 from shepherd.suites.example import Example
-from shepherd.trace import history
+from shepherd.trace import history, reach
+from shepherd.trace.messages import Usage
 
 Agent = Task | Literal["oracle", "nop"]
 
-READY, ATTEMPTED, SCORED = "trial.ready", "trial.attempted", "trial.scored"
+READY, SPENT, ATTEMPTED, SCORED = "trial.ready", "trial.spent", "trial.attempted", "trial.scored"
 
 
 async def run_trial(scope: Scope, example: Example, agent: Agent) -> None:
@@ -24,13 +25,24 @@ async def run_trial(scope: Scope, example: Example, agent: Agent) -> None:
         await example.setup(scope)
         scope.annotate(**{READY: scope.head.index})
     if (attempted := labels.get(ATTEMPTED)) is None:
-        attempted = {"stopped": await _attempt(scope, example, agent, labels.get(READY, scope.head.index))}
+        try:
+            attempted = {
+                "stopped": await _attempt(scope, example, agent, labels.get(READY, scope.head.index))
+            }
+        finally:
+            scope.annotate(**{SPENT: _spent(scope)})
         scope.annotate(**{ATTEMPTED: attempted})
     await scope._branch.halt("verified")  # Its processes start again in the fork, and may need their ports.
     score = await example.verify(scope)
     scored: dict[str, Any] = {**attempted, "reward": score.reward, "seconds": time.monotonic() - started}
     details = {"verifier_output": score.output, **({"reward_parts": score.parts} if score.parts else {})}
     scope.annotate(reward=score.reward, **details, **{SCORED: scored})
+
+
+def _spent(scope: Scope) -> Usage:
+    """A meta-agent's forks count too: those that are open, and those that its commits refer to."""
+    heads = [each.head for each in scope._branch.with_forks()]
+    return sum((commit.usage for commit in reach.history(scope._session.store.graph, heads)), Usage())
 
 
 async def _attempt(scope: Scope, example: Example, agent: Agent, ready: int) -> str | None:

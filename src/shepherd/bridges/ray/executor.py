@@ -150,6 +150,10 @@ class RayExecutor(Executor):
                 f"{branch.name} moved while its work ran elsewhere. That work is kept: fork {done.head[0].hex()[:10]}."
             )
         await branch.follow(port.commit(done.head))
+        for start, end in done.forks:
+            fork = session.create(None, port.commit(start), controls.fork(None), parent=branch.name)
+            await fork.follow(port.commit(end))
+            await fork.close()
         result, error = parcel.unpack(done.outcome, port.commit, job.files)
         if error is not None:
             raise error
@@ -184,5 +188,6 @@ class RayExecutor(Executor):
             sent = await transfer.send(here, node.port, job.commits, files)
             self.bytes_sent += sent
         done: Done = await _result(node.actor.run.remote(job._replace(modules={}), files))
-        await transfer.send(node.port, here, [done.head, *done.outcome.commits], job.files)
+        made = [done.head, *done.outcome.commits, *(name for fork in done.forks for name in fork)]
+        await transfer.send(node.port, here, made, job.files)
         return done

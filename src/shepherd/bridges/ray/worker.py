@@ -24,6 +24,8 @@ class Done(NamedTuple):
     head: Name
     outcome: Parcel
     """Of the result and the exception, one of them None."""
+    forks: list[tuple[Name, Name]]
+    """The start and the head of each fork that the work left open."""
     warnings: list[str]
 
 
@@ -81,12 +83,13 @@ class Worker:
         except Exception as error:
             outcome = _failure(error)
         finally:
-            for each in branch.with_forks():
+            for each in (left := branch.with_forks()):
                 await each.halt("closed")
                 each.store.refs.move(each.id, None)
                 await each.close()
         warnings, self._warnings.messages = self._warnings.messages, []
-        return Done(name_of(branch.head), outcome, warnings)
+        forks = [(name_of(each.store.graph.get(each.start)), name_of(each.head)) for each in left[1:]]
+        return Done(name_of(branch.head), outcome, forks, warnings)
 
     async def close(self) -> None:
         await self._exits.aclose()

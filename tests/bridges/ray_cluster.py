@@ -1,0 +1,89 @@
+"""Run by test_ray inside its namespaces: starts two nodes, evaluates on them, kills one, and prints what happened."""
+
+import asyncio
+import json
+import os
+import signal
+import subprocess
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+from helpers import SHEPHERD, wait_until
+
+import shepherd as sp
+
+ADDRESS = "127.0.0.1:6400"
+
+
+def start_node(name, marks, *words):
+    env = {**os.environ, "NODE": name, "SHEPHERD_WORKER_STORES": str(marks / name), "PYTHONUNBUFFERED": "1"}
+    small = ["--num-cpus=1", "--object-store-memory=80000000", "--node-ip-address=127.0.0.1"]
+    command = [Path(sys.executable).with_name("ray"), "start", "--block", *small, *words]
+    with open(log := marks / f"{name}.log", "w") as file:
+        node = subprocess.Popen(command, env=env, cwd="/", stdout=file, stderr=file)
+    wait_until(lambda: "Ray runtime started" in log.read_text() or node.poll() is not None, 120)
+    assert node.poll() is None, log.read_text()
+    return node
+
+
+def kill_with_descendants(pid):
+    family = [pid]
+    for each in family:
+        for children in Path(f"/proc/{each}/task").glob("*/children"):
+            family += map(int, children.read_text().split())
+    for each in family:
+        with suppress(ProcessLookupError):
+            os.kill(each, signal.SIGKILL)
+
+
+async def transfers(image):
+    """The bytes sent after each of two jobs, and a file as a third job, which fails, left it."""
+    from shepherd.bridges.ray import RayExecutor
+
+    async def step(scope, text):
+        await scope.sh(f"echo {text} > /step")
+        if text == "fail":
+            await (await scope.fork()).sh("echo forked > /step")
+            raise KeyError(text)
+        return scope.head
+
+    sent = []
+    async with RayExecutor(ADDRESS) as executor, sp.open(".", image=image) as root:
+        for text in ("one", "two"):
+            head = await executor.run(root, step, text)
+            assert head.seq == root.head.seq and await root.read("/step") == f"{text}\n".encode()
+            sent.append(executor.bytes_sent)
+        try:
+            await executor.run(root, step, "fail")
+        except KeyError:
+            return [*sent, (await root.sh("cat /step")).stdout]
+
+
+def main(project, image, scratch):
+    def evaluate(name, *words):
+        common = ["--agent", "agent.py:agent", "--image", image, "-k2", "--json", "--name", name]
+        return subprocess.Popen(
+            [*SHEPHERD, "eval", "harbor", "tasks", *common, *words], stdout=subprocess.PIPE
+        )
+
+    os.chdir(project)
+    marks = Path(project).parent
+    os.environ.update(RAY_USAGE_STATS_ENABLED="0", RAY_AUTH_MODE="token", RAY_AUTH_TOKEN=os.urandom(16).hex())
+    os.environ.update(MARKS=str(marks), RAY_TMPDIR=scratch, HOME=scratch)
+    start_node("first", marks, "--head", "--port=6400", "--include-dashboard=false", "--disable-usage-stats")
+    second = start_node("second", marks, f"--address={ADDRESS}")
+    found = {
+        "local": json.load(evaluate("local").stdout),
+        "ray": json.load(evaluate("ray", "--ray", ADDRESS).stdout),
+    }
+    (marks / "hang").touch()
+    running = evaluate("killed", "--ray", ADDRESS)
+    wait_until((marks / "hung").exists, 120)
+    kill_with_descendants(second.pid)
+    found["killed"] = json.load(running.stdout)
+    print(json.dumps({**found, "transfers": asyncio.run(transfers(image))}))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
