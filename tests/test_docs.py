@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 from helpers import make_repository
 from model_server import ModelServer
+from roots import make_task
 
 TOP = Path(__file__).parent.parent
 PAGES = [TOP / "README.md", *sorted((TOP / "docs").glob("*.md"))]
@@ -29,8 +30,10 @@ if inspect.iscoroutine(result):
 
 
 @pytest.mark.parametrize(("language", "text"), BLOCKS)
-def test_a_block_runs(project, language, text):
+def test_a_block_runs(project, rootfs, owners, language, text):
     make_repository(project)
+    (project.parent / "root").symlink_to(rootfs)
+    make_task(project.parent / "tasks" / "answer")
     command = [sys.executable, "-c", AWAITING, text] if language == "python" else ["bash", "-ec", text]
     with ModelServer(lambda body: "Done.") as server:
         path = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
