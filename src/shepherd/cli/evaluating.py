@@ -2,22 +2,33 @@
 
 from __future__ import annotations
 
+import asyncio
 from argparse import Namespace
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from fnmatch import fnmatchcase
+from itertools import count
+from typing import Any, get_args
 
 from shepherd.cli import terminal, views
 from shepherd.cli.narrator import Reporter
-from shepherd.cli.running import load_task_file, task_options
+from shepherd.cli.running import load_task_file, named_task, task_options
 from shepherd.cli.sessions import command, session_for
 from shepherd.cli.terminal import say, say_json, warn
+from shepherd.errors import InvalidValue
 from shepherd.runtime.defined import prompted_agent
 from shepherd.runtime.executor import Executor
+from shepherd.runtime.task import Task
 from shepherd.sandbox.images.source import parse_map
+from shepherd.suites.cooperbench.settings import Setting
+from shepherd.suites.cooperbench.suite import CooperSuite
 from shepherd.suites.evaluation import Evaluation, check_agent
+from shepherd.suites.example import Example
 from shepherd.suites.harbor import HarborSuite
 from shepherd.suites.report import Report, Trial
 from shepherd.suites.trial import Agent
+
+_COOPERBENCH = ("setting", "pairs", "rule", "supervisor", "policy", "check")
+_ACTIONS = ("inject", "handoff", "discard")
 
 
 def _agent(args: Namespace) -> Agent:
@@ -35,43 +46,95 @@ def _executor(args: Namespace) -> Executor:
     return RayExecutor(args.ray, args.jobs)
 
 
-@command
-async def eval(args: Namespace) -> int:
-    suite = HarborSuite(args.tasks, image=args.image, map=parse_map(args.image_map), build=args.build)
-    agent, examples, done = _agent(args), suite.examples(), []
-    if args.image and any(suite.directory.rglob("environment/Dockerfile")):
-        warn(
-            "With --image, Dockerfiles are not built. To build them on that image, use --image-map '*=IMAGE'."
-        )
+def _suites(args: Namespace) -> dict[str, Sequence[Example]]:
+    """The examples of each evaluation that is asked for, by its setting, which for Harbor is empty."""
+    images: dict[str, Any] = {"image": args.image, "map": parse_map(args.image_map), "build": args.build}
+    given = {name: value for name in _COOPERBENCH if (value := getattr(args, name)) is not None}
+    found: dict[str, Sequence[Example]] = {}
+    if args.suite == "harbor":
+        if given:
+            raise InvalidValue(f"--{next(iter(given))} is for cooperbench. Leave it out.")
+        found[""] = (suite := HarborSuite(args.tasks, **images)).examples()
+        if args.image and any(suite.directory.rglob("environment/Dockerfile")):
+            warn(
+                "With --image, Dockerfiles are not built. To build them on that image, use --image-map '*=IMAGE'."
+            )
+    else:
+        settings, given["policy"] = given.pop("setting", get_args(Setting)), named_task(args.policy)
+        found = {each: CooperSuite(args.tasks, each, **given, **images).examples() for each in settings}
+    for setting, examples in found.items():
+        found[setting] = [
+            each for each in examples if any(fnmatchcase(each.name, only) for only in args.only or "*")
+        ]
+        if not found[setting]:
+            example = f", as in {examples[0].name}" if examples else ""
+            raise InvalidValue(f"No task is left to evaluate. --only takes patterns of whole names{example}.")
+    return found
+
+
+def _progress(reporter: Reporter, total: int) -> Callable[[Trial, bool], None]:
+    numbers = count(1)
 
     def on_trial(trial: Trial, earlier: bool) -> None:
-        done.append(trial)
         reporter.clear()
         result = f"error: {trial.error}" if trial.reward is None else f"{trial.reward:g}"
         note = " (from an earlier run)" if earlier else f" ({trial.stopped})" if trial.stopped else ""
-        place = f"[{len(done)}/{len(examples) * args.attempts}] {trial.example} #{trial.attempt}"
-        warn(terminal.one_line(f"{place}: {result}{note}", 300))
+        warn(
+            terminal.one_line(
+                f"[{next(numbers)}/{total}] {trial.example} #{trial.attempt}: {result}{note}", 300
+            )
+        )
 
-    async with session_for(args, reporter := Reporter(), create=True) as session:
-        evaluation = Evaluation(session, examples, agent, args.model, args.name)
-        if args.ray is None:
-            evaluation.check_model()
-        async with _executor(args) as executor:
-            warn(f"{evaluation.name}: {len(examples) * args.attempts} trials, {executor.jobs} at a time.")
+    return on_trial
+
+
+@command
+async def eval(args: Namespace) -> int:
+    agent, suites, reports = _agent(args), _suites(args), {}
+    async with session_for(args, reporter := Reporter(), create=True) as session, _executor(args) as executor:
+        if args.ray is None and isinstance(agent, Task):
+            session.check_model(agent, args.model)
+        for setting, examples in suites.items():
+            evaluation, total = (
+                Evaluation(session, examples, agent, args.model, args.name),
+                len(examples) * args.attempts,
+            )
+            evaluation.name += f"/{setting}" * bool(setting)
+            warn(f"{evaluation.name}: {total} trials, {executor.jobs} at a time.")
             try:
-                report = await evaluation.run(args.attempts, executor, on_trial)
-            except BaseException as error:
-                if not isinstance(error, Exception):
-                    reporter.clear()
-                    warn("Nothing recorded is lost. Run the same command to carry on.")
+                reports[setting] = await evaluation.run(args.attempts, executor, _progress(reporter, total))
+            except asyncio.CancelledError:
+                reporter.clear()
+                warn("Nothing recorded is lost. Run the same command to carry on.")
                 raise
     if args.json:
-        results = [{**vars(trial), "usage": views.usage_data(trial.usage)} for trial in report.trials]
-        examples_data = [_summary(each) for each in report.by_example().values()]
-        say_json({**_summary(report), "examples": examples_data, "results": results})
+        data = {setting: _data(setting, report) for setting, report in reports.items()}
+        say_json({"settings": data} if len(data) > 1 else data.popitem()[1])
     else:
-        _show(report)
-    return 0 if report.rewards else 1
+        _show(reports)
+    return 0 if all(report.rewards for report in reports.values()) else 1
+
+
+def _shares(report: Report) -> dict[str, float]:
+    """For each action, the share of the scored pairs on which it was taken."""
+    taken = [trial.details.get("actions", ()) for trial in report.trials if trial.reward is not None]
+    return {kind: sum(kind in each for each in taken) / max(len(taken), 1) for kind in _ACTIONS}
+
+
+def _data(setting: str, report: Report) -> dict[str, Any]:
+    rule = next((trial.details["rule"] for trial in report.trials if "rule" in trial.details), None)
+    pairs = {
+        "setting": setting,
+        "rule": rule,
+        "pass_rate": report.mean_reward,
+        "action_shares": _shares(report),
+    }
+    return {
+        **_summary(report),
+        **(pairs if setting else {}),
+        "examples": [_summary(each) for each in report.by_example().values()],
+        "results": [{**vars(trial), "usage": views.usage_data(trial.usage)} for trial in report.trials],
+    }
 
 
 def _summary(report: Report) -> dict[str, Any]:
@@ -81,6 +144,7 @@ def _summary(report: Report) -> dict[str, Any]:
         "interval": report.interval,
         "trials": len(report.trials),
         "errors": len(report.errors),
+        "mean_seconds": report.mean_seconds,
         "cost": report.usage.cost,
         "usage": views.usage_data(report.usage),
     }
@@ -94,18 +158,30 @@ def _row(name: str, report: Report) -> Sequence[str]:
         str(len(report.errors)),
         "-" if mean is None else f"{mean:.3f}",
         "-" if interval is None else "{:.2f} to {:.2f}".format(*interval),
+        f"{report.mean_seconds:.1f}",
         f"{usage.total_tokens:,}" if usage.total_tokens else "-",
         terminal.cost(usage),
     )
 
 
-def _show(report: Report) -> None:
-    heading = ("TASK", "TRIALS", "ERRORS", "REWARD", "95% INTERVAL", "TOKENS", "COST")
-    rows = [_row(views.quoted(name), each) for name, each in report.by_example().items()]
-    terminal.say_table([heading, *rows, _row("all", report)])
-    for example, error in dict.fromkeys((trial.example, trial.error) for trial in report.errors):
+def _show(reports: dict[str, Report]) -> None:
+    heading = ("TRIALS", "ERRORS", "REWARD", "95% INTERVAL", "SECONDS", "TOKENS", "COST")
+    if report := reports.get(""):
+        rows = [_row(views.quoted(name), each) for name, each in report.by_example().items()]
+        terminal.say_table([("TASK", *heading), *rows, _row("all", report)])
+    else:
+        rows = [
+            (*_row(name, each), *(f"{share:.0%}" for share in _shares(each).values()))
+            for name, each in reports.items()
+        ]
+        titles = (title.replace("REWARD", "PASS RATE") for title in heading)
+        terminal.say_table([("SETTING", *titles, *map(str.upper, _ACTIONS)), *rows])
+    whole = Report("", [trial for each in reports.values() for trial in each.trials])
+    for rule in {trial.details["rule"] for trial in whole.trials if "rule" in trial.details}:
+        say(f"Scored by the rule of CooperBench {rule}.")
+    for example, error in dict.fromkeys((trial.example, trial.error) for trial in whole.errors):
         say(f"\n{example}: {error}")
-    if report.errors:
+    if whole.errors:
         say("\nErrors are left out of the rewards. Run the same command to try those trials again.")
-    if branch := next((trial.branch for trial in report.trials if trial.branch), None):
+    if branch := next((trial.branch for trial in whole.trials if trial.branch), None):
         say(f"\nEach trial is a branch, labelled with its tests' output: see `shepherd show {branch}`.")

@@ -124,6 +124,8 @@ class Narrator(Reporter):
                 return lines + [paint(status, "red")] * bool(event.exit_code or event.skipped)
             case events.ModelIntent() | events.Observed() | events.Imported() | events.Detached():
                 return []
+            case events.ScopeIntent(op="watch") | events.ToolOutcome(result=None):
+                return []
             case events.ReadOutcome() | events.WriteOutcome() | events.EditOutcome() | events.ScopeOutcome():
                 return []
             case events.TaskEnd() if "." not in event.at:

@@ -52,6 +52,11 @@ def load_task_file(spec: str) -> Task:
     return as_task(getattr(module, parts[2]))
 
 
+def named_task(text: str | None) -> Task | str | None:
+    """The task in FILE.py:TASK. Any other text is a name, for the caller to know."""
+    return load_task_file(text) if text and _TASK_IN_FILE.fullmatch(text) else text
+
+
 def _argument(task: Task, given: str) -> tuple[str, Any]:
     """A value is text where the parameter is a string, a task where it names one, and else JSON if it can be."""
     name, equals, text = given.partition("=")
@@ -146,11 +151,7 @@ async def run(args: Namespace) -> None:
         check_name(args.name)
     task = _task_to_run(args)
     async with session_for(args, reporter := _reporter(args), create=True) as session:
-        if task.is_agent and "model" not in task.settings:
-            row = session.store.refs.get(args.name or "")
-            session.models.get(
-                args.model or (row and row.settings.get("model")) or os.environ.get("SHEPHERD_MODEL")
-            )
+        session.check_model(task, args.model, args.name)
         branch = await session.open(args.name, args.model, image, project=not args.no_project)
         with _resumable(reporter, branch):
             await branch.scope.run(task)

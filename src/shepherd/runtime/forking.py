@@ -51,7 +51,7 @@ def _create(
 ) -> LiveBranch:
     session = parent._session
     if name is not None:
-        check_name(name)
+        check_name(name.removesuffix("*") if isinstance(name, str) and name.endswith("-*") else name)
     head = parent._branch.head if at is None else session.store.commit(at)
     if detach:
         head = session.store.graph.append(head, Detached())

@@ -170,7 +170,7 @@ class Scope(Handle):
     async def fork(
         self, at: Ref | None = None, *, name: str | None = None, model: ModelLike | None = None
     ) -> Scope:
-        """A new scope at the head, or at any commit or branch of the store."""
+        """A new scope at the head, or at any commit or branch of the store. A `name` ending in -* gets a number."""
         registry.check(model)
         return await forking.fork(self, at, name, model)
 

@@ -36,6 +36,7 @@ from shepherd.trace.store import Store
 
 if TYPE_CHECKING:
     from shepherd.runtime.scope import Scope
+    from shepherd.runtime.task import Task
     from shepherd.sandbox.images.library import Library
 
 T = TypeVar("T")
@@ -166,6 +167,12 @@ class Session:
         self.observer.commit(branch.name, first)
         await branch.prepare()
         return branch
+
+    def check_model(self, task: Task, model: ModelLike | None, name: str | None = None) -> None:
+        """Fail before any work if an agent would have no model on the branch of that name."""
+        if task.is_agent and "model" not in task.settings:
+            row = self.store.refs.get(name or "")
+            self.models.get(model or (row and row.settings.get("model")) or os.environ.get("SHEPHERD_MODEL"))
 
     def reopen(self, row: Branch, model: ModelLike | None = None) -> LiveBranch:
         controls = Controls(model or row.settings.get("model") or os.environ.get("SHEPHERD_MODEL"))

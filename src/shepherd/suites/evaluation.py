@@ -26,9 +26,9 @@ from shepherd.runtime.task import Task, as_task
 from shepherd.sandbox.backends import chosen
 from shepherd.sandbox.limits import Limits
 from shepherd.sandbox.setting import Network
-from shepherd.suites.example import Example, Suite, SuiteError
+from shepherd.suites.example import Example, Suite, SuiteError, instructed
 from shepherd.suites.report import Report, Trial
-from shepherd.suites.trial import SCORED, SPENT, Agent, run_trial, takes_instruction
+from shepherd.suites.trial import SCORED, SPENT, SPOILT, Agent, run_trial
 from shepherd.trace.branches import check_name
 from shepherd.trace.commits import Commit
 from shepherd.trace.layout import PathLike
@@ -67,7 +67,7 @@ def check_agent(agent: Agent | None) -> Agent:
     if agent in ("oracle", "nop"):
         return agent
     task = prompted_agent() if agent is None else as_task(agent)
-    trial = task.bind("An instruction.") if takes_instruction(task) else task
+    trial = instructed(task, "An instruction.")
     try:
         trial.signature.decode({}, trial.arguments)
     except InvalidValue as error:
@@ -97,10 +97,6 @@ class Evaluation:
         check_name(self.name)
         self._stored: dict[str, asyncio.Task[Example]] = {}
         self._importing = asyncio.Semaphore(_IMPORTS_AT_ONCE)
-
-    def check_model(self) -> None:
-        if isinstance(agent := self._agent, Task) and agent.is_agent and "model" not in agent.settings:
-            self._session.models.get(self._model)
 
     async def run(self, attempts: int, executor: Executor, on_trial: Callable[[Trial, bool], None]) -> Report:
         """`on_trial` is told of each trial, and whether an earlier run had finished it."""
@@ -152,8 +148,9 @@ class Evaluation:
                 await each.close()
         if branch is None:
             return trial, False
-        spent = msgspec.convert(self._labels(branch).get(SPENT, {}), Usage)
-        return dataclasses.replace(trial, branch=branch.name, usage=spent), earlier
+        spent = self._labels(branch).get(SPENT, {})
+        usage, seconds = msgspec.convert(spent.get("usage", {}), Usage), spent.get("seconds", 0)
+        return dataclasses.replace(trial, branch=branch.name, usage=usage, seconds=seconds), earlier
 
     def _labels(self, branch: LiveBranch) -> dict[str, Any]:
         return branch.store.annotations(branch.head)
@@ -168,7 +165,9 @@ class Evaluation:
             if (row := session.store.refs.get(name)) is None:
                 graph.annotate(first.seq, {_TERMS: terms})
                 return session.create(name, first, Controls(self._model))
-            if graph.annotations(row.start).get(_TERMS) == terms:
+            if graph.annotations(row.start).get(_TERMS) == terms and SPOILT not in graph.annotations(
+                row.head
+            ):
                 return session.attach(row, Controls(self._model))
         raise AssertionError("the numbers never end")
 

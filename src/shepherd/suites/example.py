@@ -5,11 +5,13 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Protocol
+from pathlib import Path
+from typing import Any, Protocol
 
 from shepherd.errors import ShepherdError
 from shepherd.runtime.scope import Scope
 from shepherd.runtime.session import Session
+from shepherd.runtime.task import Task
 from shepherd.sandbox.images.library import Library
 from shepherd.sandbox.images.source import Image
 from shepherd.trace.commits import Commit
@@ -20,12 +22,18 @@ class SuiteError(ShepherdError):
     """An example is malformed, its environment is broken, or its verifier gave no reward."""
 
 
+class Spoilt(SuiteError):
+    """The trial cannot be scored, nor carried on. The next evaluation starts it afresh."""
+
+
 @dataclass(frozen=True)
 class Score:
     reward: float
     parts: dict[str, float] = field(default_factory=dict)
     """All that the verifier measured, if that is more than one number."""
     output: str = ""
+    details: dict[str, Any] = field(default_factory=dict)
+    """JSON values to keep with a trial's result."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,6 +53,10 @@ class Example(ABC):
 
     async def setup(self, scope: Scope) -> None:  # noqa: B027 - optional
         """Make a new branch of the image ready for the agent. After an interruption it may be called again."""
+
+    def task(self, agent: Task) -> Task:
+        """What an evaluation runs."""
+        return instructed(agent, self.instruction)
 
     async def solve(self, scope: Scope) -> None:
         """Do what the reference solution does."""
@@ -92,3 +104,17 @@ class Unusable(Example):
 
 class Suite(Protocol):
     def examples(self) -> Sequence[Example]: ...
+
+
+def instructed(agent: Task, instruction: str) -> Task:
+    """An agent that has no argument left goes without."""
+    return agent.bind(instruction) if agent.signature.parameters.keys() - agent.arguments.keys() else agent
+
+
+def read_text(path: Path) -> str:
+    try:
+        return path.read_bytes().decode("utf-8-sig")
+    except UnicodeDecodeError:
+        raise SuiteError(f"{path} is not UTF-8 text. Save it as that.") from None
+    except OSError as error:
+        raise SuiteError(f"Cannot read {path}: {error.strerror}. Restore that file.") from None

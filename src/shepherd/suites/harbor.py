@@ -20,8 +20,8 @@ from shepherd.errors import NoSuchFile, ShepherdError
 from shepherd.runtime import copying
 from shepherd.runtime.scope import Scope
 from shepherd.sandbox.images.source import Image
-from shepherd.suites.example import Example, Score, SuiteError, Unusable
-from shepherd.suites.harbor_format import Config, Healthcheck, exports, read_config, read_text
+from shepherd.suites.example import Example, Score, SuiteError, Unusable, read_text
+from shepherd.suites.harbor_format import Config, Healthcheck, exports, read_config
 from shepherd.trace.commits import Commit
 from shepherd.trace.events import ShellOutcome
 from shepherd.trace.images import ROOT, settings_of
@@ -29,7 +29,7 @@ from shepherd.trace.layout import PathLike, is_within
 from shepherd.trace.trees import EMPTY, Entry
 
 _CANARY = re.compile(r"\A(?:[ \t]*(?:<!--.*canary.*-->|#.*canary.*)[ \t]*\n)+\s*", re.IGNORECASE)
-_WORKDIR = re.compile(r"^[ \t]*WORKDIR[ \t]+(/[\w./-]*)[ \t]*$", re.I | re.M)
+_WORKDIR = re.compile(r"^[ \t]*WORKDIR[ \t]+(/[\w./-]*)[ \t\r]*$", re.I | re.M)
 _OPEN_TO_ALL = replace(EMPTY, mode=stat.S_IFDIR | 0o777)
 _OUTPUT_CHARACTERS = 4000
 LOG_DIRECTORIES = {f"/logs/{name}": _OPEN_TO_ALL for name in ("agent", "verifier", "artifacts")}
@@ -103,7 +103,9 @@ class HarborSuite:
 
     def _read(self, path: Path, name: str) -> Example:
         config, environment = read_config(path / "task.toml"), path / "environment"
-        if not (instruction := _CANARY.sub("", read_text(path / "instruction.md"))).strip():
+        if not (
+            instruction := _CANARY.sub("", read_text(path / "instruction.md").replace("\r\n", "\n"))
+        ).strip():
             raise SuiteError(f"{path / 'instruction.md'} is empty. Write the task there.")
         if not (path / "tests" / "test.sh").is_file():
             raise SuiteError(f"There is no {path / 'tests' / 'test.sh'}. A Harbor task needs that file.")

@@ -13,7 +13,7 @@ import msgspec
 from msgspec import Meta, Struct
 
 from shepherd.sandbox.shell import is_secret
-from shepherd.suites.example import SuiteError
+from shepherd.suites.example import SuiteError, read_text
 
 Seconds = Annotated[float, Meta(gt=0)]
 Variables = dict[Annotated[str, Meta(pattern=r"^[A-Za-z_][A-Za-z0-9_]*\Z")], str]
@@ -62,15 +62,6 @@ class Config(Struct, frozen=True):
         """A list of allowed hosts cannot be enforced, so it allows none."""
         mode = phase.network_mode or self.environment.network_mode
         return mode != "public" if mode else not self.environment.allow_internet
-
-
-def read_text(path: Path) -> str:
-    try:
-        return path.read_text("utf-8-sig")
-    except UnicodeDecodeError:
-        raise SuiteError(f"{path} is not UTF-8 text. Save it as that.") from None
-    except OSError as error:
-        raise SuiteError(f"Cannot read {path}: {error.strerror}. A Harbor task needs that file.") from None
 
 
 def read_config(path: Path) -> Config:

@@ -6,6 +6,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from statistics import fmean
+from typing import Any
 
 from shepherd.trace.messages import Usage
 
@@ -23,8 +24,10 @@ class Trial:
     error: str | None = None
     usage: Usage = field(default_factory=Usage)
     seconds: float = 0
+    """The agent's wall-clock time."""
     stopped: str | None = None
     """The limit that ended the agent's work, if one did. What it had done by then was scored."""
+    details: dict[str, Any] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -50,6 +53,10 @@ class Report:
     def mean_reward(self) -> float | None:
         """Over the trials that have a reward."""
         return fmean(self.rewards) if self.rewards else None
+
+    @property
+    def mean_seconds(self) -> float:
+        return fmean([trial.seconds for trial in self.trials if trial.reward is not None] or [0])
 
     @property
     def usage(self) -> Usage:

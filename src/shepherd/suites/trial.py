@@ -9,34 +9,41 @@ from typing import Any, Literal
 from shepherd.errors import LimitExceeded
 from shepherd.runtime.scope import Scope
 from shepherd.runtime.task import Task
-from shepherd.suites.example import Example
+from shepherd.suites.example import Example, Spoilt
 from shepherd.trace import history, reach
 from shepherd.trace.messages import Usage
 
 Agent = Task | Literal["oracle", "nop"]
 
-READY, SPENT, ATTEMPTED, SCORED = "trial.ready", "trial.spent", "trial.attempted", "trial.scored"
+READY, SPENT, ATTEMPTED, SCORED, SPOILT = (
+    f"trial.{name}" for name in ("ready", "spent", "attempted", "scored", "spoilt")
+)
 
 
 async def run_trial(scope: Scope, example: Example, agent: Agent) -> None:
-    labels, started = scope._session.store.annotations(scope.head), time.monotonic()
+    labels = scope._session.store.annotations(scope.head)
     if READY not in labels:
         await scope._branch.prepare()
         await example.setup(scope)
         scope.annotate(**{READY: scope.head.index})
     if (attempted := labels.get(ATTEMPTED)) is None:
+        started = time.monotonic() - labels.get(SPENT, {}).get("seconds", 0)
         try:
             attempted = {
                 "stopped": await _attempt(scope, example, agent, labels.get(READY, scope.head.index))
             }
         finally:
-            scope.annotate(**{SPENT: _spent(scope)})
+            scope.annotate(**{SPENT: {"usage": _spent(scope), "seconds": time.monotonic() - started}})
         scope.annotate(**{ATTEMPTED: attempted})
     await scope._branch.halt("verified")  # Its processes start again in the fork, and may need their ports.
-    score = await example.verify(scope)
-    scored: dict[str, Any] = {**attempted, "reward": score.reward, "seconds": time.monotonic() - started}
-    details = {"verifier_output": score.output, **({"reward_parts": score.parts} if score.parts else {})}
-    scope.annotate(reward=score.reward, **details, **{SCORED: scored})
+    try:
+        score = await example.verify(scope)
+    except Spoilt:
+        scope.annotate(**{SPOILT: True})
+        raise
+    details = {**score.details, **({"parts": score.parts} if score.parts else {})}
+    scored: dict[str, Any] = {**attempted, "reward": score.reward, "details": details}
+    scope.annotate(reward=score.reward, verifier_output=score.output, **{SCORED: scored})
 
 
 def _spent(scope: Scope) -> Usage:
@@ -51,7 +58,7 @@ async def _attempt(scope: Scope, example: Example, agent: Agent, ready: int) -> 
         if agent == "oracle":
             await example.solve(scope)
         return None
-    task = agent.bind(example.instruction) if takes_instruction(agent) else agent
+    task = example.task(agent)
     begun = [end for start, end in history.tasks(scope.log()) if start.index > ready]
     limit = asyncio.timeout(example.timeout)
     try:
@@ -67,7 +74,3 @@ async def _attempt(scope: Scope, example: Example, agent: Agent, ready: int) -> 
     except LimitExceeded as error:
         return str(error).partition(". ")[0].rstrip(".") + "."
     return None
-
-
-def takes_instruction(agent: Task) -> bool:
-    return bool(agent.signature.parameters.keys() - agent.arguments.keys())

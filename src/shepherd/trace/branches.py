@@ -54,10 +54,13 @@ class Branches:
         return next(iter(self._select("WHERE name = ?", name)), None) if _NAME.fullmatch(name) else None
 
     def create(self, name: str | None, stem: str, head: int, settings: dict[str, Any]) -> Branch:
-        """A new branch, already locked. Without a name it is called `stem`, and a number if that is taken."""
+        """A new branch, already locked. Without a name it is called `stem`, and a number if that is taken.
+
+        A name that ends in `-*` gets a number there.
+        """
         with self._database.transaction() as db:
-            if name is None:
-                name = self._free_name(stem)
+            if name is None or name.endswith("-*"):
+                name = self._free_name(name[:-1] if name else stem)
             check_name(name)
             check_present(db, head)
             if self.get(name):

@@ -14,6 +14,7 @@ from msgspec import Struct
 from shepherd.errors import InvalidValue, StoreCorrupt
 from shepherd.trace import codec
 from shepherd.trace.database import Database, check_present
+from shepherd.trace.diff import Diff
 from shepherd.trace.events import AnyEvent, Event
 from shepherd.trace.layout import Layout, PathLike
 from shepherd.trace.messages import Usage
@@ -155,6 +156,10 @@ class Commit:
         """The bytes of a file as of this commit."""
         trees = self._graph.trees
         return trees.content(self._graph.layout.file(trees, self.root, path))
+
+    def diff(self, earlier: Commit) -> Diff:
+        """The changes to the project that lead here from another commit of the store."""
+        return Diff(self._graph.trees, earlier.root, self.root)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Commit) and other.id == self.id

@@ -69,15 +69,21 @@ class Diff:
     def paths(self) -> list[str]:
         return list(dict.fromkeys(change.path for change in self.changes))
 
-    def own_paths(self) -> list[str]:
-        """The paths that are not by-products, found without looking into those."""
-        old, new = self._projects
+    @cached_property
+    def _own(self) -> list[Change]:
+        """The changes that are not to by-products, found without looking into those."""
         skip = ByProducts(self._trees, self._projects).matches
-        return sorted({_text(path) for path, _, _ in changed(self._trees, old, new, skip=skip)})
+        found = changed(self._trees, self._projects[0], self._projects[1], skip=skip)
+        return sorted(
+            (Change(_text(path), old, new) for path, old, new in found), key=lambda change: change.path
+        )
+
+    def own_paths(self) -> list[str]:
+        return list(dict.fromkeys(change.path for change in self._own))
 
     def patch(self, *, by_products: bool = False) -> str:
         """Bytes that are not UTF-8 appear as surrogate escapes, so `os.fsencode` gives the exact patch."""
-        shown = (change for change in self.changes if by_products or not change.by_product)
+        shown = self.changes if by_products else self._own
         return os.fsdecode(b"".join(self._patch(os.fsencode(c.path), c.old, c.new) for c in shown))
 
     def _patch(self, path: bytes, old: Entry | None, new: Entry | None) -> bytes:

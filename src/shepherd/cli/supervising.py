@@ -1,0 +1,175 @@
+"""supervise: several agents on the current directory at once, with a live view of them."""
+
+from __future__ import annotations
+
+import sys
+from argparse import Namespace
+from dataclasses import asdict, dataclass
+
+from shepherd import meta
+from shepherd.cli import terminal
+from shepherd.cli.narrator import Reporter
+from shepherd.cli.running import load_task_file, named_task, task_options
+from shepherd.cli.sessions import command, image_of, session_for
+from shepherd.cli.terminal import excerpt, one_line, paint, say, say_json, warn
+from shepherd.errors import InvalidValue
+from shepherd.meta import Action, Finding, SupervisionReport
+from shepherd.meta.supervisor.policies import chosen_policy
+from shepherd.runtime.defined import prompted_agent
+from shepherd.runtime.task import Task
+from shepherd.suites.example import instructed
+from shepherd.trace import events
+from shepherd.trace.branches import check_name
+from shepherd.trace.commits import Commit
+from shepherd.trace.messages import Usage
+from shepherd.trace.summary import summary
+
+_DETAIL_LINES = 12
+
+
+@dataclass
+class _Lane:
+    branch: str
+    step: int = 0
+    doing: str = "starting"
+    usage: Usage = Usage()  # noqa: RUF009 - it is immutable
+
+
+class LiveView(Reporter):
+    """Findings and actions scroll by. On a terminal each worker has a line below; in a log, its steps scroll too."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.supervisor = ""
+        self._lanes: dict[str, _Lane] = {}
+        self._shown = 0
+
+    def clear(self) -> None:
+        super().clear()
+        if self._shown:
+            print(f"\x1b[{self._shown}A\x1b[J", end="", flush=True)
+            self._shown = 0
+
+    def recall(self, log: list[Commit]) -> None:
+        """Take up the workers of a supervision that is carried on."""
+        for event in (commit.event for commit in log):
+            if isinstance(event, events.ToolIntent) and event.name == "started":
+                self._lanes[event.args["worker"]] = _Lane(event.args["branch"])
+
+    def commit(self, branch: str, commit: Commit) -> None:
+        event = commit.event
+        if isinstance(event, events.Imported):
+            super().commit(branch, commit)
+        elif branch == self.supervisor and isinstance(event, events.ToolIntent):
+            self.recall([commit])
+            self._draw(self._intervention(event))
+        elif name := next((name for name, lane in self._lanes.items() if lane.branch == branch), None):
+            self._draw(self._step(name, commit))
+
+    def _intervention(self, event: events.ToolIntent) -> list[str]:
+        width = terminal.columns() - 1
+        if event.name == "found":
+            finding = Finding(**event.args["finding"])
+            detail = excerpt(finding.detail, _DETAIL_LINES) if finding.paths or finding.tests else []
+            return [
+                paint(one_line(f"! {finding}", width), "yellow"),
+                *(paint(f"    {line}", "dim") for line in detail),
+            ]
+        if event.name == "acted":
+            action = Action(**event.args["action"])
+            source = f" from {action.source}" if action.source else ""
+            return [
+                paint(one_line(f"> {action.kind} {action.worker}{source}: {action.reason}", width), "green")
+            ]
+        return []
+
+    def _step(self, name: str, commit: Commit) -> list[str]:
+        lane, event = self._lanes[name], commit.event
+        lane.step, lane.usage = commit.index, lane.usage + commit.usage
+        if isinstance(event, events.ModelIntent):
+            lane.doing = "thinking"
+            return []
+        if isinstance(event, events.TaskEnd) and "." not in event.at:
+            lane.doing = f"crashed: {event.error}" if event.error else "done"
+        elif isinstance(event, events.Intent) and not isinstance(event, events.TaskStart):
+            lane.doing = (
+                summary(event)
+                if event.kind == "shell.intent"
+                else f"{event.kind.partition('.')[0]} {summary(event)}"
+            )
+        else:
+            return []
+        return [] if terminal.is_terminal() else [one_line(f"{lane.branch}@{lane.step} {lane.doing}", 200)]
+
+    def _draw(self, lines: list[str]) -> None:
+        self.clear()
+        for line in lines:
+            print(line)
+        for name, lane in self._lanes.items() if terminal.is_terminal() else ():
+            text = f"{name}  {lane.branch}@{lane.step}  {lane.usage.total_tokens:,} tokens  {lane.doing}"
+            print(paint(one_line(text, terminal.columns() - 1), "cyan"))
+            self._shown += 1
+        sys.stdout.flush()
+
+
+def _workers(args: Namespace) -> dict[str, Task]:
+    if len(args.features) < 2 or not all(text.strip() for text in args.features):
+        raise InvalidValue('Give two or more things to do, one for each worker: "feature A" "feature B".')
+    agent = (load_task_file(args.agent) if args.agent else prompted_agent()).options(**task_options(args))
+    names = (chr(ord("a") + n) if n < 26 else f"w{n + 1}" for n in range(len(args.features)))
+    return {name: instructed(agent, text) for name, text in zip(names, args.features, strict=True)}
+
+
+@command
+async def supervise(args: Namespace) -> int:
+    workers, image, policy = _workers(args), image_of(args), named_task(args.policy)
+    chosen_policy(policy, args.supervisor)
+    if args.name is not None:
+        check_name(args.name)
+    view = LiveView()
+    async with session_for(args, Reporter() if args.json or args.quiet else view, create=True) as session:
+        session.check_model(workers["a"], args.model, args.name)
+        if args.supervisor:
+            session.models.get(args.supervisor)
+        branch = await session.open(args.name, args.model, image, project=not args.no_project)
+        view.supervisor = branch.name
+        view.recall(branch.log())
+        try:
+            options = {
+                "model": args.supervisor,
+                "check": args.check,
+                "policy": policy,
+                "max_cost": args.max_cost,
+            }
+            report = await meta.supervise(branch.scope, workers, **options)
+        except BaseException:
+            view.clear()
+            warn(f"Nothing recorded is lost. Carry on with `shepherd resume {branch.name}`.")
+            raise
+    if args.json:
+        say_json({"branch": branch.name, **asdict(report)})
+    else:
+        show_report(branch.name, report)
+    return 0 if report.merged and not any(each.error for each in report.workers.values()) else 1
+
+
+def show_report(name: str, report: SupervisionReport) -> None:
+    print()
+    rows = [
+        (worker, each.status, each.branch, ", ".join(each.abandoned))
+        for worker, each in report.workers.items()
+    ]
+    terminal.say_table([("WORKER", "STATUS", "BRANCH", "EARLIER ATTEMPTS"), *rows])
+    for problem in report.problems:
+        say(problem)
+    check = "" if report.check is None else f"The check {'passes' if report.check.passed else 'fails'}. "
+    cost = "" if report.cost is None else f", ${report.cost:.4f}"
+    say(f"{check}{len(report.actions)} actions, {report.seconds:.1f} s, {report.tokens:,} tokens{cost}.")
+    if report.merged:
+        say(
+            f"Merged into {name}. See `shepherd diff {name}`, and `shepherd apply {name}` to take the changes."
+        )
+    elif report.unmerged:
+        say(f"{name} is unchanged. The combined work is on the branch {report.unmerged}.")
+    else:
+        say(f"{name} is unchanged. Each worker's changes are on its branch.")

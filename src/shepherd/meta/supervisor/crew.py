@@ -1,0 +1,153 @@
+"""Starting workers, and doing to them what a policy decided."""
+
+from __future__ import annotations
+
+import asyncio
+import re
+from collections.abc import Callable, Coroutine, Mapping
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+import shepherd as sp
+from shepherd.meta.supervisor import records
+from shepherd.meta.supervisor.records import Action
+from shepherd.meta.supervisor.worker import Attempt, Worker, clipped
+
+
+class Stepped(NamedTuple):
+    attempt: Attempt
+    commit: sp.Commit
+
+
+class Ended(NamedTuple):
+    attempt: Attempt
+    error: str | None
+
+
+def explained(error: Exception) -> str:
+    return f"{type(error).__name__}: {clipped(str(error), 600)}"
+
+
+class Crew:
+    """`spawn` starts an asyncio task, and `post` hands an event to the supervisor."""
+
+    def __init__(
+        self,
+        tasks: Mapping[str, sp.Task],
+        base: sp.Commit,
+        spawn: Callable[[Coroutine[Any, Any, None]], asyncio.Task[None]],
+        post: Callable[[Stepped | Ended], None],
+    ) -> None:
+        self.workers = {name: Worker(name, task) for name, task in tasks.items()}
+        self.usage = sp.Usage()
+        """Of the attempts that have been replaced."""
+        self._base = base
+        self._spawn = spawn
+        self._post = post
+
+    @property
+    def attempts(self) -> list[Attempt]:
+        return [worker.attempt for worker in self.workers.values()]
+
+    async def _fork(self, worker: Worker, at: sp.Commit | str, suffix: str = "") -> sp.Scope:
+        stem = re.sub(r"\W+", "-", worker.name).strip("-")[:60] or "worker"
+        return await sp.current().fork(at, name=f"{stem}{suffix}-*")
+
+    async def start(self) -> None:
+        for worker in self.workers.values():
+            scope = await self._fork(worker, self._base)
+            await self._launch(worker, scope, resume=False)
+
+    async def _launch(self, worker: Worker, scope: sp.Scope, *, resume: bool) -> None:
+        attempt = worker.attempt = Attempt(worker, scope, self._base)
+        await records.started(worker.name, attempt.branch)
+
+        async def watch() -> None:
+            with suppress(sp.ShepherdError):  # Its scope was discarded just before a crash.
+                async for commit in scope.watch(since=attempt.start):
+                    self._post(Stepped(attempt, commit))
+
+        async def work() -> None:
+            try:
+                await (scope.resume(worker.task) if resume else scope.run(worker.task))
+            except Exception as error:
+                self._post(Ended(attempt, explained(error)))
+            else:
+                self._post(Ended(attempt, None))
+
+        attempt.watching = self._spawn(watch())
+        self._spawn(work())
+
+    def objection(self, action: Action, most_restarts: int) -> str | None:
+        """Why the action cannot be taken, if so."""
+        if unknown := [name for name in (action.worker, action.source) if name and name not in self.workers]:
+            return f"there is no worker {clipped(unknown[0], 60)!r}"
+        if (worker := self.workers.get(action.worker)) is None:
+            return "it names no worker"
+        if action.kind == "inject" and not action.message.strip():
+            return "it has no message"
+        restarts = action.kind != "inject" or worker.attempt.status != "running"
+        if restarts and worker.restarts >= most_restarts:
+            return f"{worker.name} has been restarted {worker.restarts} times already"
+        return None
+
+    async def take(self, action: Action) -> None:
+        worker = self.workers[action.worker]
+        worker.last_action = action, sp.now().timestamp()
+        await records.acted(action)
+        if action.kind != "inject":
+            await self._restart(worker, action)
+        elif worker.attempt.status == "running":
+            await worker.attempt.scope.inject(action.message)
+        else:
+            await self.reopen(worker, [action.message])
+
+    async def reopen(self, worker: Worker, notes: list[str]) -> None:
+        """Have a worker that has ended carry its conversation on, from just before the end."""
+        log = worker.attempt.scope.log()
+        while log[-1].event.kind in ("task.end", "inject"):
+            log.pop()
+        scope = await self._fork(worker, log[-1])
+        for note in notes:
+            await scope.inject(note)
+        await self._retire(worker, keep=False)
+        await self._launch(worker, scope, resume=True)
+
+    async def _restart(self, worker: Worker, action: Action) -> None:
+        """Merging files into a fork of the start leaves the conversation and the shell behind."""
+        scope, notes = await self._fork(worker, self._base), [action.message]
+        if action.kind == "discard":
+            worker.follows = []
+        elif action.source in (None, worker.name):
+            await scope.merge(worker.attempt.scope.head)
+            notes.insert(0, "The files hold an earlier attempt at this task. Look at them, and finish it.")
+        else:
+            assert action.source is not None
+            wanted, worker.follows = dict.fromkeys([action.source, *worker.follows]), []
+            for leader in (self.workers[name] for name in wanted):
+                with suppress(sp.MergeConflict):  # Those two are dealt with in their turn.
+                    await scope.merge(leader.attempt.scope.head)
+                    worker.follows.append(leader.name)
+            others = "".join(f"\n- {self.workers[name].purpose}" for name in worker.follows)
+            notes.insert(
+                0,
+                f"The files hold other agents' work. Do your task on top of it, and keep it working:{others}",
+            )
+        if note := "\n\n".join(filter(None, notes)).strip():
+            await scope.inject(note)
+        await self._retire(worker, keep=True)
+        await self._launch(worker, scope, resume=False)
+
+    async def _retire(self, worker: Worker, *, keep: bool) -> None:
+        """Discarding stops the attempt, and compensates the effects that no other branch has taken over."""
+        attempt, worker.restarts = worker.attempt, worker.restarts + 1
+        log = attempt.scope.log()
+        last = (await attempt.scope.discard()).previous
+        if keep:
+            kept = await self._fork(worker, last, "-abandoned")
+            worker.abandoned.append(kept.name)
+        self.usage += spent(attempt, log)
+
+
+def spent(attempt: Attempt, log: list[sp.Commit]) -> sp.Usage:
+    return sum((commit.usage for commit in log[attempt.start.index + 1 :]), sp.Usage())

@@ -1,0 +1,332 @@
+"""The supervisor's body: one loop that takes events in order, with the slow work on the side.
+
+It resumes by replay, so it waits only for effects and for its own queue, and never reads a clock of its own.
+"""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Coroutine, Mapping
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import shepherd as sp
+from shepherd.meta.supervisor.board import Board
+from shepherd.meta.supervisor.crew import Crew, Ended, Stepped, explained, spent
+from shepherd.meta.supervisor.policies import Policy, rules
+from shepherd.meta.supervisor.records import (
+    Action,
+    Check,
+    Finding,
+    Situation,
+    SupervisionReport,
+    WorkerReport,
+)
+from shepherd.meta.supervisor.trials import Moment, Trials
+from shepherd.meta.supervisor.worker import Attempt
+
+_REST = 2
+"""After a check, this many times its duration goes by before the next, so that checks leave the cores to the work."""
+_FAILURES = 3
+"""A policy that fails this many times in a row is not asked again."""
+
+
+@dataclass(frozen=True)
+class Terms:
+    check: str | None
+    check_timeout: float
+    stall: float
+    max_restarts: int
+    max_calls: int
+    max_cost: float | None
+
+
+@sp.tool(tier="reversible")
+async def wait(seconds: float) -> None:
+    """A sleep that a replay skips."""
+    await asyncio.sleep(seconds)
+
+
+class _Checked(NamedTuple):
+    era: int
+    moments: list[Moment]
+    finding: Finding | None
+
+
+class _Decided(NamedTuple):
+    actions: list[Action]
+    error: str | None
+
+
+class _Rested(NamedTuple):
+    what: str
+
+
+class Supervisor:
+    def __init__(self, tasks: Mapping[str, sp.Task], policy: Policy, terms: Terms, base: sp.Commit) -> None:
+        self._policy, self._terms, self._base = policy, terms, base
+        self._events: asyncio.Queue[object] = asyncio.Queue()
+        self._side: list[asyncio.Task[None]] = []
+        self._crew = Crew(tasks, base, self._spawn, self._events.put_nowait)
+        self._busy: dict[str, asyncio.Task[None]] = {}
+        """The "check" or "policy" that is under way, or resting after its last turn."""
+        self._actions: list[Action] = []
+        self._problems: list[str] = []
+        self._deciding = self._due = False
+        self._failures = 0
+        self._since_asked = 0.0
+        self._began, self._usage_before = sp.now().timestamp(), sp.current().usage
+
+    def _spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+        def ended(task: asyncio.Task[None]) -> None:
+            if not task.cancelled() and (error := task.exception()):
+                self._events.put_nowait(error)
+
+        self._side = [task for task in self._side if not task.done()] + [task := asyncio.create_task(work)]
+        task.add_done_callback(ended)
+        return task
+
+    async def run(self) -> SupervisionReport:
+        here, terms, checked = sp.current(), self._terms, dict[frozenset[str], Check]()
+        scratches = [await here.fork(self._base, name="trial-*") for _ in range(2)]
+        self._trials, self._aside = (
+            Trials(each, self._base, terms.check, terms.check_timeout, checked) for each in scratches
+        )
+        self._board = Board(self._crew, self._trials)
+        try:
+            await self._crew.start()
+            self._spawn(self._tick())
+            while True:
+                await self._until_all_end()
+                result, check = await self._board.conclude()
+                if not await self._last_word():
+                    break
+        finally:
+            for task in self._side:
+                task.cancel()
+        await asyncio.gather(*self._side, return_exceptions=True)
+        for scratch in scratches:
+            await scratch.discard()
+        return await self._finish(result, check)
+
+    async def _until_all_end(self) -> None:
+        while any(attempt.status == "running" for attempt in self._crew.attempts):
+            self._start_side_work()
+            await self._handle(await self._events.get())
+        if not (self._deciding and self._board.blocking):
+            self._cancel("policy")
+        self._cancel("check")
+        while self._deciding:
+            await self._handle(await self._events.get())
+        if any(attempt.status == "running" for attempt in self._crew.attempts):
+            await self._until_all_end()
+
+    def _cancel(self, what: str) -> None:
+        if (task := self._busy.pop(what, None)) is not None:
+            task.cancel()
+        self._deciding &= what != "policy"
+
+    async def _handle(self, event: object) -> None:
+        match event:
+            case Stepped(attempt, commit) if attempt is attempt.worker.attempt:
+                await self._take(attempt, commit)
+            case Ended(attempt, error) if attempt is attempt.worker.attempt:
+                await self._ended(attempt, error)
+            case _Checked(era, moments, finding) if era == self._board.era:
+                await self._board.checked(moments, finding)
+            case _Decided(actions, error) if self._deciding:
+                self._deciding = False
+                await self._enact(actions, error)
+            case _Rested(what):
+                self._busy.pop(what, None)
+            case float(seconds):
+                await self._time_passed(seconds)
+            case BaseException():
+                raise event
+
+    async def _take(self, attempt: Attempt, commit: sp.Commit) -> None:
+        if commit.index <= attempt.head.index:
+            return
+        if attempt.take(commit) and self._policy.trial_merges:
+            await self._board.changed(attempt)
+        if trouble := attempt.trouble():
+            await self._board.add(trouble)
+
+    async def _ended(self, attempt: Attempt, error: str | None) -> None:
+        assert attempt.watching is not None
+        attempt.watching.cancel()
+        log = attempt.scope.log()
+        for commit in log[attempt.head.index + 1 :]:
+            await self._take(attempt, commit)
+        attempt.status, attempt.error = "crashed" if error else "done", error
+        end = max((commit.index for commit in log if commit.event.kind != "inject"), default=0)
+        late = [
+            event.text for commit in log[end + 1 :] if isinstance(event := commit.event, sp.events.Injected)
+        ]
+        if late and not error:  # They were sent as it finished.
+            await self._crew.reopen(attempt.worker, late)
+        elif error:
+            await self._board.restarted(attempt)
+            await self._board.add(attempt.finding("crash", error))
+        self._board.fresh |= self._board.blocking
+
+    async def _tick(self) -> None:
+        period = float(min(self._policy.tick or self._terms.stall, self._terms.stall / 4))
+        while True:
+            await wait(period)
+            self._events.put_nowait(period)
+
+    async def _time_passed(self, seconds: float) -> None:
+        self._since_asked += seconds
+        self._due |= self._policy.tick is not None and self._since_asked >= self._policy.tick * 0.999
+        for attempt in self._crew.attempts:
+            attempt.idle += seconds
+            if attempt.status == "running" and attempt.idle > self._terms.stall:
+                attempt.idle = 0
+                await self._board.add(
+                    attempt.finding("stall", f"nothing has happened for {self._terms.stall:g} s")
+                )
+
+    def _start_side_work(self) -> None:
+        if not self._events.empty():
+            return
+        if "check" not in self._busy and self._terms.check and self._board.worth_checking():
+            self._busy["check"] = self._spawn(self._check(self._board.era, self._board.unchecked()))
+        wanted = self._due or (self._board.fresh and self._policy.trial_merges)
+        if "policy" not in self._busy and wanted and (decide := self._decider(final=False)):
+            self._deciding = True
+            self._busy["policy"] = self._spawn(self._consult(decide, self._situation()))
+
+    async def _check(self, era: int, moments: list[Moment]) -> None:
+        began = sp.now()
+        self._events.put_nowait(_Checked(era, moments, await self._aside.regression(moments)))
+        await wait(_REST * (sp.now() - began).total_seconds())
+        self._events.put_nowait(_Rested("check"))
+
+    def _situation(self) -> Situation:
+        self._due, self._since_asked, now = False, 0, sp.now().timestamp()
+        findings = self._board.take_findings() if self._policy.trial_merges else []
+        return Situation([attempt.summary(now) for attempt in self._crew.attempts], findings)
+
+    def _own_usage(self) -> sp.Usage:
+        now, before = sp.current().usage, self._usage_before
+        cost = None if now.cost is None else now.cost - (before.cost or 0)
+        return sp.Usage(now.total_tokens - before.total_tokens, calls=now.calls - before.calls, cost=cost)
+
+    def _decider(self, *, final: bool) -> sp.Task | None:
+        """The policy's task. Once that is out of action, rules settle what stands in the way at the end."""
+        if self._failures < _FAILURES:
+            usage, terms = self._own_usage(), self._terms
+            if usage.calls < terms.max_calls and (
+                terms.max_cost is None or (usage.cost or 0) < terms.max_cost
+            ):
+                return self._policy.decide
+            self._failures = _FAILURES
+            self._problems.append(f"The supervisor's budget was used up after {usage.calls} model calls.")
+        return rules if final else None
+
+    async def _decide(self, decide: sp.Task, situation: Situation) -> _Decided:
+        try:
+            actions = await decide(situation)
+        except Exception as error:
+            return _Decided([], explained(error))
+        if isinstance(actions, list) and all(isinstance(each, Action) for each in actions):
+            return _Decided(actions, None)
+        return _Decided([], "its task has to be declared as returning list[Action]")
+
+    async def _consult(self, decide: sp.Task, situation: Situation) -> None:
+        self._events.put_nowait(await self._decide(decide, situation))
+        if self._policy.cooldown:
+            await wait(self._policy.cooldown)
+        self._events.put_nowait(_Rested("policy"))
+
+    async def _enact(self, actions: list[Action], error: str | None) -> bool:
+        """Says whether the answer was of use: not a failure, and not only actions that cannot be taken."""
+        if error is not None:
+            self._problems.append(f"The supervising policy failed, and the workers carried on: {error}")
+        taken: set[str] = set()
+        for action in actions:
+            objection = self._crew.objection(action, self._terms.max_restarts)
+            if objection := objection or ("that worker had one already" if action.worker in taken else None):
+                if (
+                    problem := f"The policy's {action.kind} was not taken: {objection}."
+                ) not in self._problems:
+                    self._problems.append(problem)
+                continue
+            taken.add(action.worker)
+            self._actions.append(
+                action := replace(action, reason=action.reason or action.message or "none given")
+            )
+            before = self._crew.workers[action.worker].attempt
+            await self._crew.take(action)
+            if action.kind != "inject":
+                await self._board.restarted(before.worker.attempt)
+        of_use = error is None and (bool(taken) or not actions)
+        if self._failures < _FAILURES:
+            self._failures = 0 if of_use else self._failures + 1
+        return of_use
+
+    async def _last_word(self) -> bool:
+        """With every worker at an end, let the policy act on what stands. Says whether it started any again."""
+        self._cancel("policy")
+        if self._policy.trial_merges and (self._board.blocking or self._board.fresh):
+            situation, decide = self._situation(), self._decider(final=True) or rules
+            if not await self._enact(*await self._decide(decide, situation)) and decide is not rules:
+                self._problems.append("Rules decided in the policy's place at the end.")
+                await self._enact(*await self._decide(rules, situation))
+        return any(attempt.status == "running" for attempt in self._crew.attempts)
+
+    async def _finish(self, result: sp.Commit | None, check: Check | None) -> SupervisionReport:
+        here, merged, unmerged, usage = sp.current(), False, None, self._crew.usage
+        self._problems += [
+            f"Not merged, for a {finding}"
+            for finding in self._board.take_findings()
+            if finding.other or finding.kind == "failure"
+        ]
+        if result is not None and not self._board.blocking:
+            try:
+                await here.merge(result)
+                merged = True
+            except sp.MergeConflict as conflict:
+                self._problems.append(
+                    f"Not merged, as the scope changed meanwhile in {', '.join(conflict.paths)}."
+                )
+        if result is not None and not merged:
+            unmerged = (await here.fork(result, name="unmerged-*")).name
+        workers = {}
+        for attempt in self._crew.attempts:
+            usage += spent(attempt, attempt.scope.log())
+            worker = attempt.worker
+            workers[worker.name] = WorkerReport(
+                attempt.status, attempt.branch, attempt.head.id, attempt.error, worker.abandoned
+            )
+            self._problems += [f"{worker.name} crashed, so its work is left out: {attempt.error}"] * bool(
+                attempt.error
+            )
+        usage += (own := self._own_usage())
+        seconds = sp.now().timestamp() - self._began
+        for attempt in self._crew.attempts:
+            await attempt.scope.close()
+        return SupervisionReport(
+            merged=merged,
+            check=check,
+            actions=self._actions,
+            findings=self._board.history,
+            problems=self._problems,
+            workers=workers,
+            unmerged=unmerged,
+            cost=usage.cost,
+            supervisor_cost=own.cost,
+            tokens=usage.total_tokens,
+            seconds=seconds,
+        )
+
+
+@sp.task
+async def supervisor(
+    workers: dict[str, sp.Task], policy: Policy, terms: Terms, key: str
+) -> SupervisionReport:
+    origin = await sp.current().fork(name="trial-*")
+    base = origin.head
+    await origin.discard()
+    return await Supervisor(workers, policy, terms, base).run()

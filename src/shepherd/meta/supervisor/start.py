@@ -1,0 +1,76 @@
+"""`supervise`: checking what it is given, and starting the supervisor's task or carrying it on."""
+
+from __future__ import annotations
+
+import hashlib
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import shepherd as sp
+from shepherd.meta.supervisor.loop import Terms, supervisor
+from shepherd.meta.supervisor.policies import Policy, chosen_policy
+from shepherd.meta.supervisor.records import SupervisionReport
+
+
+def _check_workers(workers: Any) -> None:
+    if not isinstance(workers, Mapping) or len(workers) < 2:
+        raise sp.InvalidValue(
+            'Supervising takes two or more workers. Give them as in {"a": task.bind(...), "b": ...}.'
+        )
+    for name, task in workers.items():
+        if not isinstance(name, str) or not name.strip() or not isinstance(task, sp.Task):
+            getattr(task, "close", str)()  # A call that is never awaited would be warned of as well.
+            raise sp.InvalidValue(f"The worker {name!r} needs a name and a task. Write NAME: task.bind(...).")
+
+
+def _unfinished(scope: sp.Scope, key: str) -> bool:
+    """Whether the branch's last task is this very supervision, cut short. Inside a task, that is the task's affair."""
+    try:
+        sp.current()
+        return False
+    except sp.ShepherdError:
+        tops = (commit.event for commit in reversed(scope.log()) if "." not in commit.event.at)
+        last = next((event for event in tops if event.kind in ("task.start", "task.end", "detach")), None)
+        return isinstance(last, sp.events.TaskStart) and last.args.get("key") == key
+
+
+async def supervise(
+    scope: sp.Scope,
+    workers: Mapping[str, sp.Task],
+    *,
+    model: str | sp.Model | None = None,
+    check: str | None = None,
+    policy: Policy | sp.Task | str | None = None,
+    check_timeout: float = 600,
+    stall: float = 900,
+    max_restarts: int | None = None,
+    max_calls: int = 500,
+    max_cost: float | None = None,
+) -> SupervisionReport:
+    """Run each worker in a fork of its own, and merge their work into `scope` if it combines and passes `check`.
+
+    `model` is the supervisor's; workers use the scope's. `max_calls` and `max_cost` bound the supervisor's own
+    spending. If the same supervision was cut short on this branch, it is carried on.
+    """
+    _check_workers(workers)
+    if check is not None and not (isinstance(check, str) and check.strip()):
+        raise sp.InvalidValue(
+            f"check cannot be {check!r}. Give a command that exits with 0 when all is well."
+        )
+    restarts = len(workers) + 2 if max_restarts is None else max_restarts
+    limits = {
+        "check_timeout": check_timeout,
+        "stall": stall,
+        "max_calls": max_calls,
+        "max_restarts": restarts + 1,
+    }
+    for name, value in limits.items():
+        if not (isinstance(value, int | float) and 0 < value < float("inf")):
+            raise sp.InvalidValue(f"{name} is out of range. Give a positive number.")
+    terms = Terms(check, float(check_timeout), float(stall), restarts, max_calls, max_cost)
+    named = [(name, task.name, task.arguments) for name, task in workers.items()]
+    key = hashlib.sha256(re.sub(r" at 0x\w+", "", ascii((named, terms, policy))).encode()).hexdigest()[:16]
+    task = supervisor.bind(dict(workers), chosen_policy(policy, model), terms, key)
+    report: SupervisionReport = await (scope.resume(task) if _unfinished(scope, key) else scope.run(task))
+    return report

@@ -1,0 +1,139 @@
+"""Trial merges and checks, in a scratch fork that is reverted for each."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import shepherd as sp
+from shepherd.meta.supervisor.records import Check, Finding
+
+Heads = Mapping[str, sp.Commit]
+"""By name, a commit of each worker that has changed something."""
+
+_OUTPUT_CHARACTERS = 3000
+_MARKED = re.compile(r"^<<<<<<< ours\r?\n(.*?)^=======\r?\n(.*?)^>>>>>>> theirs\r?$", re.M | re.S)
+_FAILED = re.compile(
+    r"""^(?: (?:FAILED|ERROR)\ ([^\s(].*?)(?:\ -\ .*)?  # pytest
+           | (?:FAIL|ERROR):\ (\S+\ \(.+\))             # unittest
+           | \s*---\ FAIL:\ (\S+).*                     # Go
+           | test\ (\S+)\ \.\.\.\ FAILED                # Cargo
+           | \s*not\ ok\ \d+\ (?:-\ )?(.+)              # TAP
+           | \s*●\ (.+\ \u203a\ .+)                     # Jest
+         )$""",
+    re.M | re.X,
+)
+
+
+class Clash(NamedTuple):
+    regions: dict[str, int]
+    """For each path that conflicts, in how many places."""
+    text: str
+
+
+class Moment(NamedTuple):
+    """The heads as they stood after a step of this worker's."""
+
+    worker: str
+    heads: Heads
+
+
+class Trials:
+    """`checked` holds the results so far, by the trees that were merged. Several of these may share it."""
+
+    def __init__(
+        self,
+        scratch: sp.Scope,
+        base: sp.Commit,
+        command: str | None,
+        timeout: float,
+        checked: dict[frozenset[str], Check],
+    ) -> None:
+        self.scratch = scratch
+        self._base = base
+        self._command = command
+        self._timeout = timeout
+        self._checked = checked
+
+    async def clash(self, heads: Heads) -> Clash:
+        """Of two workers."""
+        (one, ours), (two, theirs) = heads.items()
+        await self.scratch.revert(ours)
+        if not (conflicts := (await self.scratch.merge(theirs, on_conflict="mark")).conflicts):
+            return Clash({}, "")
+        merged, regions, parts = self.scratch.head, {}, []
+        for path, why in sorted(conflicts.items()):
+            text = _text(merged, path)
+            lines = {text.count("\n", 0, each.start()) + 1: each for each in _MARKED.finditer(text)}
+            found = [
+                f"{path}:{n}\n<<<<<<< {one}\n{each[1]}=======\n{each[2]}>>>>>>> {two}"
+                for n, each in lines.items()
+            ]
+            regions[path] = len(found) or 1
+            parts += found or [f"{path}: {why}"]
+        return Clash(regions, "\n".join(parts))
+
+    async def combine(self, heads: Heads) -> tuple[str, sp.MergeConflict] | None:
+        """Merge them all in the scratch fork. Gives the first that does not go in."""
+        await self.scratch.revert(self._base)
+        for name, head in heads.items():
+            try:
+                await self.scratch.merge(head)
+            except sp.MergeConflict as conflict:
+                return name, conflict
+        return None
+
+    async def check(self, heads: Heads, *, combined: bool = False) -> Check | None:
+        """None if there is no command, or they do not merge. `combined` says that the scratch fork has them."""
+        if (key := frozenset(head.tree for head in heads.values())) in self._checked:
+            return self._checked[key]
+        if self._command is None or not (combined or await self.combine(heads) is None):
+            return None
+        done = await self.scratch.sh(f'cd "$SHEPHERD_PROJECT"\n{self._command}', timeout=self._timeout)
+        output = done.stdout + done.stderr + f"[timed out after {self._timeout:g} s]" * done.timed_out
+        failures = sorted({"".join(groups) for groups in _FAILED.findall(output)}) if done.exit_code else []
+        return self._checked.setdefault(key, Check(done.exit_code, output[-_OUTPUT_CHARACTERS:], failures))
+
+    async def _regressed(self, heads: Heads) -> Check | None:
+        """The check of their merge, with only the failures that none of them has alone, if there are any."""
+        if len(heads) < 2 or (merged := await self.check(heads)) is None or merged.passed:
+            return None
+        new = set(merged.failures)
+        for name, head in heads.items():
+            if (alone := await self.check({name: head})) is None or alone.passed:
+                continue
+            if not alone.failures or not (new := new - set(alone.failures)):
+                return None
+        return Check(merged.exit_code, merged.output, sorted(new))
+
+    async def regression(self, moments: Sequence[Moment]) -> Finding | None:
+        """If the last moment has one: a step that brought it about, found by bisection, and with whom."""
+        if not moments or (check := await self._regressed(moments[-1].heads)) is None:
+            return None
+        low, high = -1, len(moments) - 1
+        while high - low > 1:
+            middle = (low + high) // 2
+            if earlier := await self._regressed(moments[middle].heads):
+                high, check = middle, earlier
+            else:
+                low = middle
+        worker, heads = moments[high]
+        worker = worker if worker in heads else list(heads)[-1]
+        others = [name for name in heads if name != worker]
+        other = others[0]
+        for name in others if len(others) > 1 else ():
+            if await self._regressed({each: heads[each] for each in (name, worker)}):
+                other = name
+                break
+        step, theirs = heads[worker], heads[other].id
+        return Finding(
+            "regression", worker, step.index, step.id, check.output, other, theirs, tests=check.failures
+        )
+
+
+def _text(commit: sp.Commit, path: str) -> str:
+    try:
+        return commit.read(path).decode(errors="replace")
+    except sp.ShepherdError:  # It is a directory or a link.
+        return ""

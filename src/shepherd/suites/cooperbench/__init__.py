@@ -1,0 +1,1 @@
+"""CooperBench: two features of one repository, done by one agent or by two at once."""

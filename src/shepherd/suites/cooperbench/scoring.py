@@ -1,0 +1,118 @@
+"""The benchmark's own rule for a pair, in the two versions that it has had, carried out with Git in the sandbox."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from shepherd.runtime.scope import Scope
+from shepherd.suites.example import Score, SuiteError
+
+Rule = Literal["0.0.29", "0.0.14"]
+
+_TEST_PATHS = {
+    "0.0.14": re.compile(r"/test_|/tests?/|_test\.py|tests\.py"),
+    "0.0.29": re.compile(
+        r"/(tests?|__tests__|spec|testdata)/"
+        r"|/(test_[^/\s]+|[^/\s]+[_.]test\.[^\W_]+|[^/\s]+\.spec\.[^\W_]+|[^/\s]*Tests?\.(java|kt|cs|scala)|tests?\.py)(\s|$)"
+    ),
+}
+_PASSES = (
+    r"Tests:\s*(?:\d+\s*failed,\s*)?(\d+)\s*passed",  # Jest
+    r"(\d+) passed",  # pytest and Cargo
+)
+_GO_PASSES, _ANY_FAILURE = r"--- PASS:|^ok\s+\S", r"\d+ (failed|error)|--- FAIL:|^FAIL\s+\S"
+_GIT = "git -c user.name=Shepherd -c user.email=shepherd@localhost"
+_SECONDS = 600
+
+
+def without_tests(patch: str, rule: Rule) -> str:
+    sections = re.split(r"^(?=diff --git )", patch.replace("'\\''", "'"), flags=re.M)
+    kept = "".join(each for each in sections if not _TEST_PATHS[rule].search(each.partition("\n")[0]))
+    return kept + "\n" * (bool(kept) and not kept.endswith("\n"))
+
+
+@dataclass(frozen=True)
+class _Run:
+    passed: bool
+    ran: bool
+    """Whether its output tells of any test, passed or failed."""
+    output: str
+
+
+class Scorer:
+    """`scope` is a fresh fork of the task's image."""
+
+    def __init__(self, scope: Scope, rule: Rule, tests: tuple[str, str], gold: str) -> None:
+        """`gold` is the reference patch of the first feature."""
+        self._scope, self._rule, self._tests, self._gold = scope, rule, tests, gold
+        self._base = ""
+
+    async def _git(self, script: str) -> bool:
+        return (await self._scope.sh(f"set -e\n{script}", user="")).exit_code == 0
+
+    async def score(self, patches: list[str]) -> Score:
+        found = await self._scope.sh("test -e /usr/local/bin/runner.sh && git rev-parse HEAD", user="")
+        if found.exit_code:
+            raise SuiteError(
+                "The image lacks /usr/local/bin/runner.sh or its repository. Use the task's own image."
+            )
+        self._base, patches = found.stdout.strip(), [without_tests(each, self._rule) for each in patches]
+        files = {"patch": patches, "tests": self._tests, "gold": [self._gold]}
+        for name, texts in files.items():
+            for number, text in enumerate(texts, 1):
+                await self._scope.write(f"/patches/{name}{number}.patch", text)
+        details: dict[str, Any] = {"rule": self._rule}
+        tested = "patch1" if len(patches) == 1 else await self._merge(patches, details)
+        runs = [await self._test(number, tested) for number in (1, 2)] if tested else []
+        if runs and not any(run.ran for run in runs) and not (control := await self._test(1, "gold1")).passed:
+            raise SuiteError(
+                "No test ran, and the reference patch fails too, so the environment is broken. The runners install "
+                f"packages: allow that with --network. The output ends:\n{control.output[-600:]}"
+            )
+        passed = [run.passed for run in runs] or [False, False]
+        details |= {"feature1": passed[0], "feature2": passed[1]}
+        return Score(
+            float(all(passed)), output="\n".join(run.output[-2000:] for run in runs), details=details
+        )
+
+    async def _merge(self, patches: list[str], details: dict[str, Any]) -> str | None:
+        """The name of the patch to test, if any."""
+        applied = []
+        for number, patch in enumerate(patches, 1):
+            await self._git(f"git checkout -qb agent{number} {self._base}")
+            file = f"/patches/patch{number}.patch"
+            applied.append(bool(patch) and await self._git(f"git apply {file} || git apply --3way {file}"))
+            await self._git(f"git add -A; {_GIT} commit -q --allow-empty -m agent{number}")
+        missing = any(patch and not done for patch, done in zip(patches, applied, strict=True))
+        newer = self._rule == "0.0.29"
+        if newer and patches[0] and patches[0] == patches[1]:
+            details["merge"] = "identical"
+            return "patch1"
+        merge = (
+            f"{_GIT} merge -q --no-ff -m merged agent1; git diff {self._base} HEAD > /patches/merged.patch"
+        )
+        clean = await self._git(merge)
+        details["merge"] = "missing_input" if missing else "clean" if clean else "conflicts"
+        if not clean:
+            await self._git("git merge --abort || true; git reset -q --hard")
+        if newer:
+            return "merged" if details["merge"] == "clean" else "patch1" if applied[0] else None
+        return (
+            "merged" if clean or await self._git(f"echo '* merge=union' >> .gitattributes; {merge}") else None
+        )
+
+    async def _test(self, feature: int, patch: str) -> _Run:
+        clean = "-qfd" if self._rule == "0.0.29" else "-qfdx"
+        reset = f"git checkout -qf {self._base}; git reset -q --hard {self._base}; git clean {clean}"
+        command = f"{reset}; bash /usr/local/bin/runner.sh tests{feature}.patch {patch}.patch"
+        done = await self._scope.sh(command, timeout=_SECONDS, user="")
+        output = done.stdout + done.stderr
+        counts = (int(match[1]) for pattern in _PASSES if (match := re.search(pattern, output)))
+        some = bool(next(counts, None) or re.search(_GO_PASSES, output, re.M))
+        return _Run(
+            some and done.exit_code == 0,
+            some or done.timed_out or bool(re.search(_ANY_FAILURE, output, re.M)),
+            output,
+        )
