@@ -11,6 +11,7 @@ from pathlib import Path
 import forks
 import images
 import store
+import supervising
 from common import Table
 
 from shepherd.trace.checkout import remove_tree
@@ -26,6 +27,7 @@ GROUPS = {
     "importing": store.importing,
     "merging": store.merging,
     "scaling": forks.scaling,
+    "supervising": supervising.ten_workers,
     "images": images.sizes,
 }
 

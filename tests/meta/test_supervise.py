@@ -15,9 +15,7 @@ from shepherd.meta.supervisor.policies import NAMED
 HANDED = "other agents' work"
 CHECK = "bash check.sh"
 # Each appends a word to the first line, so any two conflict until one builds on the other.
-SAME_LINE = {
-    name: {"": ["sleep 0.1"] * n + [f"sed -i '1s/$/ {name}/' README"]} for n, name in enumerate("abcd")
-}
+SAME_LINE = {name: {"": [f"sleep 0.{n}; sed -i '1s/$/ {name}/' README"]} for n, name in enumerate("abcd")}
 # a renames a function, and b adds a caller of the old name: the merge is clean, and broken.
 RENAME = {
     "a": {"": ["sed -i s/greet/welcome/ lib.sh", "echo a > a.txt"]},

@@ -106,8 +106,9 @@ class LiveView(Reporter):
         for line in lines:
             print(line)
         for name, lane in self._lanes.items() if terminal.is_terminal() else ():
-            text = f"{name}  {lane.branch}@{lane.step}  {lane.usage.total_tokens:,} tokens  {lane.doing}"
-            print(paint(one_line(text, terminal.columns() - 1), "cyan"))
+            start = f"{name:<4}{f'{lane.branch}@{lane.step}':<12}{lane.usage.total_tokens:>9,} tokens  "
+            text = start + one_line(lane.doing, terminal.columns())
+            print(paint(terminal.safe(text)[: terminal.columns() - 1], "cyan"))
             self._shown += 1
         sys.stdout.flush()
 

@@ -259,7 +259,10 @@ class Supervisor:
             )
             before = self._crew.workers[action.worker].attempt
             await self._crew.take(action)
-            if action.kind != "inject":
+            kept_files = action.kind == "inject" or (
+                action.kind == "handoff" and action.source in (None, action.worker)
+            )
+            if not kept_files or before.status == "crashed":
                 await self._board.restarted(before.worker.attempt)
         of_use = error is None and (bool(taken) or not actions)
         if self._failures < _FAILURES:

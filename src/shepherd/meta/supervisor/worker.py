@@ -12,7 +12,7 @@ from shepherd.meta.supervisor.footprint import Footprint
 from shepherd.meta.supervisor.records import Action, Finding, Status, WorkerSummary
 
 _TASK_CHARACTERS, _CALLS, _CALL_CHARACTERS, _FILES = 350, 25, 100, 15
-_ERRORS, _REPEATS, _LONGEST_CYCLE = 5, 3, 3
+_ERRORS, _REPEATS, _LONGEST_CYCLE = 5, 4, 3
 
 
 def clipped(text: str, length: int) -> str:
