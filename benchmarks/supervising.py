@@ -3,6 +3,7 @@
 import asyncio
 from argparse import Namespace
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 from common import Table, Times, make_project
@@ -39,10 +40,24 @@ def apart(number: int, turn: int) -> str:
     return f"sed -i '{number * 30 + turn + 1}s/$/ by {number}/' shared; echo {turn} >> own{number}"
 
 
-def clashing(number: int, turn: int) -> str:
-    """At each turn, one worker also changes a line that the next one has changed already."""
-    stolen = f"; sed -i '{(number + 1) % WORKERS * 30 + 1}s/$/ stolen/' shared"
-    return apart(number, turn) + stolen * (number == turn > 0)
+def clashing(number: int, turn: int, *, lasting: bool) -> str:
+    """At each turn, one worker also changes a line that the next has changed. Unless `lasting`, it then undoes that."""
+    steal = f"; sed -i '{(number + 1) % WORKERS * 30 + 1}s/$/ stolen/' shared"
+    undo = "; sed -i 's/ stolen//' shared"
+    return apart(number, turn) + steal * (number == turn > 0) + undo * (number < turn and not lasting)
+
+
+async def conflict_delays(project: Path, workers: dict[str, sp.Task], lasting: bool) -> Times:
+    delays = Times()
+    for _ in range(3):
+        async with sp.open(project, model=model(partial(clashing, lasting=lasting))) as root:
+            report = await supervise(root, workers, check=CHECK, policy="none")
+            told = [commit for commit in root.log() if getattr(commit.event, "name", "") == "found"]
+        with sp.Store(project) as store:
+            for finding, commit in zip(report.findings, told, strict=True):
+                step = store.commit(f"{report.workers[finding.worker].branch}@{finding.step}")
+                delays.append(commit.time - step.time)
+    return delays
 
 
 async def unsupervised(root: sp.Scope, workers: dict[str, sp.Task]) -> None:
@@ -57,7 +72,7 @@ async def ten_workers(table: Table, scratch: Path, args: Namespace) -> None:
     project = make_project(scratch / "project", 1000)
     (project / "shared").write_text("".join(f"line {n}\n" for n in range(WORKERS * 30)))
     workers = {f"w{number}": work.bind(str(number)) for number in range(WORKERS)}
-    alone, watched, delays = Times(), Times(), Times()
+    alone, watched = Times(), Times()
     for _ in range(3):
         async with sp.open(project, model=model(apart)) as root:
             with alone.sample():
@@ -69,18 +84,9 @@ async def ten_workers(table: Table, scratch: Path, args: Namespace) -> None:
     table.within(
         "Ten supervised workers with no conflict", watched, "unsupervised, merged at the end", alone, 1.05
     )
-    for _ in range(2):
-        async with sp.open(project, model=model(clashing)) as root:
-            await supervise(root, workers, check=CHECK, policy="none")
-            told = [commit for commit in root.log() if getattr(commit.event, "name", "") == "found"]
-        with sp.Store(project) as store:
-            branches = {
-                name: store.log(branch) for branch in store.branches() for name in [branch.split("-")[0]]
-            }
-            for commit in told:
-                finding = commit.event.args["finding"]
-                delays.append(commit.time - branches[finding["worker"]][finding["step"]].time)
-    slowest = f"{len(delays)} conflicts, the slowest {max(delays) * 1000:.0f} ms"
-    table.row(
-        "From a step to knowing of its conflict", delays, "", slowest, "at most 100 ms", max(delays) <= 0.1
-    )
+    for lasting, name in enumerate(
+        ("From a step to knowing of its conflict", "The same, as nine unresolved ones pile up")
+    ):
+        delays = await conflict_delays(project, workers, bool(lasting))
+        slowest = f"the slowest of {len(delays)}: {max(delays) * 1000:.0f} ms"
+        table.row(name, delays, "", slowest, "at most 100 ms", max(delays) <= 0.1)

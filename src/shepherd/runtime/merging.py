@@ -15,7 +15,6 @@ from shepherd.runtime.operations import Done, operate
 from shepherd.runtime.run import Step
 from shepherd.sandbox.threads import in_thread
 from shepherd.trace import events
-from shepherd.trace.ancestry import merge_bases
 from shepherd.trace.apply import Applier
 from shepherd.trace.commits import Commit, Graph, State
 from shepherd.trace.diff import Diff
@@ -98,10 +97,10 @@ async def _merge(branch: LiveBranch, source: Commit, prefer: Side | None, on_con
     branch.check_open()
 
     def compute(_: Progress) -> tuple[Merged, dict[str, Any]] | None:
-        if merge_bases(graph, [head.seq], [source.seq]) == [source.seq]:
+        if (base := common_base(graph, head, source)) is None:
             return None
         _refuse_markers(graph, source)
-        merged = merge_trees(graph.trees, common_base(graph, head, source), head.root, source.root, prefer)
+        merged = merge_trees(graph.trees, base, head.root, source.root, prefer)
         return merged, _report(graph.trees, head.root, merged)
 
     if (found := await in_thread(compute)) is None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import AbstractAsyncContextManager, contextmanager
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -117,9 +117,12 @@ class Scope(Handle):
         start, head = forking.start_of(self)
         return Diff(graph.trees, start.root, head.root)
 
-    def watch(self, *, since: Ref | None = None) -> Watch:
-        """An async iterator over the commits after `since` (by default, from now) until the scope closes."""
-        return Watch(self, self.head if since is None else self._commit(since))
+    def watch(self, *, since: Ref | None = None, without: Collection[str] = ()) -> Watch:
+        """An async iterator over the commits after `since` (by default, from now) until the scope closes.
+
+        Events of the kinds in `without` are passed over, which spares a watching task from recording them.
+        """
+        return Watch(self, self.head if since is None else self._commit(since), without)
 
     # Acting
 

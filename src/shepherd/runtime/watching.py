@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from typing import TYPE_CHECKING, Self
 
 from shepherd.errors import ShepherdError
@@ -18,13 +19,14 @@ if TYPE_CHECKING:
 class Watch:
     """Commits queue up from the moment of the call, so a slow watcher misses none and holds nothing up."""
 
-    def __init__(self, scope: Scope, since: Commit) -> None:
+    def __init__(self, scope: Scope, since: Commit, without: Collection[str] = ()) -> None:
         if own_lane(scope) is not None:
             raise ShepherdError(
                 "A task cannot watch its own scope: each look would be a commit. Watch a fork."
             )
         self._scope = scope
         self._seen = since
+        self._without = {without} if isinstance(without, str) else set(without)
         lane = current_lane.get()
         self._feed: Feed | None = (
             None if lane and not lane.run.record.exhausted else scope._branch.feed(since)
@@ -43,5 +45,6 @@ class Watch:
     async def _next(self, _: Step | None) -> Done:
         if self._feed is None:
             self._feed = self._scope._branch.feed(self._seen)
-        commit = await self._feed.next()
+        while (commit := await self._feed.next()) and commit.event.kind in self._without:
+            pass
         return Done(commit) if commit else Done(self._scope._branch.head, "closed")

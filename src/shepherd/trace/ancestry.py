@@ -8,6 +8,11 @@ from collections.abc import Iterable
 from shepherd.trace.commits import Graph
 
 _LEFT, _RIGHT, _BELOW = 1, 2, 4
+_PARENTS = """
+WITH RECURSIVE line(seq) AS (
+    VALUES (?) UNION ALL SELECT parent FROM executions JOIN line USING (seq) WHERE parent IS NOT NULL LIMIT 128
+) SELECT seq, parent, iif(kind = 'merge', other, NULL) FROM line JOIN executions USING (seq)"""
+"""Of an execution and of those just before it, which are likely to be wanted next."""
 
 
 def merge_bases(graph: Graph, left: Iterable[int], right: Iterable[int]) -> list[int]:
@@ -17,6 +22,7 @@ def merge_bases(graph: Graph, left: Iterable[int], right: Iterable[int]) -> list
     """
     marks: dict[int, int] = {}
     queue: list[int] = []
+    parents: dict[int, tuple[int | None, ...]] = {}
 
     def mark(seq: int, flags: int) -> None:
         if seq not in marks:
@@ -32,9 +38,8 @@ def merge_bases(graph: Graph, left: Iterable[int], right: Iterable[int]) -> list
         if flags == _LEFT | _RIGHT:
             bases.append(seq)
             flags |= _BELOW
-        rows = graph.database.rows(
-            "SELECT parent, iif(kind = 'merge', other, NULL) FROM executions WHERE seq = ?", (seq,)
-        )
-        for parent in filter(None, rows[0] if rows else ()):
+        if seq not in parents:
+            parents.update((row[0], row[1:]) for row in graph.database.rows(_PARENTS, (seq,)))
+        for parent in filter(None, parents.get(seq, ())):
             mark(parent, flags)
     return bases

@@ -45,8 +45,10 @@ class Merged:
 
 def base_of(graph: Graph, ours: Sequence[int], theirs: Sequence[int]) -> Entry | None:
     """The tree to merge against. Where histories cross, it is itself a merge, of their several meeting points."""
-    if not (bases := merge_bases(graph, ours, theirs)):
-        return None
+    return _merged_bases(graph, bases) if (bases := merge_bases(graph, ours, theirs)) else None
+
+
+def _merged_bases(graph: Graph, bases: list[int]) -> Entry:
     root = graph.get(bases[0]).root
     for count, seq in enumerate(bases[1:], 1):
         root = merge_trees(
@@ -55,9 +57,11 @@ def base_of(graph: Graph, ours: Sequence[int], theirs: Sequence[int]) -> Entry |
     return root
 
 
-def common_base(graph: Graph, ours: Commit, theirs: Commit) -> Entry:
-    """Branches that were imported separately have no commit in common; then their side's import stands in."""
-    return base_of(graph, [ours.seq], [theirs.seq]) or graph.ancestor(theirs.seq, 0).root
+def common_base(graph: Graph, ours: Commit, theirs: Commit) -> Entry | None:
+    """None if ours has theirs already. For branches that were imported separately, their import stands in."""
+    if (bases := merge_bases(graph, [ours.seq], [theirs.seq])) == [theirs.seq]:
+        return None
+    return _merged_bases(graph, bases) if bases else graph.ancestor(theirs.seq, 0).root
 
 
 def merge_trees(

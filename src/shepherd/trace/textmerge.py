@@ -25,7 +25,9 @@ class TextMerger:
         import pygit2
 
         self._scratch = tempfile.TemporaryDirectory(prefix="shepherd-merge-")
-        return pygit2.init_repository(self._scratch.name, bare=True)
+        repository = pygit2.Repository()  # Only objects: making a whole one takes longer than most merges.
+        repository.set_odb(pygit2.Odb(self._scratch.name))
+        return repository
 
     def merge(self, base: bytes, ours: bytes, theirs: bytes, prefer: Side | None) -> tuple[bytes, bool]:
         """The merged text, and whether it is clean. If not, it has conflict markers, unless `prefer` settles them."""

@@ -24,6 +24,8 @@ class Board:
         self._crew = crew
         self._trials = trials
         self._conflicts: dict[frozenset[str], tuple[Finding, dict[str, int]]] = {}
+        self._contacts: dict[frozenset[str], frozenset[object]] = {}
+        """What each pair had in common when it was last tried."""
         self._failure: Finding | None = None
         """Of the merge as a whole."""
         self._untold: list[Finding] = []
@@ -60,8 +62,13 @@ class Board:
         for other in self._crew.attempts:
             if other is attempt:
                 continue
-            known, before = self._conflicts.pop(pair := frozenset((name, other.worker.name)), (None, {}))
-            if "crashed" in (attempt.status, other.status) or not attempt.footprint.touches(other.footprint):
+            pair, crashed = frozenset((name, other.worker.name)), "crashed" in (attempt.status, other.status)
+            contact = frozenset() if crashed else attempt.footprint.contact(other.footprint)
+            if contact == self._contacts.get(pair, frozenset()):
+                continue
+            self._contacts[pair] = contact
+            known, before = self._conflicts.pop(pair, (None, {}))
+            if not contact:
                 continue
             regions, text = await self._trials.clash({other.worker.name: other.head, name: attempt.head})
             if not regions:

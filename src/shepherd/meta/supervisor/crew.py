@@ -64,7 +64,9 @@ class Crew:
 
         async def watch() -> None:
             with suppress(sp.ShepherdError):  # Its scope was discarded just before a crash.
-                async for commit in scope.watch(since=attempt.start):
+                async for commit in scope.watch(
+                    since=attempt.start, without=("model.intent", "model.outcome")
+                ):
                     self._post(Stepped(attempt, commit))
 
         async def work() -> None:

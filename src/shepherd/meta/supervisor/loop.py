@@ -180,12 +180,8 @@ class Supervisor:
         self._since_asked += seconds
         self._due |= self._policy.tick is not None and self._since_asked >= self._policy.tick * 0.999
         for attempt in self._crew.attempts:
-            attempt.idle += seconds
-            if attempt.status == "running" and attempt.idle > self._terms.stall:
-                attempt.idle = 0
-                await self._board.add(
-                    attempt.finding("stall", f"nothing has happened for {self._terms.stall:g} s")
-                )
+            if attempt.status == "running" and (stall := attempt.stalled(seconds, self._terms.stall)):
+                await self._board.add(stall)
 
     def _start_side_work(self) -> None:
         if not self._events.empty():

@@ -50,7 +50,7 @@ class Attempt:
         self.error: str | None = None
         self.footprint = Footprint(base, self.head)
         self.watching: asyncio.Task[None] | None = None
-        self.idle = 0.0
+        self._idle, self._idle_at = 0.0, self.head.index
         self._base = base
         self._asked: dict[str, Any] = {}
         self._calls: deque[_Call] = deque(maxlen=_CALLS)
@@ -59,7 +59,7 @@ class Attempt:
     def take(self, commit: sp.Commit) -> bool:
         """Says whether the commit changed the project's own files."""
         before, patch, event = self.head, self.footprint.patch, commit.event
-        self.head, self.idle = commit, 0
+        self.head = commit
         if commit.tree != before.tree:
             self.footprint = Footprint(self._base, commit)
         if isinstance(event, sp.events.TaskStart) and not self.worker.purpose:
@@ -73,6 +73,15 @@ class Attempt:
             self._calls.append(_Call(clipped(_described(intent) or "", _CALL_CHARACTERS), failed, likeness))
             self._errors, self._since_loop = (self._errors + 1) * failed, self._since_loop + 1
         return self.footprint.patch != patch or (commit.tree != before.tree and "\nBinary files " in patch)
+
+    def stalled(self, seconds: float, limit: float) -> Finding | None:
+        """`seconds` have passed since the last look. Unlike the clock, they leave out the time spent killed."""
+        index = self.scope.head.index
+        self._idle, self._idle_at = self._idle + seconds if index == self._idle_at else 0, index
+        if self._idle < limit:
+            return None
+        self._idle = 0
+        return self.finding("stall", f"nothing has happened for {limit:g} s")
 
     def trouble(self) -> Finding | None:
         """A loop or a run of errors that the last commit has completed."""
