@@ -91,10 +91,12 @@ class Scope(Handle):
     def head(self) -> Commit:
         return observe(self, "head", lambda branch: branch.head.id)[1]
 
-    def log(self) -> list[Commit]:
-        """The commits that lead to the head by first parents, inherited ones included, oldest first."""
+    def log(self, start: int = 0) -> list[Commit]:
+        """The commits that lead to the head by first parents, inherited ones included, from step `start` on."""
         head, branch = self.head, self._attached
-        return list(branch.log()) if branch and head.seq == branch.head.seq else self._session.store.log(head)
+        if branch and head.seq == branch.head.seq:
+            return branch.log()[max(start, 0) :]
+        return self._session.store.graph.log(head.seq, max(start, 0))
 
     def messages(self) -> list[Message]:
         """The latest conversation, up to the last request or reply."""

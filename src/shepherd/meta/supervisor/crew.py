@@ -13,6 +13,12 @@ from shepherd.meta.supervisor import records
 from shepherd.meta.supervisor.records import Action
 from shepherd.meta.supervisor.worker import Attempt, Worker, clipped
 
+_UNEVENTFUL = (
+    "model.outcome",
+    *(f"{kind}.intent" for kind in ("model", "shell", "read", "write", "edit", "tool")),
+)
+"""These wake nobody. They are read from the log along with the next commit that does."""
+
 
 class Stepped(NamedTuple):
     attempt: Attempt
@@ -64,9 +70,7 @@ class Crew:
 
         async def watch() -> None:
             with suppress(sp.ShepherdError):  # Its scope was discarded just before a crash.
-                async for commit in scope.watch(
-                    since=attempt.start, without=("model.intent", "model.outcome")
-                ):
+                async for commit in scope.watch(since=attempt.start, without=_UNEVENTFUL):
                     self._post(Stepped(attempt, commit))
 
         async def work() -> None:

@@ -6,6 +6,7 @@ It resumes by replay, so it waits only for effects and for its own queue, and ne
 from __future__ import annotations
 
 import asyncio
+import heapq
 from collections.abc import Coroutine, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
@@ -25,6 +26,8 @@ from shepherd.meta.supervisor.records import (
 from shepherd.meta.supervisor.trials import Moment, Trials
 from shepherd.meta.supervisor.worker import Attempt
 
+_SETTLE_SECONDS = 0.25
+"""Steps come in bursts. A check waits this long, so as to cover all of one and to slow none of its trial merges."""
 _REST = 2
 """After a check, this many times its duration goes by before the next, so that checks leave the cores to the work."""
 _FAILURES = 3
@@ -129,7 +132,7 @@ class Supervisor:
     async def _handle(self, event: object) -> None:
         match event:
             case Stepped(attempt, commit) if attempt is attempt.worker.attempt:
-                await self._take(attempt, commit)
+                await self._stepped(attempt, commit)
             case Ended(attempt, error) if attempt is attempt.worker.attempt:
                 await self._ended(attempt, error)
             case _Checked(era, moments, finding) if era == self._board.era:
@@ -144,9 +147,25 @@ class Supervisor:
             case BaseException():
                 raise event
 
-    async def _take(self, attempt: Attempt, commit: sp.Commit) -> None:
+    async def _stepped(self, attempt: Attempt, commit: sp.Commit) -> None:
         if commit.index <= attempt.head.index:
             return
+        if commit.tree != attempt.head.tree:
+            await self._catch_up()
+            return
+        for each in attempt.scope.log(attempt.head.index + 1)[: commit.index - attempt.head.index]:
+            await self._take(attempt, each)
+
+    async def _catch_up(self) -> None:
+        """Take in every worker's new steps in the order in which they happened, whatever order their news came in."""
+        running = (attempt for attempt in self._crew.attempts if attempt.status == "running")
+        logs = [
+            [(attempt, each) for each in attempt.scope.log(attempt.head.index + 1)] for attempt in running
+        ]
+        for attempt, commit in heapq.merge(*logs, key=lambda step: step[1].time):
+            await self._take(attempt, commit)
+
+    async def _take(self, attempt: Attempt, commit: sp.Commit) -> None:
         if attempt.take(commit) and self._policy.trial_merges:
             await self._board.changed(attempt)
         if trouble := attempt.trouble():
@@ -155,9 +174,8 @@ class Supervisor:
     async def _ended(self, attempt: Attempt, error: str | None) -> None:
         assert attempt.watching is not None
         attempt.watching.cancel()
+        await self._catch_up()
         log = attempt.scope.log()
-        for commit in log[attempt.head.index + 1 :]:
-            await self._take(attempt, commit)
         attempt.status, attempt.error = "crashed" if error else "done", error
         end = max((commit.index for commit in log if commit.event.kind != "inject"), default=0)
         late = [
@@ -187,15 +205,17 @@ class Supervisor:
         if not self._events.empty():
             return
         if "check" not in self._busy and self._terms.check and self._board.worth_checking():
-            self._busy["check"] = self._spawn(self._check(self._board.era, self._board.unchecked()))
+            self._busy["check"] = self._spawn(self._check())
         wanted = self._due or (self._board.fresh and self._policy.trial_merges)
         if "policy" not in self._busy and wanted and (decide := self._decider(final=False)):
             self._deciding = True
             self._busy["policy"] = self._spawn(self._consult(decide, self._situation()))
 
-    async def _check(self, era: int, moments: list[Moment]) -> None:
-        began = sp.now()
-        self._events.put_nowait(_Checked(era, moments, await self._aside.regression(moments)))
+    async def _check(self) -> None:
+        await wait(_SETTLE_SECONDS)
+        began, era, moments = sp.now(), self._board.era, self._board.unchecked()
+        if self._board.worth_checking():
+            self._events.put_nowait(_Checked(era, moments, await self._aside.regression(moments)))
         await wait(_REST * (sp.now() - began).total_seconds())
         self._events.put_nowait(_Rested("check"))
 
