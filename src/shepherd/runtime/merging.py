@@ -103,7 +103,7 @@ async def _merge(branch: LiveBranch, source: Commit, prefer: Side | None, on_con
         merged = merge_trees(graph.trees, base, head.root, source.root, prefer)
         return merged, _report(graph.trees, head.root, merged)
 
-    if (found := await in_thread(compute)) is None:
+    if (found := await in_thread(compute, pool=branch.session.mergers)) is None:
         return {"paths": []}
     merged, report = found
     if merged.conflicts and on_conflict == "raise":

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import os
 from collections.abc import AsyncIterator, Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import AsyncExitStack, asynccontextmanager
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Self, TypeVar
@@ -74,6 +75,12 @@ class Session:
     def cache(self) -> Cache:
         self._exits.callback((cache := Cache(self.store.path)).close)
         return cache
+
+    @cached_property
+    def mergers(self) -> ThreadPoolExecutor:
+        """Apart from the default pool, where a small merge would wait behind the captures of busy scopes."""
+        self._exits.callback((pool := ThreadPoolExecutor()).shutdown, wait=False)
+        return pool
 
     @cached_property
     def backends(self) -> Backends:

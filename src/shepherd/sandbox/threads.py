@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import Callable
+from concurrent.futures import Executor
 from contextlib import suppress
 from typing import TypeVar
 
@@ -16,7 +17,9 @@ class _Abandoned(Exception):
     pass
 
 
-async def in_thread(work: Callable[[Progress], T], progress: Progress | None = None) -> T:
+async def in_thread(
+    work: Callable[[Progress], T], progress: Progress | None = None, pool: Executor | None = None
+) -> T:
     """If cancelled, `work` is stopped at its next report and awaited, so none of it outlives the call."""
     abandoned = False
 
@@ -26,7 +29,7 @@ async def in_thread(work: Callable[[Progress], T], progress: Progress | None = N
         if progress:
             progress(stage, files)
 
-    future = asyncio.get_running_loop().run_in_executor(None, work, report)
+    future = asyncio.get_running_loop().run_in_executor(pool, work, report)
     try:
         return await asyncio.shield(future)
     except asyncio.CancelledError:
