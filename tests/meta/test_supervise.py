@@ -172,6 +172,24 @@ async def test_restarts_and_the_models_spending_are_bounded(project):
     assert acts(report) == [("discard", "b"), ("handoff", "b")] and report.merged
 
 
+async def test_the_effects_of_an_abandoned_attempt_are_compensated(project):
+    booked = []
+
+    @sp.tool(compensate=lambda name: booked.remove(name))
+    async def book(name: str) -> None:
+        booked.append(name)
+
+    @sp.task
+    async def sign(name: str, delay: float) -> None:
+        await book(name)
+        await sp.sh(f"echo > {name}; sleep {delay}")
+        await sp.sh(f"sed -i '1s/$/ {name}/' README")
+
+    async with sp.open(project) as root:
+        report = await supervise(root, {"a": sign.bind("a", 0), "b": sign.bind("b", 0.5)}, check=CHECK)
+    assert acts(report) == [("handoff", "b")] and sorted(booked) == ["a", "b"]
+
+
 async def test_a_worker_that_crashes_takes_no_other_with_it(project):
     jobs = {"a": {"": ["echo half > README", RuntimeError("the provider is down")]}, "b": SAME_LINE["c"]}
     report, head = await run(project, jobs)

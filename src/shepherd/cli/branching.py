@@ -129,7 +129,7 @@ def _merged(args: Namespace, report: MergeReport, message: str) -> None:
     if args.json:
         say_json(_in_full(report))
         return
-    say(message if report.paths else "No file changed.")
+    say(message if report.paths else "No file of the project changed.")
     for path in report.paths[:_LISTED]:
         say(f"  {views.quoted(path)}")
     if len(report.paths) > _LISTED:

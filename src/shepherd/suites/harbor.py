@@ -104,7 +104,7 @@ class HarborSuite:
     def _read(self, path: Path, name: str) -> Example:
         config, environment = read_config(path / "task.toml"), path / "environment"
         if not (
-            instruction := _CANARY.sub("", read_text(path / "instruction.md").replace("\r\n", "\n"))
+            instruction := _CANARY.sub("", re.sub(r"\r\n?", "\n", read_text(path / "instruction.md")))
         ).strip():
             raise SuiteError(f"{path / 'instruction.md'} is empty. Write the task there.")
         if not (path / "tests" / "test.sh").is_file():

@@ -15,7 +15,9 @@ _DETAIL_CHARACTERS = 20_000
 
 
 class Board:
-    def __init__(self, crew: Crew, trials: Trials) -> None:
+    def __init__(self, crew: Crew, trials: Trials, *, live: bool) -> None:
+        """Unless it is `live`, nothing is merged before the end."""
+        self._live = live
         self.history: list[Finding] = []
         self.fresh = False
         """Whether there is news for the policy."""
@@ -57,6 +59,8 @@ class Board:
 
     async def changed(self, attempt: Attempt) -> None:
         """Try the worker's new files against those of each other worker."""
+        if not self._live:
+            return
         name = attempt.worker.name
         self._moments.append(Moment(name, self._heads()))
         for other in self._crew.attempts:

@@ -95,7 +95,7 @@ class Supervisor:
         self._trials, self._aside = (
             Trials(each, self._base, terms.check, terms.check_timeout, checked) for each in scratches
         )
-        self._board = Board(self._crew, self._trials)
+        self._board = Board(self._crew, self._trials, live=self._policy.trial_merges)
         try:
             await self._crew.start()
             self._spawn(self._tick())
@@ -166,7 +166,7 @@ class Supervisor:
             await self._take(attempt, commit)
 
     async def _take(self, attempt: Attempt, commit: sp.Commit) -> None:
-        if attempt.take(commit) and self._policy.trial_merges:
+        if attempt.take(commit):
             await self._board.changed(attempt)
         if trouble := attempt.trouble():
             await self._board.add(trouble)
@@ -263,27 +263,32 @@ class Supervisor:
         taken: set[str] = set()
         for action in actions:
             objection = self._crew.objection(action, self._terms.max_restarts)
-            if objection := objection or ("that worker had one already" if action.worker in taken else None):
-                if (
-                    problem := f"The policy's {action.kind} was not taken: {objection}."
-                ) not in self._problems:
-                    self._problems.append(problem)
-                continue
-            taken.add(action.worker)
-            self._actions.append(
-                action := replace(action, reason=action.reason or action.message or "none given")
-            )
-            before = self._crew.workers[action.worker].attempt
-            await self._crew.take(action)
-            kept_files = action.kind == "inject" or (
-                action.kind == "handoff" and action.source in (None, action.worker)
-            )
-            if not kept_files or before.status == "crashed":
-                await self._board.restarted(before.worker.attempt)
+            objection = objection or ("that worker had one already" if action.worker in taken else None)
+            problem = f"The policy's {action.kind} was not taken: {objection}."
+            if objection is None:
+                taken.add(action.worker)
+                await self._act(replace(action, reason=action.reason or action.message or "none given"))
+            elif problem not in self._problems:
+                self._problems.append(problem)
         of_use = error is None and (bool(taken) or not actions)
         if self._failures < _FAILURES:
             self._failures = 0 if of_use else self._failures + 1
         return of_use
+
+    async def _act(self, action: Action) -> None:
+        self._actions.append(action)
+        worker = self._crew.workers[action.worker]
+        revived = worker.attempt.status == "crashed"
+        abandons = action.kind == "discard" or (
+            action.kind == "handoff" and action.source not in (None, worker.name)
+        )
+        if abandons:  # Effects are compensated only if no branch includes them, a scratch fork either.
+            self._cancel("check")
+            for trials in (self._trials, self._aside):
+                await trials.scratch.revert(self._base)
+        await self._crew.take(action)
+        if abandons or revived:
+            await self._board.restarted(worker.attempt)
 
     async def _last_word(self) -> bool:
         """With every worker at an end, let the policy act on what stands. Says whether it started any again."""

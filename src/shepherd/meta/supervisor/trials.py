@@ -60,7 +60,11 @@ class Trials:
         """Of two workers."""
         (one, ours), (two, theirs) = heads.items()
         await self.scratch.revert(ours)
-        if not (conflicts := (await self.scratch.merge(theirs, on_conflict="mark")).conflicts):
+        try:
+            conflicts = (await self.scratch.merge(theirs, on_conflict="mark")).conflicts
+        except sp.MergeConflict as refusal:  # A merge of its own has left markers.
+            return Clash(dict.fromkeys(refusal.paths, 1), str(refusal))
+        if not conflicts:
             return Clash({}, "")
         merged, regions, parts = self.scratch.head, {}, []
         for path, why in sorted(conflicts.items()):

@@ -54,7 +54,7 @@ class Attempt:
         self._base = base
         self._asked: dict[str, Any] = {}
         self._calls: deque[_Call] = deque(maxlen=_CALLS)
-        self._errors = self._since_loop = 0
+        self._errors = self._since_loop = self._last_call = 0
 
     def take(self, commit: sp.Commit) -> bool:
         """Says whether the commit changed the project's own files."""
@@ -71,6 +71,7 @@ class Attempt:
             failed = event.error is not None or bool(getattr(event, "exit_code", 0))
             likeness = hash(repr((intent.replace(at=""), event.replace(at=""), commit.tree)))
             self._calls.append(_Call(clipped(_described(intent) or "", _CALL_CHARACTERS), failed, likeness))
+            self._last_call = commit.index
             self._errors, self._since_loop = (self._errors + 1) * failed, self._since_loop + 1
         return self.footprint.patch != patch or (commit.tree != before.tree and "\nBinary files " in patch)
 
@@ -85,9 +86,7 @@ class Attempt:
 
     def trouble(self) -> Finding | None:
         """A loop or a run of errors that the last commit has completed."""
-        if not isinstance(self.head.event, sp.events.Outcome) or self.head.event.kind.startswith(
-            ("model.", "task.")
-        ):
+        if self._last_call != self.head.index:
             return None
         recent = [call.likeness for call in self._calls]
         for period in range(1, min(_LONGEST_CYCLE, self._since_loop // _REPEATS) + 1):
