@@ -211,3 +211,42 @@ async def test_a_discarded_branch_stays_readable_and_its_task_stops(project, roo
         assert list(store.branches()) == ["main"]
         assert store.commit(report.previous).read("f") == b"work\n"
     assert kinds(root) == ["import"]
+
+
+@sp.tool(tier="reversible")
+async def instant() -> None:
+    pass
+
+
+@sp.task
+async def wrapped() -> None:
+    await instant()
+
+
+@sp.task
+async def contest(runners: str, waited_for: int) -> list[int]:
+    """The order in which subtasks (s) and tools (t) finish. The last ones are cancelled."""
+    order, enough = [], asyncio.Event()
+
+    async def run(number, kind):
+        await (wrapped if kind == "s" else instant)()
+        order.append(number)
+        if len(order) == waited_for:
+            enough.set()
+
+    running = [asyncio.create_task(run(*each)) for each in enumerate(runners)]
+    await enough.wait()
+    for _ in range(3):
+        await asyncio.sleep(0)
+    for task in running:
+        task.cancel()
+    await instant()
+    return order
+
+
+@pytest.mark.parametrize("waited_for", [1, 2, 3])
+async def test_a_race_between_subtasks_and_effects_replays_as_it_ran(root, waited_for):
+    for runners in ("tst", "sts", "tss", "sst", "stt", "tts", "ttss"):
+        order = await root.run(contest, runners, waited_for)
+        again = await root.replay()
+        assert (again.result, again.diverged_at) == (order, None), runners

@@ -168,6 +168,11 @@ class Record:
         await self._turn(index + cancelled, None)
         return self.peek(position, outcome=True)
 
+    async def cancellation(self, position: str) -> None:
+        """If a task was cancelled between its end and the handing over of its result, wait for that again."""
+        if (commit := self.peek(position, outcome=True)) and _is_cancellation(commit.event):
+            await self.outcome(position)
+
     async def end(self) -> None:
         await self._turn(_END, None)
 

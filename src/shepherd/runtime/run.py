@@ -216,10 +216,14 @@ class Run:
         """Record how a task ended, or check that against the record."""
         self._check()
         outcome = outcome.replace(at=step.at)
+        await self.record.cancellation(step.at)
         recorded = await self.record.match(outcome)
         self._check()
-        self.last = recorded or self.commit(outcome, info=info)
-        return self.last
+        ended = recorded or self.commit(outcome, info=info)
+        if step.at != self.root:  # A subtask's result is an outcome like any other, and may be in a race.
+            await self._pass_turnstile()
+        self.last = ended
+        return ended
 
     def observe(self, lane: Lane, what: Observed, look: Callable[[], tuple[Any, Commit | None]]) -> Commit:
         """Record what a body sees without awaiting. `look` gives the value, and a commit that it refers to."""
