@@ -17,18 +17,25 @@ def crew(*names):
     return {name: implement.bind(name) for name in names}
 
 
-def scripted_workers(pause=0.0, **jobs):
-    """Each job maps a text to the commands that a worker runs once a note holds that text; "" is for the start."""
+def scripted_workers(in_turn=False, **jobs):
+    """Each job maps a text to the commands that a worker runs once a note holds that text; "" is for the start.
+
+    With `in_turn`, a worker begins only when those before it have come to an end once.
+    """
+    ended = {name: asyncio.Event() for name in jobs}
 
     async def script(request):
-        await asyncio.sleep(pause)
-        plans = jobs[request.messages[1].content.split("<job>\n")[1].split("\n")[0]]
+        plans = jobs[name := request.messages[1].content.split("<job>\n")[1].split("\n")[0]]
+        for earlier in list(jobs)[: list(jobs).index(name) * in_turn]:
+            await ended[earlier].wait()
         commands, done = plans[""], 0
         for message in request.messages[2:]:
             done += message.role == "assistant"
             for text, plan in plans.items():
                 if text and message.role == "user" and text in message.content:
                     commands, done = plan, 0
+        if done >= len(commands) or isinstance(commands[done], Exception):
+            ended[name].set()
         if done >= len(commands):
             return "Done."
         if isinstance(commands[done], Exception):

@@ -18,17 +18,19 @@ class Painters:
     """Each appends its word to the same line. With `hold` clear, blue waits before it ends its second attempt."""
 
     def __init__(self):
-        self.hold, self.holding = threading.Event(), threading.Event()
+        self.hold, self.holding, self.red_done = (threading.Event() for _ in range(3))
         self.hold.set()
 
     def __call__(self, body):
         word = body["messages"][1]["content"]
         if turn(body) == 0:
-            command = f"sleep {0.3 * (word == 'blue')}; sed -i '1s/$/ {word}/' README # \x1b[2J"
+            assert word == "red" or self.red_done.wait(60)
+            command = f"sed -i '1s/$/ {word}/' README # \x1b[2J"
             return [("bash", {"command": command})]
         if "other agents" in json.dumps(body["messages"]):
             self.holding.set()
             self.hold.wait(60)
+        self.red_done.set()
         return "Done."
 
 

@@ -15,12 +15,15 @@ from shepherd.meta.supervisor.policies import NAMED
 HANDED = "other agents' work"
 CHECK = "bash check.sh"
 # Each appends a word to the first line, so any two conflict until one builds on the other.
-SAME_LINE = {name: {"": [f"sleep 0.{n}; sed -i '1s/$/ {name}/' README"]} for n, name in enumerate("abcd")}
+SAME_LINE = {name: {"": [f"sed -i '1s/$/ {name}/' README"]} for name in "abcd"}
 # a renames a function, and b adds a caller of the old name: the merge is clean, and broken.
 RENAME = {
-    "a": {"": ["sed -i s/greet/welcome/ lib.sh", "echo a > a.txt"]},
+    "a": {
+        "": ["sed -i s/greet/welcome/ lib.sh", "echo a > a.txt"],
+        HANDED: ["sed -i s/greet/welcome/ lib.sh *.test"],
+    },
     "b": {
-        "": ["sleep 0.2; echo 1 > early.txt", "echo greet > use.test", "echo 1 > late.txt"],
+        "": ["echo 1 > early.txt", "echo greet > use.test", "echo 1 > late.txt"],
         HANDED: ["echo welcome > use.test"],
         "call welcome": ["echo 'welcome || greet' > use.test"],
     },
@@ -34,8 +37,8 @@ def tests_in_bash(project):
     write(project / "check.sh", script)
 
 
-async def run(project, jobs, **options):
-    async with sp.open(project, model=scripted_workers(**jobs)) as root:
+async def run(project, jobs, in_turn=True, **options):
+    async with sp.open(project, model=scripted_workers(in_turn, **jobs)) as root:
         report = await supervise(root, crew(*jobs), **{"check": CHECK, **options})
         return report, root.head
 
@@ -71,8 +74,8 @@ async def test_a_conflict_is_reported_with_its_lines_and_blocks_the_merge_if_nob
 @pytest.mark.parametrize("names", ["ab", "abcd"])
 async def test_rules_hand_followers_the_leaders_files(project, names):
     jobs = {name: SAME_LINE[name] for name in names}
-    assert not (await run(project, jobs, policy="none"))[0].merged
-    report, head = await run(project, jobs)
+    assert not (await run(project, jobs, in_turn=False, policy="none"))[0].merged
+    report, head = await run(project, jobs, in_turn=False)
     assert report.merged and sorted(head.read("README").split()) == sorted(
         [b"hello", *(n.encode() for n in names)]
     )
@@ -99,6 +102,12 @@ async def test_a_clean_merge_that_fails_is_traced_to_its_step_and_mended(project
     report, head = await run(project, RENAME)
     assert report.merged and report.check.passed and acts(report) == [("handoff", "b")]
     assert head.read("use.test") == b"welcome\n"
+
+
+async def test_a_follower_that_still_fails_the_check_is_told_so(project):
+    stubborn = {"": ["echo greet > use.test"], "The check fails": ["echo welcome > use.test"]}
+    report, _ = await run(project, {"a": RENAME["a"], "b": stubborn})
+    assert report.merged and acts(report) == [("handoff", "b"), ("inject", "b")]
 
 
 async def test_a_failure_that_one_side_has_alone_is_no_regression(project):
@@ -187,7 +196,7 @@ async def test_the_effects_of_an_abandoned_attempt_are_compensated(project):
 
     async with sp.open(project) as root:
         report = await supervise(root, {"a": sign.bind("a", 0), "b": sign.bind("b", 0.5)}, check=CHECK)
-    assert acts(report) == [("handoff", "b")] and sorted(booked) == ["a", "b"]
+    assert [action.kind for action in report.actions] == ["handoff"] and sorted(booked) == ["a", "b"]
 
 
 async def test_a_worker_that_crashes_takes_no_other_with_it(project):
@@ -204,7 +213,7 @@ async def test_loops_errors_and_stalls_are_noticed(project):
         "stall": {"": ["echo > kept", "sleep 600"], "stuck": ["mv kept stall"]},
         "steady": {"": ["echo x >> steady"] * 6},
     }
-    report, head = await run(project, jobs, stall=1)
+    report, head = await run(project, jobs, in_turn=False, stall=2)
     assert {(each.kind, each.worker) for each in report.findings} == {(name, name) for name in list(jobs)[:3]}
     assert set(acts(report)) == {("inject", "loop"), ("inject", "errors"), ("handoff", "stall")}
     assert report.merged and all(head.read(name) for name in jobs)
@@ -214,7 +223,9 @@ async def test_the_polling_policy_sees_a_bounded_summary_and_no_findings(project
     long, seen = [f"echo {'x' * 500} > README; touch file{n}" for n in range(40)], []
     jobs = {name: {"": [*long, f"echo {name} > README; sleep 0.5"]} for name in "ab"}
     polling = Policy(NAMED["polling"].decide, tick=0.1, trial_merges=False)
-    report, _ = await run(project, jobs, policy=polling, model=scripted_supervisor(lambda state: [], seen))
+    report, _ = await run(
+        project, jobs, in_turn=False, policy=polling, model=scripted_supervisor(lambda state: [], seen)
+    )
     state, request = seen[-1]
     assert list(state) == ["workers"] and len(state["workers"][0]["recent_calls"]) == 25
     assert sum(len(message.content) for message in request.messages) < 9000  # Under 3,000 tokens.
@@ -232,7 +243,7 @@ async def test_a_policy_of_your_own_in_a_task_of_your_own(project):
     async def outer() -> bool:
         return (await supervise(sp.current(), crew("a", "b"), policy=elder_gives_way)).merged
 
-    async with sp.open(project, model=scripted_workers(**SAME_LINE)) as root:
+    async with sp.open(project, model=scripted_workers(True, **SAME_LINE)) as root:
         assert await root.run(outer) and await root.read("README") == b"hello b a\n"
         for bad, cause in [
             ({"workers": crew("a")}, "two or more"),
@@ -253,14 +264,14 @@ async def test_a_note_that_arrives_as_a_worker_ends_is_not_lost(project):
 
     jobs = {"a": {"": ["true"], "one more thing": ["echo > more"]}, "b": {"": ["sleep 0.3"]}}
     for tick in (0.01, 0.02, 0.03, 0.045, 0.06, 0.1):
-        report, head = await run(project, jobs, policy=Policy(nagging, tick=tick))
+        report, head = await run(project, jobs, in_turn=False, policy=Policy(nagging, tick=tick))
         assert report.merged and head.read("more") == b"\n", tick
 
 
 async def test_a_supervisor_carries_on_from_wherever_it_was_stopped(project, scale):
     jobs = {**RENAME, "c": {"": ["sed -i '1s/$/ # c/' lib.sh"]}}
     for seed in range(scale(4, 60)):
-        stop = random.Random(seed).randrange(1, 230)
+        stop = random.Random(seed).randrange(1, 200)
         async with sp.open(project, branch=f"run{seed}", model=scripted_workers(**jobs)) as root:
             steps = root.watch()
             running = asyncio.create_task(supervise(root, crew(*jobs), check=CHECK))

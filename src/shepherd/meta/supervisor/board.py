@@ -39,7 +39,9 @@ class Board:
         return bool(self._conflicts or self._failure)
 
     def _heads(self) -> Heads:
-        live = (each for each in self._crew.attempts if each.status != "crashed")
+        """Leaders come first, so that a change is blamed on who made it, not on who was handed it."""
+        live = [each for each in self._crew.attempts if each.status != "crashed"]
+        live.sort(key=lambda each: len(each.worker.follows))
         return {each.worker.name: each.head for each in live if each.footprint.paths}
 
     async def _record(self, finding: Finding) -> None:
@@ -85,8 +87,14 @@ class Board:
 
     async def restarted(self, attempt: Attempt) -> None:
         """The worker has other files now, or none that count."""
-        self.era, self._moments, self._failure = self.era + 1, [], None
-        self._untold = [each for each in self._untold if each.worker != attempt.worker.name]
+        name = attempt.worker.name
+        self.era, self._failure = self.era + 1, None
+        self._moments = [
+            Moment(worker, {each: head for each, head in heads.items() if each != name})
+            for worker, heads in self._moments
+            if worker != name
+        ]
+        self._untold = [each for each in self._untold if each.worker != name]
         await self.changed(attempt)
 
     def worth_checking(self) -> bool:
@@ -122,10 +130,17 @@ class Board:
         check, finding = await self._trials.check(heads, combined=True), None
         if check is not None and not check.passed:
             finding = await self._trials.regression(moments)
-            attempt = self._crew.workers[last.worker].attempt
+            attempt = await self._failing_alone(done)
             finding = finding or attempt.finding("failure", check.output, tests=check.failures)
         await self.checked(moments, finding)
         return result, check
+
+    async def _failing_alone(self, attempts: list[Attempt]) -> Attempt:
+        """A follower before its leader: it was the one to bring the two together."""
+        for attempt in sorted(attempts, key=lambda each: -len(each.worker.follows)):
+            if (check := await self._trials.check({attempt.worker.name: attempt.head})) and not check.passed:
+                return attempt
+        return attempts[-1]
 
     async def _clashing_with(self, attempt: Attempt, others: list[Attempt]) -> Attempt:
         for other in others[:-1]:

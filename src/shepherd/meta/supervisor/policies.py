@@ -81,10 +81,14 @@ async def rules(situation: Situation) -> list[Action]:
             continue
         # A leader that still changes the same lines would only conflict again, so the second time it finishes first.
         if leader.name not in follower.follows or leader.status != "running":
-            message = f"Your first attempt clashed with that work:\n{_shortened(finding)['detail']}"
+            message = f"Your first attempt clashed with that work:\n{_shortened(finding).get('detail', '')}"
             actions[follower.name] = Action("handoff", follower.name, str(finding), message, leader.name)
     for finding in situation.findings:
-        if (worker := workers[finding.worker]).status != "running" or worker.name in actions:
+        worker = workers[finding.worker]
+        if finding.kind == "failure" and worker.last_action == "handoff":
+            message = f"The check fails on your files. Mend that:\n{_shortened(finding).get('detail', '')}"
+            actions[worker.name] = Action("inject", worker.name, str(finding), message)
+        if worker.status != "running" or worker.name in actions:
             continue
         if finding.kind == "stall" or (finding.kind == "loop" and worker.last_action == "inject"):
             message = f"An earlier attempt got stuck: {finding.detail}"
