@@ -240,6 +240,7 @@ async def contest(runners: str, waited_for: int) -> list[int]:
         await asyncio.sleep(0)
     for task in running:
         task.cancel()
+    await asyncio.wait(running)
     await instant()
     return order
 
