@@ -204,7 +204,7 @@ async def test_a_missing_object_is_blamed_on_the_bundle_wherever_the_store_is(pr
 def test_a_newer_format_and_a_huge_record_are_refused(other):
     with sp.Store(other, create=True) as store:
         for data, message in (
-            (sealed([["header", 2, "anything"]]), "Upgrade"),
+            (sealed([["header", bundle.FORMAT + 1, "anything"]]), "Upgrade"),
             (bundle.MAGIC + b"\xff\xff\xff\xff", "MiB long"),
             (b"PK\x03\x04", "not a bundle"),
         ):
