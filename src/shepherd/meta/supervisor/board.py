@@ -51,8 +51,13 @@ class Board:
 
     async def add(self, finding: Finding) -> None:
         """One that concerns a single worker, and is told once."""
-        self._untold = [each for each in self._untold if each.worker != finding.worker] + [finding]
+        self.forget(finding.worker)
+        self._untold.append(finding)
         await self._record(finding)
+
+    def forget(self, worker: str) -> None:
+        """What the policy has not heard of this worker is out of date."""
+        self._untold = [each for each in self._untold if each.worker != worker]
 
     def take_findings(self) -> list[Finding]:
         standing = [finding for finding, _ in self._conflicts.values()] + [*filter(None, [self._failure])]
@@ -94,7 +99,6 @@ class Board:
             for worker, heads in self._moments
             if worker != name
         ]
-        self._untold = [each for each in self._untold if each.worker != name]
         await self.changed(attempt)
 
     def worth_checking(self) -> bool:

@@ -104,6 +104,7 @@ class Crew:
         if action.kind != "inject":
             await self._restart(worker, action)
         elif worker.attempt.status == "running":
+            worker.attempt.note_pending = True
             await worker.attempt.scope.inject(action.message)
         else:
             await self.reopen(worker, [action.message])

@@ -286,6 +286,7 @@ class Supervisor:
             self._cancel("check")
             for trials in (self._trials, self._aside):
                 await trials.scratch.revert(self._base)
+        self._board.forget(worker.name)
         await self._crew.take(action)
         if abandons or revived:
             await self._board.restarted(worker.attempt)

@@ -51,6 +51,8 @@ class Attempt:
         self.footprint = Footprint(base, self.head)
         self.watching: asyncio.Task[None] | None = None
         self._idle, self._idle_at = 0.0, self.head.index
+        self.note_pending = False
+        """Whether a note has been sent that is not among the commits taken in yet. Until then, it is given time."""
         self._base = base
         self._asked: dict[str, Any] = {}
         self._calls: deque[_Call] = deque(maxlen=_CALLS)
@@ -65,6 +67,8 @@ class Attempt:
         if isinstance(event, sp.events.TaskStart) and not self.worker.purpose:
             given = " ".join(value for value in event.args.values() if isinstance(value, str))
             self.worker.purpose = clipped(given or self.worker.task.__doc__ or event.name, _TASK_CHARACTERS)
+        elif isinstance(event, sp.events.Injected):
+            self.note_pending, self._since_loop = False, 0
         elif _described(event):
             self._asked[event.at] = event
         elif isinstance(event, sp.events.Outcome) and (intent := self._asked.pop(event.at, None)):
@@ -86,7 +90,7 @@ class Attempt:
 
     def trouble(self) -> Finding | None:
         """A loop or a run of errors that the last commit has completed."""
-        if self._last_call != self.head.index:
+        if self._last_call != self.head.index or self.note_pending:
             return None
         recent = [call.likeness for call in self._calls]
         for period in range(1, min(_LONGEST_CYCLE, self._since_loop // _REPEATS) + 1):
