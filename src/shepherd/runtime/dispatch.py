@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import msgspec
 
+from shepherd.errors import ShepherdError
 from shepherd.models import registry
 from shepherd.models.registry import ModelLike
 from shepherd.runtime import code, conversation, effects
@@ -22,6 +23,7 @@ from shepherd.runtime.task import Task, as_task
 from shepherd.runtime.tool import Tool, ToolUse
 from shepherd.runtime.values import Handle, Type
 from shepherd.trace import codec, events, history
+from shepherd.trace.commits import Commit
 from shepherd.trace.objects import digest
 
 if TYPE_CHECKING:
@@ -84,14 +86,21 @@ async def replay(
     approve: Approve | None,
     model: ModelLike | None,
     name: str | None,
+    of: Commit | None,
 ) -> Replayed:
     """For a meta-agent this is two operations: a fork at the task's start, and a replay in that fork."""
-    head = scope.head
-    record = last_task(scope._session.store.graph.log(head.seq))
-    fork = await scope.fork(record[0], name=name, model=model)
+    head = of or scope.head
+    record = last_task(log := scope._session.store.graph.log(head.seq))
+    fork = scope if of else await scope.fork(record[0], name=name, model=model)
 
     async def action(caller: Step | None) -> Done:
         branch = fork._branch
+        if of and branch.head in log[: record[0].index + 1]:
+            await branch.follow(record[0])
+        elif of and not (caller and caller.resumed):
+            raise ShepherdError(
+                f"{branch.name} does not lie before the task to replay. Fork at an earlier step of that run."
+            )
         if branch.head.seq != record[0].seq:  # The meta-agent was interrupted after the replay went live.
             left = history.after(record, record_of(branch, record[0], retry=False))
             step, diverged, reused = (
@@ -109,7 +118,7 @@ async def replay(
             diverged, reused = run.diverged_at, run.reused
         return replace(finished(step), result=[diverged.index if diverged else None, reused])
 
-    args = {**_task_args(task), "reuse": reuse}
+    args = {**_task_args(task), "reuse": reuse, **({"of": of.id} if of else {})}
     done = await operate(fork, "replay", args, action, version=_version(fork, task))
     index, reused = done.result
     result = _value(done, lambda: (task or recorded_task(scope, done)).signature.result)

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from time import time_ns
 from typing import TYPE_CHECKING
 
+from shepherd.errors import InvalidValue
 from shepherd.models import registry
 from shepherd.models.registry import ModelLike
 from shepherd.runtime.branch import LiveBranch
@@ -12,8 +15,8 @@ from shepherd.runtime.lanes import current_lane
 from shepherd.runtime.references import SELF
 from shepherd.runtime.run import Step
 from shepherd.trace.branches import check_name
-from shepherd.trace.commits import Commit
-from shepherd.trace.events import Detached, Observed, ScopeIntent, ScopeOutcome
+from shepherd.trace.commits import Commit, Graph, State
+from shepherd.trace.events import Detached, Imported, Observed, ScopeIntent, ScopeOutcome
 from shepherd.trace.store import Ref
 
 if TYPE_CHECKING:
@@ -46,34 +49,58 @@ def start_of(scope: Scope) -> tuple[Commit, Commit]:
     return graph.get(seen.other_seq), scope.head
 
 
+def _afresh(graph: Graph, head: Commit, without: Sequence[str]) -> Commit:
+    """The first commit of a new history, with the state of `head` less some paths."""
+    top, first = head.root, graph.ancestor(head.seq, 0)
+    layout = graph.layout.of(graph.trees, top)
+    for path in without:
+        target, entry = layout.resolve(graph.trees, top, path)
+        if len(parts := layout.locate(target) or ()) < 2:
+            raise InvalidValue(f"A fork cannot go without {path}. Name files or directories inside it.")
+        top = graph.trees.put(top, parts, None, time_ns()) if entry else top
+    image = None if first.other_seq is None else graph.get(first.other_seq)
+    event = Imported(tuple(without), getattr(first.event, "image", ""))
+    return graph.append(None, event, State(top.ref, top.tree, head.shell), other=image)
+
+
 def _create(
-    parent: Scope, at: Ref | None, name: str | None, controls: Controls, *, detach: bool
+    parent: Scope,
+    at: Ref | None,
+    name: str | None,
+    controls: Controls,
+    without: Sequence[str] | None,
+    *,
+    detach: bool,
 ) -> LiveBranch:
     session = parent._session
     if name is not None:
         check_name(name.removesuffix("*") if isinstance(name, str) and name.endswith("-*") else name)
     head = parent._branch.head if at is None else session.store.commit(at)
-    if detach:
+    if without is not None:
+        head = _afresh(session.store.graph, head, without)
+    elif detach:
         head = session.store.graph.append(head, Detached())
     return session.create(name, head, controls, parent=parent._branch.name)
 
 
-async def fork(parent: Scope, at: Ref | None, name: str | None, model: ModelLike | None) -> Scope:
+async def fork(
+    parent: Scope, at: Ref | None, name: str | None, model: ModelLike | None, without: Sequence[str] | None
+) -> Scope:
     controls = parent._controls.fork(model)
     if (lane := current_lane.get()) is None:
-        return _create(parent, at, name, controls, detach=False).scope
+        return _create(parent, at, name, controls, without, detach=False).scope
     references = lane.run.references
     handle = references.handle(parent)
 
     async def act(step: Step) -> None:
         branch = references.linked(step.at, controls) if step.resumed else None
         if branch is None:
-            branch = _create(parent, at, name, controls, detach=at is None and handle == SELF)
+            branch = _create(parent, at, name, controls, without, detach=at is None and handle == SELF)
             references.link(step.at, branch)
         references.bind(step.at, branch.scope)
         step.finish(ScopeOutcome(branch.head.id), other=branch.head, branch=branch.name)
 
-    args = {"at": None if at is None else spelling(at), "name": name}
+    args = {"at": None if at is None else spelling(at), "name": name, "without": without}
     given = {key: value for key, value in args.items() if value is not None}
     step = await lane.run.perform(lane, ScopeIntent("fork", handle, given, registry.name_of(model)), act)
     return references.scope(step.at, controls)

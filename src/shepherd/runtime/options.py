@@ -16,10 +16,11 @@ if TYPE_CHECKING:
 
 
 class Options(TypedDict, total=False):
-    """Subtasks inherit all but `system` and `tools`. The three limits bound each agent loop."""
+    """Subtasks inherit all but `system`, `examples` and `tools`. The three limits bound each agent loop."""
 
     model: ModelLike | None
     system: str | None
+    examples: Sequence[tuple[str, str]] | None
     tools: Sequence[Tool[Any, Any] | Task] | None
     temperature: float | None
     seed: int | None
@@ -30,10 +31,20 @@ class Options(TypedDict, total=False):
     timeout: float | None
 
 
+def _is_pair(value: object) -> bool:
+    return (
+        isinstance(value, list | tuple) and len(value) == 2 and all(isinstance(each, str) for each in value)
+    )
+
+
 _POSITIVE = "a positive number", lambda value: isinstance(value, int | float) and value > 0
 _COUNT = "a positive integer", lambda value: isinstance(value, int) and value > 0
 _RULES: dict[str, Any] = {
     "system": ("a string", lambda value: isinstance(value, str)),
+    "examples": (
+        "a list of pairs of a prompt and its reply",
+        lambda value: isinstance(value, list | tuple) and all(map(_is_pair, value)),
+    ),
     "tools": (
         "a list of functions made with @sp.tool or @sp.task",
         lambda value: isinstance(value, list | tuple) and all(isinstance(each, Definition) for each in value),
@@ -62,5 +73,7 @@ def combine(base: Options, changes: Options) -> Options:
 
 
 def inherited(options: Options) -> Options:
-    kept: Any = {name: value for name, value in options.items() if name not in ("system", "tools")}
+    kept: Any = {
+        name: value for name, value in options.items() if name not in ("system", "examples", "tools")
+    }
     return cast(Options, kept)

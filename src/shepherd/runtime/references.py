@@ -180,6 +180,8 @@ class Table:
         data: dict[str, Any] = dict(sorted(options.items()))
         if not isinstance(model := options.get("model", ""), str):
             data["model"] = {"object": registry.name_of(model)}
+        if examples := options.get("examples"):
+            data["examples"] = [list(pair) for pair in examples]
         if tools := options.get("tools"):
             data["tools"] = [self.refer(tool) for tool in tools]
         return data

@@ -173,11 +173,22 @@ class Scope(Handle):
     # Branching
 
     async def fork(
-        self, at: Ref | None = None, *, name: str | None = None, model: ModelLike | None = None
+        self,
+        at: Ref | None = None,
+        *,
+        name: str | None = None,
+        model: ModelLike | None = None,
+        without: Collection[PathLike] | None = None,
     ) -> Scope:
-        """A new scope at the head, or at any commit or branch of the store. A `name` ending in -* gets a number."""
+        """A new scope at the head, or at any commit or branch of the store. A `name` ending in -* gets a number.
+
+        With `without`, it has neither those paths nor a history in which to find them.
+        """
         registry.check(model)
-        return await forking.fork(self, at, name, model)
+        if isinstance(without, str | bytes | os.PathLike):
+            raise InvalidValue(f"without takes a list of paths. Write [{without!r}].")
+        paths = None if without is None else [os.fsdecode(path) for path in without]
+        return await forking.fork(self, at, name, model, paths)
 
     async def replay(
         self,
@@ -187,16 +198,21 @@ class Scope(Handle):
         approve: Approve | None = None,
         model: ModelLike | None = None,
         name: str | None = None,
+        of: Ref | None = None,
     ) -> Replayed:
         """Run the branch's last task, or an edited `task`, against the record, on a new branch.
 
         It goes on live from the first intent that differs. With `reuse`, later effects whose inputs are
         unchanged take their recorded outcome too. An irreversible tool is repeated only if `approve` says so.
+        With `of`, the record is that ref's, and the replay runs here: the head must lie before that task's start.
         """
         self._refuse_own("replay")
         registry.check(model)
+        if of is not None and (model, name) != (None, None):
+            raise InvalidValue("With of=, the replay runs on this scope. Give model and name to its fork.")
+        source = None if of is None else self._commit(of)
         return await dispatch.replay(
-            self, None if task is None else as_task(task), reuse, approve, model, name
+            self, None if task is None else as_task(task), reuse, approve, model, name, source
         )
 
     async def merge(self, child: Scope | Ref, *, on_conflict: OnConflict = "raise") -> MergeReport:

@@ -18,6 +18,7 @@ from shepherd.models.registry import ModelLike
 from shepherd.runtime.branch import LiveBranch
 from shepherd.runtime.controls import Controls
 from shepherd.runtime.lanes import on_lane, tracking_tasks
+from shepherd.runtime.loaded.process import Guests
 from shepherd.runtime.observer import Observer
 from shepherd.sandbox.backends import Backends, chosen
 from shepherd.sandbox.images.source import Image, ImageLike, as_image
@@ -59,6 +60,7 @@ class Session:
         self.store = store
         self.observer = observer or Observer()
         self.models = registry.Models()
+        self.guests = Guests(self)
         self.live: dict[int, LiveBranch] = {}
         self.started: dict[int, Any] = {}
         """By execution, the tasks that started here: they may have no importable name."""
@@ -112,6 +114,7 @@ class Session:
             self._closing = True
             while self.live:  # Oldest first, so that a meta-agent stops before it can see its workers stop.
                 await next(iter(self.live.values())).close()
+            await self.guests.close()
 
     async def scan(self) -> Import:
         """The project's directory as it is now."""

@@ -7,7 +7,7 @@ of the store's format: a recorded run diverges if they change.
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from shepherd.errors import InvalidValue, LimitExceeded, ShepherdError
@@ -52,6 +52,7 @@ async def ask_once(lane: Lane, prompt: str, kind: Type, options: Options) -> Any
     expected, talk = Expected(kind), Conversation(options)
     if system := options.get("system"):
         talk.add(Message("system", system))
+    talk.add(*_examples(options))
     talk.add(Message("user", f"{prompt}\n\n{expected.instruction()}" if expected.is_typed else prompt))
     while True:
         reply = _accepted((await talk.send(lane, seconds=options.get("timeout"))).outcome)
@@ -63,6 +64,11 @@ async def ask_once(lane: Lane, prompt: str, kind: Type, options: Options) -> Any
             return expected.from_text(reply.message.content)
         except InvalidValue as error:
             talk.add(Message("user", expected.complaint(error)))
+
+
+def _examples(options: Options) -> Iterator[Message]:
+    for prompt, reply in options.get("examples") or ():
+        yield from (Message("user", prompt), Message("assistant", reply))
 
 
 def _accepted(reply: ModelOutcome) -> ModelOutcome:
@@ -96,7 +102,8 @@ class _Agent:
             finish = [expected.spec()] if expected.is_typed else []
             self._talk = Conversation(lane.options, [*(tool.spec for tool in tools), *finish])
             ending = f"End by calling {FINISH} with the result." if finish else ""
-        self._talk.add(Message("system", system), Message("user", f"{prompt}\n\n{ending}".strip()))
+        self._talk.add(Message("system", system), *_examples(lane.options))
+        self._talk.add(Message("user", f"{prompt}\n\n{ending}".strip()))
 
     async def run(self) -> Any:
         turns = cuts = 0

@@ -1,23 +1,17 @@
-"""This process's end: starts a guest in a sandbox, and keeps what the guest may name."""
+"""This process's end: serves a guest, and keeps what it may name."""
 
 from __future__ import annotations
 
 import asyncio
-import os
-import shlex
-import site
-import sys
-from collections.abc import Callable
-from functools import partial
 from typing import Any, Self, cast
 
 import msgspec
 
-import shepherd
 from shepherd.errors import InvalidValue, LimitExceeded, ShepherdError
 from shepherd.runtime import options
 from shepherd.runtime.lanes import Lane, on_lane
 from shepherd.runtime.loaded.peer import MAX_OPEN, Message, Peer
+from shepherd.runtime.loaded.process import GuestProcess
 from shepherd.runtime.loaded.services import Services
 from shepherd.runtime.loaded.shapes import Shape, shape_of
 from shepherd.runtime.options import Options
@@ -25,31 +19,15 @@ from shepherd.runtime.run import OUT_OF_TIME, Step
 from shepherd.runtime.task import Task
 from shepherd.runtime.tool import Tool
 from shepherd.runtime.values import Handle
-from shepherd.sandbox.protocol import Job, Nearby
-from shepherd.trace.commits import ShellState, State
-from shepherd.trace.images import settings_of
-from shepherd.trace.importer import without_project
-
-
-def _command() -> str:
-    """The project comes last on the path, so that none of its files can stand in for the library's."""
-    paths = [os.path.dirname(shepherd.__path__[0]), *site.getsitepackages(), site.getusersitepackages()]
-    start = f"import sys; sys.path += {paths!a}; from shepherd.runtime.loaded.guest import main; main()"
-    return f'cd "$SHEPHERD_PROJECT"; exec {shlex.quote(sys.executable)} -I -B -c {shlex.quote(start)}'
 
 
 class Host(Peer):
-    """The guest sees the files as they were at the task's start, in a copy whose changes are dropped.
-
-    Of an image it sees none. It is the console of the guest's command. Nothing that arrives is trusted.
-    """
+    """Talks to one guest. Nothing that arrives is trusted."""
 
     trusted = False
-    size: tuple[int, int] | None = None
 
     def __init__(self, step: Step, source: str, timeout: float | None) -> None:
-        self._early: list[bytes] = []
-        super().__init__(self._early.append)
+        super().__init__(lambda data: self._process.write(data))
         self.source = source
         self._step = step
         self._timeout = timeout
@@ -59,52 +37,30 @@ class Host(Peer):
         self._services = Services(self)
 
     async def __aenter__(self) -> Self:
-        with on_lane(None):
-            self._process = asyncio.create_task(self._keep_guest())
+        branch = self._step.run.branch
+        self._process: GuestProcess = await branch.session.guests.take(
+            self._step.commit, branch.controls.offline
+        )
+        self._process.on_output = self._read
+        self._process.ended.add_done_callback(lambda task: task.cancelled() or self.end(task.result()))
+        self._alarm = self._timeout and asyncio.get_running_loop().call_later(
+            self._timeout, self.end, LimitExceeded(OUT_OF_TIME)
+        )
         return self
 
     async def __aexit__(self, *exception: object) -> None:
         self.end(ShepherdError("The loaded task that defined this has ended. Load its source again."))
-        self._process.cancel()
+        if self._alarm:
+            self._alarm.cancel()
+        self._process.ended.cancel()
         for future in self._spawned.values():
             future.set_result(None)
         self._spawned.clear()
         await self.stop_serving()
-        await asyncio.wait([self._process])
+        await asyncio.wait([self._process.ended])
 
-    async def _keep_guest(self) -> None:
-        session, start = self._step.run.branch.session, self._step.commit
-        state = State(start.snapshot, start.state.tree, ShellState(env=start.shell.env))
-        nearby: Nearby = partial(session.store.graph.snapshots, start.seq)
-        if settings_of(trees := session.store.graph.trees, start.root):  # The guest needs the host's Python.
-            state = State((bare := without_project(trees)).ref, bare.tree)
-            nearby = tuple
-        job = Job(_command(), self._timeout, stdin=None, console=self)
-        try:
-            sandbox = (await session.backends.get(offline=self._step.run.branch.controls.offline)).sandbox()
-            try:
-                done = await sandbox.run(state, nearby, job)
-            finally:
-                await sandbox.stop()
-            last_words = done.stderr.decode(errors="replace").strip()[-1000:]
-            raise (
-                LimitExceeded(OUT_OF_TIME)
-                if done.timed_out
-                else ShepherdError(
-                    f"The loaded task's process ended with status {done.exit_code}. {last_words}"
-                )
-            )
-        except ShepherdError as error:
-            self.end(error)
-        except Exception as error:
-            self.end(ShepherdError(f"The loaded task sent something that is not a request: {error!r:.200}."))
-
-    def attach(self, type_in: Callable[[bytes], None], resize: Callable[[int, int], None]) -> None:
-        self._write = type_in
-        type_in(b"".join(self._early))
-
-    def show(self, stream: int, data: bytes) -> None:
-        for message in self.split(data) if stream == 1 and not self.ended else ():
+    def _read(self, data: bytes) -> None:
+        for message in () if self.ended else self.split(data):
             if message.op == "spawn":
                 self._spawn(self._lanes.get(message.lane), str(message.value))
             elif message.op == "exit":
