@@ -12,11 +12,10 @@ from typing import Any, get_args
 from shepherd.cli import terminal, views
 from shepherd.cli.narrator import Reporter
 from shepherd.cli.running import load_task_file, named_task, task_options
-from shepherd.cli.sessions import command, session_for
+from shepherd.cli.sessions import command, executor_for, session_for
 from shepherd.cli.terminal import say, say_json, warn
 from shepherd.errors import InvalidValue
 from shepherd.runtime.defined import prompted_agent
-from shepherd.runtime.executor import Executor
 from shepherd.runtime.task import Task
 from shepherd.sandbox.images.source import parse_map
 from shepherd.suites.cooperbench.settings import Setting
@@ -36,14 +35,6 @@ def _agent(args: Namespace) -> Agent:
         return check_agent(args.agent)
     task = prompted_agent() if args.agent is None else load_task_file(args.agent)
     return check_agent(task.options(**task_options(args)))
-
-
-def _executor(args: Namespace) -> Executor:
-    if args.ray is None:
-        return Executor(args.jobs)
-    from shepherd.bridges.ray import RayExecutor
-
-    return RayExecutor(args.ray, args.jobs)
 
 
 def _suites(args: Namespace) -> dict[str, Sequence[Example]]:
@@ -91,7 +82,10 @@ def _progress(reporter: Reporter, total: int) -> Callable[[Trial, bool], None]:
 @command
 async def eval(args: Namespace) -> int:
     agent, suites, reports = _agent(args), _suites(args), {}
-    async with session_for(args, reporter := Reporter(), create=True) as session, _executor(args) as executor:
+    async with (
+        session_for(args, reporter := Reporter(), create=True) as session,
+        executor_for(args) as executor,
+    ):
         if args.ray is None and isinstance(agent, Task):
             session.check_model(agent, args.model)
         for setting, examples in suites.items():

@@ -39,17 +39,23 @@ _OPTIONS = (
 )
 
 
-def load_task_file(spec: str) -> Task:
+def from_file(spec: str, what: str = "function") -> Any:
     if not (parts := _TASK_IN_FILE.fullmatch(spec)):
-        raise InvalidValue(f"{spec!r} names no task. Write it as FILE.py:TASK.")
+        raise InvalidValue(f"{spec!r} names no {what}. Write it as FILE.py:{what.upper()}.")
     if not os.path.isfile(parts[1]):
         raise ShepherdError(f"There is no file {parts[1]}. Give its path from the current directory.")
     module = code.load_file(parts[1])
     if not hasattr(module, parts[2]):
         tasks = ", ".join(name for name, value in vars(module).items() if isinstance(value, Task))
         advice = f"Its tasks are: {tasks}." if tasks else "Define one with @sp.task."
-        raise ShepherdError(f"There is no task {parts[2]} in {parts[1]}. {advice}")
-    return as_task(getattr(module, parts[2]))
+        raise ShepherdError(
+            f"There is no {what} {parts[2]} in {parts[1]}. {advice if what == 'task' else 'Define it.'}"
+        )
+    return getattr(module, parts[2])
+
+
+def load_task_file(spec: str) -> Task:
+    return as_task(from_file(spec, "task"))
 
 
 def named_task(text: str | None) -> Task | str | None:

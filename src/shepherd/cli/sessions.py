@@ -17,6 +17,7 @@ from shepherd.errors import ShepherdError
 from shepherd.models import registry
 from shepherd.runtime.branch import LiveBranch
 from shepherd.runtime.controls import Controls
+from shepherd.runtime.executor import Executor
 from shepherd.runtime.session import Session
 from shepherd.sandbox import backends
 from shepherd.sandbox.images.source import Image, parse_map
@@ -91,6 +92,14 @@ async def session_for(
             yield session
     finally:
         reporter.clear()
+
+
+def executor_for(args: Namespace) -> Executor:
+    if args.ray is None:
+        return Executor(args.jobs)
+    from shepherd.bridges.ray import RayExecutor
+
+    return RayExecutor(args.ray, args.jobs)
 
 
 def image_of(args: Namespace) -> Image | None:

@@ -88,6 +88,11 @@ class Scope(Handle):
         return str(observe(self, "name", lambda branch: branch.name)[0])
 
     @property
+    def path(self) -> str:
+        """The project's real directory."""
+        return self._session.store.graph.layout.project
+
+    @property
     def head(self) -> Commit:
         return observe(self, "head", lambda branch: branch.head.id)[1]
 

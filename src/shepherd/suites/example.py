@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import AsyncIterator, Mapping, Sequence
+from contextlib import asynccontextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Protocol
 
 from shepherd.errors import ShepherdError
+from shepherd.meta.cases import Score as Score
 from shepherd.runtime.scope import Scope
 from shepherd.runtime.session import Session
 from shepherd.runtime.task import Task
@@ -24,16 +26,6 @@ class SuiteError(ShepherdError):
 
 class Spoilt(SuiteError):
     """The trial cannot be scored, nor carried on. The next evaluation starts it afresh."""
-
-
-@dataclass(frozen=True)
-class Score:
-    reward: float
-    parts: dict[str, float] = field(default_factory=dict)
-    """All that the verifier measured, if that is more than one number."""
-    output: str = ""
-    details: dict[str, Any] = field(default_factory=dict)
-    """JSON values to keep with a trial's result."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -73,6 +65,21 @@ class Example(ABC):
             return await self.check(scratch)
         finally:
             await scratch.discard()
+
+    @asynccontextmanager
+    async def prepared(self, scope: Scope) -> AsyncIterator[tuple[Example, Scope]]:
+        """The example in a form that can go to another node, and a fork of `scope` that is set up for it."""
+        stored = await self._stored(session := scope._session)
+        first = await session.first_commit(stored.image, project=False) if stored.image else None
+        ready = await scope.fork(first)
+        try:
+            ready._controls.offline |= self.offline
+            await ready._branch.prepare()
+            await stored.setup(ready)
+            await ready._branch.halt("set up")  # Its processes start again in each fork.
+            yield stored, ready
+        finally:
+            await ready.discard()
 
     async def _stored(self, session: Session) -> Example:
         """The example with commits in place of its paths."""

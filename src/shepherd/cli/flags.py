@@ -1,0 +1,111 @@
+"""Flags that several commands share, and the means to declare them."""
+
+from __future__ import annotations
+
+from argparse import ArgumentTypeError
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+    Argument = tuple[tuple[str, ...], dict[str, Any]]
+
+
+def count(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise ArgumentTypeError(f"{text!r} is not a whole number from 1 up")
+    return int(text)
+
+
+def duration(text: str) -> int:
+    unit = {"s": 1, "m": 60, "h": 3600, "d": 86400}.get(text[-1:])
+    if not (number := text[:-1] if unit else text).isdecimal():
+        raise ArgumentTypeError(f"{text!r} is not a time such as 0, 90s, 30m, 12h or 14d")
+    return int(number[:12]) * (unit or 1)
+
+
+def value(name: str, metavar: str, help: str, **more: object) -> Argument:
+    return tuple(name.split()), {"metavar": metavar, "help": help, **more}
+
+
+def flag(name: str, help: str, **more: object) -> Argument:
+    return tuple(name.split()), {"action": "store_true", "help": help, **more}
+
+
+BRANCH = value("branch", "BRANCH", "the branch")
+NEW_BRANCH = value("branch", "BRANCH", "a name for the new branch")
+REF = value("ref", "REF", "a branch, a commit id or BRANCH@N")
+JSON = flag("--json", "print JSON")
+MODEL = value(
+    "--model", "M", "as in anthropic:NAME or openai:NAME (default: the branch's, or $SHEPHERD_MODEL)"
+)
+NOTE = value("--note", "TEXT", "a message for the agent's next turn")
+TIMEOUT = value("--timeout", "SECONDS", "the time limit", type=float)
+TASK = value("--task", "FILE.py:TASK", "the code to run, in place of the recorded task")
+CONFLICT = value(
+    "--on-conflict",
+    "HOW",
+    "keep the target's side (ours), take the other (theirs), or write markers (mark)",
+    choices=("ours", "theirs", "mark"),
+    default="raise",
+)
+BACKEND = value(
+    "--backend", "NAME", "auto, overlay or portable (default: $SHEPHERD_BACKEND, or auto)", default="auto"
+)
+SANDBOX = (
+    BACKEND,
+    value(
+        "--limit",
+        "NAME=N",
+        "memory, processes, output or file_size, as in memory=2G",
+        action="append",
+        default=[],
+    ),
+    flag("--network", "allow outbound connections, but none to the host's loopback"),
+    flag("--host-network", "share the host's network", action="store_const", const="host", dest="network"),
+    value("-e --env", "NAME[=VALUE]", "set a variable in the sandbox", action="append", default=[]),
+)
+IMAGE_MAP = value(
+    "--image-map",
+    "NAME=IMAGE",
+    "use a local image for one of this name, after FROM too; * is a wildcard",
+    action="append",
+    default=[],
+)
+IMAGE = (
+    value(
+        "--image", "IMAGE", "run in a root directory, an OCI or Docker archive, a Dockerfile or a reference"
+    ),
+    IMAGE_MAP,
+    flag("--no-project", "leave the current directory out of the image"),
+)
+SAMPLING = (
+    MODEL,
+    value("--max-turns", "N", "stop, resumably, after this many model calls", type=count),
+    value("--max-tokens", "N", "stop, resumably, after this many tokens", type=count),
+    value("--max-output-tokens", "N", "the longest reply", type=count),
+    value("--temperature", "T", "the sampling temperature", type=float),
+    value("--seed", "N", "the sampling seed", type=int),
+)
+PROMPTING = (
+    value("--system", "TEXT", "replace the system prompt"),
+    flag("--text-mode", "take commands from fenced blocks, for a model without tool calls", default=None),
+)
+SUPERVISING = (
+    value("--supervisor", "M", "the supervising model (default: none; rules decide)"),
+    value("--policy", "P", "rules, model, polling, none or FILE.py:TASK"),
+    value("--check", "CMD", "a command that the merged work has to pass"),
+)
+AGENT = (
+    *SAMPLING,
+    TIMEOUT,
+    flag("-q --quiet", "print only the result"),
+    flag("--json", "print each commit as a line of JSON"),
+    *SANDBOX,
+)
+
+EXECUTOR = (
+    value("-j --jobs", "N", "runs at a time (default: one for each core)", type=count),
+    value("--ray", "ADDRESS", "do the runs on this Ray cluster"),
+)
+CHECK = value("--check", "CMD", "a command that exits with 0 when all is well", required=True)

@@ -1,0 +1,62 @@
+"""What a meta-agent needs of an example. Those of `shepherd.suites` have it all."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+from collections.abc import Mapping
+from contextlib import AbstractAsyncContextManager
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+import shepherd as sp
+
+
+@dataclass(frozen=True)
+class Score:
+    reward: float
+    parts: dict[str, float] = field(default_factory=dict)
+    """All that the verifier measured, if that is more than one number."""
+    output: str = ""
+    details: dict[str, Any] = field(default_factory=dict)
+    """JSON values to keep with a trial's result."""
+
+
+class Case(Protocol):
+    @property
+    def name(self) -> str:
+        """Two cases of one name are the same case."""
+
+    @property
+    def timeout(self) -> float | None: ...
+
+    def prepared(self, scope: sp.Scope) -> AbstractAsyncContextManager[tuple[Case, sp.Scope]]: ...
+
+    def task(self, agent: sp.Task) -> sp.Task: ...
+
+    async def verify(self, scope: sp.Scope, at: sp.Commit | None = None) -> Score: ...
+
+
+def name_for(inputs: Mapping[str, Any]) -> str:
+    """The same for inputs that differ only in letter case or spacing."""
+    texts = (each if isinstance(each, str) else json.dumps(each, default=repr) for each in inputs.values())
+    return hashlib.sha256(ascii([text.casefold().split() for text in texts]).encode()).hexdigest()[:10]
+
+
+def ending(head: sp.Commit) -> sp.events.TaskEnd | None:
+    """The end of the task at this commit, if it ended there with a result."""
+    event = head.event
+    ended = isinstance(event, sp.events.TaskEnd) and "." not in event.at and not event.error
+    return event if ended and isinstance(event, sp.events.TaskEnd) else None
+
+
+async def log_of(scope: sp.Scope, branch: str) -> list[sp.Commit]:
+    """The log of another branch of the scope's store. It is empty if there is no such branch."""
+    try:
+        scratch = await scope.fork(branch)
+    except sp.UnknownRef:
+        return []
+    try:
+        return scratch.log()
+    finally:
+        await scratch.discard()

@@ -1,0 +1,37 @@
+"""What a proposer may know: every candidate, and the runs on the training split. Nothing here leads to the others."""
+
+from __future__ import annotations
+
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from dataclasses import dataclass
+from random import Random
+
+import shepherd as sp
+from shepherd.meta.cases import log_of
+from shepherd.meta.optimizer.records import Candidate, Edit, Run
+from shepherd.meta.transcripts import last_task
+
+
+@dataclass(frozen=True)
+class Evidence:
+    candidates: Sequence[Candidate]
+    """By their numbers, the failed and rejected ones included."""
+    best: Candidate
+    runs: Mapping[int, Mapping[str, Run]]
+    """By candidate and example. The best candidate has a run of every training example."""
+    task: str
+    """The workflow's name in its source."""
+    scope: sp.Scope
+    """A branch for this proposal's own work. It has the project without its data, and the proposer's model."""
+    random: Random
+    """Seeded by the search's seed and the new candidate's number."""
+
+    async def trace(self, run: Run) -> list[sp.Commit]:
+        """The commits of a run, from the start of the workflow."""
+        if self.runs.get(run.candidate, {}).get(run.example) != run:
+            raise sp.InvalidValue("A proposer can read only the training runs. Take one from evidence.runs.")
+        return last_task(await log_of(self.scope, run.branch))
+
+
+Proposer = Callable[[Evidence], Awaitable[Edit | None]]
+"""Gives the next edit to try, or None to end the search."""

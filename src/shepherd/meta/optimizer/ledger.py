@@ -1,0 +1,62 @@
+"""A search's memory. It is kept as labels on a branch of its own, so that the search can be carried on."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Iterable
+from typing import TypeVar
+
+import msgspec
+
+import shepherd as sp
+from shepherd.meta.optimizer.records import Candidate, Run
+
+T = TypeVar("T", Candidate, Run)
+
+
+class Ledger:
+    def __init__(self, scope: sp.Scope) -> None:
+        self._scope = scope
+        labels = scope.head.annotations
+
+        def read(stem: str, kind: type[T]) -> list[T]:
+            return [
+                msgspec.convert(value, kind)
+                for key, value in labels.items()
+                if value and key.startswith(stem)
+            ]
+
+        self.candidates = sorted(read("candidate.", Candidate), key=lambda each: each.number)
+        self.runs = {(run.candidate, run.example): run for run in read("run.", Run)}
+        self._began = time.monotonic() - labels.get("seconds", 0)
+
+    @property
+    def seconds(self) -> float:
+        """Summed over the times that the search was carried on."""
+        return float(time.monotonic() - self._began)
+
+    @property
+    def usage(self) -> sp.Usage:
+        spenders: list[Candidate | Run] = [*self.candidates, *self.runs.values()]
+        return sum((each.usage for each in spenders), sp.Usage())
+
+    @property
+    def best(self) -> Candidate:
+        """The earliest of those with the highest dev score."""
+        promoted = (each for each in self.candidates if each.status == "promoted")
+        return max(promoted, key=lambda each: each.dev or 0)
+
+    def save(self, record: Candidate | Run) -> None:
+        if isinstance(record, Run):
+            self.runs[record.candidate, record.example] = record
+            key = f"run.{record.candidate}.{record.example}"
+        else:
+            self.candidates[record.number : record.number + 1] = [record]
+            key = f"candidate.{record.number}"
+        self._scope.annotate(**{key: msgspec.to_builtins(record), "seconds": self.seconds})
+
+    def forget(self, runs: Iterable[Run]) -> None:
+        """They are then done again, by replay."""
+        for run in runs:
+            del self.runs[run.candidate, run.example]
+            self._scope.annotate(**{f"run.{run.candidate}.{run.example}": None})

@@ -1,0 +1,71 @@
+"""What a search is made of."""
+
+from __future__ import annotations
+
+import difflib
+from dataclasses import dataclass, field
+from typing import Literal
+
+import shepherd as sp
+
+Split = Literal["train", "dev", "test"]
+PASSING = 1.0
+"""An example with this score has nothing left to repair."""
+
+
+@dataclass(frozen=True)
+class Edit:
+    """A new version of the workflow's file, with the training examples that it should repair and must not harm."""
+
+    parent: int
+    source: str
+    hypothesis: str
+    fix: tuple[str, ...] = ()
+    guard: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """Number 0 is the baseline. A failed one does not run; a rejected one did not pass the gate."""
+
+    number: int
+    parent: int | None
+    source: str
+    hypothesis: str
+    fix: tuple[str, ...] = ()
+    guard: tuple[str, ...] = ()
+    status: Literal["unfinished", "failed", "rejected", "promoted"] = "unfinished"
+    reason: str = ""
+    dev: float | None = None
+    seconds: float = 0
+    """The search's time when it was settled."""
+    usage: sp.Usage = field(default_factory=sp.Usage)
+    """What proposing it cost."""
+
+
+@dataclass(frozen=True)
+class Run:
+    """One candidate on one example. A run that crashed or looped has an `error`."""
+
+    candidate: int
+    split: Split
+    example: str
+    branch: str
+    score: float = 0
+    feedback: str = ""
+    error: str = ""
+    effects: int = 0
+    """Its model calls, commands and tool calls. Of those, `reused` took a recorded outcome."""
+    reused: int = 0
+    usage: sp.Usage = field(default_factory=sp.Usage)
+    """What was paid for."""
+    seconds: float = 0
+
+
+def patch(old: str, new: str, path: str) -> str:
+    """A unified diff, which `git apply` and `patch -p1` take."""
+    before, after = ([line + "\n" for line in text.split("\n")] for text in (old, new))
+    for lines in (before, after):
+        if (last := lines.pop()) != "\n":
+            lines.append(f"{last}\\ No newline at end of file\n")
+    return "".join(difflib.unified_diff(before, after, f"a/{path}", f"b/{path}"))

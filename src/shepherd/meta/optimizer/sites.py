@@ -1,0 +1,97 @@
+"""The places in a workflow's source that can be given few-shot examples. The source is parsed, never run."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+Pairs = Sequence[tuple[str, str]]
+
+
+@dataclass(frozen=True, eq=False)
+class Site:
+    """A call of `sp.ask`, or the decorator of a task that has only a docstring."""
+
+    node: ast.expr
+    function: str
+    fragments: tuple[str, ...]
+    """Literal parts of its prompt."""
+    is_agent: bool = False
+
+    @property
+    def _keyword(self) -> ast.keyword | None:
+        return next((each for each in getattr(self.node, "keywords", ()) if each.arg == "examples"), None)
+
+    @property
+    def examples(self) -> Pairs:
+        try:
+            return [(a, b) for a, b in ast.literal_eval(self._keyword.value)] if self._keyword else []
+        except (ValueError, TypeError):
+            return []
+
+    def fit(self, task: str, prompt: str) -> tuple[bool, int]:
+        """How well a recorded call agrees with it. Nothing speaks for it at (False, 0)."""
+        present = sum(len(each) for each in self.fragments if each in prompt)
+        return self.function == task, present
+
+
+def _named(node: ast.expr, name: str) -> bool:
+    node = node.func if isinstance(node, ast.Call) else node
+    return getattr(node, "attr", getattr(node, "id", "")) == name
+
+
+def _sites(node: ast.AST, function: str) -> Iterator[Site]:
+    if isinstance(node, ast.AsyncFunctionDef | ast.FunctionDef):
+        function = node.name
+        if len(node.body) == 1 and ast.get_docstring(node):
+            yield from (
+                Site(each, function, (), True) for each in node.decorator_list if _named(each, "task")
+            )
+    elif isinstance(node, ast.Call) and _named(node, "ask") and node.args:
+        parts = (each.value for each in ast.walk(node.args[0]) if isinstance(each, ast.Constant))
+        yield Site(node, function, tuple(part for part in parts if isinstance(part, str)))
+    if not isinstance(node, ast.JoinedStr):  # A list of strings cannot be written inside an f-string.
+        for child in ast.iter_child_nodes(node):
+            yield from _sites(child, function)
+
+
+def find(source: str) -> list[Site]:
+    return list(_sites(ast.parse(source), ""))
+
+
+def site_of(sites: Sequence[Site], task: str, prompt: str) -> Site | None:
+    best = max(sites, key=lambda site: site.fit(task, prompt), default=None)
+    return best if best and (len(sites) == 1 or best.fit(task, prompt) > (False, 0)) else None
+
+
+def with_examples(source: str, examples: Mapping[Site, Pairs]) -> str:
+    """The source with these sites' examples set, and the rest of it as it was."""
+    data = source.encode()
+    lines, newline = data.splitlines(keepends=True), "\r\n" if "\r\n" in source else "\n"
+
+    def offset(line: int | None, column: int | None) -> int:
+        return sum(map(len, lines[: (line or 1) - 1])) + (column or 0)
+
+    changes = []
+    for site, pairs in examples.items():
+        line, node = lines[site.node.lineno - 1], site.node
+        indent = newline + line[: len(line) - len(line.lstrip())].decode()
+        listed = "examples=[" + "".join(f"{indent}    {pair!r}," for pair in pairs) + f"{indent}]"
+        end = offset(node.end_lineno, node.end_col_offset)
+        if old := site._keyword:
+            changes.append(
+                (offset(old.lineno, old.col_offset), offset(old.end_lineno, old.end_col_offset), listed)
+            )
+        elif not isinstance(node, ast.Call):
+            changes.append((end, end, f"({listed})"))
+        else:  # Before the closing bracket, whatever brackets, commas and comments stand there.
+            try:
+                ast.parse(b"(" + data[offset(node.lineno, node.col_offset) : end - 1] + b", _=0))")
+                listed = f", {listed}"
+            except SyntaxError:
+                pass
+            changes.append((end - 1, end - 1, listed))
+    for start, end, text in sorted(changes, reverse=True):
+        data = data[:start] + text.encode() + data[end:]
+    return data.decode()

@@ -1,0 +1,133 @@
+"""`optimize`: checking what it is given, finding or starting the search, and the final test score."""
+
+from __future__ import annotations
+
+import hashlib
+import inspect
+import os
+import re
+from collections.abc import Callable, Sequence
+from contextlib import AsyncExitStack, suppress
+from pathlib import Path
+from typing import Any
+
+import shepherd as sp
+from shepherd.meta.optimizer import workspace
+from shepherd.meta.optimizer.evidence import Proposer
+from shepherd.meta.optimizer.fewshot import few_shot
+from shepherd.meta.optimizer.ledger import Ledger
+from shepherd.meta.optimizer.metrics import Metric
+from shepherd.meta.optimizer.records import Candidate, Run
+from shepherd.meta.optimizer.reflective import reflective
+from shepherd.meta.optimizer.report import OptimizationReport
+from shepherd.meta.optimizer.rows import Data, Row, Splits, as_splits, chosen_metric
+from shepherd.meta.optimizer.runner import Runner
+from shepherd.meta.optimizer.search import Search, checked_budget
+
+PROPOSERS: dict[str, Proposer] = {"reflective": reflective, "few-shot": few_shot}
+
+
+def _source(workflow: sp.Task) -> tuple[str, Any]:
+    """The text of the workflow's file, and the options that it was given apart from that."""
+    if not isinstance(workflow, sp.Task):
+        getattr(workflow, "close", str)()
+        raise sp.InvalidValue(f"{workflow!r:.60} is not a task. Give one made with @sp.task or sp.load_task.")
+    if not os.path.isfile(workflow.file):
+        if re.search(r"^\s*(import|from) shepherd\b", source := workflow.source(), re.M):
+            return source, workflow.settings
+        raise sp.InvalidValue(f"{workflow.name} has no file to edit. Put it in one, or use sp.load_task.")
+    declared = getattr(getattr(inspect.getmodule(workflow.function), workflow.name, None), "settings", {})
+    options = {name: value for name, value in workflow.settings.items() if declared.get(name) != value}
+    return Path(workflow.file).read_bytes().decode("utf-8-sig"), options
+
+
+def _key(source: str, workflow: sp.Task, options: Any, splits: Splits, seed: int) -> str:
+    cases = [
+        (split, name, sorted(case.data.items()), case.metric) if isinstance(case, Row) else (split, case)
+        for split, named in splits.items()
+        for name, case in named.items()
+    ]
+    terms = ascii((source, workflow.name, workflow.arguments, options, cases, seed))
+    return hashlib.sha256(re.sub(r" at 0x\w+", "", terms).encode()).hexdigest()[:6]
+
+
+async def _found(scope: sp.Scope, branch: str) -> sp.Scope | None:
+    with suppress(sp.UnknownRef):
+        return await scope.fork(branch)
+    return None
+
+
+async def optimize(
+    scope: sp.Scope,
+    workflow: sp.Task,
+    *,
+    train: Data,
+    dev: Data,
+    test: Data,
+    metric: Metric | str = "exact",
+    proposer: Proposer | str = "reflective",
+    model: str | sp.Model | None = None,
+    max_candidates: int = 20,
+    max_cost: float | None = None,
+    max_seconds: float | None = None,
+    timeout: float = 600,
+    executor: sp.Executor | None = None,
+    seed: int = 0,
+    path: str | None = None,
+    hide: Sequence[str | os.PathLike[str]] = (),
+    on_progress: Callable[[Candidate | Run], None] = lambda _: None,
+) -> OptimizationReport:
+    """Search for a better version of the workflow's file, and write it to `path` in `scope`.
+
+    The splits hold rows, scored by `metric`, or a suite's examples. `model` is the proposer's; the workflow uses the
+    scope's. `timeout` bounds each run. No candidate or proposer can read the paths in `hide`. If the same search ran
+    on this branch before, it is carried on.
+    """
+    source, options = _source(workflow)
+
+    def load(text: str) -> sp.Task:
+        return sp.load_task(text, workflow.name).bind(**workflow.arguments).options(**options)
+
+    budget = checked_budget(max_candidates, max_cost, max_seconds)
+    load(source).options(timeout=timeout, model=model)
+    splits = as_splits({"train": train, "dev": dev, "test": test}, workflow, chosen_metric(metric))
+    if not callable(propose := PROPOSERS.get(proposer) if isinstance(proposer, str) else proposer):
+        raise sp.InvalidValue(
+            f"There is no proposer {proposer!r}. Give {' or '.join(PROPOSERS)}, or an async function of the evidence."
+        )
+    name = f"{scope.name}/{_key(source, workflow, options, splits, seed)}"
+    path = path or (workspace.in_project(scope, workflow.file) if workflow.file else None)
+    async with AsyncExitStack() as exits:
+        if (books := await _found(scope, name)) is None:
+            made = await workspace.create(
+                scope, name, splits["test"].values(), [os.fspath(each) for each in hide]
+            )
+            await made.close()
+            books = await scope.fork(name)
+        exits.push_async_callback(books.discard)
+        files = await books.fork(
+            without=()
+        )  # A first commit of its own, which does not bear the ledger's labels.
+        exits.push_async_callback(files.discard)
+        if not (ledger := Ledger(books)).candidates:
+            ledger.save(Candidate(0, None, source, "The baseline."))
+        runner = Runner(
+            name, files, splits, ledger, executor or sp.Executor(), load, timeout, on_progress, exits
+        )
+        stopped = await Search(runner, propose, model, workflow.name, budget, seed, on_progress).run()
+        for candidate in (ledger.candidates[0], best := ledger.best):
+            await runner.run(candidate, "test", splits["test"], lambda: True)
+    report = OptimizationReport(
+        name,
+        path or os.path.basename(workflow.file) or "workflow.py",
+        best,
+        ledger.candidates,
+        list(ledger.runs.values()),
+        ledger.usage,
+        ledger.seconds,
+        stopped,
+    )
+    if path is not None:
+        await scope.write(path, best.source)
+    scope.annotate(optimized={"search": name, "best": best.number, "test": report.test.mean})
+    return report

@@ -1,0 +1,1 @@
+"""Data sets with a standard scoring and a baseline workflow."""

@@ -1,0 +1,1 @@
+"""The baseline workflows. Each is loaded as source, so that it can be edited."""
