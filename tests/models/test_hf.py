@@ -9,7 +9,7 @@ from models.support import commits, question, work
 from msgspec.structs import replace
 
 import shepherd as sp
-from shepherd.models.hf import HuggingFace
+from shepherd.models.hf import HuggingFace, loaded
 from shepherd.models.hf_prompts import Prompter
 from shepherd.trace.messages import ToolSpec
 
@@ -121,6 +121,25 @@ async def test_siblings_share_the_cache_and_sample_as_they_would_alone(model, fo
     await fresh.close()
     assert alone.message == others[1].message
     assert alone.info["logprobs"] == pytest.approx(others[1].info["logprobs"], abs=1e-3)
+
+
+async def test_overlapping_calls_share_passes_and_get_the_logprobs_of_a_plain_forward(folder, monkeypatch):
+    monkeypatch.setattr("shepherd.models.hf_sampler.CACHE_BYTES", 200_000)  # Nodes are freed and used again.
+    parts, passes = loaded(str(folder)), []
+    parts[0].register_forward_hook(lambda *_: passes.append(1))
+    model = HuggingFace(str(folder), parts)
+    requests = [
+        sp.Request((user("ab" * 20 * (n % 3) + "xyz"[n % 3] * 9 * n),), seed=n, max_output_tokens=4 + n)
+        for n in range(12)
+    ]
+    replies = [reply for _ in range(2) for reply in await asyncio.gather(*map(model.complete, requests))]
+    await model.close()
+    assert len(passes) < sum(reply.usage.output_tokens for reply in replies) / 3
+    for reply in replies:
+        tokens, logprobs = sequence([reply.info])
+        with torch.no_grad():
+            expected = torch.log_softmax(parts[0](torch.tensor([tokens])).logits[0], -1)
+        assert logprobs == pytest.approx({at: float(expected[at - 1, tokens[at]]) for at in logprobs}, abs=1e-3)
 
 
 async def test_a_cancelled_call_leaves_a_sound_cache(model):

@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import asyncio
-import threading
+import time
+from collections import deque
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, field
 from functools import cached_property
-from typing import TYPE_CHECKING
+from random import Random
+from typing import TYPE_CHECKING, Any
 
 from shepherd.errors import ModelError
-from shepherd.models.hf_prompts import Prompter
+from shepherd.models.hf_prompts import Prompt, Prompter
 from shepherd.models.protocol import Reply, Request, context_full
-from shepherd.trace.messages import Usage
 
 if TYPE_CHECKING:
     from shepherd.models.hf_sampler import Sampler
@@ -20,79 +22,154 @@ if TYPE_CHECKING:
 MAX_OUTPUT_TOKENS = 2048
 
 
-class HuggingFace:
-    """Calls run one at a time on a thread of their own, so the first sibling fills the cache for the rest."""
+@dataclass(eq=False)
+class _Call:
+    request: Request
+    on_text: Callable[[str], None]
+    reply: Future[Reply] = field(default_factory=Future)
+    abandoned: bool = False
+    shown: int = 0
 
-    def __init__(self, model: str) -> None:
+
+@dataclass(eq=False)
+class Sampling:
+    call: _Call
+    prompt: Prompt
+    tokens: list[int]
+    """The prompt, and then what has been sampled."""
+    limit: int
+    temperature: float | None
+    random: Random
+    logprobs: list[float] = field(default_factory=list)
+    path: list[int] = field(default_factory=list)
+    """An item for each token that the model has read."""
+    cached: int = 0
+
+
+def loaded(name: str, device: str | None = None) -> tuple[Any, Any]:
+    """A model and its tokenizer, by hub name or folder."""
+    try:
+        from shepherd.models.hf_sampler import load
+    except ImportError as error:
+        raise ModelError(
+            f"hf:{name} needs torch and transformers ({error}). Install Shepherd with its hf extra, as "
+            "in: pip install '.[hf]'"
+        ) from None
+    try:
+        return load(name, device)
+    except Exception as error:  # The hub, the file system and each weight format have errors of their own.
+        reason = str(error).strip().partition("\n")[0]
+        raise ModelError(
+            f"hf:{name} cannot be loaded ({reason}). Give a causal language model's hub name or folder."
+        ) from None
+
+
+class HuggingFace:
+    """Calls that overlap share their forward passes, on a thread of their own.
+
+    `parts` is a model and its tokenizer, if they are loaded already. `seconds` counts the time spent on calls.
+    """
+
+    def __init__(self, model: str, parts: tuple[Any, Any] | None = None) -> None:
         self.model = model
         self.name = f"hf:{model}"
+        self.seconds = 0.0
+        self._parts = parts
         self._worker = ThreadPoolExecutor(1, thread_name_prefix="shepherd-hf")
+        self._inbox: deque[_Call] = deque()
+        self._closing = False
 
     @cached_property
     def _loaded(self) -> tuple[Sampler, Prompter]:
-        try:
-            from shepherd.models.hf_sampler import Sampler
-        except ImportError as error:
-            raise ModelError(
-                f"{self.name} needs torch and transformers ({error}). Install Shepherd with its hf extra, as "
-                "in: pip install '.[hf]'"
-            ) from None
-        try:
-            sampler = Sampler(self.model)
-        except (
-            Exception
-        ) as error:  # The hub, the file system and each weight format have errors of their own.
-            reason = str(error).strip().partition("\n")[0]
-            raise ModelError(
-                f"{self.name} cannot be loaded ({reason}). Give a causal language model's hub name or folder."
-            ) from None
-        return sampler, Prompter(self.name, sampler.tokenizer)
+        model, tokenizer = self._parts or loaded(self.model)
+        from shepherd.models.hf_sampler import Sampler
+
+        return Sampler(model, tokenizer), Prompter(self.name, tokenizer)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        if self._parts:
+            raise TypeError("a model that is being trained stays in its process")
+        return HuggingFace, (self.model,)
 
     async def complete(self, request: Request) -> Reply:
-        loop, abandoned = asyncio.get_running_loop(), threading.Event()
+        loop = asyncio.get_running_loop()
 
         def on_text(piece: str) -> None:
-            if request.on_text and not abandoned.is_set():
+            if request.on_text and not call.abandoned:
                 loop.call_soon_threadsafe(request.on_text, piece)
 
+        call = _Call(request, on_text)
+        call.reply.set_running_or_notify_cancel()
+        self._inbox.append(call)
+        self._worker.submit(self._serve)
         try:
-            return await loop.run_in_executor(self._worker, self._complete, request, on_text, abandoned)
+            return await asyncio.wrap_future(call.reply)
         finally:
-            abandoned.set()
+            call.abandoned = True
 
-    def _complete(
-        self, request: Request, on_text: Callable[[str], None], abandoned: threading.Event
-    ) -> Reply:
-        sampler, prompter = self._loaded
+    def _serve(self) -> None:
+        active: list[Sampling] = []
+        while (self._inbox or active) and not self._closing:
+            started = time.perf_counter()
+            while self._inbox:
+                call = self._inbox.popleft()
+                try:
+                    active.append(self._begin(call))
+                except Exception as error:
+                    call.reply.set_exception(error)
+            try:
+                self._step(active)
+            except Exception as error:  # Such as running out of memory, which leaves the cache half written.
+                self._loaded[0].forget()
+                while active:
+                    active.pop().call.reply.set_exception(
+                        ModelError(f"{self.name} failed: {error}. Run fewer calls at once.")
+                    )
+            self.seconds += time.perf_counter() - started
+
+    def _begin(self, call: _Call) -> Sampling:
+        (sampler, prompter), request = self._loaded, call.request
         prompt = prompter.encode(request)
         tokens = prompt.earlier + prompt.new
         if (room := sampler.context - len(tokens)) <= 0:
             raise context_full(self.name, f"{len(tokens)} tokens, of {sampler.context}")
         limit = min(request.max_output_tokens or MAX_OUTPUT_TOKENS, room)
-        cached = sampler.seek(tokens)
-        sampled: list[int] = []
-        logprobs: list[float] = []
-        shown = 0
-        for token, logprob in sampler.sample(tokens, limit, request.temperature, request.seed, abandoned):
-            sampled.append(token)
-            logprobs.append(logprob)
-            text = prompter.decode([each for each in sampled if each not in sampler.endings])
-            if len(text) > shown and not text.endswith("\ufffd"):  # Else the rest of a character is to come.
-                on_text(text[shown:])
-                shown = len(text)
-        ended = bool(sampled) and sampled[-1] in sampler.endings
-        return Reply(
-            prompter.reply(request, prompt, sampled, ended),
-            Usage(len(tokens), len(sampled), cached, calls=1),
-            "" if ended else "length",
-            {
-                "prompt_offset": len(prompt.earlier),
-                "new_prompt_token_ids": prompt.new,
-                "completion_token_ids": sampled,
-                "logprobs": logprobs,
-            },
-        )
+        random = Random(
+            None if request.seed is None else f"{request.seed}/{len(tokens)}"
+        )  # Each turn draws anew.
+        return Sampling(call, prompt, tokens, limit, request.temperature, random)
+
+    def _step(self, active: list[Sampling]) -> None:
+        if not active:
+            return
+        sampler, prompter = self._loaded
+        over = [each for each in active if each.call.abandoned]
+        for each in () if over else sampler.step(active):
+            call, sampled = each.call, each.tokens[-len(each.logprobs) :]
+            ended = sampled[-1] in sampler.endings
+            text = prompter.decode(sampled[:-1] if ended else sampled)
+            if len(text) > call.shown and not text.endswith(
+                "\ufffd"
+            ):  # Else the rest of a character is to come.
+                call.on_text(text[call.shown :])
+                call.shown = len(text)
+            if ended or len(sampled) == each.limit:
+                reply = prompter.recorded(
+                    call.request, each.prompt, sampled, each.logprobs, ended, each.cached
+                )
+                active.remove(each)
+                sampler.reader.release(each, active)
+                call.reply.set_result(reply)
+        for each in over:
+            active.remove(each)
+            sampler.reader.release(each, active)
+
+    async def forget(self) -> None:
+        """Drop the prompt cache, as is needed once the weights have changed."""
+        if "_loaded" in vars(self):
+            await asyncio.wrap_future(self._worker.submit(self._loaded[0].forget))
 
     async def close(self) -> None:
+        self._closing = True
         await asyncio.to_thread(self._worker.shutdown, cancel_futures=True)
         vars(self).pop("_loaded", None)

@@ -13,10 +13,10 @@ from typing import Any, NamedTuple
 from msgspec.structs import asdict, replace
 
 from shepherd.errors import ModelError
-from shepherd.models.protocol import Request
+from shepherd.models.protocol import Reply, Request
 from shepherd.models.wire import Json, parsed
 from shepherd.trace import codec
-from shepherd.trace.messages import Message, ToolCall
+from shepherd.trace.messages import Message, ToolCall, Usage
 from shepherd.trace.objects import digest
 
 _FORMAT = "hf"
@@ -109,6 +109,28 @@ class Prompter:
         message = Message("assistant", text, tuple(calls))
         kept = {"offset": len(prompt.earlier), "prompt": prompt.new, "sampled": sampled}
         return replace(message, raw={_FORMAT: {"seal": _seal(prompt.context, message), **kept}})
+
+    def recorded(
+        self,
+        request: Request,
+        prompt: Prompt,
+        sampled: list[int],
+        logprobs: list[float],
+        ended: bool,
+        cached: int,
+    ) -> Reply:
+        """The reply with all that training needs."""
+        return Reply(
+            self.reply(request, prompt, sampled, ended),
+            Usage(len(prompt.earlier) + len(prompt.new), len(sampled), cached, calls=1),
+            "" if ended else "length",
+            {
+                "prompt_offset": len(prompt.earlier),
+                "new_prompt_token_ids": prompt.new,
+                "completion_token_ids": sampled,
+                "logprobs": logprobs,
+            },
+        )
 
 
 def _turn(message: Message) -> Json:

@@ -1,103 +1,136 @@
-"""Sampling from a transformers model, with the keys and values of earlier sequences kept for later ones."""
+"""Sampling from a transformers model: all waiting sequences at once, and with the prefixes of earlier ones kept."""
 
 from __future__ import annotations
 
 import sys
-import threading
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
 
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer, DynamicCache
-from transformers.cache_utils import DynamicLayer
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from shepherd.models.hf_tree import NodeCache, Pass, Tree, reads_trees
+
+if TYPE_CHECKING:
+    from shepherd.models.hf import Sampling
 
 CACHE_BYTES = 2 << 30
 """Beyond this the least recently used sequences are dropped, but never the latest."""
-_CHUNK = 256
+_CHUNK = {"cpu": 256, "cuda": 4096}
 """Prompt tokens read in one pass. It bounds memory, and how long a cancelled call runs on."""
 
 
-class _Sequence(NamedTuple):
-    tokens: list[int]
-    layers: list[tuple[Any, Any]]
+def load(name: str, device: str | None = None) -> tuple[Any, Any]:
+    """The model and its tokenizer."""
+    device = device or ("cuda" if torch.cuda.is_available() else "cpu")
+    dtype = torch.float32 if device == "cpu" else "auto"
+    model = AutoModelForCausalLM.from_pretrained(name, dtype=dtype, trust_remote_code=False)
+    return model.to(device).eval(), AutoTokenizer.from_pretrained(name, trust_remote_code=False)
 
-    @property
-    def size(self) -> int:
-        return sum(keys.nbytes + values.nbytes for keys, values in self.layers)
 
-    def shares(self, tokens: list[int]) -> int:
-        pairs = enumerate(zip(self.tokens, tokens, strict=False))
-        return next((n for n, (one, two) in pairs if one != two), min(len(self.tokens), len(tokens)))
+class _TreeReader:
+    def __init__(self, model: Any) -> None:
+        self._model = model
+        self._chunk = _CHUNK.get(model.device.type, 256)
+        self._tree, self._cache = Tree(), NodeCache()
+        self._kept: list[list[int]] = []
+
+    def _schedule(self, sequence: Sampling, work: Pass) -> None:
+        path, tokens = sequence.path, sequence.tokens
+        while len(path) < len(tokens):
+            token, is_last = tokens[len(path)], len(path) == len(tokens) - 1
+            node = self._tree.find(path, token)
+            if node is not None and (node in work.rows or not is_last):  # The last is read for its logits.
+                path.append(node)
+                sequence.cached += not is_last
+            elif len(work.rows) < self._chunk or is_last:
+                path.append(self._tree.grow(path, token) if node is None else node)
+                work.add(path, token)
+            else:
+                return
+
+    def read(self, active: Sequence[Sampling]) -> tuple[list[Sampling], Any]:
+        """Those that have been read to their end, and their logits."""
+        work = Pass()
+        for sequence in active:
+            self._schedule(sequence, work)
+        ready = [each for each in active if len(each.path) == len(each.tokens)]
+        arguments, self._cache.visible = work.inputs(self._model)
+        self._cache.new = torch.tensor(list(work.rows), device=self._model.device)
+        self._cache.capacity = self._tree.size
+        rows = torch.tensor([work.rows[each.path[-1]] for each in ready] or [0], device=self._model.device)
+        return ready, self._model(**arguments, cache=self._cache, use_cache=True, logits_to_keep=rows).logits[
+            0
+        ]
+
+    def release(self, sequence: Sampling, active: Sequence[Sampling]) -> None:
+        self._kept.append(sequence.path)
+        if len(self._tree.nodes) <= (most := CACHE_BYTES // max(self._cache.node_bytes, 1)):
+            del self._kept[: -max(len(self._tree.nodes), 1)]
+            return
+        keep = {node for each in active for node in each.path}
+        kept: list[list[int]] = []
+        while self._kept and (not kept or len(keep) + len(self._kept[-1]) <= most * 3 // 4):
+            kept.append(self._kept.pop())
+            keep.update(kept[-1])
+        self._kept = kept[::-1]
+        self._tree.prune(keep)
+
+
+class _PlainReader:
+    """For a model that cannot read a tree: one sequence at a time, from its start."""
+
+    def __init__(self, model: Any) -> None:
+        self._model = model
+        self._cache: Any = None
+
+    def read(self, active: Sequence[Sampling]) -> tuple[list[Sampling], Any]:
+        first = active[0]
+        tokens = first.tokens[len(first.path) :][: _CHUNK["cpu"]]
+        ids = torch.tensor([tokens], device=self._model.device)
+        cache = self._cache if first.path else None
+        output = self._model(input_ids=ids, cache=cache, use_cache=True, logits_to_keep=1)
+        self._cache = output.cache
+        first.path += tokens
+        return [first] * (len(first.path) == len(first.tokens)), output.logits[0]
+
+    def release(self, sequence: Sampling, active: Sequence[Sampling]) -> None:
+        pass
 
 
 class Sampler:
-    """Serves one sequence at a time: `seek`, then `sample`."""
-
-    def __init__(self, name: str) -> None:
-        device, dtype = ("cuda", "auto") if torch.cuda.is_available() else ("cpu", torch.float32)
-        self._model = AutoModelForCausalLM.from_pretrained(name, dtype=dtype, trust_remote_code=False)
-        self._model.to(device).eval()
-        self.tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
-        config = self._model.config.get_text_config()
+    def __init__(self, model: Any, tokenizer: Any) -> None:
+        self._model = model
+        config = model.config.get_text_config()
         self.context: int = getattr(config, "max_position_embeddings", None) or sys.maxsize
-        endings = self._model.generation_config.eos_token_id
-        self.endings = {*(endings if isinstance(endings, list) else [endings]), self.tokenizer.eos_token_id}
-        self._kept: list[_Sequence] = []
-        self._cache: Any = None
-        self._read: list[int] = []
+        endings = model.generation_config.eos_token_id
+        self.endings = {*(endings if isinstance(endings, list) else [endings]), tokenizer.eos_token_id}
+        self.forget()
 
-    def seek(self, prompt: list[int]) -> int:
-        """Start from the kept sequence that shares most with the prompt. Gives the number of tokens saved."""
-        self._cache, self._read = None, []
-        wanted = prompt[:-1]  # The last token has to be read, to get the logits that follow it.
-        shares = [kept.shares(wanted) for kept in self._kept]
-        if not (length := max(shares, default=0)):
-            return 0
-        self._kept.append(best := self._kept.pop(shares.index(length)))
-        self._cache, self._read = DynamicCache(), prompt[:length]
-        for number, (keys, values) in enumerate(best.layers):
-            self._cache.update(keys[..., :length, :], values[..., :length, :], number)
-        return length
+    def forget(self) -> None:
+        self.reader = (_TreeReader if reads_trees(self._model) else _PlainReader)(self._model)
 
-    def sample(
-        self,
-        prompt: list[int],
-        limit: int,
-        temperature: float | None,
-        seed: int | None,
-        stop: threading.Event,
-    ) -> Iterator[tuple[int, float]]:
-        """Each token with its log probability in the distribution that it was drawn from, which is not cut."""
-        generator = torch.Generator()
-        generator.manual_seed(generator.seed() if seed is None else seed % 2**64)
-        unread = prompt[len(self._read) :]
-        while limit and not stop.is_set():
-            logits = self._forward(unread[:_CHUNK])
-            if unread := unread[_CHUNK:]:
-                continue
-            logprobs = torch.log_softmax(logits / (temperature or 1.0), -1)
-            greedy = temperature == 0
-            token = int(
-                logits.argmax() if greedy else torch.multinomial(logprobs.exp(), 1, generator=generator)
-            )
-            yield token, float(logprobs[token])
-            unread, limit = [token], 0 if token in self.endings else limit - 1
-        self._keep()
+    def step(self, active: Sequence[Sampling]) -> list[Sampling]:
+        """One forward pass. Gives the sequences that it added a token to.
 
-    def _forward(self, tokens: list[int]) -> Any:
+        A token's log probability is that in the distribution that it was drawn from, which is not cut.
+        """
         with torch.inference_mode():
-            ids = torch.tensor([tokens], device=self._model.device)
-            output = self._model(input_ids=ids, cache=self._cache, use_cache=True, logits_to_keep=1)
-        self._cache = output.cache
-        self._read += tokens
-        return output.logits[0, -1].float().cpu()
-
-    def _keep(self) -> None:
-        # Sliding-window and recurrent layers forget their past, so they cannot be cut back to a prefix.
-        if self._cache is None or any(type(layer) is not DynamicLayer for layer in self._cache.layers):
-            return
-        latest = _Sequence(self._read, [(layer.keys, layer.values) for layer in self._cache.layers])
-        self._kept = [*(kept for kept in self._kept if kept.shares(latest.tokens) < len(kept.tokens)), latest]
-        excess = sum(kept.size for kept in self._kept) - CACHE_BYTES
-        while excess > 0 and len(self._kept) > 1:
-            excess -= self._kept.pop(0).size
+            ready, logits = self.reader.read(active)
+            if not ready:
+                return []
+            settings = [
+                (each.temperature or 1.0, each.random.random(), each.temperature == 0) for each in ready
+            ]
+            heat, draws, greedy = torch.tensor(settings, device=logits.device).T[..., None]
+            logprobs = torch.log_softmax(logits.float() / heat, -1)
+            sums = logprobs.exp().cumsum(-1)
+            drawn = torch.searchsorted(sums, draws * sums[:, -1:]).clamp(max=sums.shape[-1] - 1)
+            tokens = torch.where(greedy > 0, logprobs.argmax(-1, keepdim=True), drawn)
+            chosen = zip(
+                ready, tokens[:, 0].tolist(), logprobs.gather(-1, tokens)[:, 0].tolist(), strict=True
+            )
+        for sequence, token, logprob in chosen:
+            sequence.tokens.append(token)
+            sequence.logprobs.append(logprob)
+        return ready
