@@ -139,7 +139,9 @@ async def test_overlapping_calls_share_passes_and_get_the_logprobs_of_a_plain_fo
         tokens, logprobs = sequence([reply.info])
         with torch.no_grad():
             expected = torch.log_softmax(parts[0](torch.tensor([tokens])).logits[0], -1)
-        assert logprobs == pytest.approx({at: float(expected[at - 1, tokens[at]]) for at in logprobs}, abs=1e-3)
+        assert logprobs == pytest.approx(
+            {at: float(expected[at - 1, tokens[at]]) for at in logprobs}, abs=1e-3
+        )
 
 
 async def test_a_cancelled_call_leaves_a_sound_cache(model):

@@ -173,9 +173,8 @@ class Replay(Run):
             return False
         recorded = found.popleft()  # Each is handed out once, so that repeated samples stay independent.
         assert isinstance(recorded.event, events.Outcome)
-        info = {
-            name: value for name, value in recorded.info.items() if name not in ("usage", "task", "origin")
-        }
+        own = ("usage", "task", "origin", "reused")
+        info = {name: value for name, value in recorded.info.items() if name not in own}
         step.finish(
             recorded.event,
             recorded.state if isinstance(step.intent, events.ShellIntent) else None,

@@ -122,7 +122,7 @@ async def optimize(
         path or os.path.basename(workflow.file) or "workflow.py",
         best,
         ledger.candidates,
-        list(ledger.runs.values()),
+        [run for _, run in sorted(ledger.runs.items())],
         ledger.usage,
         ledger.seconds,
         stopped,

@@ -43,6 +43,9 @@ class Task(tasks.Task):
 class Tool(tools.Tool[Any, Any]):
     number: int | None = None
 
+    def __class_getitem__(cls, _: object) -> type[Tool]:
+        return cls
+
     async def __call__(self, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
         arguments = guest.arguments(self, self.signature.bind(args, kwargs, {}))
         return self.signature.result.decode(await guest.ask("tool", guest.refer(self), arguments))
