@@ -90,7 +90,7 @@ async def main(given):
     with tempfile.TemporaryDirectory() as project:
         async with sp.open(project, model=model) as root:
             suites = (MathSuite(given.math), IFBenchSuite(given.ifbench))
-            return all([await measure(root, model, suite, given) for suite in suites])  # noqa: C419
+            return all([await measure(root, model, suite, given) for suite in suites])
 
 
 if __name__ == "__main__":
