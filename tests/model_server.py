@@ -168,8 +168,9 @@ class _Handler(BaseHTTPRequestHandler):
 
     def do_POST(self):
         data = self.rfile.read(int(self.headers["content-length"]))
-        events = _FORMATS.get(self.path.partition("?")[0])
-        item = self.server.owner.answer(data, self.headers) if events else fault(404, "no such endpoint")
+        events = _FORMATS.get(path := self.path.partition("?")[0])
+        known = events or path in ("/v1/completions", "/generate", "/completion")  # These take a Raw.
+        item = self.server.owner.answer(data, self.headers) if known else fault(404, "no such endpoint")
         with suppress(ConnectionError):  # The client may have given up.
             if isinstance(item, Raw):
                 self._send_raw(item)

@@ -2,11 +2,11 @@
 
 import asyncio
 import dataclasses
-import string
 
 import pytest
 from models.support import commits, question, work
 from msgspec.structs import replace
+from tiny import CONTEXT, TEMPLATE, make_model
 
 import shepherd as sp
 from shepherd.models.hf import HuggingFace, loaded
@@ -15,40 +15,11 @@ from shepherd.trace.messages import ToolSpec
 
 torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")
-tokenizers = pytest.importorskip("tokenizers")
-
-TEMPLATE = (
-    "{% for m in messages %}<s>{{ m.role }}\n{{ m.content }}</s>\n{% endfor %}"
-    "{% if add_generation_prompt %}<s>assistant\n{% endif %}"
-)
-CONTEXT = 600
 
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
-    """Every pair of letters is a token too, so sampled letters seldom encode again as they were sampled."""
-    path = tmp_path_factory.mktemp("model")
-    merges = [(a, b) for a in "abcdefgh" for b in "abcdefgh"]
-    pieces = ["<s>", "</s>", *string.printable, *map("".join, merges)]
-    core = tokenizers.Tokenizer(tokenizers.models.BPE({piece: n for n, piece in enumerate(pieces)}, merges))
-    core.decoder = tokenizers.decoders.Fuse()
-    transformers.PreTrainedTokenizerFast(
-        tokenizer_object=core, bos_token="<s>", eos_token="</s>", chat_template=TEMPLATE
-    ).save_pretrained(path)
-    torch.manual_seed(0)
-    config = transformers.LlamaConfig(
-        vocab_size=len(pieces),
-        hidden_size=32,
-        intermediate_size=32,
-        num_hidden_layers=2,
-        num_attention_heads=2,
-        max_position_embeddings=CONTEXT,
-        initializer_range=0.2,
-        bos_token_id=0,
-        eos_token_id=1,
-    )
-    transformers.LlamaForCausalLM(config).save_pretrained(path)
-    return path
+    return make_model(tmp_path_factory.mktemp("model"))
 
 
 @pytest.fixture

@@ -101,7 +101,9 @@ async def test_livecodebench(root, tmp_path, monkeypatch):
 
     pairs, metadata = [{"input": "[1]\n3", "output": "[1, 6]"}], json.dumps({"func_name": "f"})
     example = contest(tmp_path, pairs, "[]", metadata=metadata, starter_code="class Solution:").examples()[0]
-    solution = "class Solution:\n    def f(self, a: List[int], b):\n        print(end='x')\n        return a[0], b*2"
+    solution = (
+        "class Solution:\n    def f(self, a: List[int], b):\n        print(end='x')\n        return a[0], b*2"
+    )
     assert "class Solution:" in example.instruction
     assert (await scored(root, example, solution)).reward == 1
     monkeypatch.setattr("shepherd.suites.data.livecodebench.SECONDS", 0.2)

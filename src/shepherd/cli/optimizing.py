@@ -31,7 +31,7 @@ from shepherd.runtime.values import Type
 from shepherd.sandbox.images.source import parse_map
 from shepherd.suites import HarborSuite, HoVerSuite, IFBenchSuite, LiveCodeBenchSuite, MathSuite
 from shepherd.suites.data.question import DataSuite
-from shepherd.suites.example import Unusable
+from shepherd.suites.example import usable
 from shepherd.suites.splits import divide
 from shepherd.suites.tables import read_rows
 from shepherd.trace.branches import check_name
@@ -68,10 +68,7 @@ def _workflow(args: Namespace) -> Task:
 
 def _cases(args: Namespace, workflow: Task, file: str) -> list[Any]:
     if args.metric == "harbor" or (args.metric is None and os.path.isdir(file)):
-        found = HarborSuite(file, image=args.image, map=parse_map(args.image_map)).examples()
-        if broken := [each for each in found if isinstance(each, Unusable)]:
-            raise InvalidValue(broken[0].problem)
-        return found
+        return usable(HarborSuite(file, image=args.image, map=parse_map(args.image_map)).examples())
     if args.metric in _SUITES:
         return _suite(args, args.metric, file).examples()
     if (name := args.metric or "exact") not in METRICS and ".py:" not in name:

@@ -69,26 +69,24 @@ def _limits(given: list[str]) -> Limits:
     return Limits(**{name: parse_size(value) for name, value in pairs.items()})
 
 
+def sandbox_settings(args: Namespace) -> dict[str, Any]:
+    return {
+        "network": (network := getattr(args, "network", False)),
+        "env": _variables(getattr(args, "env", [])),
+        "backend": backends.chosen(getattr(args, "backend", "auto"), network),
+        "limits": _limits(getattr(args, "limit", [])),
+    }
+
+
 @asynccontextmanager
 async def session_for(
     args: Namespace, reporter: Reporter | None = None, *, create: bool = False
 ) -> AsyncIterator[Session]:
-    network, env = getattr(args, "network", False), _variables(getattr(args, "env", []))
-    backend, limits = (
-        backends.chosen(getattr(args, "backend", "auto"), network),
-        _limits(getattr(args, "limit", [])),
-    )
+    settings = sandbox_settings(args)
     registry.check(getattr(args, "model", None))
     reporter = reporter or Reporter()
     try:
-        async with Session(
-            open_store(create=create),
-            network=network,
-            env=env,
-            backend=backend,
-            limits=limits,
-            observer=reporter,
-        ) as session:
+        async with Session(open_store(create=create), observer=reporter, **settings) as session:
             yield session
     finally:
         reporter.clear()

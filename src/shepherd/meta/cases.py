@@ -10,6 +10,10 @@ from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 import shepherd as sp
+from shepherd.meta.transcripts import shortened
+
+NOT_ITS_FAULT = (sp.SandboxUnavailable, sp.StorageError, sp.StoreCorrupt)
+"""Errors that say nothing about the run in which they came up."""
 
 
 @dataclass(frozen=True)
@@ -35,6 +39,10 @@ class Case(Protocol):
     def task(self, agent: sp.Task) -> sp.Task: ...
 
     async def verify(self, scope: sp.Scope, at: sp.Commit | None = None) -> Score: ...
+
+
+def described(error: Exception) -> str:
+    return shortened(f"{type(error).__name__}: {error}", 1000)
 
 
 def name_for(inputs: Mapping[str, Any]) -> str:

@@ -114,7 +114,10 @@ class HuggingFace:
             while self._inbox:
                 call = self._inbox.popleft()
                 try:
-                    active.append(self._begin(call))
+                    if call.request.forced is None:
+                        active.append(self._begin(call))
+                    else:
+                        call.reply.set_result(self._loaded[1].forced(call.request))
                 except Exception as error:
                     call.reply.set_exception(error)
             try:

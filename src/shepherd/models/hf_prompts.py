@@ -132,6 +132,17 @@ class Prompter:
             },
         )
 
+    def forced(self, request: Request) -> Reply:
+        """The reply that the request dictates, with the token that ends a turn. Nothing was left to chance."""
+        said = [
+            {"role": "user", "content": "."},
+            {"role": "assistant", "content": (marker := self._identity.hex())},
+        ]
+        ending = self._ids(self._render(said, request).partition(marker)[2])[:1]
+        tokens = self._ids(request.forced or "") + (ending or [self._tokenizer.eos_token_id])
+        reply = self.recorded(request, self.encode(request), tokens, [0.0] * len(tokens), True, 0)
+        return Reply(reply.message, info={**reply.info, "forced": True})
+
 
 def _turn(message: Message) -> Json:
     turn: Json = {"role": message.role, "content": message.content}

@@ -23,6 +23,8 @@ class Request:
     """How many of the last messages were injected, and so may differ between sibling forks."""
     on_text: Callable[[str], None] | None = field(default=None, compare=False)
     """To be called with each piece of the reply's text as it arrives, by a model that streams."""
+    forced: str | None = None
+    """For training: a model that gives token ids is to reply with this text, and put `forced` in its `info`."""
 
     @property
     def turn(self) -> int:

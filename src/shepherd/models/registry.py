@@ -12,6 +12,9 @@ _PROVIDERS = {
     "openai": ("openai_chat", "OpenAIChat"),
     "openai-responses": ("openai_responses", "OpenAIResponses"),
     "hf": ("hf", "HuggingFace"),
+    "vllm": ("token_servers", "VLLM"),
+    "sglang": ("token_servers", "SGLang"),
+    "llamacpp": ("token_servers", "LlamaCpp"),
 }
 
 ModelLike = str | Model

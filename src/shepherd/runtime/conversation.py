@@ -93,7 +93,7 @@ async def _complete(
         {} if settings == intent.settings or intent.settings != asked.settings else {"settings": settings}
     )
     settings = changed.get("settings", intent.settings)
-    if unknown := settings.keys() - _SETTINGS:
+    if unknown := settings.keys() - {*_SETTINGS, "forced"}:
         raise InvalidValue(f"A model call has no setting {min(unknown)}. Use {', '.join(_SETTINGS)}.")
     name, messages = registry.name_of(model), (*earlier, *intent.messages)
     tools = tools if intent.after else intent.tools

@@ -11,6 +11,7 @@ from shepherd.suites.harbor import HarborSuite
 from shepherd.suites.report import Report, Trial
 from shepherd.suites.splits import divide
 from shepherd.suites.tables import read_rows
+from shepherd.suites.terminal import TerminalSuite
 
 __all__ = [
     "CooperSuite",
@@ -24,6 +25,7 @@ __all__ = [
     "Score",
     "Suite",
     "SuiteError",
+    "TerminalSuite",
     "Trial",
     "divide",
     "evaluate",

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import asynccontextmanager
@@ -18,6 +19,8 @@ from shepherd.sandbox.images.library import Library
 from shepherd.sandbox.images.source import Image
 from shepherd.trace.commits import Commit
 from shepherd.trace.store import Ref
+
+CANARY = re.compile(rb"canary[ _-]?(?:GUID|string)|never appear in training corpora", re.IGNORECASE)
 
 
 class SuiteError(ShepherdError):
@@ -42,6 +45,11 @@ class Example(ABC):
     """The agent's time, in seconds."""
     offline: bool = False
     """Whether an evaluation keeps the agent off the network, even if that is on."""
+
+    @property
+    def canary(self) -> str | None:
+        """Where it carries the mark with which a benchmark asks not to be trained on, if it does."""
+        return "its instruction" if CANARY.search(self.instruction.encode(errors="replace")) else None
 
     async def setup(self, scope: Scope) -> None:  # noqa: B027 - optional
         """Make a new branch of the image ready for the agent. After an interruption it may be called again."""
@@ -111,6 +119,14 @@ class Unusable(Example):
 
 class Suite(Protocol):
     def examples(self) -> Sequence[Example]: ...
+
+
+def usable(examples: list[Example]) -> list[Example]:
+    """For work that, unlike an evaluation, cannot go on without one of them."""
+    for example in examples:
+        if isinstance(example, Unusable):
+            raise SuiteError(example.problem)
+    return examples
 
 
 def instructed(agent: Task, instruction: str) -> Task:

@@ -11,6 +11,7 @@ import stat
 import time
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from statistics import fmean
 
@@ -20,7 +21,7 @@ from shepherd.errors import NoSuchFile, ShepherdError
 from shepherd.runtime import copying
 from shepherd.runtime.scope import Scope
 from shepherd.sandbox.images.source import Image
-from shepherd.suites.example import Example, Score, SuiteError, Unusable, read_text
+from shepherd.suites.example import CANARY, Example, Score, SuiteError, Unusable, read_text
 from shepherd.suites.harbor_format import Config, Healthcheck, exports, read_config
 from shepherd.trace.commits import Commit
 from shepherd.trace.events import ShellOutcome
@@ -32,6 +33,7 @@ _CANARY = re.compile(r"\A(?:[ \t]*(?:<!--.*canary.*-->|#.*canary.*)[ \t]*\n)+\s*
 _WORKDIR = re.compile(r"^[ \t]*WORKDIR[ \t]+(/[\w./-]*)[ \t\r]*$", re.I | re.M)
 _OPEN_TO_ALL = replace(EMPTY, mode=stat.S_IFDIR | 0o777)
 _OUTPUT_CHARACTERS = 4000
+_CANARY_WITHIN = 1 << 20
 LOG_DIRECTORIES = {f"/logs/{name}": _OPEN_TO_ALL for name in ("agent", "verifier", "artifacts")}
 
 
@@ -141,6 +143,17 @@ def _task_directories(directory: Path, seen: set[Path]) -> Iterator[Path]:
 @dataclass(frozen=True, kw_only=True)
 class HarborTask(Example):
     config: Config
+
+    @cached_property
+    def canary(self) -> str | None:
+        if not isinstance(tests := self.files["tests"], str):
+            return None
+        for path in sorted(Path(tests).parent.rglob("*")):
+            if path.is_file() and os.access(path, os.R_OK):
+                with path.open("rb") as file:
+                    if CANARY.search(file.read(_CANARY_WITHIN)):
+                        return str(path)
+        return None
 
     async def setup(self, scope: Scope) -> None:
         environment, trees = self.config.environment, scope._session.store.graph.trees

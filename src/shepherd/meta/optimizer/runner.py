@@ -10,7 +10,7 @@ from contextlib import AsyncExitStack
 from dataclasses import dataclass, field, replace
 
 import shepherd as sp
-from shepherd.meta.cases import Case, log_of
+from shepherd.meta.cases import NOT_ITS_FAULT, Case, described, log_of
 from shepherd.meta.optimizer.ledger import Ledger
 from shepherd.meta.optimizer.records import Candidate, Run, Split
 from shepherd.meta.optimizer.rows import Splits
@@ -19,16 +19,11 @@ from shepherd.meta.transcripts import last_task, model_calls, shortened
 MAX_CALLS = 1000
 """A run that makes this many model calls is taken to be looping."""
 _EFFECTS = ("model.outcome", "shell.outcome", "tool.outcome")
-_NOT_ITS_FAULT = (sp.SandboxUnavailable, sp.StorageError, sp.StoreCorrupt)
 
 
 def _requests(log: Sequence[sp.Commit]) -> list[str]:
     intents = (commit.event for commit in model_calls(log))
     return [f"{each.model} {each.settings}" for each in intents if isinstance(each, sp.events.ModelIntent)]
-
-
-def _described(error: Exception) -> str:
-    return shortened(f"{type(error).__name__}: {error}", 1000)
 
 
 async def attempt(
@@ -40,23 +35,23 @@ async def attempt(
         try:
             task = case.task(workflow)
             await (scope.replay(task, reuse=True, of=record) if record else scope.run(task))
-        except _NOT_ITS_FAULT:
+        except NOT_ITS_FAULT:
             raise
         except Exception as problem:
             asked = _requests(scope.log(start))[-1:]
             if isinstance(problem, sp.ModelError) and asked and (not run.candidate or asked[0] in known):
                 raise  # An outage, as opposed to a model or setting of the candidate's own choosing.
-            error = "It ran out of time." if "used up its time" in str(problem) else _described(problem)
+            error = "It ran out of time." if "used up its time" in str(problem) else described(problem)
     seconds = time.monotonic() - started
     effects = [commit for commit in scope.log(start) if commit.event.kind in _EFFECTS]
     reused = sum(bool(record and each.seq <= record.seq) or "reused" in each.info for each in effects)
     run = replace(run, effects=len(effects), reused=reused, usage=budget.spent, seconds=seconds, error=error)
     try:
         score = await case.verify(scope)
-    except _NOT_ITS_FAULT:
+    except NOT_ITS_FAULT:
         raise
     except Exception as problem:
-        return replace(run, error=error or f"It could not be scored. {_described(problem)}")
+        return replace(run, error=error or f"It could not be scored. {described(problem)}")
     return replace(run, score=score.reward, feedback=shortened(score.output, 2000))
 
 

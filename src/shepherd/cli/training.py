@@ -1,0 +1,104 @@
+"""train: Tree-GRPO or flat GRPO, on generated tasks or Harbor's."""
+
+from __future__ import annotations
+
+import asyncio
+import os
+import re
+import sys
+from argparse import Namespace
+from dataclasses import fields
+from typing import Any
+
+from shepherd import training
+from shepherd.cli import terminal
+from shepherd.cli.running import load_task_file, task_options
+from shepherd.cli.sessions import command, sandbox_settings
+from shepherd.cli.terminal import say, say_json, warn
+from shepherd.errors import InvalidValue
+from shepherd.runtime.defined import prompted_agent
+from shepherd.runtime.task import Task
+from shepherd.sandbox.images.source import parse_map
+from shepherd.suites import Example, HarborSuite, TerminalSuite
+from shepherd.suites.evaluation import check_agent
+from shepherd.suites.example import usable
+
+_GENERATED = re.compile(r"terminal:(\d+)")
+_TRAINING_TASKS = 2000
+_MAX_TURNS = 8
+
+
+def _tasks(args: Namespace, given: str, count: int, seed: str) -> list[Example]:
+    if level := _GENERATED.fullmatch(given):
+        return TerminalSuite(int(level[1]), count, seed).examples()
+    if not os.path.isdir(given):
+        raise InvalidValue(
+            f"{given!r} names no tasks. Give terminal:1, 2 or 3, or a directory of Harbor tasks."
+        )
+    return usable(HarborSuite(given, image=args.image, map=parse_map(args.image_map)).examples())
+
+
+def _agent(args: Namespace) -> Task:
+    level, options = _GENERATED.fullmatch(args.tasks), task_options(args)
+    if args.agent:
+        agent = load_task_file(args.agent)
+    else:
+        agent = (
+            TerminalSuite(int(level[1])).agent() if level else prompted_agent().options(max_turns=_MAX_TURNS)
+        )
+    check_agent(agent)
+    return agent.options(
+        **{name: value for name, value in options.items() if name not in ("seed", "temperature")}
+    )
+
+
+def _line(figures: dict[str, Any]) -> str:
+    parts = [f"step {figures['step']}: {figures['tokens']:,} tokens"]
+    if "reward" in figures:
+        seconds = figures["sampling_seconds"] + figures["update_seconds"]
+        parts.append(f"reward {figures['reward']:.3f}, {seconds:.0f} s")
+    if "held_out" in figures:
+        parts.append(f"held out {figures['held_out']:.3f}")
+    if figures.get("errors"):
+        parts.append(f"{figures['errors']} of {figures['rollouts']} left out ({figures['first_error']})")
+    return terminal.one_line(", ".join(parts), 300)
+
+
+@command
+async def train(args: Namespace) -> None:
+    if not (model := args.model or os.environ.get("SHEPHERD_MODEL")):
+        raise InvalidValue("There is no model to train. Give --model hf:NAME.")
+    given = {each.name: getattr(args, each.name, None) for each in fields(training.Settings)}
+    if args.flat and args.branches:
+        raise InvalidValue("--flat means no branches. Leave out one of --flat and --branches.")
+    given |= {"branches": 0} if args.flat else {}
+    settings = training.Settings(**{name: value for name, value in given.items() if value is not None})
+    tasks = _tasks(args, args.tasks, _TRAINING_TASKS, "train")
+    test = args.test or (args.tasks if _GENERATED.fullmatch(args.tasks) else None)
+    held_out = _tasks(args, test, args.test_count or 32, "test")[: args.test_count] if test else []
+
+    def on_step(figures: dict[str, Any]) -> None:
+        if args.json:
+            say_json(figures)
+        else:
+            say(_line(figures))
+        sys.stdout.flush()
+
+    warn(f"{args.out}: {len(tasks):,} training tasks, and {len(held_out):,} held out.")
+    try:
+        await training.train(
+            model,
+            _agent(args),
+            tasks,
+            args.out,
+            settings,
+            held_out=held_out,
+            on_step=on_step,
+            **sandbox_settings(args),
+        )
+    except asyncio.CancelledError:
+        warn("Run the same command to carry on from the latest checkpoint.")
+        raise
+    warn(
+        f"The trained model is hf:{os.path.join(args.out, 'latest')}. Beside it are metrics.jsonl and curves.png."
+    )

@@ -1,0 +1,102 @@
+"""One rollout, as it runs on whichever node, and its tokens as they were sampled."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import shepherd as sp
+from shepherd.meta.cases import NOT_ITS_FAULT, Case, described
+from shepherd.meta.transcripts import last_task
+
+TOKEN_IDS = "completion_token_ids"
+
+
+@dataclass(frozen=True)
+class Turn:
+    step: int
+    """The index of its model intent in the log."""
+    prompt: list[int]
+    sampled: list[int]
+    logprobs: list[float]
+    off_policy: bool = False
+    """Whether a meta-agent put these words in the policy's mouth. Its `logprobs` are then zeros."""
+
+
+@dataclass(frozen=True)
+class Rollout:
+    """It has a `reward` or an `error`, never both. Its turns before `first` are those of its root."""
+
+    head: sp.Commit
+    turns: list[Turn]
+    first: int = 0
+    reward: float | None = None
+    error: str = ""
+
+    @property
+    def generated(self) -> int:
+        """How many tokens the policy wrote for it."""
+        return sum(len(turn.sampled) for turn in self.turns[self.first :] if not turn.off_policy)
+
+    @property
+    def off_policy(self) -> bool:
+        return any(turn.off_policy for turn in self.turns)
+
+
+def turns_in(log: Sequence[sp.Commit]) -> Iterator[Turn]:
+    """A reply without token ids, such as an interceptor's, is no turn: it is in the next one's prompt."""
+    intents: dict[str, sp.Commit] = {}
+    so_far: dict[str, list[int]] = {}
+    for commit in log:
+        event, info = commit.event, commit.info
+        if isinstance(event, sp.events.ModelIntent):
+            intents[event.at], so_far[event.at] = commit, so_far.get(event.after, [])
+        elif isinstance(event, sp.events.ModelOutcome) and TOKEN_IDS in info:
+            prompt = so_far[event.at][: info["prompt_offset"]] + info["new_prompt_token_ids"]
+            so_far[event.at] = prompt + info[TOKEN_IDS]
+            yield Turn(intents[event.at].index, prompt, info[TOKEN_IDS], info["logprobs"], "forced" in info)
+
+
+@dataclass
+class _Rules:
+    command_timeout: float
+    forced: str | None
+
+    async def __call__(self, intent: sp.events.Intent) -> sp.Rewrite | None:
+        if isinstance(intent, sp.events.ShellIntent) and (intent.timeout or math.inf) > self.command_timeout:
+            return sp.Rewrite(intent.replace(timeout=float(self.command_timeout)))
+        if isinstance(intent, sp.events.ModelIntent) and self.forced is not None:
+            settings, self.forced = {**intent.settings, "forced": self.forced}, None
+            return sp.Rewrite(intent.replace(settings=settings))
+        return None
+
+
+async def roll(
+    scope: sp.Scope, case: Case, agent: sp.Task, first: int | None, forced: str | None, command_timeout: float
+) -> Rollout:
+    """A root, or with `first` a branch whose scope stands just before that turn."""
+    reward, error = None, ""
+    try:
+        try:
+            with scope.intercept(_Rules(command_timeout, forced), name="sampler"):
+                task = case.task(agent.options(timeout=case.timeout))
+                await (scope.run(task) if first is None else scope.resume(task))
+        except (
+            sp.LimitExceeded
+        ):  # Out of turns or time, it is scored on what it did. Out of context, it is not.
+            if _awaits_reply(scope.log()):
+                raise
+        if not math.isfinite(score := (await case.verify(scope)).reward):
+            raise ValueError(f"the verifier gave {score}")
+        reward = float(score)
+    except NOT_ITS_FAULT:
+        raise
+    except Exception as problem:
+        error = described(problem)
+    return Rollout(scope.head, list(turns_in(last_task(scope.log()))), first or 0, reward, error)
+
+
+def _awaits_reply(log: Sequence[sp.Commit]) -> bool:
+    kinds = (commit.event.kind for commit in reversed(log))
+    return next((kind for kind in kinds if kind.startswith("model.")), "") == "model.intent"

@@ -1,0 +1,207 @@
+"""Sampling trees: G roots for each task, then K branches forked from each just before a chosen turn."""
+
+from __future__ import annotations
+
+import asyncio
+import re
+import warnings
+from collections.abc import Awaitable, Iterable, Sequence
+from contextlib import AsyncExitStack
+from dataclasses import KW_ONLY, dataclass, field
+from functools import partial
+from random import Random
+from typing import TypeVar
+
+import shepherd as sp
+from shepherd.meta.cases import NOT_ITS_FAULT, Case, Score, described
+from shepherd.meta.treerl.batch import Batch, Tree
+from shepherd.meta.treerl.choosers import CHOOSERS, Choice, Chooser, Root
+from shepherd.meta.treerl.rollout import TOKEN_IDS, Rollout, roll
+
+T = TypeVar("T")
+
+
+@sp.task
+async def probe() -> str:
+    return await sp.ask("Hello.", max_output_tokens=1)
+
+
+async def _verify(scope: sp.Scope, case: Case) -> Score:
+    return await case.verify(scope)
+
+
+async def _all(work: Iterable[Awaitable[T]]) -> list[T]:
+    """If one fails, the others are stopped before that is raised."""
+    tasks = [asyncio.ensure_future(each) for each in work]
+    try:
+        return await asyncio.gather(*tasks)
+    finally:
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+
+
+def refuse_canaries(cases: Iterable[Case]) -> None:
+    for case in cases:
+        if place := getattr(case, "canary", None):
+            raise sp.InvalidValue(
+                f"{case.name} carries a benchmark's canary, in {place}: its authors ask that nothing be trained on "
+                "it. Use it for testing only."
+            )
+
+
+@dataclass
+class Sampler:
+    """The policy is the scope's model. With `branches=0` this is flat GRPO.
+
+    `model` is that of the meta-agent, for the chooser "model". With `suggest`, its action starts one of the branches.
+    With `keep`, each rollout stays as a branch, labelled with its reward and advantages.
+    """
+
+    scope: sp.Scope
+    agent: sp.Task
+    _: KW_ONLY
+    roots: int = 8
+    branches: int = 4
+    choose: Chooser | str = "progress"
+    model: str | sp.Model | None = None
+    suggest: bool = False
+    executor: sp.Executor = field(default_factory=lambda: sp.Executor(32))
+    command_timeout: float = 60
+    keep: bool = False
+    _probed: bool = field(default=False, init=False)
+
+    def __post_init__(self) -> None:
+        for name, least in (("roots", 1), ("branches", 0)):
+            if not isinstance(value := getattr(self, name), int) or value < least:
+                raise sp.InvalidValue(f"{name} cannot be {value!r}. Give a whole number from {least} up.")
+        if not isinstance(self.command_timeout, int | float) or not self.command_timeout > 0:
+            raise sp.InvalidValue(
+                f"command_timeout cannot be {self.command_timeout!r}. Give seconds above 0."
+            )
+        if not callable(self.choose) and self.choose not in CHOOSERS:
+            raise sp.InvalidValue(
+                f"There is no chooser {self.choose!r}. Give one of {', '.join(CHOOSERS)}, or an async function."
+            )
+        if self.choose == "model" and self.model is None:
+            raise sp.InvalidValue(
+                "The chooser 'model' needs a meta-agent's model. Name one, or choose another way."
+            )
+        if self.suggest and self.choose in ("entropy", "uniform", "progress"):
+            raise sp.InvalidValue(
+                f"The chooser {self.choose!r} suggests no actions. Use 'model', or do not ask for them."
+            )
+
+    async def sample(self, cases: Sequence[Case], *, seed: int = 0) -> Batch:
+        """Give each call a seed of its own. A rollout that crashes or overflows is kept in `errors`, with no reward."""
+        refuse_canaries(cases)
+        if not self._probed:
+            await self._check_policy()
+        return await self._grow(cases, self.agent, self.roots, self.branches, seed)
+
+    async def evaluate(
+        self, cases: Sequence[Case], *, attempts: int = 1, temperature: float = 0, seed: int = 0
+    ) -> Batch:
+        """Roots alone, for held-out tasks. Those may carry a canary."""
+        return await self._grow(cases, self.agent.options(temperature=temperature), attempts, 0, seed)
+
+    async def _check_policy(self) -> None:
+        scratch = await self.scope.fork()
+        try:
+            await scratch.run(probe.options(model=self.agent.settings.get("model")))
+            info = scratch.log()[-2].info
+        finally:
+            await scratch.discard()
+        if not info.get(TOKEN_IDS) or len(info.get("logprobs", ())) != len(info[TOKEN_IDS]):
+            raise sp.ModelError(
+                f"{info.get('model')} gives no token ids with logprobs, and training on text that is encoded again "
+                "goes wrong. Use hf:NAME, or for a server vllm:NAME, sglang:NAME or llamacpp:NAME."
+            )
+        self._probed = True
+
+    async def _grow(
+        self, cases: Sequence[Case], agent: sp.Task, roots: int, branches: int, seed: int
+    ) -> Batch:
+        if not cases:
+            raise sp.InvalidValue("There are no tasks to sample. Give at least one.")
+        places = asyncio.Semaphore(self.executor.jobs)  # So that only so many tasks are set up at a time.
+
+        async def trees(number: int, case: Case) -> list[Tree]:
+            async with places, case.prepared(self.scope) as (stored, ready):
+                randoms = (Random(f"{seed}/{number}/{root}") for root in range(roots))
+                return await _all(self._tree(stored, ready, agent, branches, random) for random in randoms)
+
+        batch = Batch([tree for own in await _all(map(trees, range(len(cases)), cases)) for tree in own])
+        if batch.mean_reward is None:
+            raise sp.ShepherdError(
+                f"No rollout could be scored. The first failed with {batch.errors[0].error}"
+            )
+        if self.keep:
+            await self._keep(batch, seed)
+        return batch
+
+    async def _tree(self, case: Case, ready: sp.Scope, agent: sp.Task, branches: int, random: Random) -> Tree:
+        async with AsyncExitStack() as exits:
+
+            async def rollout(
+                at: sp.Commit | None, first: int | None, forced: str | None
+            ) -> tuple[sp.Scope, Rollout]:
+                seeded = agent.options(seed=random.getrandbits(31))
+                exits.push_async_callback((scope := await ready.fork(at)).discard)
+                return scope, await self.executor.run(
+                    scope, roll, case, seeded, first, forced, self.command_timeout
+                )
+
+            scope, root = await rollout(None, None, None)
+            if not branches or root.reward is None or not root.turns:
+                return Tree(case.name, root)
+            view = Root(root, scope.log(), partial(self._score, case, ready), self._ask, random)
+            if (choice := await self._choice(view)) is None:
+                return Tree(case.name, root)
+            at = view.log[root.turns[choice.turn].step - 1]
+            forced = [choice.action if self.suggest else None, *[None] * (branches - 1)]
+            grown = await _all(rollout(at, choice.turn, action) for action in forced)
+            return Tree(case.name, root, choice.turn, [branch for _, branch in grown])
+
+    async def _choice(self, root: Root) -> Choice | None:
+        try:
+            choice = await (CHOOSERS[self.choose] if isinstance(self.choose, str) else self.choose)(root)
+        except (*NOT_ITS_FAULT, sp.ModelError):
+            raise
+        except (
+            sp.ShepherdError
+        ) as error:  # An invalid answer, or a verifier that cannot score a state midway.
+            warnings.warn(f"No turn was chosen, so a root has no branches. {described(error)}", stacklevel=1)
+            return None
+        if choice is not None and not (
+            isinstance(choice, Choice) and choice.turn in range(len(root.rollout.turns))
+        ):
+            raise sp.InvalidValue(
+                f"The chooser gave {choice!r:.80}. Return a Choice of a turn below {len(root.rollout.turns)}, or None."
+            )
+        return choice
+
+    async def _score(self, case: Case, ready: sp.Scope, at: sp.Commit) -> Score:
+        scratch = await ready.fork(at)
+        try:
+            return await self.executor.run(scratch, _verify, case)
+        finally:
+            await scratch.discard()
+
+    async def _ask(self, task: sp.Task) -> object:
+        scratch = await self.scope.fork(model=self.model)
+        try:
+            return await scratch.run(task)
+        finally:
+            await scratch.discard()
+
+    async def _keep(self, batch: Batch, seed: int) -> None:
+        for tree, (root, branch), rollout, prefix, suffix in batch.credit():
+            task = re.sub(r"[^A-Za-z0-9_./+-]", "_", tree.task)[-80:]
+            kept = await self.scope.fork(
+                rollout.head, name=f"{self.scope.name}/{seed}/{task}/{root}.{branch}-*"
+            )
+            kept.annotate(
+                reward=rollout.reward, advantage={"turn": tree.turn, "prefix": prefix, "suffix": suffix}
+            )
+            await kept.close()

@@ -1,0 +1,59 @@
+"""A run's directory. `latest` is a link to the one whole checkpoint, which holds the figures up to it too."""
+
+from __future__ import annotations
+
+import json
+import os
+import shutil
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from shepherd.errors import ShepherdError
+
+Figures = dict[str, Any]
+
+
+class RunDirectory:
+    def __init__(self, path: Path, terms: dict[str, Any]) -> None:
+        """`terms` are what must stay the same for the run to be carried on."""
+        self.path, self.latest, self.work = path, path / "latest", path / "rollouts"
+        file, self._terms = self.latest / "run.json", json.loads(json.dumps(terms))
+        if path.exists() and not self.work.is_dir() and (path.is_file() or any(path.iterdir())):
+            raise ShepherdError(f"{path} holds other files. Give the run a new or empty directory.")
+        self.work.mkdir(parents=True, exist_ok=True)
+        try:
+            saved = (
+                json.loads(file.read_text())
+                if self.latest.is_symlink()
+                else {"terms": self._terms, "history": []}
+            )
+        except (OSError, ValueError) as error:
+            raise ShepherdError(
+                f"{file} is damaged ({error}). Restore it, or give another directory."
+            ) from None
+        for name, value in self._terms.items():
+            if (earlier := saved["terms"].get(name)) != value:
+                raise ShepherdError(
+                    f"The run in {path} has {name} {earlier!r:.80}, not {value!r:.80}. Give that to carry it on, "
+                    "or another directory for a new run."
+                )
+        self.history: list[Figures] = saved["history"]
+
+    def checkpoint(self, save: Callable[[Path], None]) -> None:
+        old = self.latest.resolve() if self.latest.is_symlink() else None
+        folder = self.path / f"step-{self.history[-1]['step']}"
+        folder = folder.with_name(f"{folder.name}.1") if old == folder.resolve() else folder
+        shutil.rmtree(folder, ignore_errors=True)
+        save(folder)
+        (folder / "run.json").write_text(json.dumps({"terms": self._terms, "history": self.history}))
+        for file in (*folder.iterdir(), folder):
+            descriptor = os.open(file, os.O_RDONLY)
+            os.fsync(descriptor)
+            os.close(descriptor)
+        (link := self.path / "latest.new").unlink(missing_ok=True)
+        link.symlink_to(folder.name)
+        link.replace(self.latest)
+        if old is not None and old.parent == self.path.resolve():
+            shutil.rmtree(old)
+        (self.path / "metrics.jsonl").write_text("".join(f"{json.dumps(each)}\n" for each in self.history))

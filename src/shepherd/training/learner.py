@@ -1,0 +1,74 @@
+"""A model with a LoRA adapter, its optimiser, and the policy that samples from it."""
+
+from __future__ import annotations
+
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from pathlib import Path
+
+import peft
+import torch
+from safetensors.torch import load_file
+
+from shepherd.errors import ShepherdError
+from shepherd.meta.treerl import Sequence
+from shepherd.models.hf import HuggingFace, loaded
+from shepherd.training.loss import backward
+from shepherd.training.settings import Settings
+
+_MAX_NORM = 1.0
+
+
+class Learner:
+    def __init__(self, name: str, settings: Settings) -> None:
+        base, self._tokenizer = loaded(name, settings.device)
+        torch.manual_seed(settings.seed)
+        adapter = peft.LoraConfig(r=settings.rank, lora_alpha=2 * settings.rank, target_modules="all-linear")
+        self._settings = settings
+        self._model = peft.get_peft_model(
+            base.to(getattr(torch, settings.dtype)) if settings.dtype else base, adapter
+        )
+        self._model.eval()
+        self._weights = [each for each in self._model.parameters() if each.requires_grad]
+        self._optimizer = torch.optim.AdamW(self._weights, settings.learning_rate, weight_decay=0)
+        self.policy = HuggingFace(name, (self._model, self._tokenizer))
+
+    @asynccontextmanager
+    async def sampling(self) -> AsyncIterator[None]:
+        """Sampling is faster with the adapter merged in. Taking it out again is exact enough in float32 alone."""
+        if merged := self._model.dtype == torch.float32:
+            self._model.merge_adapter()
+        try:
+            yield
+        finally:
+            await self.policy.forget()
+            if merged:
+                self._model.unmerge_adapter()
+
+    def update(self, sequences: list[Sequence]) -> dict[str, float]:
+        settings, figures = self._settings, {"loss": 0.0, "gradient_norm": 0.0}
+        for _ in range(settings.epochs if any(any(each.advantages) for each in sequences) else 0):
+            figures["loss"] = backward(
+                self._model, sequences, clip=settings.clip, temperature=settings.temperature
+            )
+            norm = torch.nn.utils.clip_grad_norm_(self._weights, _MAX_NORM)
+            if not norm.isfinite():
+                raise ShepherdError(
+                    "The gradients are not finite. Start a new run with a lower learning rate."
+                )
+            figures["gradient_norm"] = float(norm)
+            self._optimizer.step()
+            self._optimizer.zero_grad()
+        return figures
+
+    def save(self, folder: Path) -> None:
+        """The folder is a model that `hf:` loads."""
+        self._model.save_pretrained(folder, save_embedding_layers=False)
+        self._tokenizer.save_pretrained(folder)
+        torch.save(self._optimizer.state_dict(), folder / "optimizer.pt")
+
+    def restore(self, folder: Path) -> None:
+        peft.set_peft_model_state_dict(self._model, load_file(folder / "adapter_model.safetensors"))
+        self._optimizer.load_state_dict(
+            torch.load(folder / "optimizer.pt", map_location="cpu", weights_only=True)
+        )

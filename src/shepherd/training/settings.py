@@ -1,0 +1,84 @@
+"""What a training run is told."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from importlib import import_module
+from types import ModuleType
+
+from shepherd.errors import InvalidValue, ShepherdError
+
+BUDGET = ("steps", "tokens", "eval_every", "save_every", "jobs", "keep", "parquet", "device")
+"""These may change when a run is carried on."""
+
+
+def needed(module: str, extra: str = "train") -> ModuleType:
+    try:
+        return import_module(module)
+    except ImportError as error:
+        raise ShepherdError(
+            f"This needs {module} ({error}). Install Shepherd with its {extra} extra, as in: pip install '.[{extra}]'"
+        ) from None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    steps: int | None = None
+    """The run ends after this many batches, or once the policy has generated `tokens`. With neither, it is 100."""
+    tokens: int | None = None
+    tasks_per_step: int = 2
+    roots: int = 8
+    branches: int = 4
+    """0 is flat GRPO."""
+    choose: str = "progress"
+    advisor: str | None = None
+    """The meta-agent's model, for `choose="model"`."""
+    suggest: bool = False
+    learning_rate: float = 5e-4
+    rank: int = 8
+    clip: float = 0.2
+    epochs: int = 1
+    """Optimiser steps on each batch."""
+    temperature: float = 1.0
+    command_timeout: float = 60
+    eval_every: int = 10
+    save_every: int = 1
+    seed: int = 0
+    jobs: int = 32
+    device: str | None = None
+    dtype: str | None = None
+    keep: bool = False
+    parquet: bool = False
+
+    def __post_init__(self) -> None:
+        counts = (
+            "steps",
+            "tokens",
+            "tasks_per_step",
+            "roots",
+            "rank",
+            "epochs",
+            "eval_every",
+            "save_every",
+            "jobs",
+        )
+        for name in (*counts, "learning_rate", "clip", "temperature", "command_timeout"):
+            value, kind = getattr(self, name), int if name in counts else int | float
+            if not (isinstance(value, kind) and 0 < value < math.inf) and (value, name) not in _OPEN:
+                raise InvalidValue(
+                    f"{name} cannot be {value!r}. Give a {'whole ' * (name in counts)}number above 0."
+                )
+        if self.roots < 2 and not self.branches:
+            raise InvalidValue(
+                "One root with no branches has nothing to be compared with. Give more of either."
+            )
+        if self.dtype not in (None, "float32", "bfloat16"):
+            raise InvalidValue(f"dtype cannot be {self.dtype!r}. Give float32 or bfloat16.")
+
+    def is_over(self, steps: int, tokens: int) -> bool:
+        most = self.steps or (math.inf if self.tokens else 100)
+        return steps >= most or tokens >= (self.tokens or math.inf)
+
+
+_OPEN = ((None, "steps"), (None, "tokens"))

@@ -1,0 +1,183 @@
+"""Training a tiny model, here and through other trainers. Skipped without the extras."""
+
+import json
+
+import pytest
+from helpers import json_lines
+from model_server import ModelServer, Raw
+from tiny import chat, letters, make_model
+
+import shepherd as sp
+from shepherd.meta.treerl import Choice, Sampler
+from shepherd.training import Settings, to_tinker, train
+
+torch = pytest.importorskip("torch")
+pytest.importorskip("peft")
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return make_model(tmp_path_factory.mktemp("model"))
+
+
+@sp.task(max_output_tokens=6)
+async def twice(instruction: str) -> str:
+    return await sp.ask(instruction) + await sp.ask(instruction + "!")
+
+
+def weights(run):
+    from safetensors.torch import load_file
+
+    return torch.cat(
+        [each.flatten() for each in load_file(run / "latest/adapter_model.safetensors").values()]
+    )
+
+
+async def test_it_learns_is_carried_on_as_if_never_stopped_and_loads_as_a_model(folder, tmp_path):
+    async def run(name, steps, **more):
+        settings = Settings(
+            steps=steps, roots=4, branches=2, choose="uniform", learning_rate=0.01, tasks_per_step=1, **more
+        )
+        return await train(
+            f"hf:{folder}", twice, letters("a", "b"), tmp_path / name, settings, held_out=letters("c")
+        )
+
+    await run("whole", 2, parquet=True)
+    await run("parts", 1)
+    await run("parts", 2)
+    assert torch.allclose(weights(tmp_path / "whole"), weights(tmp_path / "parts"), atol=2e-3)
+    history = await run("parts", 14)
+    assert [each["step"] for each in history] == list(range(15))
+    assert sum(each["reward"] for each in history[-3:]) > sum(each["reward"] for each in history[1:4]) + 0.3
+    assert sorted(each.name for each in (tmp_path / "parts").iterdir()) == [
+        "curves.png", "latest", "metrics.jsonl", "rollouts", "step-14"
+    ]  # fmt: skip
+    async with sp.open(tmp_path / "parts/rollouts", model=f"hf:{tmp_path}/parts/latest") as scope:
+        assert (await Sampler(scope, twice).evaluate(letters("c"))).mean_reward == history[-1]["held_out"]
+
+    from pyarrow import parquet
+
+    rows = parquet.read_table(tmp_path / "whole/batches/000001.parquet").to_pylist()
+    assert sum(sum(row["mask"]) for row in rows) == history[1]["tokens"]
+    with pytest.raises(sp.ShepherdError, match="has rank 8, not 4"):
+        await run("parts", 15, rank=4)
+    with pytest.raises(sp.ShepherdError, match="holds other files"):
+        await run(".", 1)
+    with pytest.raises(sp.InvalidValue, match="both a training task and a held-out one"):
+        await train(f"hf:{folder}", twice, letters("a"), tmp_path / "new", held_out=letters("a"))
+
+
+def test_the_command_takes_one_step_in_real_sandboxes(folder, tmp_path):
+    flags = (
+        "--steps 1 --roots 2 --branches 1 --test-count 1 --max-output-tokens 2 --max-turns 2 --keep -o run"
+    )
+    start, step = json_lines(tmp_path, "train", "terminal:1", "--model", f"hf:{folder}", *flags.split())
+    assert (start["held_out"], step["rollouts"], step["errors"]) == (0, 8, 0)
+    assert json.loads((tmp_path / "run/metrics.jsonl").read_text().splitlines()[-1]) == step
+
+
+async def test_a_suggested_reply_has_its_own_tokens_and_datums_pass_tinkers_types(folder, project):
+    tinker = pytest.importorskip("tinker")
+
+    async def choose(root):
+        return Choice(1, "hello")
+
+    async with sp.open(project, model=f"hf:{folder}") as root:
+        batch = await Sampler(root, chat, roots=2, branches=2, choose=choose, suggest=True).sample(
+            letters("a")
+        )
+    turns = batch.trees[0].branches[0].turns
+    assert [turn.off_policy for turn in turns] == [False, True, False]
+    assert (
+        turns[2].prompt[: len(turns[1].prompt) + len(turns[1].sampled)] == turns[1].prompt + turns[1].sampled
+    )
+    datums = to_tinker(sequences := batch.sequences())
+    assert len(tinker.types.ForwardBackwardInput(data=datums, loss_fn="importance_sampling").data) == 6
+    for datum, sequence in zip(datums, sequences, strict=True):
+        given = {name: each.to_torch() for name, each in datum.loss_fn_inputs.items()}
+        assert [datum.model_input.to_ints()[0], *given["target_tokens"].tolist()] == sequence.tokens
+        assert {each.shape for each in given.values()} == {(datum.model_input.length,)}
+        assert given["advantages"].tolist() == pytest.approx(sequence.advantages[1:])
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_trl_steps_along_our_gradient(folder, project, tmp_path):
+    trl = pytest.importorskip("trl")
+    from shepherd.bridges.trl import TreeGRPOTrainer
+    from shepherd.models.hf import loaded
+    from shepherd.training.loss import backward
+
+    def flat(tensors):
+        return torch.cat([each.detach().flatten() for each in tensors])
+
+    def trained(steps):
+        plain = {
+            "optim": "sgd",
+            "max_grad_norm": 0,
+            "lr_scheduler_type": "constant",
+            "bf16": False,
+            "use_cpu": True,
+        }
+        shape = {"num_generations": 6, "per_device_train_batch_size": 3, "gradient_accumulation_steps": 4}
+        args = trl.GRPOConfig(
+            str(tmp_path), max_steps=steps, learning_rate=0.5, save_strategy="no", **plain, **shape
+        )
+        trainer = TreeGRPOTrainer(
+            loaded(str(folder), "cpu")[0],
+            chat,
+            letters("a", "b"),
+            args=args,
+            branches=2,
+            path=project,
+            sampling={"choose": "uniform"},
+        )
+        assert trainer.train().global_step == steps
+        return trainer
+
+    trainer, reference = trained(1), loaded(str(folder), "cpu")[0]
+    backward(reference, trainer.last_batch.sequences())
+    moved = flat(reference.parameters()) - flat(trainer.model.parameters())
+    expected = 0.5 * flat(each.grad for each in reference.parameters())
+    assert (moved - expected).norm() < 1e-2 * expected.norm()
+    assert len(trained(3).last_batch.rollouts) == 12
+
+
+ANSWERS = {
+    "vllm": {
+        "choices": [
+            {"token_ids": [12, 13, 1], "logprobs": {"token_logprobs": [-1, -2, -3]}, "finish_reason": "stop"}
+        ]
+    },
+    "sglang": {
+        "meta_info": {
+            "output_token_logprobs": [[-1, 12], [-2, 13], [-3, 1]],
+            "finish_reason": {"type": "stop"},
+        }
+    },
+    "llamacpp": {
+        "tokens": [12, 13, 1],
+        "completion_probabilities": [{"logprob": -n} for n in (1, 2, 3)],
+        "stop_type": "eos",
+    },
+}
+
+
+@pytest.mark.parametrize("provider", ANSWERS)
+async def test_a_server_is_sent_the_ids_that_it_sampled(folder, project, monkeypatch, provider):
+    """12 and 13 are a and b, which would be encoded again as one token."""
+    with ModelServer(lambda _: Raw(200, ANSWERS[provider])) as server:
+        monkeypatch.setenv("OPENAI_BASE_URL", server.env["OPENAI_BASE_URL"])
+        async with sp.open(project, model=f"{provider}:{folder}") as root:
+            batch = await Sampler(root, chat, roots=1, branches=0).sample(letters("a"))
+            turns, sent = (
+                batch.trees[0].root.turns,
+                [each.get("prompt") or each["input_ids"] for each in server.requests],
+            )
+            assert ([turn.prompt for turn in turns], batch.trees[0].root.head.event.result) == (
+                sent[1:],
+                "ababab",
+            )
+            assert (len(sequence := batch.sequences()), sum(sequence[0].logprobs)) == (1, -18)
+            server.script = lambda _: Raw(200, {"choices": [{"text": "ab", "finish_reason": "stop"}]})
+            with pytest.raises(sp.ModelError, match=f"{provider}:.* gave no token ids"):
+                await Sampler(root, chat).sample(letters("a"))
