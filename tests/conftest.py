@@ -1,3 +1,4 @@
+import gc
 import os
 import signal
 import warnings
@@ -19,6 +20,7 @@ def pytest_addoption(parser):
 def pytest_configure():
     # A shell starts its background jobs with Ctrl-C ignored, and the commands under test would inherit that.
     signal.signal(signal.SIGINT, signal.default_int_handler)
+    gc.set_threshold(50_000)  # As the command does.
 
 
 @pytest.fixture

@@ -1,4 +1,7 @@
-"""The examples run: each `python` or `bash` block of the docs in a scratch project, and each file in examples/."""
+"""The examples run: each `python` or `bash` block of the docs in a scratch project, and each file in examples/.
+
+A `py` block needs the train extra, and gets a tiny model.
+"""
 
 import os
 import re
@@ -10,6 +13,7 @@ import pytest
 from helpers import make_repository
 from model_server import ModelServer
 from roots import make_task
+from tiny import make_model
 
 TOP = Path(__file__).parent.parent
 PAGES = [TOP / "README.md", *sorted((TOP / "docs").glob("*.md"))]
@@ -18,7 +22,7 @@ BLOCKS = [
         block[1], block[2], id=f"{page.name}:{page.read_text().count(chr(10), 0, block.start()) + 1}"
     )
     for page in PAGES
-    for block in re.finditer(r"^```(python|bash)\n(.*?)^```", page.read_text(), re.M | re.S)
+    for block in re.finditer(r"^```(python|py|bash)\n(.*?)^```", page.read_text(), re.M | re.S)
 ]
 # As a notebook or `python -m asyncio` would run it.
 AWAITING = """
@@ -34,7 +38,10 @@ def test_a_block_runs(project, rootfs, owners, language, text):
     make_repository(project)
     (project.parent / "root").symlink_to(rootfs)
     make_task(project.parent / "tasks" / "answer")
-    command = [sys.executable, "-c", AWAITING, text] if language == "python" else ["bash", "-ec", text]
+    if language == "py":
+        pytest.importorskip("peft")
+        make_model(project.parent / "model")
+    command = [sys.executable, "-c", AWAITING, text] if language != "bash" else ["bash", "-ec", text]
     with ModelServer(lambda body: "Done.") as server:
         path = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
         env = {**os.environ, **server.env, "PATH": path, "SHEPHERD_MODEL": "openai:test"}

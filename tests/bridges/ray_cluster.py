@@ -60,6 +60,26 @@ async def transfers(image):
             return [*sent, (await root.sh("cat /step")).stdout]
 
 
+async def meta_agents():
+    """The rewards of a tree, and the test scores and reuse of a search, whose runs were all on the cluster."""
+    from meta.test_optimize import FLOW, REPAIRED, SPLITS, Worker, proposing
+    from meta.test_treerl import TALLY, Policy, agent, coin
+
+    from shepherd.bridges.ray import RayExecutor
+    from shepherd.meta import optimize
+    from shepherd.meta.treerl import Sampler
+
+    async with RayExecutor(ADDRESS) as executor, sp.open(".", model=Policy(coin)) as root:
+        trees = [
+            await Sampler(root, agent, roots=2, branches=2, executor=each).sample(TALLY)
+            for each in (sp.Executor(), executor)
+        ]
+        scope, task = await root.fork(model=Worker()), sp.load_task(FLOW, "add")
+        report = await optimize(scope, task, **SPLITS, proposer=proposing(REPAIRED), executor=executor)
+    local, remote = ([(each.tokens, each.advantages) for each in batch.sequences()] for batch in trees)
+    return [len(remote), local == remote, report.baseline_test.mean, report.test.mean, report.reuse()]
+
+
 def main(project, image, scratch):
     def evaluate(name, *words):
         common = ["--agent", "agent.py:agent", "--image", image, "-k2", "--json", "--name", name]
@@ -77,12 +97,13 @@ def main(project, image, scratch):
         "local": json.load(evaluate("local").stdout),
         "ray": json.load(evaluate("ray", "--ray", ADDRESS).stdout),
     }
+    meta = asyncio.run(meta_agents())
     (marks / "hang").touch()
     running = evaluate("killed", "--ray", ADDRESS)
     wait_until((marks / "hung").exists, 120)
     kill_with_descendants(second.pid)
     found["killed"] = json.load(running.stdout)
-    print(json.dumps({**found, "transfers": asyncio.run(transfers(image))}))
+    print(json.dumps({**found, "transfers": asyncio.run(transfers(image)), "meta": meta}))
 
 
 if __name__ == "__main__":

@@ -55,6 +55,7 @@ def test_a_cluster_scores_as_one_machine_does_even_if_a_node_dies(project, rootf
         assert (found[name]["trials"], found[name]["errors"]) == (8, 2)
     assert where("ray") == {"first\n", "second\n"} and where("killed") == {"first\n"}
     assert all((tmp_path / node / "0/.shepherd/store.db").exists() for node in ("first", "second"))
+    assert found["meta"] == [6, True, 0, 1, 1]
     # The worker has had the image, some megabytes, since the first evaluation; and then all that it made itself.
     first, second, kept = found["transfers"]
     assert 0 < first < 20_000 and second == first and kept == "fail\n"

@@ -25,6 +25,11 @@ def load(name: str, device: str | None = None) -> tuple[Any, Any]:
     device = device or ("cuda" if torch.cuda.is_available() else "cpu")
     dtype = torch.float32 if device == "cpu" else "auto"
     model = AutoModelForCausalLM.from_pretrained(name, dtype=dtype, trust_remote_code=False)
+    for module in model.modules() if device == "cpu" else ():
+        if isinstance(
+            module, torch.nn.Linear
+        ):  # Stored by columns, it multiplies a few rows up to twice as fast.
+            module.weight.data = module.weight.data.T.contiguous().T
     return model.to(device).eval(), AutoTokenizer.from_pretrained(name, trust_remote_code=False)
 
 

@@ -185,9 +185,14 @@ class Type:
 
 def object_schema(fields: Mapping[str, Type], required: list[str]) -> dict[str, Any]:
     """The JSON schema of an object with these fields."""
-    from pydantic import PydanticUserError, TypeAdapter
-
-    if given := {name: kind.schema for name, kind in fields.items() if kind.schema}:
+    given = {name: kind.schema for name, kind in fields.items() if kind.schema}
+    if not given and all(kind.annotation is str for kind in fields.values()):  # Spares importing pydantic.
+        return {
+            "type": "object",
+            "properties": {name: {"type": "string"} for name in fields},
+            "required": required,
+        }
+    if given:
         used = {key: value for _, definitions in given.values() for key, value in definitions.items()}
         known = {name: schema for name, (schema, _) in given.items()}
         return {
@@ -196,6 +201,8 @@ def object_schema(fields: Mapping[str, Type], required: list[str]) -> dict[str, 
             "required": required,
             **({"$defs": used} if used else {}),
         }
+    from pydantic import PydanticUserError, TypeAdapter
+
     try:
         schemas, shared = TypeAdapter.json_schemas(
             [(name, "validation", kind._adapter) for name, kind in fields.items()]

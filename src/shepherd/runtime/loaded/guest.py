@@ -6,7 +6,6 @@ import asyncio
 import inspect
 import linecache
 import os
-import select
 import sys
 from collections import deque
 from contextvars import Context, ContextVar, copy_context
@@ -40,11 +39,6 @@ class Guest(Peer):
         self._arrival = asyncio.Event()
         self._defined: list[standins.Task | standins.Tool] = []
         self._scopes: dict[int, standins.Scope] = {}
-
-    def use_the_wait(self) -> None:
-        """A process that was started ahead of its task loads what the first model call or subtask will need."""
-        if not select.select([self._input], [], [], 0)[0]:
-            self.pack(schema_of(values.Type(list[str], "")))
 
     async def work(self) -> None:
         loop = asyncio.get_running_loop()
@@ -172,5 +166,5 @@ def _load(source: str, name: str) -> standins.Task:
 def main() -> None:
     standins.guest = guest = Guest()
     vars(shepherd).update({name: getattr(standins, name) for name in standins.REPLACED})
-    guest.use_the_wait()
+    guest.pack(None)  # Its import is done while a process that was started ahead waits for its task.
     asyncio.run(guest.work())

@@ -26,7 +26,8 @@ if TYPE_CHECKING:
 def _command() -> str:
     """The project comes last on the path, so that none of its files can stand in for the library's."""
     paths = [os.path.dirname(shepherd.__path__[0]), *site.getsitepackages(), site.getusersitepackages()]
-    start = f"import sys; sys.path += {paths!a}; from shepherd.runtime.loaded.guest import main; main()"
+    start = f"import gc, sys; gc.set_threshold(50_000); sys.path += {paths!a}; "
+    start += "from shepherd.runtime.loaded.guest import main; main()"
     return f'cd "$SHEPHERD_PROJECT"; exec {shlex.quote(sys.executable)} -I -B -c {shlex.quote(start)}'
 
 
