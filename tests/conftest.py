@@ -15,6 +15,16 @@ from shepherd.trace.checkout import remove_tree
 
 def pytest_addoption(parser):
     parser.addoption("--full", action="store_true", help="run the crash, leak and size tests at full scale")
+    parser.addoption(
+        "--no-skips", action="store_true", help="fail if a test is skipped, as for a missing extra"
+    )
+
+
+def pytest_sessionfinish(session):
+    if session.config.getoption("--no-skips") and session.config.pluginmanager.get_plugin(
+        "terminalreporter"
+    ).stats.get("skipped"):
+        session.exitstatus = pytest.ExitCode.TESTS_FAILED
 
 
 def pytest_configure():

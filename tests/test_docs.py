@@ -3,6 +3,7 @@
 A `py` block needs the train extra, and gets a tiny model.
 """
 
+import ast
 import os
 import re
 import subprocess
@@ -33,15 +34,12 @@ if inspect.iscoroutine(result):
 """
 
 
-@pytest.mark.parametrize(("language", "text"), BLOCKS)
+@pytest.mark.parametrize(("language", "text"), [each for each in BLOCKS if each.values[0] != "py"])
 def test_a_block_runs(project, rootfs, owners, language, text):
     make_repository(project)
     (project.parent / "root").symlink_to(rootfs)
     make_task(project.parent / "tasks" / "answer")
-    if language == "py":
-        pytest.importorskip("peft")
-        make_model(project.parent / "model")
-    command = [sys.executable, "-c", AWAITING, text] if language != "bash" else ["bash", "-ec", text]
+    command = [sys.executable, "-c", AWAITING, text] if language == "python" else ["bash", "-ec", text]
     with ModelServer(lambda body: "Done.") as server:
         path = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
         env = {**os.environ, **server.env, "PATH": path, "SHEPHERD_MODEL": "openai:test"}
@@ -49,6 +47,15 @@ def test_a_block_runs(project, rootfs, owners, language, text):
             command, cwd=project, env=env, capture_output=True, text=True, stdin=subprocess.DEVNULL
         )
     assert done.returncode == 0, done.stdout + done.stderr
+
+
+@pytest.mark.parametrize(("language", "text"), [each for each in BLOCKS if each.values[0] == "py"])
+async def test_a_block_that_needs_a_model_runs(project, monkeypatch, language, text):
+    """In this process, which has imported torch already."""
+    pytest.importorskip("peft")
+    make_model(project.parent / "model")
+    monkeypatch.chdir(project)
+    await eval(compile(text, "example", "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT), {})
 
 
 @pytest.mark.parametrize(

@@ -63,7 +63,7 @@ async def test_a_code_edit_repairs_the_workflow_and_the_guards_reject_a_harmful_
             sp.load_task(FLOW, "add"),
             **SPLITS,
             proposer=proposing(harmful, *bad, REPAIRED),
-            timeout=8,
+            timeout=5,
             executor=sp.Executor(1),
             path="flow.py",
         )
@@ -72,7 +72,12 @@ async def test_a_code_edit_repairs_the_workflow_and_the_guards_reject_a_harmful_
 
     statuses = [each.status for each in report.candidates]
     assert statuses == ["promoted", "rejected", "failed", "failed", "failed", "promoted"]
-    causes = ["guard example .* fell from 1 to 0", "not valid Python", "ZeroDivisionError", "out of time"]
+    causes = [
+        "guard example .* fell from 1 to 0",
+        "not valid Python",
+        "ZeroDivisionError",
+        "used up its time",
+    ]
     assert all(
         re.search(cause, each.reason) for cause, each in zip(causes, report.candidates[1:5], strict=True)
     )
@@ -110,6 +115,28 @@ async def test_an_interrupted_search_goes_on_and_pays_for_nothing_twice(project)
     assert (report.test.mean, report.stopped) == (1, "candidates")
     assert len(worker.asked) == len(set(worker.asked)) == 12
     assert (await search(max_candidates=1)).runs == report.runs
+
+
+async def test_cost_ends_a_search_and_only_a_model_of_its_own_choosing_counts_against_a_candidate(project):
+    def reply(request):
+        if request.temperature or down:
+            raise sp.ModelError("No.")
+        return sp.Reply(sp.Message("assistant", Worker().reply(request)), sp.Usage(1, 1, cost=1.0))
+
+    few = {**SPLITS, "train": TRAIN[2:3], "executor": sp.Executor(1)}
+    reworded, task, down = REPAIRED.replace("Numbers", "All"), sp.load_task(FLOW, "add"), False
+    proposer = proposing(FLOW.replace('}")', '}", temperature=9)'), reworded)
+    async with sp.open(project, model=sp.ScriptedModel(reply)) as root:
+        with root.budget(cost=1), pytest.raises(sp.LimitExceeded, match="budget"):
+            await optimize(root, task, **few, proposer=proposer)
+        report = await optimize(root, task, **few, proposer=proposer, max_cost=3)
+        assert [each.status for each in report.candidates] == ["promoted", "failed", "unfinished"]
+        assert (report.stopped, report.best.number, report.usage.cost) == ("cost", 0, 4)
+        down = True
+        with pytest.raises(sp.ModelError):
+            await optimize(root, task, **few, proposer=proposer)
+        down = False
+        assert (await optimize(root, task, **few, proposer=proposer)).test.mean == 1
 
 
 async def test_the_reflective_agent_reads_training_traces_and_nothing_reaches_the_test_split(project):

@@ -3,11 +3,11 @@
 import json
 
 import pytest
-from helpers import json_lines
 from model_server import ModelServer, Raw
 from tiny import chat, letters, make_model
 
 import shepherd as sp
+from shepherd.cli.main import main
 from shepherd.meta.treerl import Choice, Sampler
 from shepherd.training import Settings, to_tinker, train
 
@@ -67,11 +67,13 @@ async def test_it_learns_is_carried_on_as_if_never_stopped_and_loads_as_a_model(
         await train(f"hf:{folder}", twice, letters("a"), tmp_path / "new", held_out=letters("a"))
 
 
-def test_the_command_takes_one_step_in_real_sandboxes(folder, tmp_path):
+def test_the_command_takes_one_step_in_real_sandboxes(folder, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
     flags = (
         "--steps 1 --roots 2 --branches 1 --test-count 1 --max-output-tokens 2 --max-turns 2 --keep -o run"
     )
-    start, step = json_lines(tmp_path, "train", "terminal:1", "--model", f"hf:{folder}", *flags.split())
+    assert main(["train", "terminal:1", "--model", f"hf:{folder}", "--json", *flags.split()]) == 0
+    start, step = map(json.loads, capsys.readouterr().out.splitlines())
     assert (start["held_out"], step["rollouts"], step["errors"]) == (0, 8, 0)
     assert json.loads((tmp_path / "run/metrics.jsonl").read_text().splitlines()[-1]) == step
 

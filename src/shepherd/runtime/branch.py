@@ -73,6 +73,10 @@ class LiveBranch:
 
         return Scope(self.session, self.controls, self)
 
+    @cached_property
+    def first(self) -> Commit:
+        return self.store.graph.ancestor(self.head.seq, 0)
+
     def check_open(self) -> None:
         if self.closed:
             raise ShepherdError(self.closed)
@@ -104,6 +108,7 @@ class LiveBranch:
         """Without `remember`, the move is forward along a record, and so no revert."""
         (self.store.refs.move if remember else self.store.refs.advance)(self.id, head.seq)
         self.head, self._log, self._notes = head, None, None
+        vars(self).pop("first", None)
 
     async def follow(self, head: Commit) -> None:
         """Move on to a later commit that was made elsewhere, as if those up to it had been made here."""
@@ -145,9 +150,8 @@ class LiveBranch:
 
     def _image_snapshots(self) -> list[bytes]:
         """That of the image which the branch began from, then those of its layers."""
-        graph = self.store.graph
-        image = graph.ancestor(self.head.seq, 0).other_seq
-        return [] if image is None else list(graph.snapshots(image))
+        image = self.first.other_seq
+        return [] if image is None else list(self.store.graph.snapshots(image))
 
     def _nearby(self) -> Iterator[bytes]:
         yield from self.store.graph.snapshots(self.head.seq)

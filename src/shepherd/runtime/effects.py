@@ -54,7 +54,7 @@ def content(branch: LiveBranch, outcome: events.ReadOutcome) -> bytes:
 def _apart(branch: LiveBranch, user: str) -> tuple[Account | None, ShellState]:
     """Who that is, and their shell: it has the variables that the branch was opened with, and none set since."""
     graph, top = branch.store.graph, branch.head.root
-    env = {**graph.ancestor(branch.head.seq, 0).shell.env, **branch.session.env}
+    env = {**branch.first.shell.env, **branch.session.env}
     if not user:
         return None, ShellState(env=env)
     if (image := images.settings_of(graph.trees, top)) is None:

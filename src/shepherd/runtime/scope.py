@@ -118,11 +118,8 @@ class Scope(Handle):
 
     async def diff(self, other: Ref | Scope | None = None) -> Diff:
         """The changes to the project since the branch's start, or those that lead here from `other`."""
-        graph = self._session.store.graph
-        if other is not None:
-            return Diff(graph.trees, self._commit(other).root, self.head.root)
-        start, head = forking.start_of(self)
-        return Diff(graph.trees, start.root, head.root)
+        start, head = forking.start_of(self) if other is None else (self._commit(other), self.head)
+        return head.diff(start)
 
     def watch(self, *, since: Ref | None = None, without: Collection[str] = ()) -> Watch:
         """An async iterator over the commits after `since` (by default, from now) until the scope closes.

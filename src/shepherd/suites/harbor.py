@@ -203,7 +203,7 @@ class HarborTask(Example):
     async def check(self, scratch: Scope) -> Score:
         """The tests get a shell of their own, and whatever the agent left in /tests or as a reward is removed."""
         graph, verifier = scratch._session.store.graph, self.config.verifier
-        first = graph.ancestor(scratch.head.seq, 0)
+        first = scratch._branch.first
         own = graph.trees.find(first.root, (ROOT, b"tests"))
         tests = copying.overlaid(graph.trees, own, await self._directory(scratch, "tests", b"test.sh"))
         await copying.copy_in(scratch, {"/tests": tests, "/logs/verifier": _OPEN_TO_ALL})

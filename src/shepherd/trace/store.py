@@ -116,7 +116,7 @@ class Store:
             old = self.graph.get(branch.start)
         else:
             old = self.graph.ancestor(new.seq, 0)
-        return Diff(self.graph.trees, old.root, new.root)
+        return new.diff(old)
 
     def divergence(self, ref: Ref, other: Ref) -> history.Divergence | None:
         """Where two logs part, or None if they are the same."""

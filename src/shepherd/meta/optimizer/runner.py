@@ -41,7 +41,11 @@ async def attempt(
             asked = _requests(scope.log(start))[-1:]
             if isinstance(problem, sp.ModelError) and asked and (not run.candidate or asked[0] in known):
                 raise  # An outage, as opposed to a model or setting of the candidate's own choosing.
-            error = "It ran out of time." if "used up its time" in str(problem) else described(problem)
+            error = described(problem)
+            if isinstance(problem, sp.LimitExceeded):
+                error = str(problem).partition(". ")[0] + "."  # Its advice, to resume, does not apply.
+                if "budget" in error and f"{MAX_CALLS:,} calls" not in error:
+                    raise  # The caller's own, which says nothing about the candidate.
     seconds = time.monotonic() - started
     effects = [commit for commit in scope.log(start) if commit.event.kind in _EFFECTS]
     reused = sum(bool(record and each.seq <= record.seq) or "reused" in each.info for each in effects)
