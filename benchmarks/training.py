@@ -17,6 +17,7 @@ from pathlib import Path
 from statistics import fmean, stdev
 
 from shepherd.suites import TerminalSuite
+from shepherd.suites.terminal import LEVELS
 from shepherd.training import Settings, train
 from shepherd.training.curves import plot
 
@@ -24,10 +25,10 @@ GAIN, MARGIN = 0.20, 0.052
 COMMON = {
     "temperature": 0.7,
     "command_timeout": 2,
-    "jobs": 128,
+    "jobs": 48,
     "dtype": "float32",
-    "eval_every": 5,
-    "save_every": 5,
+    "eval_every": 100,
+    "save_every": 1,
 }
 ARMS = {
     "flat": {"branches": 0, "tasks_per_step": 10},
@@ -47,11 +48,12 @@ def run(given, name, changes, seed):
     def on_step(figures):
         print(name, seed, json.dumps(figures), file=sys.stderr, flush=True)
 
+    agent = tasks.agent().options(max_turns=LEVELS[level][0])  # No turn to spare, so no mistake is forgiven.
     out = given.out / f"{name}-{seed}"
     return asyncio.run(
         train(
             given.model,
-            tasks.agent(),
+            agent,
             tasks.examples(),
             out,
             settings,
@@ -99,9 +101,9 @@ if __name__ == "__main__":
     parser.add_argument("model", help="hf:NAME")
     parser.add_argument("--out", type=Path, required=True)
     parser.add_argument("--split", choices=["dev", "test"], default="test")
-    parser.add_argument("--level", type=int, default=2)
+    parser.add_argument("--level", type=int, default=1)
     parser.add_argument("--tokens", type=int, default=100_000)
-    parser.add_argument("--count", type=int, default=200, help="held-out tasks")
+    parser.add_argument("--count", type=int, default=48, help="held-out tasks")
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
     parser.add_argument("--arm", type=arm, action="append", help="NAME=SETTING:VALUE,...")
     parser.add_argument("--parallel", type=int, default=1, help="runs at a time")

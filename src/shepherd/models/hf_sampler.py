@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from shepherd.models.hf_tree import NodeCache, Pass, Tree, reads_trees
+from shepherd.models.hf_tree import GROUPED, NodeCache, Pass, Tree, reads_trees
 
 if TYPE_CHECKING:
     from shepherd.models.hf import Sampling
@@ -25,6 +25,8 @@ def load(name: str, device: str | None = None) -> tuple[Any, Any]:
     device = device or ("cuda" if torch.cuda.is_available() else "cpu")
     dtype = torch.float32 if device == "cpu" else "auto"
     model = AutoModelForCausalLM.from_pretrained(name, dtype=dtype, trust_remote_code=False)
+    if model.config._attn_implementation == "sdpa" and reads_trees(model):
+        model.set_attn_implementation(GROUPED)
     for module in model.modules() if device == "cpu" else ():
         if isinstance(
             module, torch.nn.Linear

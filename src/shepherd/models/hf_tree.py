@@ -11,10 +11,32 @@ from typing import Any
 
 import numpy as np
 import torch
-from transformers import DynamicCache
+from transformers import AttentionInterface, AttentionMaskInterface, DynamicCache
 from transformers.cache_utils import DynamicLayer
 
 ROOT = -1
+GROUPED = "grouped_sdpa"
+
+
+def _grouped(module: Any, query: Any, key: Any, value: Any, mask: Any, **options: Any) -> Any:
+    """Given a mask, transformers copies each key head for every query head. This puts those side by side instead."""
+    plain, (batch, heads, rows, _), groups = AttentionInterface()["sdpa"], query.shape, key.shape[1]
+    if (
+        mask is None
+        or mask.shape[1:3] != (1, rows)
+        or groups == heads
+        or options.get("position_bias") is not None
+    ):
+        return plain(module, query, key, value, mask, **options)
+    query, mask = query.reshape(batch, groups, -1, query.shape[-1]), mask.repeat(1, 1, heads // groups, 1)
+    output = torch.nn.functional.scaled_dot_product_attention(
+        query, key, value, mask, options.get("dropout", 0.0), scale=options.get("scaling")
+    )
+    return output.reshape(batch, heads, rows, -1).transpose(1, 2).contiguous(), None
+
+
+AttentionInterface.register(GROUPED, _grouped)
+AttentionMaskInterface.register(GROUPED, AttentionMaskInterface()["sdpa"])
 
 
 def reads_trees(model: Any) -> bool:
@@ -23,7 +45,7 @@ def reads_trees(model: Any) -> bool:
     positioned = getattr(config, "rope_parameters", None) or config.model_type == "gpt2"
     return (
         bool(positioned)
-        and config._attn_implementation in ("sdpa", "eager")
+        and config._attn_implementation in (GROUPED, "sdpa", "eager")
         and all(type(layer) is DynamicLayer for layer in DynamicCache(config=model.config).layers)
     )
 
