@@ -23,17 +23,15 @@ from shepherd.training.curves import plot
 
 GAIN, MARGIN = 0.20, 0.052
 COMMON = {
+    "tasks_per_step": 3,
+    "learning_rate": 0.001,
     "temperature": 0.7,
     "command_timeout": 2,
     "jobs": 48,
     "dtype": "float32",
     "eval_every": 100,
-    "save_every": 1,
 }
-ARMS = {
-    "flat": {"branches": 0, "tasks_per_step": 10},
-    "tree": {"tasks_per_step": 3},
-}
+ARMS = {"flat": {"roots": 6, "branches": 0}, "tree": {"roots": 2, "branches": 3}}
 
 
 def run(given, name, changes, seed):
@@ -102,8 +100,8 @@ if __name__ == "__main__":
     parser.add_argument("--out", type=Path, required=True)
     parser.add_argument("--split", choices=["dev", "test"], default="test")
     parser.add_argument("--level", type=int, default=1)
-    parser.add_argument("--tokens", type=int, default=100_000)
-    parser.add_argument("--count", type=int, default=48, help="held-out tasks")
+    parser.add_argument("--tokens", type=int, default=4500)
+    parser.add_argument("--count", type=int, default=64, help="held-out tasks")
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
     parser.add_argument("--arm", type=arm, action="append", help="NAME=SETTING:VALUE,...")
     parser.add_argument("--parallel", type=int, default=1, help="runs at a time")
