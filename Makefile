@@ -8,7 +8,7 @@ demo: .venv/installed
 	@$(BIN)/shepherd demo
 
 test: .venv/installed-dev
-	$(BIN)/pytest -q -n auto --maxprocesses 4 $(ARGS)
+	$(BIN)/pytest -q -n 4 $(ARGS)
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

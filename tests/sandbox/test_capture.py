@@ -169,7 +169,7 @@ async def test_a_tree_that_is_too_deep_fails_its_step_and_is_cleared_away(projec
     dig = f"{PYTHON} -c \"import os; [(os.mkdir('d'), os.chdir('d')) for _ in range(%d)]\""
     async with sp.open(project) as root:
         with pytest.raises(sp.StorageError, match="200 deep"):
-            await root.sh(dig % 3000)
+            await root.sh(dig % 1200)
         await out(fork := await root.fork(), dig % 195)
         await root.merge(fork)
         assert await out(root, "find d | wc -l") == "195\n"

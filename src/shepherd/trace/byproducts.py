@@ -53,6 +53,7 @@ class ByProducts:
         self._trees = trees
         self._projects = projects
         self._rules = cache(self._load_rules)
+        self._in_force = cache(self._load_in_force)
         self._tracked = cache(self._load_tracked)
 
     def unit(self, path: Path, is_dir: bool) -> Path | None:
@@ -71,13 +72,24 @@ class ByProducts:
         return False
 
     def _ignored(self, project: Entry, path: Path, is_dir: bool) -> bool:
-        sources = [(path[:depth], (b".gitignore",)) for depth in reversed(range(len(path)))]
-        for directory, source in [*sources, ((), (b".git", b"info", b"exclude"))]:
-            if (rules := self._rules(self._trees.find(project, (*directory, *source)))) is not None:
-                relative = as_text(b"/".join(path[len(directory) :]), is_dir)
-                if (verdict := rules.check_file(relative).include) is not None:
-                    return verdict
+        for depth, rules in self._in_force(project, path[:-1])[1]:
+            if (verdict := rules.check_file(as_text(b"/".join(path[depth:]), is_dir)).include) is not None:
+                return verdict
         return False
+
+    def _load_in_force(
+        self, project: Entry, directory: Path
+    ) -> tuple[Entry | None, list[tuple[int, GitIgnoreSpec]]]:
+        """A directory's entry, and the rules that hold in it, nearest first, each with the depth of its file."""
+        entry: Entry | None = project
+        if directory:
+            parent, above = self._in_force(project, directory[:-1])
+            entry = parent and self._trees.find(parent, directory[-1:])
+        else:
+            excluded = self._rules(self._trees.find(project, (b".git", b"info", b"exclude")))
+            above = [] if excluded is None else [(0, excluded)]
+        own = self._rules(entry and self._trees.find(entry, (b".gitignore",)))
+        return entry, above if own is None else [(len(directory), own), *above]
 
     def _load_rules(self, file: Entry | None) -> GitIgnoreSpec | None:
         return ignore_rules(self._trees.content(file)) if file and file.is_file else None
