@@ -5,6 +5,7 @@ import random
 from collections import Counter
 
 import pytest
+from helpers import cli
 
 import shepherd as sp
 
@@ -109,5 +110,7 @@ async def test_a_fork_without_a_file_has_no_history_of_it(root):
     assert [commit.event.kind for commit in fork.log()] == ["import"]
     assert (await fork.sh("ls src; cat README")).stdout == "hello\n"
     assert await root.read("src/app.py")
+    assert (await root.fork(without=[])).head.tree == root.head.tree
+    cli(root.path, "fsck")
     with pytest.raises(sp.InvalidValue, match="cannot go without"):
         await root.fork(without=["."])

@@ -6,6 +6,8 @@ from collections.abc import Sequence
 from time import time_ns
 from typing import TYPE_CHECKING
 
+from msgspec.structs import replace
+
 from shepherd.errors import InvalidValue
 from shepherd.models import registry
 from shepherd.models.registry import ModelLike
@@ -51,7 +53,7 @@ def start_of(scope: Scope) -> tuple[Commit, Commit]:
 
 def _afresh(graph: Graph, head: Commit, without: Sequence[str]) -> Commit:
     """The first commit of a new history, with the state of `head` less some paths."""
-    top, first = head.root, graph.ancestor(head.seq, 0)
+    top, first = replace(head.root, tree=head.state.tree), graph.ancestor(head.seq, 0)
     layout = graph.layout.of(graph.trees, top)
     for path in without:
         target, entry = layout.resolve(graph.trees, top, path)
