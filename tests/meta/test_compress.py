@@ -12,7 +12,7 @@ from shepherd.meta import compress
 CHECK = "grep -q 42 answer"
 WAYS = {
     "": ["ls", "ls src", "ls -a", "echo 42 > answer"],
-    "short": ["ls", "echo 42 > answer"],
+    "short": ["ls", "echo 42 > answer; cd src"],
     "wrong": ["ls", "echo 41 > answer"],
     "as long": ["ls", "true", "true", "echo 42 > answer"],
     "endless": ["true"] * 50,

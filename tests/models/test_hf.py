@@ -109,7 +109,9 @@ async def test_overlapping_calls_share_passes_and_get_the_logprobs_of_a_plain_fo
     for reply in replies:
         tokens, logprobs = sequence([reply.info])
         with torch.no_grad():
-            expected = torch.log_softmax(parts[0](torch.tensor([tokens])).logits[0], -1)
+            expected = torch.log_softmax(
+                parts[0](torch.tensor([tokens], device=parts[0].device)).logits[0], -1
+            )
         assert logprobs == pytest.approx(
             {at: float(expected[at - 1, tokens[at]]) for at in logprobs}, abs=1e-3
         )

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import json
+import re
 from collections.abc import Mapping
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass, field
@@ -51,11 +52,15 @@ def name_for(inputs: Mapping[str, Any]) -> str:
     return hashlib.sha256(ascii([text.casefold().split() for text in texts]).encode()).hexdigest()[:10]
 
 
+def for_branch(name: str, length: int = 80) -> str:
+    """A case's name as part of a branch's."""
+    return re.sub(r"[^A-Za-z0-9_./+-]", "_", name)[-length:]
+
+
 def ending(head: sp.Commit) -> sp.events.TaskEnd | None:
     """The end of the task at this commit, if it ended there with a result."""
     event = head.event
-    ended = isinstance(event, sp.events.TaskEnd) and "." not in event.at and not event.error
-    return event if ended and isinstance(event, sp.events.TaskEnd) else None
+    return event if isinstance(event, sp.events.TaskEnd) and "." not in event.at and not event.error else None
 
 
 async def log_of(scope: sp.Scope, branch: str) -> list[sp.Commit]:

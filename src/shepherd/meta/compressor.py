@@ -49,7 +49,7 @@ async def advise(run: str, failed: list[str]) -> Shortcut | None:
 async def _passes(scope: sp.Scope, check: str, timeout: float) -> bool:
     scratch = await scope.fork(scope.head)
     try:
-        return (await scratch.sh(check, timeout=timeout)).exit_code == 0
+        return (await scratch.sh(f'cd "$SHEPHERD_PROJECT"\n{check}', timeout=timeout)).exit_code == 0
     finally:
         await scratch.discard()
 

@@ -14,6 +14,7 @@ from typing import Any
 import msgspec
 
 from shepherd.errors import BranchBusy, InvalidValue, ShepherdError
+from shepherd.meta.cases import for_branch
 from shepherd.models import registry
 from shepherd.models.registry import ModelLike
 from shepherd.runtime.branch import LiveBranch
@@ -160,7 +161,7 @@ class Evaluation:
         session, graph = self._session, self._session.store.graph
         first = await session.first_commit(example.image, project=example.image is None)
         terms = _digest(self._terms, example, first)
-        stem = f"{self.name}/{re.sub(r'[^A-Za-z0-9_./+-]', '_', example.name)[-120:]}/{attempt}"
+        stem = f"{self.name}/{for_branch(example.name, 120)}/{attempt}"
         for name in (stem if number == 1 else f"{stem}.{number}" for number in count(1)):
             if (row := session.store.refs.get(name)) is None:
                 graph.annotate(first.seq, {_TERMS: terms})

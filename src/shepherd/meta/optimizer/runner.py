@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-import asyncio
-import re
 import time
 from collections.abc import Callable, Collection, Iterable, Sequence
 from contextlib import AsyncExitStack
 from dataclasses import dataclass, field, replace
 
 import shepherd as sp
-from shepherd.meta.cases import NOT_ITS_FAULT, Case, described, log_of
+from shepherd.meta.cases import NOT_ITS_FAULT, Case, described, for_branch, log_of
 from shepherd.meta.optimizer.ledger import Ledger
 from shepherd.meta.optimizer.records import Candidate, Run, Split
 from shepherd.meta.optimizer.rows import Splits
+from shepherd.meta.together import all_of
 from shepherd.meta.transcripts import last_task, model_calls, shortened
 
 MAX_CALLS = 1000
@@ -88,13 +87,7 @@ class Runner:
                 self.ledger.save(run := await self._one(candidate, workflow, split, name))
                 self.on_run(run)
 
-        workers = [asyncio.create_task(work()) for _ in range(min(self.executor.jobs, len(todo)))]
-        try:
-            await asyncio.gather(*workers)
-        finally:
-            for worker in workers:
-                worker.cancel()
-            await asyncio.gather(*workers, return_exceptions=True)
+        await all_of(work() for _ in range(min(self.executor.jobs, len(todo))))
         return {name: runs[candidate.number, name] for name in names if (candidate.number, name) in runs}
 
     def nearest(self, candidate: Candidate, name: str) -> Run | None:
@@ -110,7 +103,7 @@ class Runner:
             preparing = self.splits[split][name].prepared(self.workspace)
             self._ready[name] = await self.exits.enter_async_context(preparing)
         case, ready = self._ready[name]
-        branch = f"{self.name}/{candidate.number}/{split}/{re.sub(r'[^A-Za-z0-9_./+-]', '_', name)[-80:]}"
+        branch = f"{self.name}/{candidate.number}/{split}/{for_branch(name)}"
         earlier = self.nearest(candidate, name)
         record = last_task(await log_of(ready, earlier.branch)) if earlier else []
         known = set(_requests(record))

@@ -3,22 +3,19 @@
 from __future__ import annotations
 
 import asyncio
-import re
 import warnings
-from collections.abc import Awaitable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import AsyncExitStack
 from dataclasses import KW_ONLY, dataclass, field
 from functools import partial
 from random import Random
-from typing import TypeVar
 
 import shepherd as sp
-from shepherd.meta.cases import NOT_ITS_FAULT, Case, Score, described
+from shepherd.meta.cases import NOT_ITS_FAULT, Case, Score, described, for_branch
+from shepherd.meta.together import all_of
 from shepherd.meta.treerl.batch import Batch, Tree
 from shepherd.meta.treerl.choosers import CHOOSERS, Choice, Chooser, Root
 from shepherd.meta.treerl.rollout import TOKEN_IDS, Rollout, roll
-
-T = TypeVar("T")
 
 
 @sp.task
@@ -28,17 +25,6 @@ async def probe() -> str:
 
 async def _verify(scope: sp.Scope, case: Case) -> Score:
     return await case.verify(scope)
-
-
-async def _all(work: Iterable[Awaitable[T]]) -> list[T]:
-    """If one fails, the others are stopped before that is raised."""
-    tasks = [asyncio.ensure_future(each) for each in work]
-    try:
-        return await asyncio.gather(*tasks)
-    finally:
-        for task in tasks:
-            task.cancel()
-        await asyncio.gather(*tasks, return_exceptions=True)
 
 
 def refuse_canaries(cases: Iterable[Case]) -> None:
@@ -129,9 +115,9 @@ class Sampler:
         async def trees(number: int, case: Case) -> list[Tree]:
             async with places, case.prepared(self.scope) as (stored, ready):
                 randoms = (Random(f"{seed}/{number}/{root}") for root in range(roots))
-                return await _all(self._tree(stored, ready, agent, branches, random) for random in randoms)
+                return await all_of(self._tree(stored, ready, agent, branches, random) for random in randoms)
 
-        batch = Batch([tree for own in await _all(map(trees, range(len(cases)), cases)) for tree in own])
+        batch = Batch([tree for own in await all_of(map(trees, range(len(cases)), cases)) for tree in own])
         if batch.mean_reward is None:
             raise sp.ShepherdError(
                 f"No rollout could be scored. The first failed with {batch.errors[0].error}"
@@ -160,7 +146,7 @@ class Sampler:
                 return Tree(case.name, root)
             at = view.log[root.turns[choice.turn].step - 1]
             forced = [choice.action if self.suggest else None, *[None] * (branches - 1)]
-            grown = await _all(rollout(at, choice.turn, action) for action in forced)
+            grown = await all_of(rollout(at, choice.turn, action) for action in forced)
             return Tree(case.name, root, choice.turn, [branch for _, branch in grown])
 
     async def _choice(self, root: Root) -> Choice | None:
@@ -197,7 +183,7 @@ class Sampler:
 
     async def _keep(self, batch: Batch, seed: int) -> None:
         for tree, (root, branch), rollout, prefix, suffix in batch.credit():
-            task = re.sub(r"[^A-Za-z0-9_./+-]", "_", tree.task)[-80:]
+            task = for_branch(tree.task)
             kept = await self.scope.fork(
                 rollout.head, name=f"{self.scope.name}/{seed}/{task}/{root}.{branch}-*"
             )
