@@ -58,11 +58,11 @@ async def chat(instruction: str) -> str:
 
 @dataclass(frozen=True, kw_only=True)
 class Letters(Example):
-    """The reward is the share of the result that is in lower case."""
+    """The reward is the share of the result that is in upper case."""
 
     async def check(self, scratch):
         said = scratch.head.event.result
-        return Score(sum(map(str.islower, said)) / max(len(said), 1))
+        return Score(sum(map(str.isupper, said)) / max(len(said), 1))
 
 
 def letters(*names):

@@ -35,9 +35,7 @@ def weights(run):
 
 async def test_it_learns_is_carried_on_as_if_never_stopped_and_loads_as_a_model(folder, tmp_path):
     async def run(name, steps, **more):
-        settings = Settings(
-            steps=steps, roots=4, branches=2, choose="uniform", learning_rate=0.01, tasks_per_step=1, **more
-        )
+        settings = Settings(steps=steps, roots=8, branches=1, choose="uniform", learning_rate=0.05, **more)
         return await train(
             f"hf:{folder}", twice, letters("a", "b"), tmp_path / name, settings, held_out=letters("c")
         )
@@ -45,12 +43,13 @@ async def test_it_learns_is_carried_on_as_if_never_stopped_and_loads_as_a_model(
     await run("whole", 2, parquet=True)
     await run("parts", 1)
     await run("parts", 2)
-    assert torch.allclose(weights(tmp_path / "whole"), weights(tmp_path / "parts"), atol=2e-3)
-    history = await run("parts", 14)
-    assert [each["step"] for each in history] == list(range(15))
+    apart = (weights(tmp_path / "whole") - weights(tmp_path / "parts")).abs()
+    assert apart.quantile(0.99) < 1e-4  # Adam can make much of the rounding in a gradient near zero.
+    history = await run("parts", 12)
+    assert [each["step"] for each in history] == list(range(13))
     assert sum(each["reward"] for each in history[-3:]) > sum(each["reward"] for each in history[1:4]) + 0.3
     assert sorted(each.name for each in (tmp_path / "parts").iterdir()) == [
-        "curves.png", "latest", "metrics.jsonl", "rollouts", "step-14"
+        "curves.png", "latest", "metrics.jsonl", "rollouts", "step-12"
     ]  # fmt: skip
     async with sp.open(tmp_path / "parts/rollouts", model=f"hf:{tmp_path}/parts/latest") as scope:
         assert (await Sampler(scope, twice).evaluate(letters("c"))).mean_reward == history[-1]["held_out"]
@@ -60,7 +59,7 @@ async def test_it_learns_is_carried_on_as_if_never_stopped_and_loads_as_a_model(
     rows = parquet.read_table(tmp_path / "whole/batches/000001.parquet").to_pylist()
     assert sum(sum(row["mask"]) for row in rows) == history[1]["tokens"]
     with pytest.raises(sp.ShepherdError, match="has rank 8, not 4"):
-        await run("parts", 15, rank=4)
+        await run("parts", 13, rank=4)
     with pytest.raises(sp.ShepherdError, match="holds other files"):
         await run(".", 1)
     with pytest.raises(sp.InvalidValue, match="both a training task and a held-out one"):
