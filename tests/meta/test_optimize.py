@@ -11,7 +11,7 @@ from model_server import ModelServer
 from roots import make_task
 
 import shepherd as sp
-from shepherd.meta import Edit, Run, optimize
+from shepherd.meta import Candidate, Edit, OptimizationReport, Run, optimize
 from shepherd.meta.optimizer import gate, metrics, sites
 from shepherd.suites import HarborSuite
 
@@ -186,6 +186,12 @@ async def test_bad_input_is_refused_before_any_work(root):
         await optimize(root, task, **SPLITS, hide=["/etc/passwd"])
     with pytest.raises(sp.ModelError, match="needs a model"):
         await optimize(root, task, **SPLITS)
+
+
+def test_one_example_gained_among_many_is_no_sure_gain():
+    runs = [Run(who, "test", str(n), "", float(n < 10 + who)) for who in (0, 1) for n in range(40)]
+    report = OptimizationReport("", "", Candidate(1, 0, "", ""), [], runs, sp.Usage(), 0, "")
+    assert report.gain.interval[0] < 0 < report.gain.mean == 1 / 40
 
 
 async def test_harbor_tasks_are_examples_too(project, rootfs, owners, tmp_path):

@@ -9,14 +9,17 @@ from statistics import fmean
 _Z = 1.959964
 
 
-def interval(groups: Sequence[Sequence[float]]) -> tuple[float, float] | None:
-    """Wilson's for rewards from 0 to 1, at the sample size that the spread between groups implies; else the normal."""
+def interval(groups: Sequence[Sequence[float]], *, signed: bool = False) -> tuple[float, float] | None:
+    """Wilson's for rewards from 0 to 1, at the sample size that the spread between groups implies; else the normal.
+
+    `signed` values, such as differences, could have been negative even if none is, so they get the normal.
+    """
     if not (values := [value for group in groups for value in group]):
         return None
     mean, count, fewest = fmean(values), len(values), len(groups)
     spread = sum((sum(group) - mean * len(group)) ** 2 for group in groups)
     variance = spread / count**2 * fewest / max(fewest - 1, 1)
-    if not all(0 <= value <= 1 for value in values):
+    if signed or not all(0 <= value <= 1 for value in values):
         return (mean - _Z * math.sqrt(variance), mean + _Z * math.sqrt(variance)) if fewest > 1 else None
     size = min(max(mean * (1 - mean) / max(variance, 1e-12), fewest), count)
     centre = (mean + _Z**2 / (2 * size)) / (1 + _Z**2 / size)

@@ -22,8 +22,8 @@ class Estimate:
     count: int
 
     @classmethod
-    def of(cls, scores: Sequence[float]) -> Estimate:
-        return cls(fmean(scores), interval([[score] for score in scores]), len(scores))
+    def of(cls, scores: Sequence[float], *, signed: bool = False) -> Estimate:
+        return cls(fmean(scores), interval([[score] for score in scores], signed=signed), len(scores))
 
     def __str__(self) -> str:
         return f"{self.mean:.3f}" + (" ({:.2f} to {:.2f})".format(*self.interval) if self.interval else "")
@@ -64,7 +64,7 @@ class OptimizationReport:
     def gain(self) -> Estimate:
         """Example by example, on the test split."""
         before, after = (self._scores(number, "test") for number in (0, self.best.number))
-        return Estimate.of([after[name] - score for name, score in before.items()])
+        return Estimate.of([after[name] - score for name, score in before.items()], signed=True)
 
     @property
     def diff(self) -> str:
