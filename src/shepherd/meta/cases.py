@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 import shepherd as sp
+from shepherd.meta.scratch import scratch_fork
 from shepherd.meta.transcripts import shortened
 
 NOT_ITS_FAULT = (sp.SandboxUnavailable, sp.StorageError, sp.StoreCorrupt)
@@ -39,7 +40,7 @@ class Case(Protocol):
 
     def task(self, agent: sp.Task) -> sp.Task: ...
 
-    async def verify(self, scope: sp.Scope, at: sp.Commit | None = None) -> Score: ...
+    async def verify(self, scope: sp.Scope) -> Score: ...
 
 
 def described(error: Exception) -> str:
@@ -66,10 +67,7 @@ def ending(head: sp.Commit) -> sp.events.TaskEnd | None:
 async def log_of(scope: sp.Scope, branch: str) -> list[sp.Commit]:
     """The log of another branch of the scope's store. It is empty if there is no such branch."""
     try:
-        scratch = await scope.fork(branch)
+        async with scratch_fork(scope, branch) as scratch:
+            return scratch.log()
     except sp.UnknownRef:
         return []
-    try:
-        return scratch.log()
-    finally:
-        await scratch.discard()

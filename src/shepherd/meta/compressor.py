@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 
 import shepherd as sp
+from shepherd.meta.scratch import scratch_fork
 from shepherd.meta.transcripts import last_task, model_calls, transcript
 
 _SYSTEM = """\
@@ -47,11 +48,8 @@ async def advise(run: str, failed: list[str]) -> Shortcut | None:
 
 
 async def _passes(scope: sp.Scope, check: str, timeout: float) -> bool:
-    scratch = await scope.fork(scope.head)
-    try:
+    async with scratch_fork(scope, scope.head) as scratch:
         return (await scratch.sh(f'cd "$SHEPHERD_PROJECT"\n{check}', timeout=timeout)).exit_code == 0
-    finally:
-        await scratch.discard()
 
 
 @dataclass
@@ -119,12 +117,9 @@ async def compress(
     tried: list[Attempt] = []
     with scope.budget(calls=2**62) as budget:
         while len(tried) < attempts and len(model_calls(now := last_task(best.log()))) > 1:
-            desk = await best.fork(model=model)
-            try:
+            async with scratch_fork(best, model=model) as desk:
                 failed = [f"{each.shortcut}: {each.reason}" for each in tried if not each.kept]
                 shortcut = await desk.run(advisor or advise, transcript(now), failed)
-            finally:
-                await desk.discard()
             if shortcut is None:
                 break
             shorter, reason = await compressor.attempt(best, shortcut)

@@ -37,8 +37,8 @@ class Row:
     def task(self, agent: sp.Task) -> sp.Task:
         return agent.bind(**self.inputs)
 
-    async def verify(self, scope: sp.Scope, at: sp.Commit | None = None) -> Score:
-        if (end := ending(at or scope.head)) is None:
+    async def verify(self, scope: sp.Scope) -> Score:
+        if (end := ending(scope.head)) is None:
             return Score(0, output="The workflow gave no result.")
         given = self.metric(end.result, self.data)
         score = await given if inspect.isawaitable(given) else given

@@ -105,9 +105,7 @@ async def optimize(
             await made.close()
             books = await scope.fork(name)
         exits.push_async_callback(books.discard)
-        files = await books.fork(
-            without=()
-        )  # A first commit of its own, which does not bear the ledger's labels.
+        files = await books.fork(without=())  # Its own first commit does not bear the ledger's labels.
         exits.push_async_callback(files.discard)
         if not (ledger := Ledger(books)).candidates:
             ledger.save(Candidate(0, None, source, "The baseline."))

@@ -10,6 +10,7 @@ from collections.abc import Iterable, Sequence
 import shepherd as sp
 from shepherd.meta.cases import Case
 from shepherd.meta.optimizer.rows import fingerprint
+from shepherd.meta.scratch import scratch_fork
 
 _DATA = " ".join(f"--include='*.{ending}'" for ending in ("json", "jsonl", "ndjson", "csv", "tsv", "txt"))
 _LIST = '"$TMPDIR"/fingerprints'
@@ -38,22 +39,16 @@ def in_project(scope: sp.Scope, path: str) -> str | None:
 
 
 async def _readable(scope: sp.Scope, paths: Sequence[str]) -> list[str]:
-    scratch = await scope.fork()
-    try:
+    async with scratch_fork(scope) as scratch:
         tests = (f"(: < {shlex.quote(path)}) && echo {number}" for number, path in enumerate(paths))
         listed = await scratch.sh("; ".join(['cd "$SHEPHERD_PROJECT"', *tests]))
         return [paths[int(number)] for number in listed.stdout.split()]
-    finally:
-        await scratch.discard()
 
 
 async def create(scope: sp.Scope, name: str, test: Iterable[Case], hide: Sequence[str]) -> sp.Scope:
     """Git's objects may hold the data too, so `.git` goes with it."""
-    scratch = await scope.fork()
-    try:
+    async with scratch_fork(scope) as scratch:
         hidden = [*(in_project(scope, path) or path for path in hide), *await _holding(scratch, test)]
-    finally:
-        await scratch.discard()
     inside = {path for path in hidden if in_project(scope, path)}
     made = await scope.fork(name=name, without=sorted({*inside, ".git"} if inside else ()))
     if left := await _readable(made, hidden):

@@ -12,6 +12,7 @@ from random import Random
 
 import shepherd as sp
 from shepherd.meta.cases import NOT_ITS_FAULT, Case, Score, described, for_branch
+from shepherd.meta.scratch import scratch_fork
 from shepherd.meta.together import all_of
 from shepherd.meta.treerl.batch import Batch, Tree
 from shepherd.meta.treerl.choosers import CHOOSERS, Choice, Chooser, Root
@@ -92,12 +93,9 @@ class Sampler:
         return await self._grow(cases, self.agent.options(temperature=temperature), attempts, 0, seed)
 
     async def _check_policy(self) -> None:
-        scratch = await self.scope.fork()
-        try:
+        async with scratch_fork(self.scope) as scratch:
             await scratch.run(probe.options(model=self.agent.settings.get("model")))
             info = scratch.log()[-2].info
-        finally:
-            await scratch.discard()
         if not info.get(TOKEN_IDS) or len(info.get("logprobs", ())) != len(info[TOKEN_IDS]):
             raise sp.ModelError(
                 f"{info.get('model')} gives no token ids with logprobs, and training on text that is encoded again "
@@ -168,18 +166,12 @@ class Sampler:
         return choice
 
     async def _score(self, case: Case, ready: sp.Scope, at: sp.Commit) -> Score:
-        scratch = await ready.fork(at)
-        try:
+        async with scratch_fork(ready, at) as scratch:
             return await self.executor.run(scratch, _verify, case)
-        finally:
-            await scratch.discard()
 
     async def _ask(self, task: sp.Task) -> object:
-        scratch = await self.scope.fork(model=self.model)
-        try:
+        async with scratch_fork(self.scope, model=self.model) as scratch:
             return await scratch.run(task)
-        finally:
-            await scratch.discard()
 
     async def _keep(self, batch: Batch, seed: int) -> None:
         for tree, (root, branch), rollout, prefix, suffix in batch.credit():
