@@ -12,6 +12,7 @@ import forks
 import images
 import store
 import supervising
+import wrapping
 from common import Table
 
 from shepherd.trace.checkout import remove_tree
@@ -28,6 +29,7 @@ GROUPS = {
     "merging": store.merging,
     "scaling": forks.scaling,
     "supervising": supervising.ten_workers,
+    "wrapping": wrapping.overhead,
     "images": images.sizes,
 }
 

@@ -71,8 +71,10 @@ def _json(arguments):
 
 
 def _chat(parts, answer, tag):
+    about = {"id": f"chat_{tag}", "object": "chat.completion.chunk", "created": 1, "model": "test"}
+
     def chunk(delta, reason=None):
-        return {"id": f"chat_{tag}", "choices": [{"index": 0, "delta": delta, "finish_reason": reason}]}
+        return {**about, "choices": [{"index": 0, "delta": delta, "finish_reason": reason}]}
 
     yield chunk({"role": "assistant", "content": None})
     calls = 0
@@ -91,7 +93,8 @@ def _chat(parts, answer, tag):
     yield chunk({}, "length" if answer.stop == "length" else "tool_calls" if calls else "stop")
     details = {"cached_tokens": answer.cached, "cache_write_tokens": answer.written}
     usage = {"prompt_tokens": answer.input, "completion_tokens": answer.output}
-    yield {"id": f"chat_{tag}", "choices": [], "usage": {**usage, "prompt_tokens_details": details}}
+    usage["total_tokens"] = answer.input + answer.output
+    yield {**about, "choices": [], "usage": {**usage, "prompt_tokens_details": details}}
 
 
 def _responses(parts, answer, tag):
@@ -118,6 +121,7 @@ def _responses(parts, answer, tag):
         output.append({key: value for key, value in item.items() if key != "encrypted_content"})
     details = {"cached_tokens": answer.cached, "cache_write_tokens": answer.written}
     usage = {"input_tokens": answer.input, "output_tokens": answer.output, "input_tokens_details": details}
+    usage |= {"total_tokens": answer.input + answer.output, "output_tokens_details": {"reasoning_tokens": 0}}
     response = {**response, "status": "completed", "output": output, "usage": usage}
     if answer.stop == "length":
         response |= {"status": "incomplete", "incomplete_details": {"reason": "max_output_tokens"}}
@@ -132,6 +136,7 @@ def _messages(parts, answer, tag):
         "output_tokens": 1,
     }
     message = {"id": f"msg_{tag}", "type": "message", "role": "assistant", "content": [], "usage": usage}
+    message["model"] = "test"
     yield {"type": "message_start", "message": message}
     for index, part in enumerate(parts):
         if isinstance(part, str):
@@ -159,6 +164,32 @@ def _messages(parts, answer, tag):
     yield {"type": "message_stop"}
 
 
+def _whole_chat(events):
+    deltas = [choice["delta"] for event in events for choice in event["choices"]]
+    message = {"role": "assistant", "content": "".join(each.get("content") or "" for each in deltas) or None}
+    for piece in (piece for each in deltas for piece in each.get("tool_calls", ())):
+        if "id" in piece:
+            message.setdefault("tool_calls", []).append(
+                {key: piece[key] for key in ("id", "type", "function")}
+            )
+        else:
+            message["tool_calls"][-1]["function"]["arguments"] += piece["function"]["arguments"]
+    choice = {"index": 0, "message": message, "finish_reason": events[-2]["choices"][0]["finish_reason"]}
+    return {**events[-1], "object": "chat.completion", "choices": [choice]}
+
+
+def _whole_messages(events):
+    blocks = [event["content_block"] for event in events if "content_block" in event]
+    for event in (event for event in events if event["type"] == "content_block_delta"):
+        for key in event["delta"].keys() - {"type"}:
+            blocks[event["index"]][key] = blocks[event["index"]].get(key, "") + event["delta"][key]
+    for block in (block for block in blocks if "partial_json" in block):
+        block["input"] = json.loads(block.pop("partial_json"))
+    message, end = events[0]["message"], events[-2]
+    return {**message, **end["delta"], "content": blocks, "usage": {**message["usage"], **end["usage"]}}
+
+
+_WHOLE = {_chat: _whole_chat, _responses: lambda events: events[-1]["response"], _messages: _whole_messages}
 _FORMATS = {"/v1/chat/completions": _chat, "/v1/responses": _responses, "/v1/messages": _messages}
 
 
@@ -177,7 +208,11 @@ class _Handler(BaseHTTPRequestHandler):
             else:
                 answer = item if isinstance(item, Answer) else Answer(item)
                 parts = answer.parts if isinstance(answer.parts, list) else [answer.parts]
-                self._stream(list(events(parts, answer, turn(json.loads(data)))), answer)
+                stream = list(events(parts, answer, turn(body := json.loads(data))))
+                if body.get("stream"):
+                    self._stream(stream, answer)
+                else:
+                    self._send_raw(Raw(200, _WHOLE[events](stream)))
 
     def _begin(self, status, headers):
         self.send_response(status)

@@ -1,6 +1,7 @@
 """The public surface. Every name here is kept for good."""
 
 from shepherd.errors import (
+    AgentFailed,
     BranchBusy,
     Denied,
     Diverged,
@@ -26,6 +27,7 @@ from shepherd.runtime.scope import Scope
 from shepherd.runtime.session import open
 from shepherd.runtime.task import Task, task
 from shepherd.runtime.tool import Tool, tool
+from shepherd.runtime.wrapped.task import wrap
 from shepherd.sandbox.images.source import Image
 from shepherd.sandbox.limits import Limits
 from shepherd.trace import events
@@ -34,6 +36,7 @@ from shepherd.trace.messages import Message, ToolCall, Usage
 from shepherd.trace.store import Store
 
 __all__ = [
+    "AgentFailed",
     "Answer",
     "BranchBusy",
     "Commit",
@@ -77,4 +80,5 @@ __all__ = [
     "sh",
     "task",
     "tool",
+    "wrap",
 ]

@@ -61,6 +61,14 @@ class LimitExceeded(Interruption):
     """A task used up its turns, tokens, time, budget or context."""
 
 
+class AgentFailed(ShepherdError):
+    """A wrapped agent ended with an `exit_code` other than 0."""
+
+    def __init__(self, message: str, exit_code: int = 1) -> None:
+        super().__init__(message)
+        self.exit_code = exit_code
+
+
 class InvalidValue(ShepherdError, ValueError, TypeError):
     """An argument or result does not fit its annotation, or cannot be recorded."""
 

@@ -16,6 +16,7 @@ from shepherd.cli.flags import (
     IMAGE_MAP,
     JSON,
     MODEL,
+    NAME,
     NEW_BRANCH,
     NOTE,
     PROMPTING,
@@ -25,6 +26,8 @@ from shepherd.cli.flags import (
     SUPERVISING,
     TASK,
     TIMEOUT,
+    WORDS,
+    WORKER,
     count,
     duration,
     flag,
@@ -35,6 +38,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
+FORMATS = ("bundle", "patch", "git", "atif", "jsonl", "otel")
 _EPILOG = """\
 REF is a branch, a unique prefix of a commit id, or BRANCH@N (step N; @0 is the first, @-1 the last).
 Start with `shepherd demo`. `shepherd COMMAND --help` describes a command."""
@@ -53,10 +57,20 @@ COMMANDS: dict[str, tuple[Any, ...]] = {
         "run an agent on a new branch of the current directory",
         value("what", "PROMPT", "what the agent is to do, or FILE.py:TASK"),
         value("--arg", "NAME=VALUE", "an argument of the task: text, or JSON", action="append", default=[]),
-        value("--name", "BRANCH", "the branch to create, or an existing one to continue"),
+        WORKER,
+        NAME,
         *PROMPTING,
         *IMAGE,
         *AGENT,
+    ),
+    "wrap": (
+        "running",
+        "run any agent's command on a new branch, and record its model calls",
+        WORDS,
+        NAME,
+        value("--model", "M", "a model to answer in place of the agent's own, as in openai:NAME"),
+        *IMAGE,
+        *AGENT[1:],
     ),
     "resume": (
         "running",
@@ -93,7 +107,7 @@ COMMANDS: dict[str, tuple[Any, ...]] = {
         "commands",
         "run a command on a branch, and record it",
         BRANCH,
-        value("words", "CMD", "the command, after --; a single word is a bash script", nargs="+"),
+        WORDS,
         TIMEOUT,
         *SANDBOX,
     ),
@@ -157,8 +171,8 @@ COMMANDS: dict[str, tuple[Any, ...]] = {
         "supervising",
         "run several agents at once, and bring their work to a merged, passing result",
         value("features", "PROMPT", "what each worker is to do; two or more", nargs="+"),
-        value("--name", "BRANCH", "the branch to create, or an existing one to continue"),
-        value("--agent", "FILE.py:TASK", "the workers' task (default: the built-in agent)"),
+        NAME,
+        WORKER,
         *SUPERVISING,
         value("--max-cost", "DOLLARS", "the most that the supervising model may spend", type=float),
         *IMAGE,
@@ -178,7 +192,7 @@ COMMANDS: dict[str, tuple[Any, ...]] = {
             choices=("harbor", "cooperbench"),
         ),
         value("tasks", "DIR", "a task, or a directory of them"),
-        value("--agent", "A", "oracle, nop or FILE.py:TASK (default: the built-in agent)"),
+        value("--agent", "A", f"oracle, nop, {WORKER[1]['help']}"),
         value("-k --attempts", "N", "trials of each task (default: 1)", type=count, default=1),
         value("--name", "NAME", "what the trials' branches start with; a new one evaluates afresh"),
         value("--image", "IMAGE", "run every task in this image, in place of its own"),
@@ -303,15 +317,28 @@ COMMANDS: dict[str, tuple[Any, ...]] = {
         JSON,
     ),
     "export": (
-        "upkeep",
-        "write a branch's history to a file",
+        "exporting",
+        "write a branch's changes or history in another format",
         REF,
-        value("--format", "F", "bundle, for `shepherd import`", choices=("bundle",), default="bundle"),
-        value("-o --output", "FILE", "default: standard output"),
-        value("--base", "REF", "leave out what the receiver has already", action="append", default=[]),
+        value(
+            "--format",
+            "F",
+            f"{', '.join(FORMATS)} (default: bundle, for `shepherd import`)",
+            choices=FORMATS,
+            default="bundle",
+        ),
+        value("-o --output", "FILE", "default: standard output; for git, a new directory"),
+        value(
+            "--base",
+            "REF",
+            "for bundle, patch and git: what the receiver has already",
+            action="append",
+            default=[],
+        ),
     ),
+    "mcp": ("serving", "serve the branches to an MCP client, on standard input and output", *SANDBOX),
     "import": (
-        "upkeep",
+        "exporting",
         "verify a bundle, and add its branch",
         value("file", "FILE", "the bundle, or - for standard input"),
         value("--name", "BRANCH", "default: the name that it had"),
@@ -331,8 +358,8 @@ def parse(argv: list[str]) -> Namespace:
     parser.add_argument("--version", action="version", version=f"shepherd {__version__}")
     parser.add_argument("-C", dest="directory", metavar="DIR", help="work as if started in this directory")
     commands = parser.add_subparsers(dest="command", metavar="COMMAND", title="commands", prog="shepherd")
-    # argparse drops every `--`, but those after the first belong to the command that `exec` runs.
-    split = argv.index("--") if "--" in argv and "exec" in argv[: argv.index("--")] else len(argv)
+    # argparse drops every `--`, but those after the first belong to the command that `exec` or `wrap` runs.
+    split = argv.index("--") if "--" in argv and {"exec", "wrap"} & {*argv[: argv.index("--")]} else len(argv)
     own, words = argv[:split], argv[split + 1 :]
     for name, (module, summary, *arguments) in COMMANDS.items():
         description = f"{summary[0].upper()}{summary[1:]}."

@@ -10,14 +10,15 @@ from typing import Any
 import msgspec
 
 from shepherd.cli import terminal, views
-from shepherd.cli.sessions import branch_at, command, image_of, reopen, scratch_branch, session_for
+from shepherd.cli.sessions import command, image_of, reopen, session_for
 from shepherd.cli.terminal import say, say_json, warn
 from shepherd.cli.views import ID_DIGITS
-from shepherd.errors import InvalidValue, MergeConflict, ShepherdError, StoreCorrupt
+from shepherd.errors import MergeConflict, StoreCorrupt
 from shepherd.runtime.branch import LiveBranch
 from shepherd.runtime.compensation import UndoReport
+from shepherd.runtime.desk import Desk
 from shepherd.runtime.merging import MergeReport
-from shepherd.trace import history
+from shepherd.trace import history, overview
 from shepherd.trace.branches import check_name
 from shepherd.trace.store import Store
 from shepherd.trace.summary import call, summary
@@ -36,23 +37,15 @@ def _created(args: Namespace, branch: LiveBranch, advice: str) -> None:
 async def new(args: Namespace) -> None:
     check_name(args.branch)
     async with session_for(args, create=True) as session:
-        if session.store.refs.get(args.branch):
-            raise ShepherdError(
-                f"The branch {args.branch} exists already. Choose another name, or discard it."
-            )
+        session.store.refs.check_free(args.branch)
         branch = await session.open(args.branch, args.model, image_of(args), project=not args.no_project)
     _created(args, branch, f"Try `shepherd exec {branch.name} -- ls`.")
 
 
 @command
 async def fork(args: Namespace) -> None:
-    check_name(args.branch)
-    if args.note is not None and not args.note.strip():
-        raise InvalidValue("The note is empty. Give some text, or leave out --note.")
     async with session_for(args) as session:
-        branch = branch_at(session, args.ref, args.branch, args.model)
-        if args.note:
-            await branch.scope.inject(args.note)
+        branch = await Desk(session).fork(args.ref, args.branch, args.model, args.note)
         unfinished = any(end is None for _, end in history.tasks(branch.log()))
     _created(args, branch, f"Carry on with `shepherd {'resume' if unfinished else 'shell'} {branch.name}`.")
 
@@ -151,7 +144,7 @@ async def merge(args: Namespace) -> None:
 
 @command
 async def apply(args: Namespace) -> None:
-    async with session_for(args) as session, scratch_branch(session, args.branch) as branch:
+    async with session_for(args) as session, session.scratch(args.branch) as branch:
         with _advice_in_flags():
             report = await branch.scope.apply(
                 on_conflict=args.on_conflict, ignored=args.ignored, undo=args.undo
@@ -162,11 +155,11 @@ async def apply(args: Namespace) -> None:
 
 @command
 async def bisect(args: Namespace) -> None:
-    async with session_for(args) as session, scratch_branch(session, args.ref) as branch:
+    async with session_for(args) as session, session.scratch(args.ref) as branch:
         timeout = 600 if args.timeout is None else args.timeout
         found = await branch.scope.bisect(args.check, good=args.good, timeout=timeout)
         if args.json:
-            say_json(found and views.commit_data(found))
+            say_json(found and overview.commit_data(found))
         elif found is None:
             say(f"The check passes at {args.ref}.")
         elif found.index == (session.store.commit(args.good).index if args.good else 0):

@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import asyncio
-import codecs
 import os
-import shlex
 import signal
 import sys
 import termios
@@ -14,37 +12,16 @@ from argparse import Namespace
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from shepherd.cli.sessions import branch_at, command, drop, reopen, session_for
-from shepherd.cli.terminal import safe, warn
+from shepherd.cli.narrator import Output
+from shepherd.cli.sessions import command, reopen, session_for
+from shepherd.cli.terminal import warn
 from shepherd.runtime import effects
 from shepherd.runtime.branch import LiveBranch
 from shepherd.runtime.run import Run
+from shepherd.runtime.wrapped.task import script_of
 from shepherd.sandbox.protocol import Console
 from shepherd.sandbox.shell import interactive
 from shepherd.trace.events import ShellOutcome
-
-
-class _Output:
-    """Passes a command's output on as it comes: exactly into a pipe, and as text to a terminal."""
-
-    size: tuple[int, int] | None = None
-
-    def __init__(self) -> None:
-        decoder = codecs.getincrementaldecoder("utf-8")
-        self._decoders = {stream: decoder("backslashreplace") for stream in (1, 2) if os.isatty(stream)}
-
-    def attach(self, type_in: Callable[[bytes], None], resize: Callable[[int, int], None]) -> None:
-        """The command gets no input, which a trace could not repeat."""
-
-    def show(self, stream: int, data: bytes) -> None:
-        if decoder := self._decoders.get(stream):
-            data = "\r".join(map(safe, decoder.decode(data).split("\r"))).encode()
-        file = (sys.stdout if stream == 1 else sys.stderr).buffer
-        try:
-            file.write(data)
-            file.flush()
-        except BrokenPipeError:  # The reader has seen enough, but the step is still recorded.
-            os.dup2(os.open(os.devnull, os.O_WRONLY), stream)
 
 
 class _Terminal:
@@ -94,9 +71,9 @@ def _status(outcome: ShellOutcome) -> int:
 
 @command
 async def exec(args: Namespace) -> int:
-    script = args.words[0] if len(args.words) == 1 else shlex.join(args.words)
+    script = script_of(args.words)
     async with session_for(args) as session:
-        return _status(await _attend(reopen(session, args.branch), script, args.timeout, _Output()))
+        return _status(await _attend(reopen(session, args.branch), script, args.timeout, Output()))
 
 
 @command
@@ -105,7 +82,7 @@ async def shell(args: Namespace) -> int:
     async with session_for(args) as session:
         row = session.store.refs.get(args.ref)
         in_place = row is not None and not session.store.refs.is_live(row.id)
-        branch = reopen(session, args.ref) if in_place else branch_at(session, args.ref)
+        branch = reopen(session, args.ref) if in_place else session.branch_at(args.ref)
         before = branch.head
         try:
             if os.isatty(0):
@@ -113,9 +90,9 @@ async def shell(args: Namespace) -> int:
                 with (console := _Terminal()).raw():
                     script = interactive(args.ref, os.environ.get("TERM", "dumb"))
                     return _status(await _attend(branch, script, None, console))
-            return _status(await _attend(branch, os.fsdecode(sys.stdin.buffer.read()), None, _Output()))
+            return _status(await _attend(branch, os.fsdecode(sys.stdin.buffer.read()), None, Output()))
         finally:
             if branch.head.tree != before.tree:
                 warn(f"Your changes are on the branch {branch.name}.")
             elif not in_place:
-                await drop(branch)
+                await branch.drop()

@@ -11,11 +11,10 @@ from typing import Any, get_args
 
 from shepherd.cli import terminal, views
 from shepherd.cli.narrator import Reporter
-from shepherd.cli.running import load_task_file, named_task, task_options
 from shepherd.cli.sessions import command, executor_for, session_for
+from shepherd.cli.tasks import agent_of, named_task
 from shepherd.cli.terminal import say, say_json, warn
 from shepherd.errors import InvalidValue
-from shepherd.runtime.defined import prompted_agent
 from shepherd.runtime.task import Task
 from shepherd.sandbox.images.source import parse_map
 from shepherd.suites.cooperbench.settings import Setting
@@ -25,6 +24,7 @@ from shepherd.suites.example import Example
 from shepherd.suites.harbor import HarborSuite
 from shepherd.suites.report import Report, Trial
 from shepherd.suites.trial import Agent
+from shepherd.trace import overview
 
 _COOPERBENCH = ("setting", "pairs", "rule", "supervisor", "policy", "check")
 _ACTIONS = ("inject", "handoff", "discard")
@@ -33,8 +33,7 @@ _ACTIONS = ("inject", "handoff", "discard")
 def _agent(args: Namespace) -> Agent:
     if args.agent in ("oracle", "nop"):
         return check_agent(args.agent)
-    task = prompted_agent() if args.agent is None else load_task_file(args.agent)
-    return check_agent(task.options(**task_options(args)))
+    return check_agent(agent_of(args))
 
 
 def _suites(args: Namespace) -> dict[str, Sequence[Example]]:
@@ -127,7 +126,7 @@ def _data(setting: str, report: Report) -> dict[str, Any]:
         **_summary(report),
         **(pairs if setting else {}),
         "examples": [_summary(each) for each in report.by_example().values()],
-        "results": [{**vars(trial), "usage": views.usage_data(trial.usage)} for trial in report.trials],
+        "results": [{**vars(trial), "usage": overview.usage_data(trial.usage)} for trial in report.trials],
     }
 
 
@@ -140,7 +139,7 @@ def _summary(report: Report) -> dict[str, Any]:
         "errors": len(report.errors),
         "mean_seconds": report.mean_seconds,
         "cost": report.usage.cost,
-        "usage": views.usage_data(report.usage),
+        "usage": overview.usage_data(report.usage),
     }
 
 

@@ -39,6 +39,9 @@ JSON = flag("--json", "print JSON")
 MODEL = value(
     "--model", "M", "as in anthropic:NAME or openai:NAME (default: the branch's, or $SHEPHERD_MODEL)"
 )
+NAME = value("--name", "BRANCH", "the branch to create, or an existing one to continue")
+WORDS = value("words", "CMD", "the command, after --; a single word is a bash script", nargs="+")
+WORKER = value("--agent", "A", "FILE.py:TASK, wrap:COMMAND or mini-swe-agent (default: the built-in agent)")
 NOTE = value("--note", "TEXT", "a message for the agent's next turn")
 TIMEOUT = value("--timeout", "SECONDS", "the time limit", type=float)
 TASK = value("--task", "FILE.py:TASK", "the code to run, in place of the recorded task")

@@ -41,7 +41,8 @@ def main(argv: list[str] | None = None) -> int:
         if os.environ.get("SHEPHERD_DEBUG"):
             raise
         _complain(f"error: {_explain(error)}", error)
-        return 1
+        status = getattr(error, "exit_code", 1)  # A wrapped agent's own.
+        return status if isinstance(status, int) and 0 < status < 256 else 1
 
 
 def _complain(message: str, error: BaseException) -> None:

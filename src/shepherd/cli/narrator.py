@@ -2,18 +2,44 @@
 
 from __future__ import annotations
 
+import codecs
+import os
 import sys
 import time
+from collections.abc import Callable
 
-from shepherd.cli import terminal, views
+from shepherd.cli import terminal
 from shepherd.cli.terminal import excerpt, one_line, paint
 from shepherd.runtime.observer import Observer
-from shepherd.trace import events
+from shepherd.trace import events, overview
 from shepherd.trace.commits import Commit
 from shepherd.trace.summary import summary
 
 _PATIENCE_SECONDS = 0.5
 _OUTPUT_LINES = 10
+
+
+class Output:
+    """Passes a command's output on as it comes: exactly into a pipe, and as text to a terminal."""
+
+    size: tuple[int, int] | None = None
+
+    def __init__(self) -> None:
+        decoder = codecs.getincrementaldecoder("utf-8")
+        self._decoders = {stream: decoder("backslashreplace") for stream in (1, 2) if os.isatty(stream)}
+
+    def attach(self, type_in: Callable[[bytes], None], resize: Callable[[int, int], None]) -> None:
+        """The command gets no input, which a trace could not repeat."""
+
+    def show(self, stream: int, data: bytes) -> None:
+        if decoder := self._decoders.get(stream):
+            data = "\r".join(map(terminal.safe, decoder.decode(data).split("\r"))).encode()
+        file = (sys.stdout if stream == 1 else sys.stderr).buffer
+        try:
+            file.write(data)
+            file.flush()
+        except BrokenPipeError:  # The reader has seen enough, but the step is still recorded.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), stream)
 
 
 class Reporter(Observer):
@@ -56,10 +82,25 @@ class Reporter(Observer):
         super().commit(branch, commit)
 
 
-class JsonLines(Reporter):
+class Passing(Reporter):
+    """A wrapped agent tells its own story."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._output = Output()
+
+    def output(self, branch: str, stream: int, data: bytes) -> None:
+        self.clear()
+        self._output.show(stream, data)
+
+
+class JsonLines(Passing):
+    def output(self, branch: str, stream: int, data: bytes) -> None:
+        super().output(branch, 2, data)
+
     def commit(self, branch: str, commit: Commit) -> None:
         super().commit(branch, commit)
-        terminal.say_json({**views.commit_data(commit), "branch": branch})
+        terminal.say_json({**overview.commit_data(commit), "branch": branch})
         sys.stdout.flush()
 
 
@@ -116,7 +157,7 @@ class Narrator(Reporter):
                 return ([] if shown else excerpt(message.content, 200)) + [paint(f"[{spent}]", "dim")] * bool(
                     spent
                 )
-            case events.ShellIntent():
+            case events.ShellIntent() | events.WrapIntent():
                 return [paint(line, "cyan") for line in excerpt(f"$ {event.command}", _OUTPUT_LINES)]
             case events.ShellOutcome():
                 lines = [paint(line, "dim") for line in excerpt(event.stdout + event.stderr, _OUTPUT_LINES)]

@@ -15,10 +15,10 @@ from typing import Any, Literal, Union, get_args, get_origin
 import msgspec
 
 from shepherd import meta
-from shepherd.cli import terminal, views
+from shepherd.cli import terminal
 from shepherd.cli.narrator import Reporter
-from shepherd.cli.running import from_file, load_task_file, task_options
-from shepherd.cli.sessions import branch_at, command, drop, executor_for, session_for
+from shepherd.cli.sessions import command, executor_for, session_for
+from shepherd.cli.tasks import from_file, load_task_file, task_options
 from shepherd.cli.terminal import say, say_json, warn
 from shepherd.errors import InvalidValue
 from shepherd.meta import Candidate, OptimizationReport, Run
@@ -34,6 +34,7 @@ from shepherd.suites.data.question import DataSuite
 from shepherd.suites.example import usable
 from shepherd.suites.splits import divide
 from shepherd.suites.tables import read_rows
+from shepherd.trace import overview
 from shepherd.trace.branches import check_name
 from shepherd.trace.objects import digest
 
@@ -136,7 +137,7 @@ def _data(branch: str, report: OptimizationReport) -> dict[str, Any]:
         **{name: asdict(getattr(report, name)) for name in ("test", "baseline_test", "gain")},
         **{name: getattr(report, name) for name in ("diff", "lineage", "curve", "seconds", "stopped")},
         "reuse": report.reuse(),
-        "usage": views.usage_data(report.usage),
+        "usage": overview.usage_data(report.usage),
         "candidates": msgspec.to_builtins(report.candidates),
         "runs": msgspec.to_builtins(report.runs),
     }
@@ -213,7 +214,7 @@ async def optimize(args: Namespace) -> None:
 async def compress(args: Namespace) -> None:
     task = load_task_file(args.task) if args.task else None
     async with session_for(args) as session:
-        source = branch_at(session, args.ref, model=args.model)
+        source = session.branch_at(args.ref, model=args.model)
         try:
             report = await meta.compress(
                 source.scope,
@@ -225,9 +226,9 @@ async def compress(args: Namespace) -> None:
                 check_timeout=args.timeout or 600,
             )
         finally:
-            await drop(source)
+            await source.drop()
     if args.json:
-        say_json({**msgspec.to_builtins(report), "usage": views.usage_data(report.usage)})
+        say_json({**msgspec.to_builtins(report), "usage": overview.usage_data(report.usage)})
         return
     for each in report.attempts:
         say(

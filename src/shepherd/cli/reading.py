@@ -12,21 +12,19 @@ from typing import Any
 from shepherd.cli import graph, terminal, views
 from shepherd.cli.project import open_store
 from shepherd.cli.terminal import say, say_json
-from shepherd.errors import ShepherdError, StoreCorrupt
-from shepherd.trace import events, history
-from shepherd.trace.branches import Branch
+from shepherd.errors import ShepherdError
+from shepherd.trace import history, overview
 from shepherd.trace.commits import Commit
 from shepherd.trace.messages import Usage
 from shepherd.trace.sizes import format_size
 from shepherd.trace.store import Store
-from shepherd.trace.summary import summary
 
 _POLL_SECONDS = 0.05
 
 
 def ls(args: Namespace) -> None:
     with open_store() as store:
-        branches = [_describe(store, branch) for branch in store.refs.all()]
+        branches = [overview.branch_data(store, branch) for branch in store.refs.all()]
     if args.json:
         say_json(branches)
     elif not branches:
@@ -36,34 +34,6 @@ def ls(args: Namespace) -> None:
         terminal.say_table([heading, *map(_row, branches)])
         size = format_size(os.path.getsize(store.graph.database.path))
         print(terminal.paint(f"The trace takes {size}. `shepherd gc --dry-run` shows all disk use.", "dim"))
-
-
-def _describe(store: Store, branch: Branch) -> dict[str, Any]:
-    try:
-        return _describe_intact(store, branch)
-    except StoreCorrupt as error:
-        unknown = {"head": "-", "steps": 0, "from": None, "model": None, "usage": views.usage_data(Usage())}
-        return {"name": branch.name, "status": "damaged", "task": str(error), **unknown}
-
-
-def _describe_intact(store: Store, branch: Branch) -> dict[str, Any]:
-    head = store.graph.get(branch.head)
-    marks = [commit for kinds in ("task.*", "detach") for commit in store.graph.log(head.seq, kinds=kinds)]
-    tasks = history.tasks(sorted(marks, key=lambda commit: commit.seq))
-    start, end = tasks[-1] if tasks else (None, None)
-    status = "idle" if start is None else "unfinished" if end is None else "failed" if end.error else "done"
-    if store.refs.is_live(branch.id):
-        status = "running" if status == "unfinished" else "open"
-    return {
-        "name": branch.name,
-        "head": head.id,
-        "steps": head.index,
-        "status": status,
-        "from": branch.settings.get("from"),
-        "model": branch.settings.get("model"),
-        "task": summary(start.event) if start else None,
-        "usage": views.usage_data(store.usage(head)),
-    }
 
 
 def _row(branch: dict[str, Any]) -> Sequence[str]:
@@ -96,7 +66,7 @@ def log(args: Namespace) -> None:
                 commits = sorted(commits, key=lambda commit: commit.seq)[-(args.last or 0) :]
         if args.json:
             for commit in commits:
-                say_json(views.commit_data(commit))
+                say_json(overview.commit_data(commit))
             return
         draw(store, commits)
         if args.ref and (total := terminal.spending(store.graph.usage(heads[0]))):
@@ -119,7 +89,7 @@ def _follow(store: Store, args: Namespace) -> None:
     def report(commits: Iterable[Commit]) -> None:
         for commit in commits:
             if args.json:
-                say_json(views.commit_data(commit))
+                say_json(overview.commit_data(commit))
             else:
                 print(views.log_line(commit, "●", (), terminal.columns()))
         sys.stdout.flush()
@@ -169,19 +139,13 @@ def show(args: Namespace) -> None:
             parent = commit if commit.parent_seq is None else store.graph.get(commit.parent_seq)
             changes = store.diff(commit, parent)
             if args.json:
-                say_json({**views.commit_data(commit), "changes": views.changes_data(changes)})
+                say_json({**overview.commit_data(commit), "changes": overview.changes_data(changes)})
                 return
-            views.show_commit(commit, _intent_of(store, commit))
+            asked = history.intents(store.log(commit)).get(commit.seq)
+            views.show_commit(commit, asked.event if asked else None)
             if patch := changes.patch():
                 print()
                 views.show_patch(patch)
-
-
-def _intent_of(store: Store, commit: Commit) -> events.Event | None:
-    if not isinstance(commit.event, events.Outcome):
-        return None
-    earlier = (each.event for each in reversed(store.log(commit)))
-    return next((e for e in earlier if isinstance(e, events.Intent) and e.at == commit.event.at), None)
 
 
 def diff(args: Namespace) -> None:
@@ -190,7 +154,7 @@ def diff(args: Namespace) -> None:
         listed = [change for change in changes if args.ignored or not change.by_product]
         if args.json:
             say_json(
-                {"changes": views.changes_data(listed), "patch": changes.patch(by_products=args.ignored)}
+                {"changes": overview.changes_data(listed), "patch": changes.patch(by_products=args.ignored)}
             )
         elif args.name_status:
             for change in listed:

@@ -16,13 +16,11 @@ from shepherd.cli.project import open_store
 from shepherd.errors import ShepherdError
 from shepherd.models import registry
 from shepherd.runtime.branch import LiveBranch
-from shepherd.runtime.controls import Controls
 from shepherd.runtime.executor import Executor
 from shepherd.runtime.session import Session
 from shepherd.sandbox import backends
 from shepherd.sandbox.images.source import Image, parse_map
 from shepherd.sandbox.limits import Limits
-from shepherd.trace.commits import Commit
 from shepherd.trace.sizes import parse_size
 
 
@@ -108,35 +106,3 @@ def image_of(args: Namespace) -> Image | None:
 
 def reopen(session: Session, name: str, model: str | None = None) -> LiveBranch:
     return session.reopen(session.store.branch(name), model)
-
-
-def branch_at(session: Session, ref: str, name: str | None = None, model: str | None = None) -> LiveBranch:
-    """A new branch at a ref, with the model of the branch that the ref goes through."""
-    commit = session.store.commit(ref)
-    source = session.store.refs.get(ref.partition("@")[0])
-    model = model or (source.settings.get("model") if source else None) or _recorded_model(session, commit)
-    parent = source.name if source else commit.id[:10]
-    return session.create(name, commit, Controls(model or os.environ.get("SHEPHERD_MODEL")), parent=parent)
-
-
-def _recorded_model(session: Session, commit: Commit) -> str | None:
-    calls = session.store.graph.log(commit.seq, kinds="model.intent")
-    name = str(getattr(calls[-1].event, "model", "")) if calls else ""
-    return name if ":" in name else None
-
-
-async def drop(branch: LiveBranch) -> None:
-    """Remove a branch that did nothing of its own, so that there is nothing to compensate."""
-    await branch.halt("closed")
-    branch.store.refs.move(branch.id, None)
-    await branch.close()
-
-
-@asynccontextmanager
-async def scratch_branch(session: Session, ref: str, model: str | None = None) -> AsyncIterator[LiveBranch]:
-    """A stand-in for a ref, which may be a past commit or a branch that is open elsewhere."""
-    branch = branch_at(session, ref, model=model)
-    try:
-        yield branch
-    finally:
-        await drop(branch)

@@ -9,13 +9,12 @@ from dataclasses import asdict, dataclass
 from shepherd import meta
 from shepherd.cli import terminal
 from shepherd.cli.narrator import Reporter
-from shepherd.cli.running import load_task_file, named_task, task_options
 from shepherd.cli.sessions import command, image_of, session_for
+from shepherd.cli.tasks import agent_of, named_task
 from shepherd.cli.terminal import excerpt, one_line, paint, say, say_json, warn
 from shepherd.errors import InvalidValue
 from shepherd.meta import Action, Finding, SupervisionReport
 from shepherd.meta.supervisor.policies import chosen_policy
-from shepherd.runtime.defined import prompted_agent
 from shepherd.runtime.task import Task
 from shepherd.suites.example import instructed
 from shepherd.trace import events
@@ -116,7 +115,7 @@ class LiveView(Reporter):
 def _workers(args: Namespace) -> dict[str, Task]:
     if len(args.features) < 2 or not all(text.strip() for text in args.features):
         raise InvalidValue('Give two or more things to do, one for each worker: "feature A" "feature B".')
-    agent = (load_task_file(args.agent) if args.agent else prompted_agent()).options(**task_options(args))
+    agent = agent_of(args)
     names = (chr(ord("a") + n) if n < 26 else f"w{n + 1}" for n in range(len(args.features)))
     return {name: instructed(agent, text) for name, text in zip(names, args.features, strict=True)}
 

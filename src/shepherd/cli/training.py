@@ -12,8 +12,8 @@ from typing import Any
 
 from shepherd import training
 from shepherd.cli import terminal
-from shepherd.cli.running import load_task_file, task_options
 from shepherd.cli.sessions import command, sandbox_settings
+from shepherd.cli.tasks import load_task_file, task_options
 from shepherd.cli.terminal import say, say_json, warn
 from shepherd.errors import InvalidValue
 from shepherd.runtime.defined import prompted_agent

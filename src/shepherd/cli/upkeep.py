@@ -1,32 +1,25 @@
-"""Looking after a store, and moving branches between stores: fsck, gc, export and import."""
+"""Looking after a store: fsck and gc."""
 
 from __future__ import annotations
 
 import os
-import sys
 from argparse import Namespace
-from collections.abc import Iterator
-from contextlib import closing, contextmanager, nullcontext, suppress
+from contextlib import closing, suppress
 from glob import escape, glob
-from typing import BinaryIO
 
 from msgspec import structs
 
 from shepherd.cli.narrator import Reporter
 from shepherd.cli.project import open_store
-from shepherd.cli.terminal import is_terminal, say, say_json, warn
-from shepherd.cli.views import ID_DIGITS
-from shepherd.errors import ShepherdError
+from shepherd.cli.terminal import say, say_json
 from shepherd.sandbox.overlay import clerk
 from shepherd.sandbox.overlay.ownership import subordinate_ids
 from shepherd.sandbox.overlay.shelf import Shelf, cache_limit
-from shepherd.trace import bundle
 from shepherd.trace import fsck as checking
 from shepherd.trace.cache import Cache, remove_unused
 from shepherd.trace.gc import collect
 from shepherd.trace.sizes import disk_use, format_size
 from shepherd.trace.store import Store
-from shepherd.trace.unbundle import unbundle
 
 
 def fsck(args: Namespace) -> int:
@@ -72,39 +65,3 @@ def gc(args: Namespace) -> None:
     say(
         f"The trace takes {format_size(sizes['trace_bytes'])}, and the cache of its files {format_size(cached)}."
     )
-
-
-@contextmanager
-def _output(path: str | None) -> Iterator[BinaryIO]:
-    """A file appears under its name only when it is whole."""
-    if path in (None, "-"):
-        if is_terminal():
-            raise ShepherdError("A bundle is not text. Give -o FILE, or redirect the output.")
-        yield sys.stdout.buffer
-    elif path and os.path.exists(path) and not os.path.isfile(path):
-        with open(path, "wb") as file:
-            yield file
-    else:
-        try:
-            with open(partial := f"{path}.{os.getpid()}.partial", "wb") as file:
-                yield file
-            os.replace(partial, str(path))
-        finally:
-            with suppress(FileNotFoundError):
-                os.unlink(partial)
-
-
-def export(args: Namespace) -> None:
-    with open_store() as store, _output(args.output) as file:
-        count = bundle.export(store, args.ref, args.base, file)
-    warn(f"Exported {count:,} commits. They hold every recorded file and output, ignored files too.")
-
-
-def import_(args: Namespace) -> None:
-    source = nullcontext(sys.stdin.buffer) if args.file == "-" else open(args.file, "rb")  # noqa: SIM115
-    with source as file, open_store(create=True) as store, closing(Reporter()) as reporter:
-        imported = unbundle(store, file, args.name, reporter.progress)
-    if args.json:
-        say_json(structs.asdict(imported))
-    else:
-        say(f"Imported {imported.commits:,} new commits. {imported.name} is at {imported.head[:ID_DIGITS]}.")

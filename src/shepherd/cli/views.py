@@ -4,16 +4,13 @@ from __future__ import annotations
 
 import os
 import time
-from collections.abc import Iterable, Sequence
-from typing import Any
-
-import msgspec
+from collections.abc import Sequence
 
 from shepherd.cli.terminal import is_terminal, one_line, paint, safe, say, say_bytes, spending
 from shepherd.trace import codec, events
 from shepherd.trace.commits import Commit
-from shepherd.trace.diff import Change
-from shepherd.trace.messages import Message, Usage
+from shepherd.trace.messages import Message
+from shepherd.trace.overview import went_wrong
 from shepherd.trace.summary import summary
 
 ID_DIGITS = 10
@@ -29,34 +26,6 @@ _PATCH_STYLES = (
 
 def quoted(path: str) -> str:
     return path if path.isprintable() else ascii(path)
-
-
-def usage_data(usage: Usage) -> dict[str, Any]:
-    return msgspec.structs.asdict(usage)
-
-
-def changes_data(changes: Iterable[Change]) -> list[dict[str, Any]]:
-    return [{"path": each.path, "status": each.status, "by_product": each.by_product} for each in changes]
-
-
-def commit_data(commit: Commit) -> dict[str, Any]:
-    return {
-        "id": commit.id,
-        "parents": commit.parents,
-        "tree": commit.tree,
-        "kind": commit.event.kind,
-        "step": commit.index,
-        "time": commit.time,
-        "event": {"kind": commit.event.kind, **msgspec.structs.asdict(commit.event)},
-        "usage": usage_data(commit.usage) if "usage" in commit.info else None,
-        "annotations": commit.annotations,
-    }
-
-
-def went_wrong(event: events.Event) -> bool:
-    if isinstance(event, events.ShellOutcome) and event.exit_code:
-        return True
-    return isinstance(event, events.Outcome) and event.error is not None
 
 
 def log_line(commit: Commit, lanes: str, names: Sequence[str], width: int) -> str:

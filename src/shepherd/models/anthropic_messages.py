@@ -6,19 +6,17 @@ import re
 from collections.abc import AsyncIterator, Callable
 from typing import Any
 
-import anthropic
-
 from shepherd.models.caching import breakpoints
 from shepherd.models.hosted import Hosted, StreamCut
 from shepherd.models.protocol import Reply, Request
 from shepherd.models.wire import Json, keeping, parsed, usage_of
 from shepherd.trace import codec
-from shepherd.trace.messages import Message, ToolCall
+from shepherd.trace.messages import Message, ToolCall, Usage
 
 MAX_OUTPUT_TOKENS = 16_384
 """The API has no default."""
 _FORMAT = "anthropic"
-_STOPS = {"max_tokens": "length", "model_context_window_exceeded": "length", "refusal": "refusal"}
+STOPS = {"max_tokens": "length", "model_context_window_exceeded": "length", "refusal": "refusal"}
 
 
 class AnthropicMessages(Hosted):
@@ -27,6 +25,8 @@ class AnthropicMessages(Hosted):
     default_url = "https://api.anthropic.com"
 
     def __init__(self, model: str) -> None:
+        import anthropic
+
         super().__init__(model, anthropic, anthropic.AsyncAnthropic)
 
     def body(self, request: Request) -> Json:
@@ -35,7 +35,7 @@ class AnthropicMessages(Hosted):
         turns: list[Json] = []
         previous = ""
         for number, message in enumerate(request.messages):
-            blocks = _blocks(message)
+            blocks = to_blocks(message)
             if number in marked:
                 blocks[-1] = {**blocks[-1], "cache_control": {"type": "ephemeral"}}
             if message.role == "system" and not turns:
@@ -64,7 +64,8 @@ class AnthropicMessages(Hosted):
             model=self.model, max_tokens=body["max_tokens"], messages=[], stream=True, extra_body=body
         )
 
-    async def gather(self, events: AsyncIterator[Json], on_text: Callable[[str], None]) -> Json:
+    @staticmethod
+    async def gather(events: AsyncIterator[Json], on_text: Callable[[str], None]) -> Json:
         response: Json = {}
         usage: Json = {}
         blocks: dict[int, Json] = {}
@@ -88,7 +89,7 @@ class AnthropicMessages(Hosted):
 
     def read(self, response: Json, request: Request) -> Reply:
         blocks: list[Json] = response["content"]
-        stop = _STOPS.get(response["stop_reason"], "")
+        stop = STOPS.get(response["stop_reason"], "")
         if stop and blocks and blocks[-1]["type"] == "thinking" and not blocks[-1].get("signature"):
             blocks.pop()  # Cut off before it was signed, so it could never be sent back.
         calls = []
@@ -102,18 +103,22 @@ class AnthropicMessages(Hosted):
         if stop == "refusal":
             text = text or (response.get("stop_details") or {}).get("explanation") or ""
         message = Message("assistant", text, tuple(calls))
-        usage = response.get("usage") or {}
-        cached, stored = usage.get("cache_read_input_tokens"), usage.get("cache_creation_input_tokens")
-        total = sum(count or 0 for count in (usage.get("input_tokens"), cached, stored))
         return Reply(
-            keeping(message, _FORMAT, blocks, _blocks(message)),
-            usage_of(total, usage.get("output_tokens"), cached, stored),
+            keeping(message, _FORMAT, blocks, to_blocks(message)),
+            spent(response),
             stop,
             {"response_id": response.get("id")},
         )
 
 
-def _blocks(message: Message) -> list[Json]:
+def spent(response: Json) -> Usage:
+    usage = response.get("usage") or {}
+    cached, stored = usage.get("cache_read_input_tokens"), usage.get("cache_creation_input_tokens")
+    total = sum(count or 0 for count in (usage.get("input_tokens"), cached, stored))
+    return usage_of(total, usage.get("output_tokens"), cached, stored)
+
+
+def to_blocks(message: Message) -> list[Json]:
     if message.role == "tool":
         result = {"type": "tool_result", "tool_use_id": _id(message.tool_call_id), "content": message.content}
         return [{**result, "is_error": True} if message.is_error else result]

@@ -3,19 +3,15 @@
 from __future__ import annotations
 
 import asyncio
-import json
-import os
 import re
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Callable
 from types import ModuleType
 from typing import Any, ClassVar
-from urllib.parse import urlsplit
-
-import msgspec
 
 from shepherd.errors import ModelError, ShepherdError
 from shepherd.models.caching import Warmup
+from shepherd.models.endpoint import Endpoint
 from shepherd.models.protocol import Reply, Request, context_full
 from shepherd.models.wire import Json
 from shepherd.trace import codec
@@ -45,28 +41,8 @@ class Hosted(ABC):
         self.name = f"{self.provider}:{model}"
         self._sdk = sdk
         self._warmup = Warmup()
-        self._key = os.environ.get(f"{self.variables}_API_KEY", "").strip()
-        url = os.environ.get(f"{self.variables}_BASE_URL", "").strip()
-        if not self._key and not url:
-            raise ModelError(
-                f"{self.name} needs a key, and {self.variables}_API_KEY is not set. Export it, or set "
-                f"{self.variables}_BASE_URL to a server that needs none."
-            )
-        if not (self._key.isascii() and self._key.isprintable()):  # The HTTP library's error would quote it.
-            raise ModelError(f"{self.variables}_API_KEY holds a character that no key has. Copy it again.")
-        url = url or self.default_url
-        self._address = self._shown(url)
-        self.client = client(api_key=self._key or "none", base_url=url, max_retries=RETRIES)
-
-    def _shown(self, url: str) -> str:
-        """The address without the parts that may hold a secret."""
-        try:
-            parts = urlsplit(url)
-            if parts.scheme in ("http", "https") and parts.hostname and parts.port != 0 and url.isprintable():
-                return f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}"
-        except ValueError:
-            pass
-        raise ModelError(f"{self.variables}_BASE_URL is not a URL. Write it as http://HOST:PORT/PATH.")
+        self._endpoint = endpoint = Endpoint(self.name, self.variables, self.default_url)
+        self.client = client(api_key=endpoint.key or "none", base_url=endpoint.url, max_retries=RETRIES)
 
     @abstractmethod
     def body(self, request: Request) -> Json:
@@ -79,22 +55,25 @@ class Hosted(ABC):
         The body goes as `extra_body`, which the SDKs pass on untouched whatever fields their release knows.
         """
 
+    @staticmethod
     @abstractmethod
-    async def gather(self, events: AsyncIterator[Json], on_text: Callable[[str], None]) -> Json:
+    async def gather(events: AsyncIterator[Json], on_text: Callable[[str], None]) -> Json:
         """The response as it would have come in one piece. Raises StreamCut."""
 
     @abstractmethod
     def read(self, response: Json, request: Request) -> Reply: ...
 
     async def complete(self, request: Request) -> Reply:
-        body = _encodable({name: value for name, value in self.body(request).items() if value is not None})
+        body = codec.encodable(
+            {name: value for name, value in self.body(request).items() if value is not None}
+        )
         async with self._warmup.turn(request) as begun:
             attempt = 1
             while True:
                 try:
                     return await self._attempt(request, body, begun)
                 except StreamCut as error:
-                    detail = self._redact(_detail(error.args[0]))
+                    detail = self._endpoint.redact(detail_of(error.args[0]))
                     if _CONTEXT_FULL.search(str(error)):
                         raise context_full(self.name, detail) from None
                     if attempt == _STREAM_ATTEMPTS:
@@ -121,12 +100,12 @@ class Hosted(ABC):
             ) from None
         except (LookupError, TypeError, ValueError, AttributeError) as error:
             raise self._error(
-                f"sent a reply that is not in this API's format ({type(error).__name__}: {_detail(error)})",
+                f"sent a reply that is not in this API's format ({type(error).__name__}: {detail_of(error)})",
                 f"Check that {self.variables}_BASE_URL is right",
             ) from None
 
     def _rejected(self, error: Any) -> ShepherdError:
-        status, detail = error.status_code, self._redact(_detail(error.body))
+        status, detail = error.status_code, self._endpoint.redact(detail_of(error.body))
         if status == 413 or (status == 400 and _CONTEXT_FULL.search(str(error.body))):
             return context_full(self.name, detail)
         advice = {
@@ -137,31 +116,23 @@ class Hosted(ABC):
         return self._error(f"answered {status} ({detail})", advice)
 
     def _error(self, problem: str, advice: str) -> ModelError:
-        return ModelError(self._redact(f"{self.name} at {self._address} {problem}. {advice}, then resume."))
-
-    def _redact(self, text: str) -> str:
-        return text.replace(self._key, "[key]") if len(self._key) >= 8 else text
+        return ModelError(
+            self._endpoint.redact(
+                f"{self.name} at {self._endpoint.address} {problem}. {advice}, then resume."
+            )
+        )
 
     async def close(self) -> None:
         await self.client.close()
 
 
-def _detail(error: object) -> str:
+def detail_of(error: object) -> str:
     """What a server said went wrong, on one line. It is cut between words, so that a key is never split."""
     for key in ("error", "message"):
         if isinstance(error, dict):
             error = error.get(key) or error
     text = " ".join(str(error or "no detail").split())
     return text if len(text) <= 500 else f"{text[:500].rpartition(' ')[0]} ..."
-
-
-def _encodable(body: Json) -> Json:
-    """Bytes that are not UTF-8, as in some file names, become question marks: no API accepts them."""
-    try:
-        msgspec.json.encode(body)
-    except UnicodeEncodeError:
-        body = json.loads(json.dumps(body, ensure_ascii=False).encode(errors="replace"))
-    return body
 
 
 def _checked(data: bytes) -> Json:

@@ -5,15 +5,14 @@ from __future__ import annotations
 from collections.abc import AsyncIterator, Callable
 from typing import Any
 
-import openai
 from msgspec.structs import asdict
 
 from shepherd.models.caching import breakpoints
 from shepherd.models.hosted import Hosted, StreamCut
 from shepherd.models.protocol import Reply, Request
-from shepherd.models.wire import Json, keeping, openai_text, sendable, takes_breakpoints, usage_of
+from shepherd.models.wire import Json, keeping, openai_text, openai_usage, sendable, takes_breakpoints
 from shepherd.trace import codec
-from shepherd.trace.messages import Message, ToolCall
+from shepherd.trace.messages import Message, ToolCall, Usage
 
 _FORMAT = "openai-chat"
 _GROWING = frozenset(
@@ -27,6 +26,8 @@ class OpenAIChat(Hosted):
     default_url = "https://api.openai.com/v1"
 
     def __init__(self, model: str) -> None:
+        import openai
+
         super().__init__(model, openai, openai.AsyncOpenAI)
 
     def body(self, request: Request) -> Json:
@@ -40,7 +41,7 @@ class OpenAIChat(Hosted):
             "prompt_cache_key": request.cache_key or None,
             "tools": tools or None,
             "messages": [
-                _wire(message, None if marked is None else number in marked)
+                to_wire(message, None if marked is None else number in marked)
                 for number, message in enumerate(request.messages)
             ],
         }
@@ -50,23 +51,28 @@ class OpenAIChat(Hosted):
             model=self.model, messages=[], stream=True, extra_body=body
         )
 
-    async def gather(self, events: AsyncIterator[Json], on_text: Callable[[str], None]) -> Json:
-        choice: Json = {"message": {"role": "assistant"}}
-        response: Json = {"choices": [choice]}
+    @staticmethod
+    async def gather(events: AsyncIterator[Json], on_text: Callable[[str], None]) -> Json:
+        choices: dict[int, Json] = {}
+        response: Json = {}
         async for event in events:
-            response.update({key: event[key] for key in ("id", "usage") if event.get(key)})
+            response.update(
+                {key: event[key] for key in ("id", "created", "model", "usage") if event.get(key)}
+            )
             for part in event.get("choices") or ():
-                delta = part.get("delta") or {}
+                delta, index = part.get("delta") or {}, part.get("index") or 0
+                choice = choices.setdefault(index, {"index": index, "message": {"role": "assistant"}})
                 _extend(choice["message"], delta)
                 if isinstance(delta.get("content"), str):
                     on_text(delta["content"])
                 if part.get("finish_reason"):
                     choice["finish_reason"] = part["finish_reason"]
-        if "finish_reason" not in choice:
+        if not choices or any("finish_reason" not in choice for choice in choices.values()):
             raise StreamCut("no finish_reason")
-        for call in choice["message"].get("tool_calls", ()):
-            call.pop("index", None)
-        return response
+        for choice in choices.values():
+            for call in choice["message"].get("tool_calls", ()):
+                call.pop("index", None)
+        return {**response, "object": "chat.completion", "choices": list(choices.values())}
 
     def read(self, response: Json, request: Request) -> Reply:
         choice = response["choices"][0]
@@ -89,19 +95,19 @@ class OpenAIChat(Hosted):
         message = Message("assistant", content, tuple(calls))
         reason = choice.get("finish_reason")
         refused = raw.get("refusal") or reason == "content_filter"
-        usage = response.get("usage") or {}
-        details = usage.get("prompt_tokens_details") or {}
-        counts = (usage.get("prompt_tokens"), usage.get("completion_tokens"))
-        cached = (details.get("cached_tokens"), details.get("cache_write_tokens"))
         return Reply(
-            keeping(message, _FORMAT, raw, _wire(message)),
-            usage_of(*counts, *cached),
+            keeping(message, _FORMAT, raw, to_wire(message)),
+            spent(response),
             "refusal" if refused else "length" if reason == "length" else "",
             {"response_id": response.get("id")},
         )
 
 
-def _wire(message: Message, marked: bool | None = None) -> Json:
+def spent(response: Json) -> Usage:
+    return openai_usage(response, "prompt", "completion")
+
+
+def to_wire(message: Message, marked: bool | None = None) -> Json:
     if _FORMAT in message.raw:
         return dict(message.raw[_FORMAT])
     wire: Json = {"role": message.role}

@@ -5,14 +5,13 @@ from __future__ import annotations
 from collections.abc import AsyncIterator, Callable
 from typing import Any
 
-import openai
 from msgspec.structs import asdict
 
 from shepherd.models.caching import breakpoints
 from shepherd.models.hosted import Hosted, StreamCut
 from shepherd.models.protocol import Reply, Request
-from shepherd.models.wire import Json, keeping, openai_text, sendable, takes_breakpoints, usage_of
-from shepherd.trace.messages import Message, ToolCall
+from shepherd.models.wire import Json, keeping, openai_text, openai_usage, sendable, takes_breakpoints
+from shepherd.trace.messages import Message, ToolCall, Usage
 
 _FORMAT = "openai-responses"
 
@@ -23,6 +22,8 @@ class OpenAIResponses(Hosted):
     default_url = "https://api.openai.com/v1"
 
     def __init__(self, model: str) -> None:
+        import openai
+
         super().__init__(model, openai, openai.AsyncOpenAI)
 
     def body(self, request: Request) -> Json:
@@ -39,7 +40,7 @@ class OpenAIResponses(Hosted):
             "input": [
                 item
                 for number, message in enumerate(request.messages)
-                for item in _items(message, None if marked is None else number in marked)
+                for item in to_items(message, None if marked is None else number in marked)
             ],
         }
 
@@ -48,7 +49,8 @@ class OpenAIResponses(Hosted):
             model=self.model, stream=True, extra_body=body
         )
 
-    async def gather(self, events: AsyncIterator[Json], on_text: Callable[[str], None]) -> Json:
+    @staticmethod
+    async def gather(events: AsyncIterator[Json], on_text: Callable[[str], None]) -> Json:
         response: Json | None = None
         done: list[tuple[int, Json]] = []
         async for event in events:
@@ -81,26 +83,28 @@ class OpenAIResponses(Hosted):
         message = Message("assistant", text, tuple(calls))
         reason = (response.get("incomplete_details") or {}).get("reason")
         refused = reason == "content_filter" or any(part["type"] == "refusal" for part in parts)
-        usage = response.get("usage") or {}
-        details = usage.get("input_tokens_details") or {}
-        counts = (usage.get("input_tokens"), usage.get("output_tokens"))
+        usage = spent(response)
         # llama.cpp calls a reply completed even when it ran into the limit.
         cut = response.get("status") == "incomplete" or (
-            request.max_output_tokens is not None and counts[1] == request.max_output_tokens
+            request.max_output_tokens is not None and usage.output_tokens == request.max_output_tokens
         )
         return Reply(
-            keeping(message, _FORMAT, items, _items(message)),
-            usage_of(*counts, details.get("cached_tokens"), details.get("cache_write_tokens")),
+            keeping(message, _FORMAT, items, to_items(message)),
+            usage,
             "refusal" if refused else "length" if cut else "",
             {"response_id": response.get("id")},
         )
+
+
+def spent(response: Json) -> Usage:
+    return openai_usage(response, "input", "output")
 
 
 def _may_reason(model: str) -> bool:
     return not model.startswith(("gpt-3", "gpt-4"))
 
 
-def _items(message: Message, marked: bool | None = None) -> list[Json]:
+def to_items(message: Message, marked: bool | None = None) -> list[Json]:
     if items := message.raw.get(_FORMAT):
         return list(items)
     if message.role != "assistant":

@@ -76,7 +76,8 @@ class TokenServer(Hosted):
 
         yield SimpleNamespace(headers={}, read=read)
 
-    async def gather(self, events: AsyncIterator[Json], on_text: Callable[[str], None]) -> Json:
+    @staticmethod
+    async def gather(events: AsyncIterator[Json], on_text: Callable[[str], None]) -> Json:
         raise StreamCut("a stream, where none was asked for")
 
     def read(self, response: Json, request: Request) -> Reply:

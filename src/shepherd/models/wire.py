@@ -17,6 +17,14 @@ def usage_of(input: int | None, output: int | None, cached: int | None, written:
     return Usage(input or 0, output or 0, cached or 0, written or 0, calls=1)
 
 
+def openai_usage(response: Json, input: str, output: str) -> Usage:
+    """OpenAI's two APIs differ only in what they call the two kinds of token."""
+    usage = response.get("usage") or {}
+    details = usage.get(f"{input}_tokens_details") or {}
+    counts = (usage.get(f"{input}_tokens"), usage.get(f"{output}_tokens"))
+    return usage_of(*counts, details.get("cached_tokens"), details.get("cache_write_tokens"))
+
+
 def parsed(arguments: str) -> Json:
     """A call's arguments, or none if the model wrote no JSON object."""
     try:

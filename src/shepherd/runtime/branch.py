@@ -13,7 +13,7 @@ from weakref import WeakSet
 
 from msgspec.structs import replace
 
-from shepherd.errors import ShepherdError
+from shepherd.errors import BranchBusy, ShepherdError
 from shepherd.runtime.controls import Controls
 from shepherd.sandbox.protocol import Backend, Finished, Job, Sandbox
 from shepherd.trace import history
@@ -49,6 +49,16 @@ class Feed:
         return self._commits.popleft() if self._commits else None
 
 
+class Files(asyncio.Lock):
+    refusal = ""
+    """Set by a holder that waits for interceptors and pauses, and so must not be waited for."""
+
+    async def __aenter__(self) -> None:
+        if self.refusal:
+            raise BranchBusy(self.refusal)
+        await self.acquire()
+
+
 class LiveBranch:
     def __init__(self, session: Session, row: Branch, head: Commit, controls: Controls) -> None:
         self.session = session
@@ -57,7 +67,7 @@ class LiveBranch:
         self.head = head
         self.controls = controls
         self.runs: set[Run] = set()
-        self.files = asyncio.Lock()
+        self.files = Files()
         """Held from reading the head's state until the commit that follows from it."""
         self.closed = ""
         """Why the branch can no longer be written through this object, if so."""
@@ -171,13 +181,15 @@ class LiveBranch:
     def has_processes(self) -> bool:
         return self._sandbox is not None and self._sandbox.busy
 
-    async def execute(self, job: Job, *, apart: ShellState | None = None) -> Finished:
-        """Run a command on the head's state. The caller holds `files`.
+    async def execute(
+        self, job: Job, *, apart: ShellState | None = None, on: State | None = None
+    ) -> Finished:
+        """Run a command on the head's state, or `on` another. The caller holds `files`.
 
         With `apart`, it starts from that shell, and the branch keeps its own.
         """
-        state = own = self.head.state
-        backend = await self.session.backends.get(state.snapshot, job.account, offline=self.controls.offline)
+        state = own = on or self.head.state
+        backend = await self.session.backends.get(state.snapshot, job, offline=self.controls.offline)
         if self._sandbox is None or backend is not self._backend:
             former, self._sandbox, self._backend = self._sandbox, backend.sandbox(), backend
             if former is not None:
@@ -210,6 +222,12 @@ class LiveBranch:
         self.session.live.pop(self.id, None)
         for feed in self._feeds:
             feed.push(None)
+
+    async def drop(self) -> None:
+        """Close it and remove it, with nothing compensated."""
+        await self.halt("closed")
+        self.store.refs.move(self.id, None)
+        await self.close()
 
     async def close(self) -> None:
         try:

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import AsyncIterator, Iterator
+import os
+from collections.abc import AsyncIterator, Iterator, Mapping
 from contextlib import asynccontextmanager, contextmanager
 from typing import TYPE_CHECKING, Any
 
@@ -12,7 +13,8 @@ from shepherd.models.registry import ModelLike
 from shepherd.runtime import interception
 from shepherd.runtime.budget import Budget
 from shepherd.runtime.interception import Interceptor
-from shepherd.trace.events import Intercepted, ScopeIntent
+from shepherd.trace.events import Intercepted, ScopeIntent, WrapIntent
+from shepherd.trace.messages import Usage
 
 if TYPE_CHECKING:
     from shepherd.runtime.run import Step
@@ -21,20 +23,30 @@ if TYPE_CHECKING:
 class Controls:
     """A fork inherits all but the pauses. Interceptors and budgets lapse everywhere when their block ends."""
 
-    def __init__(self, model: ModelLike | None) -> None:
-        self.model = model
+    def __init__(self, named: ModelLike | None, default: ModelLike | None = None) -> None:
+        self.named = named
+        """The model, if the user named it for this scope. Only then does it replace a wrapped agent's own."""
+        self.model = named or default or os.environ.get("SHEPHERD_MODEL")
         self.offline = False
         """Whether commands go without the network that the session allows."""
         self.interceptors: list[Interceptor] = []
         self.budgets: list[Budget] = []
-        self._inherited: dict[int, list[Budget]] = {}
-        """Each ancestor's own list, so that a budget also covers the forks that were made before it."""
+        self._ancestors: set[Controls] = set()
         self._pauses = 0
         self._acting = 0
         self._changed = asyncio.Event()
 
+    @classmethod
+    def stored(cls, settings: Mapping[str, Any], named: ModelLike | None) -> Controls:
+        model = settings.get("model")
+        return cls(named or (model if settings.get("named") else None), model)
+
+    def settings(self) -> dict[str, Any]:
+        """What a branch keeps of them."""
+        return {"model": self.model, "named": bool(self.named)} if isinstance(self.model, str) else {}
+
     def fork(self, model: ModelLike | None) -> Controls:
-        child = Controls(self.model if model is None else model)
+        child = Controls(model or self.named, self.model)
         child.offline = self.offline
         child.absorb(self)
         return child
@@ -43,14 +55,28 @@ class Controls:
         self.interceptors += [
             each for each in other.interceptors if each.active and each not in self.interceptors
         ]
-        self._inherited |= {**other._inherited, id(other.budgets): other.budgets}
+        self._ancestors |= {*other._ancestors, other}
 
     def descends_from(self, other: Controls) -> bool:
-        return id(other.budgets) in self._inherited
+        return other in self._ancestors
 
     def active_budgets(self) -> list[Budget]:
-        lists = (self.budgets, *self._inherited.values())
-        return list(dict.fromkeys(budget for budgets in lists for budget in budgets if budget.active))
+        """A budget also covers the forks that were made before it."""
+        return [budget for each in {self, *self._ancestors} for budget in each.budgets if budget.active]
+
+    @contextmanager
+    def spending(self, model: str) -> Iterator[list[Usage]]:
+        """Around a live model call, whose usage is to be added to the list."""
+        budgets, spent = self.active_budgets(), list[Usage]()
+        for budget in budgets:
+            budget.check()
+        for budget in budgets:
+            budget.start()
+        try:
+            yield spent
+        finally:
+            for budget in budgets:
+                budget.settle(model, sum(spent, Usage()))
 
     def requirements(self) -> dict[str, Any]:
         names = [each.name for each in self.interceptors if each.active and each.required]
@@ -79,8 +105,8 @@ class Controls:
 
     @contextmanager
     def acting(self, step: Step) -> Iterator[None]:
-        """An operation on another scope can last a whole run, so a pause does not wait for it."""
-        counted = not isinstance(step.intent, ScopeIntent)
+        """An operation on another scope, or a wrapped agent, can last a whole run, so a pause does not wait for it."""
+        counted = not isinstance(step.intent, ScopeIntent | WrapIntent)
         self._acting += counted
         try:
             yield

@@ -9,7 +9,7 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
-from shepherd.errors import InvalidValue, ModelError
+from shepherd.errors import InvalidValue, LimitExceeded, ModelError
 from shepherd.models import registry
 from shepherd.models.caching import family_key
 from shepherd.models.prices import priced
@@ -24,7 +24,7 @@ from shepherd.trace import history
 from shepherd.trace.events import ModelIntent, ModelOutcome
 from shepherd.trace.messages import Message, ToolSpec, Usage
 
-_SETTINGS = ("temperature", "seed", "max_output_tokens")
+SETTINGS = ("temperature", "seed", "max_output_tokens")
 
 
 class Conversation:
@@ -35,7 +35,7 @@ class Conversation:
         self._sent: list[Message] = []
         self._unsent: list[Message] = []
         self._after = ""
-        self._settings = {name: value for name, value in sorted(options.items()) if name in _SETTINGS}
+        self._settings = {name: value for name, value in sorted(options.items()) if name in SETTINGS}
         self.settings_changed = False
         """Whether the latest call was made under other settings than the next will be, as after a resume."""
 
@@ -52,7 +52,7 @@ class Conversation:
             self._settings,
             len(notes),
         )
-        act = partial(_complete, model, intent.settings, self._sent, self._tools)
+        act = partial(complete, model, intent.settings, self._sent, self._tools)
         step = await lane.run.perform(lane, intent, act, seconds=seconds)
         assert step.result is not None
         self._tools = self._tools if self._after else step.intent.tools
@@ -64,6 +64,31 @@ class Conversation:
         return step
 
 
+def notes_of(intent: ModelIntent) -> list[str]:
+    return [message.content for message in intent.messages[len(intent.messages) - intent.notes :]]
+
+
+async def upcoming_notes(lane: Lane) -> tuple[list[str], bool]:
+    """The injected notes that the lane's next request is to carry, and whether its next effect is in the record."""
+    run = lane.run
+    if commit := run.record.peek(lane.upcoming):
+        return notes_of(commit.event) if isinstance(commit.event, ModelIntent) else [], True
+    if run.record.peek(lane.prefix, outcome=True):  # It ended here, without another request.
+        return [], False
+    await run.ready(lane)
+    return list(run.branch.notes()), False
+
+
+def check_limits(options: Options, turns: int, usage: Usage) -> None:
+    """Raise if an agent that has come this far may make no other call."""
+    if (most := options.get("max_turns")) and turns >= most:
+        raise LimitExceeded(f"The task has used up its {turns} turns. Resume it with a higher max_turns.")
+    if (most := options.get("max_tokens")) and usage.total_tokens >= most:
+        raise LimitExceeded(
+            f"The task has used {usage.total_tokens} of its {most} tokens. Resume it with a higher max_tokens."
+        )
+
+
 async def emit(lane: Lane, intent: ModelIntent) -> Step:
     """Perform a model intent that was made elsewhere."""
     branch = lane.run.branch
@@ -73,11 +98,11 @@ async def emit(lane: Lane, intent: ModelIntent) -> Step:
     model = lane.options.get("model") or branch.controls.model
     if intent.model not in ("", registry.name_of(model)):
         model = intent.model
-    act = partial(_complete, model, intent.settings, earlier, tools)
+    act = partial(complete, model, intent.settings, earlier, tools)
     return await lane.run.perform(lane, intent.replace(model=registry.name_of(model)), act)
 
 
-async def _complete(
+async def complete(
     model: ModelLike | None,
     settings: dict[str, Any],
     earlier: list[Message],
@@ -93,8 +118,8 @@ async def _complete(
         {} if settings == intent.settings or intent.settings != asked.settings else {"settings": settings}
     )
     settings = changed.get("settings", intent.settings)
-    if unknown := settings.keys() - {*_SETTINGS, "forced"}:
-        raise InvalidValue(f"A model call has no setting {min(unknown)}. Use {', '.join(_SETTINGS)}.")
+    if unknown := settings.keys() - {*SETTINGS, "forced"}:
+        raise InvalidValue(f"A model call has no setting {min(unknown)}. Use {', '.join(SETTINGS)}.")
     name, messages = registry.name_of(model), (*earlier, *intent.messages)
     tools = tools if intent.after else intent.tools
     if step.run.reuse(step, messages, tools):
@@ -107,19 +132,12 @@ async def _complete(
         on_text=partial(branch.session.observer.text, branch.name),
         **settings,
     )
-    budgets, usage = branch.controls.active_budgets(), Usage()
-    for budget in budgets:
-        budget.check()
-    for budget in budgets:
-        budget.start()
-    try:
-        reply = as_reply(await branch.session.models.get(model).complete(request), request.turn)
-        usage = priced(name, replace(reply.usage, calls=1))
-    except Exception as error:
-        raise failures.interrupting(error) from error.__cause__
-    finally:
-        for budget in budgets:
-            budget.settle(name, usage)
+    with branch.controls.spending(name) as spent:
+        try:
+            reply = as_reply(await branch.session.models.get(model).complete(request), request.turn)
+            spent.append(usage := priced(name, replace(reply.usage, calls=1)))
+        except Exception as error:
+            raise failures.interrupting(error) from error.__cause__
     try:
         message = msgspec.convert(msgspec.to_builtins(reply.message), Message)
         info = msgspec.to_builtins({**reply.info, "usage": usage, "model": name, **changed})

@@ -76,7 +76,7 @@ def _create(
 ) -> LiveBranch:
     session = parent._session
     if name is not None:
-        check_name(name.removesuffix("*") if isinstance(name, str) and name.endswith("-*") else name)
+        check_name(name, numbered=True)
     head = parent._branch.head if at is None else session.store.commit(at)
     if without is not None:
         head = _afresh(session.store.graph, head, without)

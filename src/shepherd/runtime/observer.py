@@ -17,6 +17,9 @@ class Observer:
     def text(self, branch: str, piece: str) -> None:
         """A piece of a model's reply has arrived."""
 
+    def output(self, branch: str, stream: int, data: bytes) -> None:
+        """A wrapped agent has written this to its standard output (1) or error (2)."""
+
     def warn(self, message: str) -> None:
         warnings.warn(message, stacklevel=2)
 

@@ -20,6 +20,8 @@ from shepherd.trace.events import (
     TaskEnd,
     TaskStart,
     ToolOutcome,
+    WrapIntent,
+    WrapOutcome,
 )
 
 _END = sys.maxsize
@@ -35,6 +37,8 @@ def _is_cancellation(event: Event) -> bool:
 
 
 def _is_failure(event: Event) -> bool:
+    if isinstance(event, WrapOutcome):
+        return event.exit_code != 0
     return isinstance(event, Aborted) or (isinstance(event, TaskEnd) and event.error is not None)
 
 
@@ -42,7 +46,8 @@ def effective(log: Sequence[Commit], root: str, *, retry: bool) -> list[Commit]:
     """The commits of one run that its body will meet again.
 
     A task that failed and was resumed went on from just before the failure, so that failure is left out; with
-    `retry`, a final one is too. So is what happened inside a tool that has finished, as it will not run again.
+    `retry`, a final one is too. So is what happened inside a tool that has finished, as it will not run again,
+    and what happened inside a wrapped agent, which follows its own record.
     """
     own = [commit for commit in log if _is_under(commit.event.at, root)]
     kept: list[Commit] = []
@@ -54,6 +59,7 @@ def effective(log: Sequence[Commit], root: str, *, retry: bool) -> list[Commit]:
     last = {c.event.at: c for c in kept if isinstance(c.event, Outcome)}
     tasks = {c.event.at for c in kept if isinstance(c.event, TaskStart)}
     closed = {at for at, c in last.items() if isinstance(c.event, ToolOutcome | Aborted) and at not in tasks}
+    closed.update(c.event.at for c in kept if isinstance(c.event, WrapIntent))
 
     def met(commit: Commit) -> bool:
         position = commit.event.at
@@ -77,6 +83,8 @@ def comparable(event: Event, *, exact: bool) -> object:
         event = event.replace(value=None)
     elif isinstance(event, ModelIntent) and not exact:
         event = event.replace(model="", settings={})
+    elif isinstance(event, WrapIntent) and not exact:
+        event = event.replace(model="")
     elif isinstance(event, ScopeIntent) and not exact:
         event = event.replace(version="")
     return msgspec.to_builtins(event.replace(at=""))
@@ -130,7 +138,7 @@ class Record:
             return False
         # With no model at hand, as when a run is only being checked, the recorded one is meant.
         recorded = commit.event
-        if isinstance(event, ModelIntent) and isinstance(recorded, ModelIntent) and not event.model:
+        if isinstance(event, ModelIntent | WrapIntent) and type(recorded) is type(event) and not event.model:
             recorded = recorded.replace(model="")
         elif (
             isinstance(event, ScopeIntent) and isinstance(recorded, ScopeIntent) and event.version[-1:] == "/"

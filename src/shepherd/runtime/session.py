@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import os
 from collections.abc import AsyncIterator, Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AsyncExitStack, asynccontextmanager
@@ -34,7 +33,7 @@ from shepherd.trace.events import EnvSet, Imported
 from shepherd.trace.images import settings_of
 from shepherd.trace.importer import Import, import_project
 from shepherd.trace.layout import PathLike
-from shepherd.trace.store import Store
+from shepherd.trace.store import Ref, Store
 
 if TYPE_CHECKING:
     from shepherd.runtime.scope import Scope
@@ -173,7 +172,7 @@ class Session:
             raise InvalidValue(f"There is no branch {name}, and no path or image to start it from. Give one.")
         first = await self.first_commit(image, project=project)
         await self.backends.get(first.snapshot)
-        branch = self.create(name, first, Controls(model or os.environ.get("SHEPHERD_MODEL")))
+        branch = self.create(name, first, Controls(model))
         self.observer.commit(branch.name, first)
         await branch.prepare()
         return branch
@@ -182,18 +181,38 @@ class Session:
         """Fail before any work if an agent would have no model on the branch of that name."""
         if task.is_agent and "model" not in task.settings:
             row = self.store.refs.get(name or "")
-            self.models.get(model or (row and row.settings.get("model")) or os.environ.get("SHEPHERD_MODEL"))
+            self.models.get(Controls.stored(row.settings if row else {}, model).model)
 
     def reopen(self, row: Branch, model: ModelLike | None = None) -> LiveBranch:
-        controls = Controls(model or row.settings.get("model") or os.environ.get("SHEPHERD_MODEL"))
-        branch = self.attach(row, controls)
-        if isinstance(model, str) and model != row.settings.get("model"):
-            self.store.refs.configure(row.id, {**row.settings, "model": model})
+        branch = self.attach(row, controls := Controls.stored(row.settings, model))
+        if isinstance(model, str):
+            self.store.refs.configure(row.id, {**row.settings, **controls.settings()})
         shell = branch.head.shell
         if changed := sorted(name for name, value in self.env.items() if shell.env.get(name) != value):
             shell = replace(shell, env=dict(sorted({**shell.env, **self.env}.items())))
             branch.append(EnvSet(tuple(changed)), replace(branch.head.state, shell=shell))
         return branch
+
+    def branch_at(self, ref: Ref, name: str | None = None, model: str | None = None) -> LiveBranch:
+        """A new branch at a ref, with the model of the branch that the ref goes through."""
+        commit = self.store.commit(ref)
+        source = self.store.refs.get(ref.partition("@")[0]) if isinstance(ref, str) else None
+        settings = source.settings if source else {}
+        if "model" not in settings:
+            calls = self.store.graph.log(commit.seq, kinds="model.intent")
+            recorded = str(getattr(calls[-1].event, "model", "")) if calls else ""
+            settings = {"model": recorded if ":" in recorded else None}
+        parent = source.name if source else commit.id[:10]
+        return self.create(name, commit, Controls.stored(settings, model), parent=parent)
+
+    @asynccontextmanager
+    async def scratch(self, ref: Ref) -> AsyncIterator[LiveBranch]:
+        """A stand-in for a ref, which may be a past commit or a branch that is open elsewhere."""
+        branch = self.branch_at(ref)
+        try:
+            yield branch
+        finally:
+            await branch.drop()
 
     def _check_open(self) -> None:
         if self._closing:
@@ -218,7 +237,7 @@ class Session:
         self, name: str | None, head: Commit, controls: Controls, parent: str | None = None
     ) -> LiveBranch:
         self._check_open()
-        settings = {"model": controls.model} if isinstance(controls.model, str) else {}
+        settings = controls.settings()
         stem = "main" if parent is None else "fork-"
         row = self.store.refs.create(
             name, stem, head.seq, {**settings, **({"from": parent} if parent else {})}

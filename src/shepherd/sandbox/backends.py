@@ -10,7 +10,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from shepherd.errors import InvalidValue, SandboxUnavailable
-from shepherd.sandbox.protocol import Backend
+from shepherd.sandbox.protocol import Backend, Job
 from shepherd.sandbox.setting import Setting
 from shepherd.trace.images import Account, settings_of
 
@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from shepherd.sandbox.overlay.ownership import Ownership
 
 NAMES = ("auto", "overlay", "portable")
+_ANY_JOB = Job("", None)
 
 
 def chosen(backend: str, network: object) -> str:
@@ -45,20 +46,23 @@ class Backends:
         """Have the helper for the host's system get ready while the caller does other work."""
         self._early = self._early or (None if self._ready else self._overlay(self._setting))
 
-    async def get(
-        self, snapshot: bytes = b"", account: Account | None = None, *, offline: bool = False
-    ) -> Backend:
-        """The one that runs a command of this user on this snapshot, once it is known to work."""
+    async def get(self, snapshot: bytes = b"", job: Job = _ANY_JOB, *, offline: bool = False) -> Backend:
+        """The one that runs this job on this snapshot, once it is known to work."""
         trees = self._setting.store.graph.trees
         image = settings_of(trees, trees.root(snapshot))
         sole = None
         if image is not None and (await self._owners()).flat:
-            sole = Account((account := account or image.account).uid, account.gid)
-        key = (image is None, sole, offline := offline and bool(self._setting.network))
+            sole = Account((account := job.account or image.account).uid, account.gid)
+        network = False if offline else self._setting.network
+        curfew = job.curfew and (bool(network) or self._name == "portable")
+        expose = () if image else job.expose
+        key = (image is None, sole, network, curfew, expose)
         if key not in self._ready:
             async with self._starting:
                 if key not in self._ready:
-                    setting = replace(self._setting, network=False) if offline else self._setting
+                    setting = self._setting
+                    if (network, curfew, expose) != (setting.network, False, ()):
+                        setting = replace(setting, network=network, curfew=curfew, expose=expose)
                     self._ready[key] = await (
                         self._for_images(setting, sole) if image else self._for_host(setting)
                     )

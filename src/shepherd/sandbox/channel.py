@@ -45,15 +45,27 @@ class Channel:
 
     async def sender(self) -> int:
         """Take the next message, and give the id of the process that sent it. The socket needs SO_PASSCRED."""
+        return int(_CREDENTIALS.unpack(await self._enclosure(socket.SCM_CREDENTIALS))[0])
+
+    async def listener(self, port: int) -> socket.socket:
+        """A socket that listens on the helper's loopback, at that port if it is free."""
+        await self.send(listen=port)
+        made = socket.socket(fileno=int.from_bytes(await self._enclosure(socket.SCM_RIGHTS), sys.byteorder))
+        made.set_inheritable(False)
+        return made
+
+    async def _enclosure(self, kind: int) -> bytes:
+        """Take the next message, and give the ancillary data of that kind which came with it."""
         loop, readable = asyncio.get_running_loop(), asyncio.Event()
         loop.add_reader(self.socket, readable.set)
         try:
             await readable.wait()
         finally:
             loop.remove_reader(self.socket)
-        ancillary = self.socket.recvmsg(1, socket.CMSG_SPACE(_CREDENTIALS.size), socket.MSG_PEEK)[1]
+        data, ancillary, _, _ = self.socket.recvmsg(1, 2 * socket.CMSG_SPACE(_CREDENTIALS.size))
+        self._received += data
         await self.receive()
-        return int(_CREDENTIALS.unpack(ancillary[0][2])[0])
+        return next(content for _, found, content in ancillary if found == kind)
 
     async def _fill(self) -> bool:
         try:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import sys
+from collections.abc import Sequence
 from glob import glob
 
 from shepherd.trace.layout import Layout, is_within
@@ -79,11 +80,12 @@ def _is_prefix(directory: str) -> bool:
     return any(os.path.exists(os.path.join(directory, mark)) for mark in ("pyvenv.cfg", "conda-meta"))
 
 
-def exposed(layout: Layout) -> list[str]:
+def exposed(layout: Layout, more: Sequence[str] = ()) -> list[str]:
     """The system, the toolchains under home, this Python and package, what is on PATH, and SHEPHERD_EXPOSE."""
     wanted = [
         *SYSTEM,
         *(os.path.join(layout.home, name) for name in _TOOLCHAINS),
+        *more,
         sys.prefix,
         sys.base_prefix,
         os.path.dirname(os.path.dirname(__file__)),
@@ -106,6 +108,19 @@ def exposed(layout: Layout) -> list[str]:
         ):
             chosen.append(path)
     return chosen
+
+
+def unseen(layout: Layout, paths: Sequence[str]) -> list[str]:
+    """Those that the host has, and a sandbox has not."""
+    seen = [layout.project, *exposed(layout), "/dev", "/proc"]
+    there = (path for path in paths if os.path.isabs(path) and os.path.isfile(path))
+    return [path for path in there if not any(is_within(os.path.normpath(path), top) for top in seen)]
+
+
+def environments(layout: Layout, programs: Sequence[str]) -> tuple[str, ...]:
+    """The virtual and conda environments that a sandbox lacks to run these."""
+    tops = (os.path.dirname(os.path.dirname(os.path.normpath(path))) for path in unseen(layout, programs))
+    return tuple(filter(_is_prefix, tops))
 
 
 def hidden(store: str) -> list[str]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import socket
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Protocol
@@ -24,6 +25,29 @@ class Console(Protocol):
     def show(self, stream: int, data: bytes) -> None: ...
 
 
+class CommandEnded(Exception):
+    """It is too late to look at the command as it runs."""
+
+
+class Running(Protocol):
+    """What can be done to a command under way. Its processes are stopped meanwhile."""
+
+    async def snapshot(self) -> State: ...
+
+    async def restore(self, state: State) -> State:
+        """Give it the files of `state`. In the temporary and home directories, new and open files stay."""
+
+    def connect(self) -> None:
+        """End the job's curfew."""
+
+
+class Service(Protocol):
+    """Something outside the sandbox that serves one command, on the loopback that the command has."""
+
+    async def start(self, listener: socket.socket, running: Running, *, private: bool) -> Mapping[str, str]:
+        """Gives variables for the command. Unless `private`, the host's other programs can connect too."""
+
+
 @dataclass(frozen=True, slots=True)
 class Job:
     command: str
@@ -35,6 +59,11 @@ class Job:
     """In an image, who runs it if not the image's own user."""
     secrets: Mapping[str, str] = field(default_factory=dict)
     """Variables for this command alone, which are never recorded."""
+    service: Service | None = None
+    curfew: bool = False
+    """Whether it may connect to nothing outside the sandbox, whatever the network, until its service says so."""
+    expose: tuple[str, ...] = ()
+    """More of the host's directories for it to read. In an image there are none."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -37,6 +37,9 @@ class Setting:
     limits: Limits
     progress: Progress
     warn: Callable[[str], None]
+    curfew: bool = False
+    expose: tuple[str, ...] = ()
+    """Those two are as in `Job`."""
 
     def unrecorded(self, snapshot: bytes) -> list[str]:
         """The project's real paths that a sandbox on this snapshot shows read-only."""

@@ -193,6 +193,9 @@ class Shell:
         own = self._account
         return user if own and user != f"{own.uid}:{own.gid}" else ""
 
+    def inward(self, path: str) -> str:
+        return _moved(path, self._inward)
+
     def recorded_directory(self, path: str) -> str:
         path = _moved(self._defaults["HOME"] + path[1:] if path.startswith("~") else path, self._inward)
         return os.path.relpath(path, self.project) if is_within(path, self.project) else path

@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
-import asyncio
 import os
 from abc import ABC, abstractmethod
+from functools import partial
 from typing import Any
 
 from msgspec.structs import replace
 
 from shepherd.errors import StorageError
+from shepherd.sandbox.attending import Attendant
 from shepherd.sandbox.background import Background
 from shepherd.sandbox.channel import Channel
-from shepherd.sandbox.protocol import Console, Finished, Job, Nearby
+from shepherd.sandbox.protocol import Finished, Job, Nearby
+from shepherd.sandbox.restoring import Path, edits
+from shepherd.sandbox.setting import Setting
 from shepherd.sandbox.shell import Shell
 from shepherd.sandbox.threads import in_thread
 from shepherd.trace.commits import ShellState, State
@@ -20,11 +23,18 @@ from shepherd.trace.layout import shown
 from shepherd.trace.scan import Progress
 from shepherd.trace.trees import Entry
 
+_SERVICE_PORT = 47800
+"""The same each time where the loopback is private, since a command may write its address into a file."""
+
 
 class SupervisedSandbox(ABC):
     """Takes its processes on first use, so a fork that runs nothing costs nothing."""
 
-    def __init__(self) -> None:
+    top: str
+    """Where the helper finds the top directory of the snapshot."""
+
+    def __init__(self, setting: Setting) -> None:
+        self.setting = setting
         self._showing = b""
         self._background: Background | None = None
         self._secrets: set[str] = set()
@@ -45,6 +55,10 @@ class SupervisedSandbox(ABC):
     async def _leave(self, *, clean: bool) -> None:
         """End every process. `clean` says that there was none, and that the files are as last captured."""
 
+    @abstractmethod
+    def _has_own_loopback(self) -> bool:
+        """If not, it has the host's. Raises SandboxUnavailable if it has none."""
+
     def _answered(self, shell: ShellState) -> None:  # noqa: B027 - optional
         """The command has ended, and left the shell like this."""
 
@@ -60,24 +74,38 @@ class SupervisedSandbox(ABC):
         clean, self._showing, self._background, self.busy = not self.busy, b"", None, False
         await self._leave(clean=clean)
 
+    async def captured(self, mapped: list[str] | None) -> tuple[Entry, list[str]]:
+        try:
+            return await in_thread(lambda progress: self._capture(progress, mapped))
+        except OSError as error:
+            raise StorageError(
+                f"The command's changes could not be recorded ({error}), so they were dropped and the branch "
+                "has its files from before. Mend that, or check the free disk space, then run it again."
+            ) from error
+
     def _recordable(self, env: dict[str, Any]) -> dict[str, Any]:
         return {name: value for name, value in env.items() if name not in self._secrets}
 
     async def _run(self, state: State, nearby: Nearby, job: Job) -> Finished:
-        running = self._background.running if self._background else ()
-        if self._showing and (state.snapshot != self._showing or state.shell.processes != running):
+        alive = self._background.running if self._background else ()
+        if self._showing and (state.snapshot != self._showing or state.shell.processes != alive):
             await self.stop()
         channel, shell, extra = await self._enter(state.snapshot, nearby, job)
         restart = () if self._background else state.shell.processes
         self._background = background = self._background or Background(shell)
         self._showing, self.busy = state.snapshot, True
         argv, env = shell.launch(state.shell)
-        self._secrets.update(job.secrets)
+        running, secrets = _Running(self, channel, shell, state), job.secrets
+        if job.service is not None:
+            private = self._has_own_loopback()
+            listener = await channel.listener(_SERVICE_PORT if private else 0)
+            secrets = {**secrets, **await job.service.start(listener, running, private=private)}
+        self._secrets.update(secrets)
         await channel.send(
             **extra,
             shell=shell.bash,
             argv=argv,
-            env={**env, **job.secrets},
+            env={**env, **secrets},
             account=shell.credentials(job.account),
             restart=[shell.relaunch(each) for each in restart],
             command=os.fsencode(job.command),
@@ -86,7 +114,9 @@ class SupervisedSandbox(ABC):
             relay=job.console is not None,
             terminal=job.console.size if job.console else None,
         )
-        reply = await (_attend(channel, job.console) if job.console else channel.receive())
+        reply = await (
+            running.attendant.attend(job.console) if job.console or job.service else channel.receive()
+        )
         self.busy = bool(reply["processes"])
         after, jobs, skipped = shell.parse(reply["state"])
         self._answered(after := after or state.shell)
@@ -97,13 +127,7 @@ class SupervisedSandbox(ABC):
         skipped += background.update(reply, restart, jobs, after.cwd, after.env)
         snapshot, tree = state.snapshot, state.tree
         if reply["changed"]:
-            try:
-                root, left = await in_thread(lambda progress: self._capture(progress, reply["mapped"]))
-            except OSError as error:
-                raise StorageError(
-                    f"The command's changes could not be recorded ({error}), so they were dropped and the branch "
-                    "has its files from before. Mend that, or check the free disk space, then run it again."
-                ) from error
+            root, left = await self.captured(reply["mapped"])
             skipped += tuple(sorted(shown(os.fsencode(path).split(b"/")) for path in left))
             snapshot, tree = root.ref, root.tree
             self._showing = snapshot
@@ -114,23 +138,50 @@ class SupervisedSandbox(ABC):
         return Finished(reply["exit_code"], *output, reply["timed_out"], state, skipped, restart)
 
 
-async def _attend(channel: Channel, console: Console) -> dict[str, Any]:
-    """Pass keys in and output out until the command ends."""
-    outbox: asyncio.Queue[dict[str, object] | None] = asyncio.Queue()
+class _Running:
+    def __init__(self, sandbox: SupervisedSandbox, channel: Channel, shell: Shell, state: State) -> None:
+        self.attendant = Attendant(channel)
+        self._sandbox = sandbox
+        self._channel = channel
+        self._shell = shell
+        self._state = state
 
-    async def forward() -> None:
-        while (message := await outbox.get()) is not None:
-            await channel.send(**message)
+    async def snapshot(self) -> State:
+        return await self.attendant.holding(self._read)
 
-    console.attach(
-        lambda keys: outbox.put_nowait({"input": keys}), lambda *size: outbox.put_nowait({"size": size})
-    )
-    forwarding = asyncio.create_task(forward())
-    try:
-        while "stream" in (message := await channel.receive()):
-            console.show(message["stream"], message["data"])
-        outbox.put_nowait(None)
-        await forwarding  # A message that was cut off would garble the next one.
-        return message
-    finally:
-        forwarding.cancel()
+    async def restore(self, state: State) -> State:
+        return await self.attendant.holding(partial(self._write, state))
+
+    def connect(self) -> None:
+        self.attendant.tell(connect=True)
+
+    async def _read(self, held: dict[str, Any]) -> State:
+        root, _ = await self._sandbox.captured(held["mapped"])
+        return replace(self._state, snapshot=root.ref, tree=root.tree)
+
+    async def _report(self) -> dict[str, Any]:
+        await self._channel.send(report=True)
+        return await self._channel.receive()
+
+    async def _write(self, state: State, held: dict[str, Any]) -> State:
+        graph = self._sandbox.setting.store.graph
+        old, new = (graph.trees.root(each.snapshot) for each in (await self._read(held), state))
+        layout = graph.layout.of(graph.trees, new)
+        in_use = {
+            tuple(layout.locate(self._shell.inward(path)) or ()) for path in (await self._report())["open"]
+        }
+        places = {tuple(layout.locate(place) or ()): place for place in ("/tmp", layout.home, layout.project)}
+
+        def spared(path: Path, entry: Entry | None) -> bool:
+            """The command may have made it for itself, under a name that it did not use the last time."""
+            place = max((each for each in places if path[: len(each)] == each), key=len, default=None)
+            return place is not None and places[place] != layout.project and (entry is None or path in in_use)
+
+        for edit in edits(graph.trees, self._sandbox.top, old, new, spared):
+            await self._channel.send(edit=edit)
+        if failure := (await self._report())["failure"]:
+            raise StorageError(
+                f"The recorded files could not be put back ({failure}). Check the free disk space, and resume."
+            )
+        self._state = state
+        return state

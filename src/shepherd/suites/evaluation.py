@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import asyncio
 import dataclasses
-import os
 import re
 from collections.abc import Callable, Mapping, Sequence
 from itertools import count
@@ -90,9 +89,9 @@ class Evaluation:
         self._session = session
         self._examples = examples
         self._agent = agent
-        self._model = model or os.environ.get("SHEPHERD_MODEL") if isinstance(agent, Task) else None
-        settings = session.settings
-        self._terms = _digest(agent, self._model, settings["network"], session.env)
+        self._model = model if isinstance(agent, Task) else None
+        settings, model = session.settings, Controls(model).model if isinstance(agent, Task) else None
+        self._terms = _digest(agent, model, settings["network"], session.env)
         label = agent if isinstance(agent, str) else agent.name
         self.name = f"eval-{label}-{self._terms[:6]}" if name is None else name
         check_name(self.name)

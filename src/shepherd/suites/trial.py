@@ -6,7 +6,7 @@ import asyncio
 import time
 from typing import Any, Literal
 
-from shepherd.errors import LimitExceeded
+from shepherd.errors import AgentFailed, LimitExceeded
 from shepherd.runtime.scope import Scope
 from shepherd.runtime.task import Task
 from shepherd.suites.example import Example, Spoilt
@@ -53,7 +53,7 @@ def _spent(scope: Scope) -> Usage:
 
 
 async def _attempt(scope: Scope, example: Example, agent: Agent, ready: int) -> str | None:
-    """Says which limit stopped the agent, if any."""
+    """Says what stopped the agent, if it did not finish."""
     if not isinstance(agent, Task):
         if agent == "oracle":
             await example.solve(scope)
@@ -71,6 +71,6 @@ async def _attempt(scope: Scope, example: Example, agent: Agent, ready: int) -> 
         if not limit.expired():
             raise
         return f"It ran out of its {example.timeout:g} s."
-    except LimitExceeded as error:
+    except (LimitExceeded, AgentFailed) as error:
         return str(error).partition(". ")[0].rstrip(".") + "."
     return None

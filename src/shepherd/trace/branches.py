@@ -27,8 +27,11 @@ class Branch(Struct, frozen=True):
     settings: dict[str, Any]
 
 
-def check_name(name: str) -> None:
-    if not isinstance(name, str) or not _NAME.fullmatch(name):
+def check_name(name: str, *, numbered: bool = False) -> None:
+    """With `numbered`, it may end in `-*`."""
+    if not isinstance(name, str) or not _NAME.fullmatch(
+        name[:-1] if numbered and name.endswith("-*") else name
+    ):
         raise ShepherdError(
             f"{name!r} is not a valid branch name. Use up to 200 letters, digits and _ . / + -, "
             "starting with a letter or digit."
@@ -63,13 +66,16 @@ class Branches:
                 name = self._free_name(name[:-1] if name else stem)
             check_name(name)
             check_present(db, head)
-            if self.get(name):
-                raise ShepherdError(f"The branch {name} exists already. Choose another name, or discard it.")
+            self.check_free(name)
             id = db.execute(
                 "INSERT INTO branches VALUES (NULL, ?, ?, ?, ?)", (name, head, head, codec.encode(settings))
             ).lastrowid
             assert id is not None
             return self.lock(Branch(id, name, head, head, settings))
+
+    def check_free(self, name: str) -> None:
+        if self.get(name):
+            raise ShepherdError(f"The branch {name} exists already. Choose another name, or discard it.")
 
     def _free_name(self, stem: str) -> str:
         if not stem.endswith("-") and not self.get(stem):

@@ -22,6 +22,19 @@ def encode(value: object) -> bytes:
         return json.dumps(msgspec.to_builtins(value), separators=(",", ":")).encode()
 
 
+def encodable(value: T) -> T:
+    """For others to read. Bytes that are not UTF-8 become question marks, since no API accepts them."""
+    try:
+        msgspec.json.encode(value)
+    except UnicodeEncodeError:
+        import json
+
+        value = json.loads(
+            json.dumps(msgspec.to_builtins(value), ensure_ascii=False).encode(errors="replace")
+        )
+    return value
+
+
 class Decoder(Generic[T]):
     def __init__(self, kind: Any) -> None:
         self._kind = kind

@@ -81,18 +81,21 @@ class Diff:
     def own_paths(self) -> list[str]:
         return list(dict.fromkeys(change.path for change in self._own))
 
-    def patch(self, *, by_products: bool = False) -> str:
-        """Bytes that are not UTF-8 appear as surrogate escapes, so `os.fsencode` gives the exact patch."""
-        shown = self.changes if by_products else self._own
-        return os.fsdecode(b"".join(self._patch(os.fsencode(c.path), c.old, c.new) for c in shown))
+    def patch(self, *, by_products: bool = False, binary: bool = False) -> str:
+        """Bytes that are not UTF-8 appear as surrogate escapes, so `os.fsencode` gives the exact patch.
 
-    def _patch(self, path: bytes, old: Entry | None, new: Entry | None) -> bytes:
-        modes = [_git_mode(entry) for entry in (old, new)]
+        With `binary`, the files that are not text are in it too, for `git apply`.
+        """
+        shown = self.changes if by_products else self._own
+        return os.fsdecode(b"".join(self._patch(os.fsencode(c.path), c.old, c.new, binary) for c in shown))
+
+    def _patch(self, path: bytes, old: Entry | None, new: Entry | None, binary: bool) -> bytes:
+        modes = [git_mode(entry) for entry in (old, new)]
         if not any(modes):
             return b""
         old, new = (old if modes[0] else None), (new if modes[1] else None)
         if old and new and old.is_link != new.is_link:
-            return self._patch(path, old, None) + self._patch(path, None, new)
+            return self._patch(path, old, None, binary) + self._patch(path, None, new, binary)
         names = _quoted(b"a/" + path), _quoted(b"b/" + path)
         header = b""
         if not old or not new:
@@ -101,7 +104,9 @@ class Diff:
             header = b"old mode %o\nnew mode %o\n" % (modes[0], modes[1])
         labels = (names[0] if old else b"/dev/null", names[1] if new else b"/dev/null")
         hunks = b"" if old and new and old.ref == new.ref else self._hunks(old, new)
-        if hunks is None:
+        if hunks is None and binary:
+            header += _literal(*(self._trees.content(entry) if entry else None for entry in (old, new)))
+        elif hunks is None:
             header += b"Binary files %s and %s differ\n" % labels
         elif hunks:
             ends = [b"\t" if b" " in label else b"" for label in labels]
@@ -141,7 +146,24 @@ def _text(path: Path) -> str:
     return os.fsdecode(b"/".join(path))
 
 
-def _git_mode(entry: Entry | None) -> int:
+def _literal(old: bytes | None, new: bytes | None) -> bytes:
+    """A whole file in Git's form for binary patches, which needs the full ids of both sides."""
+    import zlib
+    from base64 import b85encode
+    from hashlib import sha1
+    from string import ascii_letters
+
+    ids = [
+        "0" * 40 if data is None else sha1(b"blob %d\0%s" % (len(data), data)).hexdigest()
+        for data in (old, new)
+    ]
+    packed, lengths = zlib.compress(new or b""), ascii_letters.swapcase().encode()
+    pieces = (packed[start : start + 52] for start in range(0, len(packed), 52))
+    lines = b"".join(b"%c%s\n" % (lengths[len(piece) - 1], b85encode(piece, pad=True)) for piece in pieces)
+    return b"index %s\nGIT binary patch\nliteral %d\n%s\n" % ("..".join(ids).encode(), len(new or b""), lines)
+
+
+def git_mode(entry: Entry | None) -> int:
     """Zero for what a patch cannot express."""
     if entry and entry.is_file:
         return 0o100755 if entry.mode & 0o100 else 0o100644

@@ -191,7 +191,7 @@ class EditIntent(Intent, frozen=True, tag="edit.intent"):
 
 
 class ModelOutcome(Outcome, frozen=True, tag="model.outcome"):
-    """`stop` is empty for a complete reply, else "length" or "refusal"."""
+    """`stop` is empty for a complete reply, else "length" or "refusal", or with an error "cut"."""
 
     message: Message = Message("assistant")
     stop: str = ""
@@ -222,6 +222,20 @@ class ToolIntent(Intent, frozen=True, tag="tool.intent"):
     name: str
     args: dict[str, Any] = {}
     tier: str = "irreversible"
+
+
+class WrapOutcome(Outcome, frozen=True, tag="wrap.outcome"):
+    exit_code: int = 0
+    stdout: str = ""
+    stderr: str = ""
+
+
+class WrapIntent(Intent, frozen=True, tag="wrap.intent"):
+    """Run a program that is an agent. Its calls lie under this position; `model` answers them, if there is one."""
+
+    outcome = WrapOutcome
+    command: str
+    model: str = ""
 
 
 class ScopeOutcome(Outcome, frozen=True, tag="scope.outcome"):
@@ -267,6 +281,8 @@ AnyEvent = (
     | ModelOutcome
     | ToolIntent
     | ToolOutcome
+    | WrapIntent
+    | WrapOutcome
     | ScopeIntent
     | ScopeOutcome
 )

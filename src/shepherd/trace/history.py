@@ -10,9 +10,11 @@ from shepherd.trace.events import (
     Detached,
     Event,
     Injected,
+    Intent,
     Intercepted,
     ModelIntent,
     ModelOutcome,
+    Outcome,
     TaskEnd,
     TaskStart,
 )
@@ -53,6 +55,28 @@ def tasks(log: Sequence[Commit]) -> list[tuple[Commit, TaskEnd | None]]:
         elif root in found:  # A failed task that was resumed is under way again.
             found[root] = (found[root][0], event if isinstance(event, TaskEnd) and not rest else None)
     return list(found.values())
+
+
+class Asked(NamedTuple):
+    """An intent's commit, and the intent as any interceptor rewrote it."""
+
+    commit: Commit
+    event: Event
+
+
+def intents(log: Sequence[Commit]) -> dict[int, Asked]:
+    """What each outcome answers, by the outcome's execution."""
+    latest: dict[str, Asked] = {}
+    found = {}
+    for commit in log:
+        event = commit.event
+        if isinstance(event, Intent):
+            latest[event.at] = Asked(commit, event)
+        elif isinstance(event, Intercepted) and event.rewritten and event.at in latest:
+            latest[event.at] = latest[event.at]._replace(event=event.rewritten)
+        elif isinstance(event, Outcome) and event.at in latest:
+            found[commit.seq] = latest[event.at]
+    return found
 
 
 def track_notes(notes: list[str], event: Event) -> None:

@@ -184,6 +184,12 @@ class Objects:
         """The content of a file, piece by piece."""
         return map(self.get, [key] if size <= CHUNK else self.piece_ids(key))
 
+    def part(self, key: bytes, size: int, offset: int, count: int) -> bytes:
+        """Some bytes of a file, without reading the rest."""
+        ids = [key] if size <= CHUNK else self.piece_ids(key)
+        data = b"".join(map(self.get, ids[offset // CHUNK : (offset + count) // CHUNK + 1]))
+        return data[offset % CHUNK : offset % CHUNK + count]
+
     def piece_ids(self, key: bytes) -> list[bytes]:
         data = self.get(key)
         return [data[offset : offset + _ID_BYTES] for offset in range(0, len(data), _ID_BYTES)]

@@ -52,13 +52,15 @@ def summary(event: Event) -> str:
             return call(event.name, event.args)
         case events.TaskEnd() | events.ToolOutcome():
             return _json(event.result)
-        case events.ShellIntent():
+        case events.ShellIntent() | events.WrapIntent():
             return f"$ {event.command}"
         case events.ShellOutcome():
             lines = (event.stdout + event.stderr).strip().splitlines()
             status = "timed out" if event.timed_out else f"exit {event.exit_code}"
             left_out = f" (not kept: {', '.join(event.skipped)})" if event.skipped else ""
             return status + left_out + (f": {lines[-1]}" if lines else "")
+        case events.WrapOutcome():
+            return f"exit {event.exit_code}"
         case events.ReadIntent() | events.EditIntent():
             return event.path
         case events.WriteIntent():
@@ -86,6 +88,11 @@ def contrast(recorded: Event, instead: Event | None) -> str:
     texts = [f"{each.kind} {summary(each)}" if each else "nothing" for each in (recorded, instead)]
     if instead is not None and texts[0] == texts[1]:
         texts = [_json(recorded), _json(instead)]
+    return contrasted(*texts)
+
+
+def contrasted(*texts: str) -> str:
+    """The same for a recorded text and a new one."""
     pairs = zip(*texts, strict=False)
     shared = next((n for n, (one, two) in enumerate(pairs) if one != two), min(map(len, texts)))
     start = shared - 60 if shared > 200 else 0

@@ -139,7 +139,9 @@ class RayExecutor(Executor):
             raise ShepherdError(
                 "Interceptors, budgets and a calling task cannot follow work to another node. Set them up in the work."
             )
-        job = parcel.pack((head, controls.model, controls.offline, work, args, kwargs), modules=True)
+        job = parcel.pack(
+            (head, (controls.named, controls.model), controls.offline, work, args, kwargs), modules=True
+        )
         port = self._ports.setdefault(session, Port(session.store.graph))
         done = await self._somewhere(session, port, job)
         for message in done.warnings:

@@ -74,8 +74,8 @@ class Worker:
         return parcel.install(job, os.path.join(self._directory, "code"))
 
     async def run(self, job: Parcel, files: dict[str, str]) -> Done:
-        head, model, offline, work, args, kwargs = parcel.unpack(job, self._port.commit, files)
-        branch = self._session.create(None, head, Controls(model))
+        head, models, offline, work, args, kwargs = parcel.unpack(job, self._port.commit, files)
+        branch = self._session.create(None, head, Controls(*models))
         branch.controls.offline = offline
         try:
             await branch.prepare()
@@ -84,9 +84,7 @@ class Worker:
             outcome = _failure(error)
         finally:
             for each in (left := branch.with_forks()):
-                await each.halt("closed")
-                each.store.refs.move(each.id, None)
-                await each.close()
+                await each.drop()
         warnings, self._warnings.messages = self._warnings.messages, []
         forks = [(name_of(each.store.graph.get(each.start)), name_of(each.head)) for each in left[1:]]
         return Done(name_of(branch.head), outcome, forks, warnings)

@@ -73,7 +73,9 @@ class Attempt:
             self._asked[event.at] = event
         elif isinstance(event, sp.events.Outcome) and (intent := self._asked.pop(event.at, None)):
             failed = event.error is not None or bool(getattr(event, "exit_code", 0))
-            likeness = hash(repr((intent.replace(at=""), event.replace(at=""), commit.tree)))
+            # A wrapped agent may write a log of its own at every step, so only the project counts for its calls.
+            files = self.footprint.patch if intent.kind == "tool.intent" else commit.tree
+            likeness = hash(repr((intent.replace(at=""), event.replace(at=""), files)))
             self._calls.append(_Call(clipped(_described(intent) or "", _CALL_CHARACTERS), failed, likeness))
             self._last_call = commit.index
             self._errors, self._since_loop = (self._errors + 1) * failed, self._since_loop + 1

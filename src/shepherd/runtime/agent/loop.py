@@ -16,13 +16,13 @@ from shepherd.runtime.agent import actions, textmode
 from shepherd.runtime.agent.actions import Action, Turn
 from shepherd.runtime.agent.meta import MetaTools
 from shepherd.runtime.agent.results import FINISH, Expected
-from shepherd.runtime.conversation import Conversation
+from shepherd.runtime.conversation import Conversation, check_limits, upcoming_notes
 from shepherd.runtime.lanes import Lane, current_lane
 from shepherd.runtime.options import Options
 from shepherd.runtime.run import OUT_OF_TIME
 from shepherd.runtime.values import Type
 from shepherd.trace import codec
-from shepherd.trace.events import ModelIntent, ModelOutcome
+from shepherd.trace.events import ModelOutcome
 from shepherd.trace.messages import Message, ToolCall
 
 MAX_TURNS = 100
@@ -108,7 +108,7 @@ class _Agent:
     async def run(self) -> Any:
         turns = cuts = 0
         while True:
-            notes, recorded = await self._notes()
+            notes, recorded = await upcoming_notes(self._lane)
             if self._result and not notes:
                 return self._result[-1]
             self._result.clear()
@@ -123,26 +123,8 @@ class _Agent:
             self._seconds += turn.spent
             turns, cuts = turns + 1, 0 if await self._respond(reply) else cuts + 1
 
-    async def _notes(self) -> tuple[list[str], bool]:
-        """The injected notes that the next request is to carry, and whether that request is in the record."""
-        run, lane = self._lane.run, self._lane
-        if (commit := run.record.peek(lane.upcoming)) and isinstance(intent := commit.event, ModelIntent):
-            return [
-                message.content for message in intent.messages[len(intent.messages) - intent.notes :]
-            ], True
-        if run.record.peek(lane.prefix, outcome=True):  # It ended here, without another request.
-            return [], False
-        await run.ready(lane)
-        return list(run.branch.notes()), False
-
     def _check_limits(self, turns: int) -> None:
-        tokens, limit = self._talk.usage.total_tokens, self._options.get("max_tokens")
-        if turns >= (self._options.get("max_turns") or MAX_TURNS):
-            raise LimitExceeded(f"The task has used up its {turns} turns. Resume it with a higher max_turns.")
-        if limit and tokens >= limit:
-            raise LimitExceeded(
-                f"The task has used {tokens} of its {limit} tokens. Resume it with a higher max_tokens."
-            )
+        check_limits({"max_turns": MAX_TURNS, **self._options}, turns, self._talk.usage)
         if (left := self._turn().seconds) is not None and left <= 0:
             raise LimitExceeded(OUT_OF_TIME)
 

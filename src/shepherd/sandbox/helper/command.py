@@ -179,6 +179,7 @@ class Command:
 
     def abandon(self) -> None:
         """End a shell that was never started."""
+        os.kill(self.pid, _signal.SIGKILL)  # It may be in a trapped call, which nobody answers meanwhile.
         self.start(b"", None)
         for fd in self.streams:
             os.close(fd)

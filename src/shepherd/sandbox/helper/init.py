@@ -23,17 +23,19 @@ def main(channel: int, plan: dict[str, Any], name: str) -> None:
         if plan["network"] is True:
             wire.send(channel, ready=True)
         view = (views.ImageView if plan["image"] else views.View)(plan, name)
-        _Init(channel, plan["limits"], view).serve()
+        _Init(channel, plan, view).serve()
         view.clear()
     except OSError as error:
         wire.send(channel, error=(error.errno, error.strerror, error.filename))
 
 
 class _Init(Supervisor):
-    def __init__(self, channel: int, limits: dict[str, int], view: views.View) -> None:
-        super().__init__(channel, limits)
+    def __init__(self, channel: int, plan: dict[str, Any], view: views.View) -> None:
+        def prepare(pid: int, number: int, arguments: list[int]) -> None:
+            renames.prepare(pid, number, arguments, view.device)
+
+        super().__init__(channel, plan, dict.fromkeys(renames.CALLS, prepare))
         self._view = view
-        self.on_readable(renames.install(), lambda listener: renames.serve(listener, view.device))
 
     def before(self, request: dict[str, Any]) -> None:
         if request["layers"] is not None:

@@ -32,7 +32,7 @@ def main() -> None:
                 landlock.confine(
                     plan["readable"], plan["writable"], plan["hidden"], sockets=plan["network"] == "host"
                 )
-        Supervisor(channel, plan["limits"]).serve()
+        Supervisor(channel, plan, {}).serve()
     except (EOFError, ConnectionError):
         pass
     except OSError as error:

@@ -18,9 +18,9 @@ AT_FDCWD = -100
 
 _CALLS = {
     "x86_64": {"audit": 0xC000003E, "pivot_root": 155, "seccomp": 317, "socket": 41, "rename": 82, "renameat": 264,
-               "renameat2": 316, "keyctl": 250, "memfd_create": 319},
+               "renameat2": 316, "keyctl": 250, "memfd_create": 319, "connect": 42},
     "aarch64": {"audit": 0xC00000B7, "pivot_root": 41, "seccomp": 277, "socket": 198, "renameat": 38, "renameat2": 276,
-                "keyctl": 219, "memfd_create": 279},
+                "keyctl": 219, "memfd_create": 279, "connect": 203},
 }  # fmt: skip
 LOAD, JUMP_IF_EQUAL, JUMP_IF_AT_LEAST, FINISH, ALLOW = 0x20, 0x15, 0x35, 0x06, 0x7FFF0000
 CALLS = _CALLS.get(os.uname().machine, {})

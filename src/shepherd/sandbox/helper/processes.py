@@ -126,6 +126,14 @@ def mapped_writable(processes: list[Process]) -> list[str] | None:
     return [os.fsdecode(name) for name in names]
 
 
+def _descriptors(process: Process) -> list[str]:
+    return [_link(f"/proc/{process.pid}/fd/{fd}") for fd in _list(f"/proc/{process.pid}/fd")]
+
+
+def open_files(processes: list[Process]) -> list[str]:
+    return [link for each in processes for link in _descriptors(each) if link.startswith("/")]
+
+
 def listening() -> dict[str, int]:
     """The TCP ports that accept connections, by what a descriptor of the socket links to."""
     rows = (
@@ -141,7 +149,7 @@ def listening() -> dict[str, int]:
 def describe(processes: list[Process]) -> list[dict[str, Any]]:
     """What it would take to start again each process that no other one here started."""
     tops: dict[int, dict[str, Any]] = {}
-    links = {p.pid: [_link(f"/proc/{p.pid}/fd/{fd}") for fd in _list(f"/proc/{p.pid}/fd")] for p in processes}
+    links = {each.pid: _descriptors(each) for each in processes}
     has_sockets = any(link.startswith("socket:") for held in links.values() for link in held)
     ports, parents = listening() if has_sockets else {}, {each.pid: each.parent for each in processes}
     for each in processes:

@@ -5,10 +5,14 @@ from __future__ import annotations
 import _signal  # type: ignore[import-not-found]
 import os
 import select
+import sys
 import time
 
-from shepherd.sandbox.helper import processes, wire
+from shepherd.sandbox.helper import editing, processes, wire
 from shepherd.sandbox.helper.command import Acting, Command, spawn
+
+if sys.platform.startswith("linux"):
+    from shepherd.sandbox.helper import curfew, linux, traps
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -26,9 +30,10 @@ _PATROL_SECONDS = 0.1
 class Supervisor:
     """It must be the reaper of its orphans. Subclasses say what happens to the files around a command."""
 
-    def __init__(self, channel: int, limits: dict[str, int]) -> None:
+    def __init__(self, channel: int, plan: dict[str, Any], trapped: dict[int, traps.Handler]) -> None:
+        """`trapped` says what to do before some system calls."""
         self._channel = channel
-        self._limits = limits
+        self._limits: dict[str, int] = plan["limits"]
         for number in (wire.GATE_FD, wire.COMMAND_FD, wire.STATE_FD):  # So that no other descriptor gets one.
             os.dup2(0, number, inheritable=False)
         signals, wakeup = os.pipe()
@@ -49,6 +54,12 @@ class Supervisor:
         self._frozen: list[int] = []
         self._notes: list[str] = []
         self._next_patrol = 0.0
+        self._holds = 0
+        self._curfew = curfew.Curfew(own_loopback=plan["network"] != "host") if plan["curfew"] else None
+        if self._curfew:
+            trapped = {**trapped, linux.CALLS["connect"]: self._curfew.check}
+        if trapped:
+            self.on_readable(traps.install(list(trapped)), lambda listener: traps.serve(listener, trapped))
 
     def before(self, request: dict[str, Any]) -> None:
         """Make the files ready."""
@@ -89,14 +100,24 @@ class Supervisor:
             self._step(pause := min(pause * 1.2, 0.01))
 
     def _take(self, channel: int) -> None:
-        message = wire.receive(channel)
+        self._obey(wire.receive(channel))
+
+    def _obey(self, message: dict[str, Any]) -> None:
         if "command" in message:
-            self._request = message
+            self._request, self._holds = message, 0
         elif "standby" in message:
             self._standby = Command(message["standby"], self._limits["output"])
         elif "thaw" in message:
             processes.signal(self._frozen, _signal.SIGCONT)
             self._frozen = []
+        elif "listen" in message:
+            port = wire.send_listener(self._channel, message["listen"])
+            if self._curfew:
+                self._curfew.in_force, self._curfew.port = True, port
+        elif "hold" in message:
+            self._holds += 1
+        elif "connect" in message and self._curfew:
+            self._curfew.in_force = False
         elif self._command is not None:
             self._typed += message.get("input", b"")
             if "size" in message:
@@ -203,6 +224,24 @@ class Supervisor:
         self._frozen = list(frozen)
         return self._family()
 
+    def _hold(self) -> None:
+        """Keep every process stopped while the runtime reads the files, and edit them as it says."""
+        self._holds -= 1
+        family, failure = self._freeze(), None
+        wire.send(self._channel, held=True, mapped=processes.mapped_writable(family))
+        while "thaw" not in (message := wire.receive(self._channel)):
+            if "edit" in message:
+                name, *arguments = message["edit"]
+                try:
+                    editing.EDITS[name](*arguments)
+                except OSError as error:
+                    failure = failure or f"{os.fsdecode(os.path.basename(arguments[0]))}: {error.strerror}"
+            elif "report" in message:
+                wire.send(self._channel, failure=failure, open=processes.open_files(family))
+            else:
+                self._obey(message)
+        self._obey(message)
+
     def _run(self, request: dict[str, Any]) -> dict[str, Any]:
         self.before(request)
         standby, self._standby = self._standby, None
@@ -225,7 +264,10 @@ class Supervisor:
             return [each for each in self._family() if each.session not in earlier]
 
         while command.status is None and (left := command.deadline - time.monotonic()) > 0:
-            self._step(left)
+            if self._holds:
+                self._hold()
+            else:
+                self._step(left)
         timed_out = command.status is None
         while timed_out and (doomed := own()):
             processes.kill(doomed)

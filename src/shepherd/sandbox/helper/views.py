@@ -7,6 +7,7 @@ import os
 import stat
 
 from shepherd.sandbox.helper import linux
+from shepherd.sandbox.helper.editing import remove
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -60,11 +61,11 @@ class View:
             self.device = None
             self._hide()
             linux.detach("view")
-        _remove(self._work)
+        remove(self._work)
 
     def clear(self) -> None:
         self.unmount()
-        _remove(self._upper)
+        remove(self._upper)
 
 
 class ImageView(View):
@@ -124,19 +125,3 @@ def _make_place(target: str) -> None:
         )
     if not os.path.isdir(target):
         os.makedirs(target)
-
-
-def _remove(path: str, parent: int | None = None) -> None:
-    try:
-        fd = os.open(path, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW, dir_fd=parent)
-    except FileNotFoundError:
-        return
-    except OSError:
-        os.unlink(path, dir_fd=parent)
-        return
-    try:
-        for name in os.listdir(fd):
-            _remove(name, fd)
-    finally:
-        os.close(fd)
-    os.rmdir(path, dir_fd=parent)

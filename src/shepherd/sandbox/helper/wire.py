@@ -5,8 +5,10 @@ Both ends are this package on one interpreter. No sandboxed command ever holds e
 
 from __future__ import annotations
 
+import _socket
 import marshal
 import os
+import sys
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -39,6 +41,24 @@ def write_all(fd: int, data: bytes) -> None:
 
 def send(fd: int, **message: object) -> None:
     write_all(fd, pack(message))
+
+
+def send_listener(fd: int, port: int) -> int:
+    """Send a socket that listens on this side's loopback, at that port if it is free. Gives its port."""
+    listener, channel = _socket.socket(), _socket.socket(fileno=fd)
+    try:
+        listener.setsockopt(_socket.SOL_SOCKET, _socket.SO_REUSEADDR, 1)
+        try:
+            listener.bind((b"127.0.0.1", port))  # As text, the address would need a codec loaded.
+        except OSError:
+            listener.bind((b"127.0.0.1", 0))
+        listener.listen(128)
+        rights = (_socket.SOL_SOCKET, _socket.SCM_RIGHTS, listener.fileno().to_bytes(4, sys.byteorder))
+        channel.sendmsg([pack({})], [rights])
+        return int(listener.getsockname()[1])
+    finally:
+        channel.detach()
+        listener.close()
 
 
 def _read(fd: int, count: int) -> bytes:

@@ -28,6 +28,7 @@ def _common(setting: Setting, scratch: str) -> dict[str, Any]:
         "scratch": scratch,
         "real": project if os.path.exists(os.path.join(project, unrecorded.FILE_NAME)) else "",
         "network": setting.network,
+        "curfew": setting.curfew,
         "limits": structs.asdict(setting.limits),
     }
 
@@ -63,7 +64,7 @@ def host_plan(setting: Setting, scratch: str) -> dict[str, Any]:
     sources = {place: f"view/{part.decode()}" for place, part in layout.places.items()}
     exposed: list[tuple[str, str | None]] = []
     links = {}
-    for path in hostview.exposed(layout):
+    for path in hostview.exposed(layout, setting.expose):
         if any(is_within(path, place) for place in layout.places):
             sources[path] = f"host/{len(exposed)}"
             exposed.append((path, sources[path]))

@@ -27,8 +27,10 @@ class OverlaySandbox(SupervisedSandbox):
     While a background process holds the mount that cannot be done, so the changes are read and left in place.
     """
 
+    top = "view"
+
     def __init__(self, backend: OverlayBackend) -> None:
-        super().__init__()
+        super().__init__(backend.setting)
         self._backend = backend
         self._channel: Channel | None = None
         self._network = AsyncExitStack()
@@ -57,6 +59,9 @@ class OverlaySandbox(SupervisedSandbox):
             if backend.setting.network is True:
                 await self._network.enter_async_context(outbound(await self._channel.sender()))
         return self._channel, shell, mounts
+
+    def _has_own_loopback(self) -> bool:
+        return self.setting.network != "host"
 
     def _answered(self, shell: ShellState) -> None:
         self._backend.expect(shell)

@@ -47,7 +47,7 @@ class PortableBackend:
         self._landlock = landlock_version()
         self.confined = bool(self._landlock)
         self._pool = Pool(setting.store.graph.trees, setting.cache.path, setting.cache.scratch)
-        self._exposed = hostview.exposed(setting.store.graph.layout)
+        self._exposed = hostview.exposed(setting.store.graph.layout, setting.expose)
         self._git_config = os.path.join(setting.cache.path, setting.cache.scratch, "gitconfig")
         self._idle: list[Seat] = []
 
@@ -128,7 +128,8 @@ class PortableBackend:
                 ),
                 layout.project,
             ],
-            "network": setting.network,
+            "network": setting.network or "host" * (not self.confined),
+            "curfew": setting.curfew and sys.platform.startswith("linux"),
             "limits": structs.asdict(setting.limits),
         }
         shell = host_shell(setting, {**places, **{path: path for path in system}}, self._git_config)
@@ -156,7 +157,7 @@ class PortableBackend:
 
 class PortableSandbox(SupervisedSandbox):
     def __init__(self, backend: PortableBackend) -> None:
-        super().__init__()
+        super().__init__(backend.setting)
         self._backend = backend
         self._seat: Seat | None = None
 
@@ -165,7 +166,16 @@ class PortableSandbox(SupervisedSandbox):
     ) -> tuple[Channel, Shell, dict[str, Any]]:
         if self._seat is None:
             self._seat = await self._backend.take(snapshot, terminal=bool(job.console and job.console.size))
+        self.top = self._seat.slot.path
         return self._seat.helper.channel, self._seat.shell, {}
+
+    def _has_own_loopback(self) -> bool:
+        if self._backend.confined and not self.setting.network:
+            raise SandboxUnavailable(
+                "A wrapped agent needs a socket to reach the gateway, and the portable backend allows none while the "
+                'network is off. Use the overlay backend, or share the network with network="host" (--host-network).'
+            )
+        return False
 
     def _capture(self, progress: Progress, mapped: list[str] | None) -> tuple[Entry, list[str]]:
         assert self._seat is not None

@@ -1,0 +1,1 @@
+"""A branch in the formats of other tools."""

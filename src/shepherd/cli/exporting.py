@@ -1,0 +1,95 @@
+"""export and import: a branch as a file."""
+
+from __future__ import annotations
+
+import os
+import sys
+from argparse import Namespace
+from collections.abc import Iterator
+from contextlib import closing, contextmanager, nullcontext, suppress
+from typing import BinaryIO
+
+from msgspec import structs
+
+from shepherd.cli.narrator import Reporter
+from shepherd.cli.project import open_store
+from shepherd.cli.terminal import is_terminal, say, say_bytes, say_json, warn
+from shepherd.cli.views import ID_DIGITS
+from shepherd.errors import InvalidValue, ShepherdError
+from shepherd.trace import bundle, codec
+from shepherd.trace.commits import Commit
+from shepherd.trace.overview import commit_data
+from shepherd.trace.store import Store
+from shepherd.trace.unbundle import unbundle
+
+
+@contextmanager
+def _output(path: str | None) -> Iterator[BinaryIO]:
+    """A file appears under its name only when it is whole."""
+    if path in (None, "-"):
+        yield sys.stdout.buffer
+    elif path and os.path.exists(path) and not (os.path.isfile(path) or os.path.isdir(path)):
+        with open(path, "wb") as file:
+            yield file
+    elif os.path.isdir(path or ".") or not os.path.isdir(os.path.dirname(path or "") or "."):
+        raise ShepherdError(f"Cannot write to {path}. Name a file in a directory that exists.")
+    else:
+        try:
+            with open(partial := f"{path}.{os.getpid()}.partial", "wb") as file:
+                yield file
+            os.replace(partial, str(path))
+        finally:
+            with suppress(FileNotFoundError):
+                os.unlink(partial)
+
+
+def _base(args: Namespace, store: Store, log: list[Commit]) -> Commit:
+    return store.commit(args.base[0]) if args.base else log[0]
+
+
+def _text(args: Namespace, store: Store) -> bytes:
+    log = store.log(args.ref)
+    if args.format == "patch":
+        return os.fsencode(log[-1].diff(_base(args, store, log)).patch(binary=True))
+    if args.format == "jsonl":
+        return b"".join(codec.encode(commit_data(commit)) + b"\n" for commit in log)
+    from shepherd.bridges.exports import atif, otel
+
+    convert = atif.trajectory if args.format == "atif" else otel.traces
+    return codec.encode(codec.encodable(convert(log, args.ref))) + b"\n"
+
+
+def export(args: Namespace) -> None:
+    if len(args.base) > {"bundle": len(args.base), "patch": 1, "git": 1}.get(args.format, 0):
+        raise InvalidValue("A bundle takes several of --base, patch and git take one, and the others none.")
+    to_terminal = args.output in (None, "-") and is_terminal()
+    with open_store() as store:
+        if args.format == "git":
+            from shepherd.bridges.exports.git import write_repository
+
+            if args.output in (None, "-"):
+                raise InvalidValue("A Git repository is a directory. Name a new one with -o DIR.")
+            log = store.log(args.ref)
+            count = write_repository(store, log, _base(args, store, log), args.output)
+            warn(f"Wrote {count:,} commits to {args.output}, without the ignored files.")
+        elif args.format == "bundle":
+            if to_terminal:
+                raise ShepherdError("A bundle is not text. Give -o FILE, or redirect the output.")
+            with _output(args.output) as file:
+                count = bundle.export(store, args.ref, args.base, file)
+            warn(f"Exported {count:,} commits. They hold every recorded file and output, ignored files too.")
+        elif to_terminal:
+            say_bytes(_text(args, store))
+        else:
+            with _output(args.output) as file:
+                file.write(_text(args, store))
+
+
+def import_(args: Namespace) -> None:
+    source = nullcontext(sys.stdin.buffer) if args.file == "-" else open(args.file, "rb")  # noqa: SIM115
+    with source as file, open_store(create=True) as store, closing(Reporter()) as reporter:
+        imported = unbundle(store, file, args.name, reporter.progress)
+    if args.json:
+        say_json(structs.asdict(imported))
+    else:
+        say(f"Imported {imported.commits:,} new commits. {imported.name} is at {imported.head[:ID_DIGITS]}.")

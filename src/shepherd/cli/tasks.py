@@ -1,0 +1,103 @@
+"""From what the user typed to a task."""
+
+from __future__ import annotations
+
+import os
+import re
+from argparse import Namespace
+from typing import Any
+
+from shepherd.errors import InvalidValue, ShepherdError
+from shepherd.runtime import code
+from shepherd.runtime.defined import prompted_agent
+from shepherd.runtime.task import Task, as_task
+from shepherd.runtime.wrapped.task import wrap
+from shepherd.trace import codec
+
+_TASK_IN_FILE = re.compile(r"(.+\.py):([^\W\d][\w.]*)")
+_OPTIONS = (
+    "system",
+    "text_mode",
+    "max_turns",
+    "max_tokens",
+    "max_output_tokens",
+    "temperature",
+    "seed",
+    "timeout",
+)
+
+
+def from_file(spec: str, what: str = "function") -> Any:
+    if not (parts := _TASK_IN_FILE.fullmatch(spec)):
+        raise InvalidValue(f"{spec!r} names no {what}. Write it as FILE.py:{what.upper()}.")
+    if not os.path.isfile(parts[1]):
+        raise ShepherdError(f"There is no file {parts[1]}. Give its path from the current directory.")
+    module = code.load_file(parts[1])
+    if not hasattr(module, parts[2]):
+        tasks = ", ".join(name for name, value in vars(module).items() if isinstance(value, Task))
+        advice = f"Its tasks are: {tasks}." if tasks else "Define one with @sp.task."
+        raise ShepherdError(
+            f"There is no {what} {parts[2]} in {parts[1]}. {advice if what == 'task' else 'Define it.'}"
+        )
+    return getattr(module, parts[2])
+
+
+def load_task_file(spec: str) -> Task:
+    return as_task(from_file(spec, "task"))
+
+
+def named_task(text: str | None) -> Task | str | None:
+    """The task in FILE.py:TASK. Any other text is a name, for the caller to know."""
+    return load_task_file(text) if text and _TASK_IN_FILE.fullmatch(text) else text
+
+
+def _argument(task: Task, given: str) -> tuple[str, Any]:
+    """A value is text where the parameter is a string, a task where it names one, and else JSON if it can be."""
+    name, equals, text = given.partition("=")
+    if not equals or name not in task.signature.parameters:
+        names = ", ".join(task.signature.parameters) or "none"
+        raise InvalidValue(
+            f"Cannot use --arg {given}. Write NAME=VALUE; the names that {task.name} takes: {names}."
+        )
+    kind = task.signature.parameters[name]
+    if kind.annotation is Task:
+        return name, load_task_file(text)
+    try:
+        return name, text if kind.annotation in (str, str | None) else codec.decode(text.encode())
+    except ValueError:
+        return name, text
+
+
+def task_options(args: Namespace) -> Any:
+    return {name: value for name in _OPTIONS if (value := getattr(args, name, None)) is not None}
+
+
+def agent_of(args: Namespace) -> Task:
+    """The agent that --agent names, with the options of the other flags."""
+    if args.agent is None:
+        agent = prompted_agent()
+    elif args.agent.startswith("wrap:"):
+        agent = wrap(args.agent.removeprefix("wrap:"))
+    elif args.agent == "mini-swe-agent":
+        from shepherd.bridges.mini import mini_swe_agent
+
+        agent = mini_swe_agent
+    elif _TASK_IN_FILE.fullmatch(args.agent):
+        agent = load_task_file(args.agent)
+    else:
+        raise InvalidValue(
+            f"{args.agent!r} names no agent. Write FILE.py:TASK, wrap:COMMAND or mini-swe-agent."
+        )
+    return agent.options(**task_options(args))
+
+
+def task_to_run(args: Namespace) -> Task:
+    is_file = " " not in args.what or os.path.isfile(args.what.rpartition(":")[0])
+    if _TASK_IN_FILE.fullmatch(args.what) and is_file and args.agent is None:
+        task = load_task_file(args.what)
+        task = task.bind(**dict(_argument(task, given) for given in args.arg))
+        task.signature.decode({}, task.arguments)
+        return task.options(**task_options(args))
+    if args.arg or not args.what.strip():
+        raise InvalidValue("Give a prompt that says what to do, or FILE.py:TASK with its --arg values.")
+    return agent_of(args).bind(args.what)

@@ -1,0 +1,179 @@
+"""What the gateway needs to know of a wire format."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Sequence
+from typing import Any, ClassVar
+
+from msgspec.structs import replace
+
+from shepherd.models.hosted import Hosted
+from shepherd.models.protocol import Reply
+from shepherd.models.wire import Json
+from shepherd.trace import codec
+from shepherd.trace.messages import Message, ToolSpec
+from shepherd.trace.objects import digest
+
+FIELD = "$field"
+"""Marks an item that stands for a field of the request, such as its tools, which belongs to the prefix too."""
+
+
+class Dialect(ABC):
+    """A request is a list of items, which grows from call to call, and some parameters."""
+
+    api: ClassVar[type[Hosted]]
+    path: ClassVar[str]
+    """From the provider's base URL."""
+    conversation: ClassVar[str]
+    """The field that holds the messages."""
+    prefix: ClassVar[tuple[str, ...]]
+    """The other fields that become items."""
+    settings: ClassVar[dict[str, str]]
+    """The parameter for each of a task's sampling options that the API has."""
+
+    @property
+    def name(self) -> str:
+        return self.api.provider
+
+    def split(self, body: Json) -> tuple[list[Json], Json]:
+        said = body[self.conversation]
+        items = [{"role": "user", "content": said}] if isinstance(said, str) else list(said)
+        if not items or not all(isinstance(item, dict) for item in items):
+            raise ValueError(f"{self.conversation} has to be a list of objects")
+        fields = [{FIELD: name, "content": body[name]} for name in self.prefix if body.get(name)]
+        taken = {self.conversation, *(field[FIELD] for field in fields)}
+        return fields + items, {name: value for name, value in body.items() if name not in taken}
+
+    def join(self, items: Sequence[Json], parameters: Json) -> Json:
+        fields = {item[FIELD]: item["content"] for item in items if FIELD in item}
+        return {**parameters, **fields, self.conversation: [item for item in items if FIELD not in item]}
+
+    def messages(self, items: Iterable[Json]) -> list[Message]:
+        """The items in the form that belongs to no provider. The pieces of one reply are joined."""
+        found: list[Message] = []
+        for item in items:
+            if item.get(FIELD) in ("system", "instructions"):
+                found.append(Message("system", text_of(item["content"])))
+            for message in () if FIELD in item else self.read_item(item):
+                if found and message.role == found[-1].role == "assistant":
+                    text, calls = (
+                        found[-1].content + message.content,
+                        found[-1].tool_calls + message.tool_calls,
+                    )
+                    found[-1] = replace(message, content=text, tool_calls=calls)
+                else:
+                    found.append(message)
+        return found
+
+    def tools(self, items: Iterable[Json]) -> tuple[ToolSpec, ...]:
+        offered = (tool for item in items if item.get(FIELD) == "tools" for tool in item["content"])
+        return tuple(
+            ToolSpec(
+                str(each.get("name") or each.get("type")),
+                str(each.get("description") or ""),
+                dict(each.get("parameters") or each.get("input_schema") or {"type": "object"}),
+            )
+            for each in (tool.get("function") or tool.get("custom") or tool for tool in offered)
+        )
+
+    def message(self, response: Json) -> Message:
+        return next(iter(self.messages(self.said(response))), Message("assistant"))
+
+    async def gather(self, events: AsyncIterator[Json], on_text: Callable[[str], None]) -> Json:
+        """The response as it would have come in one piece. Raises StreamCut."""
+        return await self.api.gather(events, on_text)
+
+    def metered(self, parameters: Json) -> Json:
+        """The parameters of a request whose response says what it cost."""
+        return parameters
+
+    @abstractmethod
+    def read_item(self, item: Json) -> list[Message]: ...
+
+    @abstractmethod
+    def items(self, messages: Sequence[Message], earlier: Sequence[Json] = ()) -> list[Json]:
+        """The messages as items. `earlier` holds the calls that they answer."""
+
+    @abstractmethod
+    def said(self, response: Json) -> list[Json]:
+        """A response's reply, as the next request would hold it."""
+
+    @abstractmethod
+    def reply(self, response: Json) -> Reply: ...
+
+    @abstractmethod
+    def response(self, reply: Reply, model: str, id: str) -> Json:
+        """A reply from elsewhere, as this API would have given it."""
+
+    @abstractmethod
+    def set_arguments(self, response: Json, number: int, arguments: Json) -> None:
+        """Change those of the reply's Nth tool call."""
+
+    @abstractmethod
+    def events(self, response: Json, parameters: Json) -> Iterator[Json]:
+        """The response as a stream."""
+
+    @abstractmethod
+    def is_ending(self, event: Json) -> bool:
+        """Whether a client may take the reply as complete from this event on."""
+
+    def stream(self, response: Json, parameters: Json) -> bytes:
+        return b"".join(
+            (b"event: %s\n" % event["type"].encode() if "type" in event else b"")
+            + b"data: %s\n\n" % codec.encode(event)
+            for event in self.events(response, parameters)
+        )
+
+
+def text_of(content: Any) -> str:
+    """A part that is not text, such as an image, is named by its type and a digest."""
+    if isinstance(content, list):
+        return "\n".join(filter(None, map(text_of, content)))
+    if not isinstance(content, dict):
+        return "" if content is None else str(content)
+    for key in ("text", "refusal"):
+        if isinstance(content.get(key), str):
+            return str(content[key])
+    if "stdout" in content:
+        return f"{content['stdout']}{content.get('stderr') or ''}"
+    return f"[{content.get('type')} {digest(codec.encode(unmarked(content))).hex()[:16]}]"
+
+
+def as_arguments(value: object) -> str:
+    return value if isinstance(value, str) else codec.encode(value or {}).decode()
+
+
+_MARKERS = ("cache_control", "prompt_cache_breakpoint")
+
+
+def unmarked(part: Any) -> Any:
+    """An item or a block without its cache markers, which move from one request to the next."""
+    if not isinstance(part, dict):
+        return part
+    kept = {key: value for key, value in part.items() if key not in _MARKERS}
+    for key in ("content", "output"):
+        if isinstance(kept.get(key), list):
+            kept[key] = [unmarked(block) for block in kept[key]]
+    return kept
+
+
+def fingerprint(item: Json) -> bytes:
+    """Equal for two items that a model would read alike. To take a marker, a text may become a block."""
+    item = unmarked(item)
+    match item.get("content"):
+        case [{"type": "text" | "input_text", "text": str(text), **rest}] if not rest:
+            item["content"] = text
+    return digest(codec.encode(item))
+
+
+def marked_like(item: Json, other: Json) -> Json:
+    """The item, with a cache marker at its end only if the other has one."""
+    item = unmarked(item)
+    blocks = other["content"] if isinstance(other.get("content"), list) else []
+    for block in blocks:
+        if isinstance(block, dict) and (marker := {key: block[key] for key in _MARKERS if key in block}):
+            own = item.get("content") or []
+            own = [{"type": blocks[-1].get("type"), "text": own}] if isinstance(own, str) else own
+            item["content"] = [*own[:-1], *({**last, **marker} for last in own[-1:])]
+    return {**item, **{key: other[key] for key in _MARKERS if key in other}}

@@ -1,0 +1,109 @@
+"""Chat Completions."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import Any, ClassVar
+
+from msgspec.structs import replace
+
+from shepherd.models.dialects.base import Dialect, as_arguments, text_of
+from shepherd.models.openai_chat import OpenAIChat, spent, to_wire
+from shepherd.models.protocol import Reply
+from shepherd.models.wire import Json
+from shepherd.trace.messages import Message, ToolCall
+
+_ROLES: dict[str, Any] = {"developer": "system", "function": "tool"} | {
+    role: role for role in ("system", "assistant", "tool")
+}
+_STOPS = {"length": "length", "content_filter": "refusal"}
+
+
+def _call(call: Json) -> ToolCall:
+    if custom := call.get("custom"):
+        return ToolCall(custom["name"], as_arguments({"input": custom.get("input")}), call.get("id") or "")
+    function = call["function"]
+    return ToolCall(function["name"], as_arguments(function.get("arguments")), call.get("id") or "")
+
+
+def _wants_usage(parameters: Json) -> bool:
+    return bool((parameters.get("stream_options") or {}).get("include_usage"))
+
+
+class Chat(Dialect):
+    api = OpenAIChat
+    path = "/chat/completions"
+    conversation = "messages"
+    prefix = ("prompt_cache_key", "tools")
+    settings: ClassVar[dict[str, str]] = {
+        "temperature": "temperature",
+        "seed": "seed",
+        "max_output_tokens": "max_completion_tokens",
+    }
+
+    def metered(self, parameters: Json) -> Json:
+        if not parameters.get("stream") or _wants_usage(parameters):
+            return parameters
+        return {
+            **parameters,
+            "stream_options": {**(parameters.get("stream_options") or {}), "include_usage": True},
+        }
+
+    def read_item(self, item: Json) -> list[Message]:
+        calls = tuple(map(_call, item.get("tool_calls") or ()))
+        text = text_of(item.get("content") or item.get("refusal"))
+        return [Message(_ROLES.get(item["role"], "user"), text, calls, item.get("tool_call_id") or "")]
+
+    def items(self, messages: Sequence[Message], earlier: Sequence[Json] = ()) -> list[Json]:
+        return [to_wire(message) for message in messages]
+
+    def said(self, response: Json) -> list[Json]:
+        message = response["choices"][0]["message"]
+        return [
+            {"role": "assistant", **{key: value for key, value in message.items() if value not in (None, [])}}
+        ]
+
+    def reply(self, response: Json) -> Reply:
+        stop = _STOPS.get(response["choices"][0].get("finish_reason"), "")
+        return Reply(self.message(response), spent(response), stop)
+
+    def response(self, reply: Reply, model: str, id: str) -> Json:
+        reason = {stop: name for name, stop in _STOPS.items()}.get(reply.stop)
+        usage = reply.usage
+        choice = {
+            "index": 0,
+            "message": {"content": None, **to_wire(replace(reply.message, raw={}))},
+            "finish_reason": reason or ("tool_calls" if reply.message.tool_calls else "stop"),
+        }
+        counts = {
+            "prompt_tokens": usage.input_tokens,
+            "completion_tokens": usage.output_tokens,
+            "total_tokens": usage.total_tokens,
+        }
+        about = {"id": f"chatcmpl-{id}", "object": "chat.completion", "created": 0, "model": model}
+        return {**about, "choices": [choice], "usage": counts}
+
+    def set_arguments(self, response: Json, number: int, arguments: Json) -> None:
+        call = response["choices"][0]["message"]["tool_calls"][number]
+        if "custom" in call:
+            call["custom"]["input"] = arguments.get("input", "")
+        else:
+            call["function"]["arguments"] = as_arguments(arguments)
+
+    def events(self, response: Json, parameters: Json) -> Iterator[Json]:
+        chunk = {key: value for key, value in response.items() if key != "usage"}
+        chunk["object"] = "chat.completion.chunk"
+        for index, choice in enumerate(response["choices"]):
+            delta = dict(choice["message"])
+            if delta.get("tool_calls"):
+                delta["tool_calls"] = [{**call, "index": n} for n, call in enumerate(delta["tool_calls"])]
+            for part, reason in ((delta, None), ({}, choice.get("finish_reason"))):
+                yield {**chunk, "choices": [{"index": index, "delta": part, "finish_reason": reason}]}
+        if _wants_usage(parameters) and response.get("usage"):
+            yield {**chunk, "choices": [], "usage": response["usage"]}
+
+    def stream(self, response: Json, parameters: Json) -> bytes:
+        return super().stream(response, parameters) + b"data: [DONE]\n\n"
+
+    def is_ending(self, event: Json) -> bool:
+        return any(choice.get("finish_reason") for choice in event.get("choices") or ())

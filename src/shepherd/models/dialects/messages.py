@@ -1,0 +1,114 @@
+"""Anthropic's Messages."""
+
+from __future__ import annotations
+
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from typing import Any, ClassVar
+
+from msgspec.structs import replace
+
+from shepherd.models.anthropic_messages import STOPS, AnthropicMessages, spent, to_blocks
+from shepherd.models.dialects.base import Dialect, as_arguments, text_of
+from shepherd.models.protocol import Reply
+from shepherd.models.wire import Json, parsed
+from shepherd.trace.messages import Message, ToolCall
+
+
+def _of(kind: str, blocks: Sequence[Json]) -> list[Json]:
+    return [block for block in blocks if block["type"] == kind]
+
+
+def _streamed(block: Json) -> tuple[Json, list[Json]]:
+    """How a block starts, and the deltas that complete it."""
+    if "input" in block:
+        return {**block, "input": {}}, [
+            {"type": "input_json_delta", "partial_json": as_arguments(block["input"])}
+        ]
+    growing = [key for key in ("text", "thinking", "signature") if isinstance(block.get(key), str)]
+    deltas = [{"type": f"{key}_delta", key: block[key]} for key in growing]
+    return {**block, **dict.fromkeys(growing, "")}, deltas
+
+
+class Messages(Dialect):
+    api = AnthropicMessages
+    path = "/v1/messages"
+    conversation = "messages"
+    prefix = ("tools", "system")
+    settings: ClassVar[dict[str, str]] = {"temperature": "temperature", "max_output_tokens": "max_tokens"}
+
+    async def gather(self, events: AsyncIterator[Json], on_text: Callable[[str], None]) -> Json:
+        response = await super().gather(events, on_text)
+        for block in response["content"]:
+            if written := block.pop("partial_json", ""):
+                block["input"] = parsed(written)
+        return response
+
+    def read_item(self, item: Json) -> list[Message]:
+        content = item["content"]
+        blocks: list[Json] = [{"type": "text", "text": content}] if isinstance(content, str) else content
+        if item["role"] == "assistant":
+            calls = (
+                ToolCall(b["name"], as_arguments(b.get("input")), b["id"]) for b in _of("tool_use", blocks)
+            )
+            return [Message("assistant", "".join(map(text_of, _of("text", blocks))), tuple(calls))]
+        results = [
+            Message("tool", text_of(b.get("content")), (), b["tool_use_id"], bool(b.get("is_error")))
+            for b in _of("tool_result", blocks)
+        ]
+        rest = [block for block in blocks if block["type"] != "tool_result"]
+        role: Any = "system" if item["role"] == "system" else "user"
+        return results + [Message(role, text_of(rest))] * bool(rest)
+
+    def items(self, messages: Sequence[Message], earlier: Sequence[Json] = ()) -> list[Json]:
+        turns: list[Json] = []
+        for before, message in zip([None, *messages], messages, strict=False):
+            if before and before.role == message.role == "tool":
+                turns[-1]["content"] += to_blocks(message)
+            else:
+                role = "assistant" if message.role == "assistant" else "user"
+                turns.append({"role": role, "content": to_blocks(message)})
+        return turns
+
+    def said(self, response: Json) -> list[Json]:
+        blocks = to_blocks(Message("assistant", raw={"anthropic": response["content"]}))
+        return [{"role": "assistant", "content": blocks}]
+
+    def message(self, response: Json) -> Message:
+        return self.read_item({"role": "assistant", "content": response["content"]})[0]
+
+    def reply(self, response: Json) -> Reply:
+        return Reply(self.message(response), spent(response), STOPS.get(response["stop_reason"], ""))
+
+    def response(self, reply: Reply, model: str, id: str) -> Json:
+        ordinary = "tool_use" if reply.message.tool_calls else "end_turn"
+        return {
+            "id": f"msg_{id}",
+            "type": "message",
+            "role": "assistant",
+            "model": model,
+            "content": to_blocks(replace(reply.message, raw={})),
+            "stop_reason": {"length": "max_tokens", "refusal": "refusal"}.get(reply.stop, ordinary),
+            "stop_sequence": None,
+            "usage": {"input_tokens": reply.usage.input_tokens, "output_tokens": reply.usage.output_tokens},
+        }
+
+    def set_arguments(self, response: Json, number: int, arguments: Json) -> None:
+        _of("tool_use", response["content"])[number]["input"] = arguments
+
+    def events(self, response: Json, parameters: Json) -> Iterator[Json]:
+        ending = {key: value for key, value in response.items() if key.startswith("stop_")}
+        yield {"type": "message_start", "message": {**response, **dict.fromkeys(ending), "content": []}}
+        for index, block in enumerate(response["content"]):
+            start, deltas = _streamed(block)
+            yield {"type": "content_block_start", "index": index, "content_block": start}
+            yield from ({"type": "content_block_delta", "index": index, "delta": delta} for delta in deltas)
+            yield {"type": "content_block_stop", "index": index}
+        yield {
+            "type": "message_delta",
+            "delta": ending,
+            "usage": response.get("usage") or {"output_tokens": 0},
+        }
+        yield {"type": "message_stop"}
+
+    def is_ending(self, event: Json) -> bool:
+        return event.get("type") in ("message_delta", "message_stop")

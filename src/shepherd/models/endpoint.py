@@ -1,0 +1,41 @@
+"""Where a provider's API is and which key it takes, as the environment says."""
+
+from __future__ import annotations
+
+import os
+from urllib.parse import urlsplit
+
+from shepherd.errors import ModelError
+
+
+class Endpoint:
+    """`address` is the URL without the parts that may hold a secret."""
+
+    def __init__(self, user: str, variables: str, default_url: str, key_name: str = "API_KEY") -> None:
+        """`variables` is their prefix, and `user` says who needs them."""
+        self.key = os.environ.get(name := f"{variables}_{key_name}", "").strip()
+        url = os.environ.get(f"{variables}_BASE_URL", "").strip()
+        if not self.key and not url:
+            raise ModelError(
+                f"{user} needs a key, and {name} is not set. Export it, or set "
+                f"{variables}_BASE_URL to a server that needs none."
+            )
+        if not (self.key.isascii() and self.key.isprintable()):  # The HTTP library's error would quote it.
+            raise ModelError(f"{name} holds a character that no key has. Copy it again.")
+        self.url = url or default_url
+        if (address := _shown(self.url)) is None:
+            raise ModelError(f"{variables}_BASE_URL is not a URL. Write it as http://HOST:PORT/PATH.")
+        self.address = address
+
+    def redact(self, text: str) -> str:
+        return text.replace(self.key, "[key]") if len(self.key) >= 8 else text
+
+
+def _shown(url: str) -> str | None:
+    try:
+        parts = urlsplit(url)
+        if parts.scheme in ("http", "https") and parts.hostname and parts.port != 0 and url.isprintable():
+            return f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}"
+    except ValueError:
+        pass
+    return None

@@ -1,0 +1,1 @@
+"""Agents that were not written for Shepherd: programs in the sandbox, which call their models through a gateway."""

@@ -1,0 +1,125 @@
+"""One run of a wrapped agent's program, from its start to its exit."""
+
+from __future__ import annotations
+
+import asyncio
+import shlex
+import sys
+from collections.abc import Callable
+from contextlib import aclosing
+from typing import Any
+
+from msgspec.structs import replace
+
+from shepherd.errors import ModelError
+from shepherd.runtime import failures
+from shepherd.runtime.branch import LiveBranch
+from shepherd.runtime.run import Step
+from shepherd.runtime.wrapped.past import Past
+from shepherd.runtime.wrapped.recorder import Recorder
+from shepherd.sandbox import hostview
+from shepherd.sandbox.protocol import Finished, Job
+from shepherd.trace.commits import State
+from shepherd.trace.events import WrapOutcome
+
+
+class _Output:
+    size: tuple[int, int] | None = None
+
+    def __init__(self, branch: LiveBranch) -> None:
+        self._branch = branch
+
+    def attach(self, type_in: Callable[[bytes], None], resize: Callable[[int, int], None]) -> None:
+        """The agent gets no input, which a fork could not repeat."""
+
+    def show(self, stream: int, data: bytes) -> None:
+        self._branch.session.observer.output(self._branch.name, stream, data)
+
+
+def _words(command: str) -> list[str]:
+    try:
+        return shlex.split(command)
+    except ValueError:
+        return command.split()
+
+
+async def run_agent(task: str, reopening: bool, step: Step) -> None:
+    """The act of a wrap intent. If the log holds calls of the agent, it first catches up with those."""
+    branch, position = step.run.branch, step.at.rpartition(".")[0]
+    warn, words = branch.session.observer.warn, _words(step.intent.command)
+    async with branch.files:
+        past = Past(branch.log()[int(step.run.root) :], position, warn)
+        branch.controls.check_requirements(past.requires)
+        head, first = branch.head.state, past.first_files()
+        if first and branch.session.settings["network"] and not sys.platform.startswith("linux"):
+            warn(
+                "The agent's commands run again as it catches up, and only Linux can keep them off the network."
+            )
+        async with aclosing(Recorder(step, past, {"SHEPHERD_TASK": task}, reopening=reopening)) as recorder:
+            job = Job(
+                step.intent.command,
+                None,
+                console=_Output(branch),
+                service=recorder,
+                curfew=first is not None,
+                expose=hostview.environments(branch.store.graph.layout, words),
+            )
+            start = replace(first, shell=replace(first.shell, env=head.shell.env)) if first else head
+            done = await _execute(branch, job, start, recorder)
+        if not past.reached.is_set():
+            last = done.stderr.decode(errors="replace").strip().rpartition("\n")[2]
+            raise past.divergence(None, f"it ended with status {done.exit_code}. {last}".strip())
+        if not recorder.count:
+            warn(_silence(branch, words, job, done.exit_code))
+        if done.skipped:
+            warn(f"Not kept: {', '.join(done.skipped)}")
+        state = replace(done.state, shell=replace(branch.head.shell, processes=done.state.shell.processes))
+        output = (each.decode(errors="replace") for each in (done.stdout, done.stderr))
+        if done.exit_code and recorder.problem:
+            recorder.conclude(None, state if recorder.is_live else None)
+            error = ModelError(
+                f"The agent ended with status {done.exit_code} after a failed call: {recorder.problem}"
+            )
+            vars(error)["exit_code"] = done.exit_code
+            raise error
+        recorder.conclude(WrapOutcome(done.exit_code, *output), state if recorder.is_live else None)
+
+
+async def _execute(branch: LiveBranch, job: Job, start: State, recorder: Recorder) -> Finished:
+    branch.files.refusal = (
+        f"A wrapped agent has the files of {branch.name} to itself. Fork it, or wait for its end."
+    )
+    running = asyncio.create_task(branch.execute(job, on=start))
+    try:
+        ends: list[asyncio.Future[Any]] = [running, recorder.gateway.failure]
+        await asyncio.wait(ends, return_when=asyncio.FIRST_COMPLETED)
+        if recorder.gateway.failure.done():
+            raise failures.interrupting(recorder.gateway.failure.result())
+        return running.result()
+    finally:
+        running.cancel()
+        await asyncio.gather(running, return_exceptions=True)
+        branch.files.refusal = ""
+
+
+def _silence(branch: LiveBranch, words: list[str], job: Job, exit_code: int) -> str:
+    """A warning for an agent that made no call, with the likely cause."""
+    outside = hostview.unseen(branch.store.graph.layout, words)
+    outside = [path for path in outside if not path.startswith(job.expose)]
+    if branch.first.other_seq is not None and exit_code in (126, 127):
+        cause = "Its program was not found. In an image, the agent has to be installed in the image."
+    elif outside and exit_code:
+        cause = f"The sandbox cannot see {outside[0]}. Put it in the project, or its directory in SHEPHERD_EXPOSE."
+    elif exit_code in (126, 127):
+        cause = "Its program was not found. Put its directory on PATH, or in SHEPHERD_EXPOSE."
+    elif exit_code:
+        cause = (
+            "It failed first; see its output. It has none of your other variables or settings: pass them with --env. "
+            "If it failed to connect, it ignores OPENAI_BASE_URL and ANTHROPIC_BASE_URL: point it at those."
+        )
+    else:
+        cause = (
+            "It may ignore OPENAI_BASE_URL and ANTHROPIC_BASE_URL, or have a base URL or a provider of its own in "
+            "its settings. Point it at one of those two variables."
+        )
+    return f"The agent made no model call through the gateway. {cause}"

@@ -1,0 +1,305 @@
+"""Turning a wrapped agent's calls into effects. One procedure serves recorded exchanges and new ones."""
+
+from __future__ import annotations
+
+import asyncio
+import socket
+from collections.abc import Mapping
+from copy import deepcopy
+from typing import Any
+
+from msgspec.structs import replace
+
+from shepherd.errors import Denied, LimitExceeded
+from shepherd.models.wire import Json, parsed
+from shepherd.runtime import failures
+from shepherd.runtime.conversation import check_limits, notes_of
+from shepherd.runtime.run import Step
+from shepherd.runtime.wrapped.asking import Asker, recorded_answer
+from shepherd.runtime.wrapped.exchange import Exchange, Recorded, Threads, numbered
+from shepherd.runtime.wrapped.gateway import MALFORMED, Call, Gateway
+from shepherd.runtime.wrapped.past import REQUEST, SNAPSHOT, UNDELIVERED, Past
+from shepherd.runtime.wrapped.upstream import Answer
+from shepherd.sandbox.protocol import CommandEnded, Running
+from shepherd.trace import codec, events
+from shepherd.trace.commits import State
+from shepherd.trace.messages import Message, ToolCall
+
+_MOST_WITHHELD = 20
+_HELD_BACK = (
+    "Not run, because another call in the same reply was held back. Call it again if you still need it."
+)
+
+
+class Recorder:
+    """The service of one run of the agent, whose `step` it gets. `reopening` says that a note came after its end."""
+
+    def __init__(self, step: Step, past: Past, env: Mapping[str, str], *, reopening: bool) -> None:
+        self._step, self._run, self._branch = step, step.run, step.run.branch
+        self._past = past
+        self._env = env
+        self._reopening = reopening
+        self._threads = Threads()
+        self._asker = Asker(step.lane.options, self._branch)
+        self.gateway = Gateway(self._serve, self._branch.session.observer.warn)
+        self.count = past.count
+        self.is_live = past.first_files() is None
+        """Whether the sandbox has the head's files, and the network."""
+        self.problem = ""
+        """Why the latest call failed, if it did."""
+        self._turns, self._usage = past.turns, past.usage
+        self._arriving = asyncio.Lock()
+        self._failed: list[Exchange] = []
+        self._open: dict[Step, str] = {}
+        """The effects without an outcome, and for a tool call its id."""
+        self._refused: set[Step] = set()
+        """The tool calls that an interceptor gave their outcome."""
+        self._offers_tools = False
+
+    async def start(self, listener: socket.socket, running: Running, *, private: bool) -> Mapping[str, str]:
+        self._running = running
+        return {**self._env, **await self.gateway.start(listener, private=private)}
+
+    async def aclose(self) -> None:
+        try:
+            await self.gateway.close()
+        finally:
+            await self._asker.close()
+
+    def conclude(self, outcome: events.WrapOutcome | None, state: State | None) -> None:
+        """The agent has ended, with no word of the calls that are still open. Without `outcome`, it is not done."""
+        info: dict[str, Any] = {SNAPSHOT: True} if state else {}
+        for step in self._open:
+            is_tool = isinstance(step.intent, events.ToolIntent)
+            step.finish(events.ToolOutcome() if is_tool else events.Aborted(), state, **info)
+            state, info = None, {}
+        if outcome is not None:
+            self._step.finish(outcome, state, **info, replies=self._turns)
+
+    async def _serve(self, call: Call) -> None:
+        try:
+            if (exchange := await self._exchange(call)) is not None:
+                await self._answer(exchange, call)
+        except CommandEnded:
+            return
+
+    async def _exchange(self, call: Call) -> Exchange | None:
+        """The one that the request belongs to: one that failed, one in the record, or a new one."""
+        keys = numbered(call.keys)
+        for each in self._failed:
+            if (each.keys, each.dialect, each.parameters) == (keys, call.dialect, call.parameters):
+                self._failed.remove(each)
+                return each
+        try:
+            exchange = self._past.take(call)
+            if exchange is None:
+                await self._past.wait(call)
+                exchange = Exchange(-1, call.dialect, list(call.items), call.parameters)
+            exchange.parameters = call.parameters
+            self._threads.join(exchange, call.keys)
+        except MALFORMED as error:
+            refusal = Answer.refusal(
+                400, f"A message is not in this API's format ({type(error).__name__}: {error})."
+            )
+            await call.finish(refusal.status, refusal.headers, refusal.data)
+            return None
+        if exchange.arrival is not None:
+            async with self._arriving:
+                if not self.is_live and (files := self._past.files(exchange)):
+                    await self._running.restore(files)
+            if exchange.number == self._past.last:
+                self._past.reached.set()
+        return exchange
+
+    async def _go_live(self, call: Call) -> None:
+        await self._past.wait(call)
+        async with self._arriving:
+            if not self.is_live:
+                await self._running.restore(self._branch.head.state)
+                self._running.connect()
+                self.is_live = True
+
+    async def _answer(self, exchange: Exchange, call: Call) -> None:
+        has_tools = bool(exchange.dialect.tools(call.items))
+        self._offers_tools |= has_tools
+        withheld = 0
+        while True:
+            live = not exchange.recorded
+            answer = await self._ask(exchange, call, has_tools, first=not withheld)
+            self.problem = answer.problem
+            if answer.problem:
+                self._failed.append(exchange)
+                await call.finish(answer.status, answer.headers, answer.data, cut=answer.broken)
+                return
+            calls = exchange.dialect.message(answer.response).tool_calls
+            steps = [await self._propose(exchange, call, each) for each in calls]
+            if not self._withholds(exchange, call, steps, has_tools):
+                break
+            await self._hold_back(exchange, call, answer.response, calls, steps)
+            if live and (withheld := withheld + 1) >= _MOST_WITHHELD:
+                raise LimitExceeded(
+                    f"{withheld} replies in a row were denied, and the model keeps trying. Resume with a note."
+                )
+            withheld = withheld or 1
+        await self._deliver(exchange, call, answer, steps)
+
+    def _withholds(self, exchange: Exchange, call: Call, steps: list[Step], has_tools: bool) -> bool:
+        """Whether the model is to be asked again before the agent hears anything."""
+        if call.response is not None:
+            return False
+        if exchange.recorded or not self._refused.isdisjoint(steps):
+            return True
+        if self._reopening and exchange.number == self._past.last:
+            self._reopening = False
+            return True
+        is_final = (
+            has_tools
+            and not steps
+            and (exchange.number >= self._past.count or self._past.is_current(exchange))
+        )
+        return is_final and bool(self._branch.notes())
+
+    async def _hold_back(
+        self, exchange: Exchange, call: Call, response: Json, calls: tuple[ToolCall, ...], steps: list[Step]
+    ) -> None:
+        results = []
+        for each, step in zip(calls, steps, strict=True):
+            if step.result is None:
+                await self._go_live(call)
+                step.fail(Denied(_HELD_BACK))
+            self._open.pop(step, None)
+            error, result = step.outcome.error, getattr(step.outcome, "result", None)
+            text = result if isinstance(result, str) else codec.encode(result).decode()
+            text = (
+                str(error) if error else "[It ran, and its output was not kept.]" if result is None else text
+            )
+            results.append(Message("tool", text, tool_call_id=each.id, is_error=error is not None))
+        exchange.withhold(response, results)
+
+    async def _deliver(self, exchange: Exchange, call: Call, answer: Answer, steps: list[Step]) -> None:
+        if exchange.number < self._past.count and self._past.is_current(exchange):
+            await self._go_live(call)
+        if call.gone and self.is_live:
+            self._run.commit(events.Aborted(at=exchange.after), info={UNDELIVERED: True})
+            return
+        response = answer.response
+        for number, step in enumerate(steps):
+            if step.intent != step.commit.event:
+                response = deepcopy(response)
+                exchange.dialect.set_arguments(response, number, step.intent.args)
+        exchange.response = response
+        if response is answer.response and (answer.data or call.response is not None):
+            await call.finish(answer.status, answer.headers, answer.data)
+        else:
+            await call.answer(response)
+
+    def _begin(
+        self, exchange: Exchange, intent: events.Intent, state: State | None = None, **info: Any
+    ) -> Step:
+        intent = intent.replace(at=f"{self._step.at}.{exchange.number}.{exchange.effects}")
+        exchange.effects += 1
+        commit = self._run.commit(intent, state, info={**info, **self._branch.controls.requirements()})
+        return Step(self._step.lane, commit, resumed=False)
+
+    def _resumed(self, recorded: Recorded) -> Step:
+        step = Step(self._step.lane, recorded.intent, resumed=True)
+        step.result, step.value = recorded.outcome, recorded.decided
+        step.intent = (recorded.decided and recorded.decided.rewritten) or step.intent
+        return step
+
+    async def _propose(self, exchange: Exchange, call: Call, asked: ToolCall) -> Step:
+        """A tool call, which the interceptors see before the agent does."""
+        if exchange.recorded:
+            step = self._resumed(exchange.recorded.popleft())
+        else:
+            await self._go_live(call)
+            step = self._begin(exchange, events.ToolIntent(asked.name, parsed(asked.arguments), "reversible"))
+        if (
+            step.result is None
+            and call.response is None
+            and (not step.resumed or self._past.is_current(exchange))
+        ):
+            await self._go_live(call)
+            if not await self._branch.controls.review(step, step.value):
+                self._refused.add(step)
+            await self._run.ready(step.lane)
+        elif step.value and step.value.decisions[-1].action != "rewrite":
+            self._refused.add(step)
+        if step.result is None:
+            self._open[step] = asked.id
+        return step
+
+    async def _ask(self, exchange: Exchange, call: Call, has_tools: bool, *, first: bool) -> Answer:
+        """One model call. Recorded attempts that failed are passed over, unless the agent went on after them."""
+        step = None
+        while exchange.recorded:
+            step = self._resumed(recorded := exchange.recorded.popleft())
+            self._carry(exchange, step)
+            is_given_up = (
+                not any(each.is_reply for each in exchange.recorded) and exchange.number < self._past.last
+            )
+            if recorded.is_reply or (is_given_up and step.result and step.outcome.error):
+                return recorded_answer(step, call)
+        await self._go_live(call)
+        await self._run.ready(self._step.lane)
+        # A call on the side, as for a title, would waste the notes.
+        takes_notes = has_tools or not (self._offers_tools and first)
+        if step and step.result is None and takes_notes and self._branch.notes():
+            step.finish(events.Aborted())
+        if step is None or step.result is not None:
+            check_limits(self._step.lane.options, self._turns, self._usage)
+            step = await self._arrive(exchange, call, takes_notes, look=first)
+        self._open[step] = ""
+        asked = step.intent
+        if await self._branch.controls.review(step, step.value):
+            if step.intent.messages != asked.messages:
+                exchange.rewrite(step.intent.messages)
+            await self._run.ready(step.lane)
+            with self._branch.controls.acting(step):
+                answer = await self._asker.ask(step, exchange, call, relay=first)
+        else:
+            answer = recorded_answer(step, call)
+        del self._open[step]
+        assert step.result is not None
+        self._turns, self._usage = self._turns + (not answer.problem), self._usage + step.result.usage
+        return answer
+
+    def _carry(self, exchange: Exchange, step: Step) -> None:
+        """Bring the upstream form up to a model intent."""
+        asked: Any = step.commit.event
+        notes = [Message("user", text) for text in notes_of(asked)]
+        exchange.append(exchange.dialect.items(notes), notes)
+        exchange.sent(step.at)
+        if step.intent.messages != asked.messages:
+            exchange.rewrite(step.intent.messages)
+
+    async def _arrive(self, exchange: Exchange, call: Call, takes_notes: bool, *, look: bool) -> Step:
+        """Record the files, the results of the tool calls that the request reports, and its intent."""
+        async with self._arriving:
+            state, info = None, dict[str, Any]()
+            if look:
+                state = replace(await self._running.snapshot(), shell=self._branch.head.shell)
+                info = {SNAPSHOT: True}
+            if exchange.number < 0:
+                exchange.number, self.count = self.count, self.count + 1
+                info |= {REQUEST: exchange.stored()}
+            results = {each.tool_call_id: each for each in exchange.fresh if each.role == "tool"}
+            for step, id in list(self._open.items()):
+                if isinstance(step.intent, events.ToolIntent) and (result := results.pop(id, None)):
+                    error = failures.describe(RuntimeError(result.content)) if result.is_error else None
+                    step.finish(
+                        events.ToolOutcome(None if error else result.content, error=error), state, **info
+                    )
+                    state, info = None, {}
+                    del self._open[step]
+            notes = [Message("user", text) for text in self._branch.notes()] if takes_notes else []
+            intent = events.ModelIntent(
+                self._asker.name(call),
+                exchange.after,
+                (*exchange.unsent, *notes),
+                () if exchange.after else exchange.dialect.tools(exchange.items),
+                self._asker.settings(call),
+                len(notes),
+            )
+            self._carry(exchange, step := self._begin(exchange, intent, state, **info))
+            return step

@@ -1,0 +1,71 @@
+"""Following a command as it runs: its keys and output, and stopping it for a look at its files."""
+
+from __future__ import annotations
+
+import asyncio
+from collections import deque
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+from shepherd.sandbox.channel import Channel
+from shepherd.sandbox.protocol import CommandEnded, Console
+from shepherd.trace.commits import State
+
+Work = Callable[[dict[str, Any]], Awaitable[State]]
+"""Gets what the helper says of the stopped processes. It has the channel to itself."""
+
+
+class Attendant:
+    def __init__(self, channel: Channel) -> None:
+        self._channel = channel
+        self._outbox: asyncio.Queue[dict[str, object] | None] = asyncio.Queue()
+        self._sending = asyncio.Lock()
+        self._errands: deque[tuple[Work, asyncio.Future[State]]] = deque()
+        self._ended = False
+
+    def tell(self, **message: object) -> None:
+        self._outbox.put_nowait(message)
+
+    async def holding(self, work: Work) -> State:
+        """Stop every process, and have the work done. It is done by the command's own task, so it ends with that."""
+        if self._ended:
+            raise CommandEnded
+        self._errands.append((work, result := asyncio.get_running_loop().create_future()))
+        self.tell(hold=True)
+        state: State = await result
+        return state
+
+    async def attend(self, console: Console | None) -> dict[str, Any]:
+        """Gives the helper's reply, once the command has ended."""
+        if console is not None:
+            console.attach(lambda keys: self.tell(input=keys), lambda *size: self.tell(size=size))
+        forwarding = asyncio.create_task(self._forward())
+        try:
+            while "exit_code" not in (message := await self._channel.receive()):
+                if "held" in message:
+                    await self._do_errand(message)
+                elif console is not None:
+                    console.show(message["stream"], message["data"])
+            self._outbox.put_nowait(None)
+            await forwarding  # A message that was cut off would garble the next one.
+            return message
+        finally:
+            self._ended = True
+            forwarding.cancel()
+            for _, result in self._errands:
+                if not result.done():
+                    result.set_exception(CommandEnded())
+
+    async def _forward(self) -> None:
+        while (message := await self._outbox.get()) is not None:
+            async with self._sending:
+                await self._channel.send(**message)
+
+    async def _do_errand(self, held: dict[str, Any]) -> None:
+        work, result = self._errands[0]
+        async with self._sending:
+            state = await work(held)
+            await self._channel.send(thaw=True)
+        self._errands.popleft()
+        if not result.done():
+            result.set_result(state)
