@@ -9,6 +9,7 @@ import threading
 import pytest
 from helpers import PYTHON, cli, commits, json_lines, json_value, kinds, on_disk, until, write
 from model_server import KEY, PROVIDERS, Answer, Raw, fault, turn
+from roots import make_task
 
 import shepherd as sp
 
@@ -318,3 +319,20 @@ def test_supervise_and_the_log(project, server):
     worker = report["workers"]["a"]["branch"]
     assert "echo x > x" in cli(project, "log", worker).stdout
     assert "tool.intent" in [each["kind"] for each in json_lines(project, "log", worker)]
+
+
+def test_eval_scores_a_wrapped_agent_even_if_it_fails(project, server, rootfs, owners, tmp_path):
+    agent = r"""wrap:
+    body='{"model": "m", "messages": [{"role": "user", "content": "'$SHEPHERD_TASK'"}]}'
+    exec 3<> /dev/tcp/127.0.0.1/47800
+    printf 'POST /v1/chat/completions HTTP/1.0\r\nContent-Length: %s\r\n\r\n%s' ${#body} "$body" >&3
+    [[ $(cat <&3) =~ =([0-9]+)= ]] && echo ${BASH_REMATCH[1]} > answer; exit 5
+    """
+    server.script = ["=42="]
+    report = json_value(
+        project, "eval", "harbor", make_task(tmp_path / "task"), "--image", rootfs, "--agent", agent
+    )
+    assert (report["mean_reward"], report["usage"]["calls"]) == (1, 1) and "status 5" in report["results"][0][
+        "stopped"
+    ]
+    assert server.requests[0]["messages"][0]["content"] == "Write 42 to answer."

@@ -40,6 +40,7 @@ except ImportError as error:
         "mini-swe-agent is not installed. Run `pip install 'shepherd-substrate[mini]'`."
     ) from error
 
+_FENCE = "```mswea_bash_command"
 T = TypeVar("T")
 Json = dict[str, Any]
 
@@ -245,11 +246,13 @@ async def mini_swe_agent(task: str, config: str = "mini.yaml") -> str:
         raise InvalidValue(
             f"There is no configuration {config}. Give a YAML file, or a name such as mini.yaml."
         ) from None
+    if _FENCE in str(settings.get("agent")):  # mini-swe-agent's own command is told so by a flag.
+        settings["model"] = {"action_regex": rf"(?s){_FENCE}\s*\n(.*?)\n```", **settings.get("model", {})}
     ended = await drive(
         lambda model, env: DefaultAgent(model, env, **settings.get("agent", {})).run(task), settings
     )
     if ended.get("exit_status") != "Submitted":
         raise AgentFailed(
-            f"mini-swe-agent ended with {ended.get('exit_status')}. Raise that limit in its configuration."
+            f"mini-swe-agent ended with {ended.get('exit_status')}. See the log, and its limits in {config}."
         )
     return str(ended.get("submission", ""))

@@ -5,15 +5,19 @@ from __future__ import annotations
 import os
 import stat
 from collections.abc import Collection
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
 from shepherd.trace.images import Account
-from shepherd.trace.scan import OPEN_DIR, Progress, Scanner, Stamp, check_depth, stamp
+from shepherd.trace.scan import OPEN_DIR, Progress, Scanner, check_depth, stamp
 from shepherd.trace.trees import EMPTY, Entry, Trees, as_dir
 
 _BLOCK, _WEIGHT_BYTES = 4096, 1 << 16
+
+
+Known = dict[Any, Any]
+"""The entries of files by their stamps, and the changes and results of directories by their places."""
 
 
 class Cost(NamedTuple):
@@ -30,7 +34,7 @@ class Cost(NamedTuple):
 
 
 class Capture(Scanner):
-    """`seen` spares the next capture of the same directory, given as `known`, the files that did not change.
+    """`seen` spares the next capture of the same directory, given as `known`, what did not change.
 
     A file that is mapped writable changes without a new timestamp, so files with the `mapped` names (all, if
     None) are left out of it. With `whole`, a name that is absent was deleted. `untouched` paths are not read.
@@ -41,7 +45,7 @@ class Capture(Scanner):
         self,
         trees: Trees,
         progress: Progress,
-        known: dict[Stamp, Entry] | None,
+        known: Known | None,
         mapped: Collection[str] | None,
         *,
         whole: bool = False,
@@ -49,7 +53,7 @@ class Capture(Scanner):
         sole: Account | None = None,
     ) -> None:
         super().__init__(trees, progress)
-        self.seen: dict[Stamp, Entry] = {}
+        self.seen: Known = {}
         self.cost = Cost()
         self._known = known
         self._mapped = mapped
@@ -81,7 +85,17 @@ class Capture(Scanner):
             if now != was or not self._whole:
                 changes[raw] = now
         changes.update(dict.fromkeys(before))
-        return self.trees.update(lower, changes) if changes or not prefix else lower
+        if not changes and prefix:
+            return lower
+        if self._known is None or self._whole:
+            return self.trees.update(lower, changes)
+        # An upper directory that stays mounted holds its earlier changes too, which are in the last result.
+        earlier, made = self._known.get((prefix, lower), ({}, lower))
+        news = {name: self.trees.get(lower, name) for name in earlier.keys() - changes.keys()}
+        news |= {name: now for name, now in changes.items() if earlier.get(name, False) != now}
+        made = self.trees.update(made, news) if news or not prefix else made
+        self.seen[prefix, lower] = changes, made
+        return made
 
     def _entry(self, parent: int, name: str, lower: Entry, prefix: str) -> Entry | None:
         status = os.lstat(name, dir_fd=parent)

@@ -160,6 +160,9 @@ def unmarked(part: Any) -> Any:
 
 def fingerprint(item: Json) -> bytes:
     """Equal for two items that a model would read alike. To take a marker, a text may become a block."""
+    data = codec.encode(item)
+    if not isinstance(item.get("content"), list) and b"cache_" not in data:
+        return digest(data)
     item = unmarked(item)
     match item.get("content"):
         case [{"type": "text" | "input_text", "text": str(text), **rest}] if not rest:

@@ -213,16 +213,18 @@ class Supervisor:
     def _freeze(self) -> list[Process]:
         """Stop every process, so that the files are read as a crash at this instant would leave them."""
         frozen: set[int] = set()
+        family: list[Process] = []
 
         def all_still() -> bool:
-            moving = [each.pid for each in self._family() if not processes.is_still(each)]
+            family[:] = self._family()
+            moving = [each.pid for each in family if not processes.is_still(each)]
             processes.signal(moving, _signal.SIGSTOP)
             frozen.update(moving)
             return not moving
 
         self._wait_for(all_still, _STOP_SECONDS)
         self._frozen = list(frozen)
-        return self._family()
+        return family
 
     def _hold(self) -> None:
         """Keep every process stopped while the runtime reads the files, and edit them as it says."""

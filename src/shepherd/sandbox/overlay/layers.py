@@ -12,12 +12,12 @@ import threading
 from typing import NamedTuple
 
 from shepherd.errors import StoreCorrupt
-from shepherd.sandbox.capture import Capture, Cost
+from shepherd.sandbox.capture import Capture, Cost, Known
 from shepherd.sandbox.overlay.shelf import Layer, Shelf
 from shepherd.sandbox.protocol import Nearby
 from shepherd.trace.checkout import remove_tree, set_attributes, write_leaf
 from shepherd.trace.images import Account
-from shepherd.trace.scan import OPEN_DIR, Progress, Stamp
+from shepherd.trace.scan import OPEN_DIR, Progress
 from shepherd.trace.trees import Entry, Trees, as_dir
 
 _FAN = 8
@@ -47,7 +47,7 @@ class Upper(NamedTuple):
     below: Layer
     base: bytes
     mounted: bool
-    known: dict[Stamp, Entry]
+    known: Known
     mapped: list[str] | None
     sole: Account | None
 
@@ -55,7 +55,7 @@ class Upper(NamedTuple):
 class Captured(NamedTuple):
     root: Entry
     skipped: list[str]
-    seen: dict[Stamp, Entry]
+    seen: Known
 
 
 class Layers(Shelf):

@@ -6,6 +6,7 @@ import os
 from contextlib import AsyncExitStack
 from typing import TYPE_CHECKING, Any
 
+from shepherd.sandbox.capture import Known
 from shepherd.sandbox.channel import Channel
 from shepherd.sandbox.overlay.layers import Upper
 from shepherd.sandbox.overlay.network import outbound
@@ -14,7 +15,7 @@ from shepherd.sandbox.protocol import Job, Nearby
 from shepherd.sandbox.shell import Shell
 from shepherd.sandbox.supervised import SupervisedSandbox
 from shepherd.trace.commits import ShellState
-from shepherd.trace.scan import Progress, Stamp
+from shepherd.trace.scan import Progress
 from shepherd.trace.trees import Entry
 
 if TYPE_CHECKING:
@@ -37,7 +38,7 @@ class OverlaySandbox(SupervisedSandbox):
         self._upper = ""
         self._mounted: tuple[Layer, bytes] | None = None
         """The top lower layer, which is held, and its snapshot."""
-        self._known: dict[Stamp, Entry] = {}
+        self._known: Known = {}
 
     async def _enter(
         self, snapshot: bytes, nearby: Nearby, job: Job

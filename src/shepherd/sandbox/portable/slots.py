@@ -11,12 +11,12 @@ from contextlib import contextmanager, suppress
 from itertools import count
 
 from shepherd.errors import StorageError
-from shepherd.sandbox.capture import Capture
+from shepherd.sandbox.capture import Capture, Known
 from shepherd.sandbox.portable import clones
 from shepherd.trace.cache import lock_directory
 from shepherd.trace.checkout import remove_tree, set_attributes, write_leaf
 from shepherd.trace.layout import HOME, PROJECT, TMP
-from shepherd.trace.scan import OPEN_DIR, Progress, Scanner, Stamp, stamp
+from shepherd.trace.scan import OPEN_DIR, Progress, Scanner, stamp
 from shepherd.trace.trees import EMPTY, Entry, Trees
 
 _KEPT = 4
@@ -99,7 +99,7 @@ class Slot:
             os.makedirs(part, exist_ok=True)
         self._trees = trees
         self._originals = originals
-        self._known: dict[Stamp, Entry] = {}
+        self._known: Known = {}
         self._links: dict[str, str] = {}
         """In place of the unrecorded paths, from the top of the slot, links to the real ones."""
         self._littered = False
@@ -145,15 +145,13 @@ class Slot:
 
 
 class _Updater:
-    def __init__(
-        self, trees: Trees, originals: _Originals, known: dict[Stamp, Entry], progress: Progress
-    ) -> None:
+    def __init__(self, trees: Trees, originals: _Originals, known: Known, progress: Progress) -> None:
         self._trees = trees
         self._originals = originals
         self._known = known
         self._progress = progress
         self._scanner = Scanner(trees, store=False)
-        self.written: dict[Stamp, Entry] = {}
+        self.written: Known = {}
 
     def update(self, fd: int, old: Entry | None, new: Entry, *, top: bool = False) -> None:
         """Without `old`, the directory is looked at. Those at the `top` stay, since a helper's rights are theirs."""
