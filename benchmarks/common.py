@@ -4,11 +4,14 @@ import os
 import random
 import statistics
 import subprocess
+import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
+
+sys.path.append(str(Path(__file__).parent.parent / "tests"))  # for its scripted server and its browser
 
 GIT = [
     "git",

@@ -12,6 +12,7 @@ import forks
 import images
 import store
 import supervising
+import viewing
 import wrapping
 from common import Table
 
@@ -30,6 +31,7 @@ GROUPS = {
     "scaling": forks.scaling,
     "supervising": supervising.ten_workers,
     "wrapping": wrapping.overhead,
+    "viewing": viewing.opening,
     "images": images.sizes,
 }
 

@@ -7,11 +7,9 @@ from argparse import Namespace
 from pathlib import Path
 
 from common import Table, Times, make_project
+from model_server import ModelServer
 
 import shepherd as sp
-
-sys.path.append(str(Path(__file__).parent.parent / "tests"))
-from model_server import ModelServer
 
 # It changes a file before each call, and makes the call both ways, so that both see the same load.
 _AGENT = """

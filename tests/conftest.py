@@ -40,8 +40,9 @@ def scale(request):
 
 
 @pytest.fixture(autouse=True)
-def no_outside_settings(monkeypatch):
+def no_outside_settings(monkeypatch, tmp_path_factory):
     """No test may reach a real provider, or the store and model of whoever runs the tests."""
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.getbasetemp() / "cache"))
     for name in list(os.environ):
         if name.startswith(("SHEPHERD_", "OPENAI_", "ANTHROPIC_")) or name.lower().endswith("_proxy"):
             monkeypatch.delenv(name)

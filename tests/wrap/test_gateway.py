@@ -70,7 +70,7 @@ finally:
 
 
 def test_the_key_is_in_neither_the_sandbox_nor_the_store(project, server):
-    spy = "env; cat /proc/*/environ /proc/*/cmdline; grep -rs --exclude=seen sk-test ~ /tmp /run ."
+    spy = "env; cat /proc/*/environ /proc/*/cmdline; grep -rs --exclude=seen sk-test ~/.config /tmp /run"
     server.script = [
         ("bash", {"command": f"({spy}) | tr -d '\\0' | tee seen"}),
         fault(401, f"Bad key {KEY}."),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from argparse import ArgumentParser, Namespace, RawDescriptionHelpFormatter
 
 from shepherd import __version__
@@ -38,7 +39,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
-FORMATS = ("bundle", "patch", "git", "atif", "jsonl", "otel")
+FORMATS = ("bundle", "patch", "git", "atif", "jsonl", "otel", "html")
 _EPILOG = """\
 REF is a branch, a unique prefix of a commit id, or BRANCH@N (step N; @0 is the first, @-1 the last).
 Start with `shepherd demo`. `shepherd COMMAND --help` describes a command."""
@@ -336,6 +337,18 @@ COMMANDS: dict[str, tuple[Any, ...]] = {
             default=[],
         ),
     ),
+    "ui": (
+        "serving",
+        "show the trace in a browser, live, and fork, merge and apply from there",
+        value("--port", "N", "default: any free one", type=count, default=0),
+        flag("--open", "open the link in a browser too"),
+        *SANDBOX,
+    ),
+    "completion": (
+        "completing",
+        "print the script that completes commands, flags and branches",
+        value("shell", "SHELL", "bash, zsh or fish", choices=("bash", "zsh", "fish")),
+    ),
     "mcp": ("serving", "serve the branches to an MCP client, on standard input and output", *SANDBOX),
     "import": (
         "exporting",
@@ -360,13 +373,17 @@ def parse(argv: list[str]) -> Namespace:
     commands = parser.add_subparsers(dest="command", metavar="COMMAND", title="commands", prog="shepherd")
     # argparse drops every `--`, but those after the first belong to the command that `exec` or `wrap` runs.
     split = argv.index("--") if "--" in argv and {"exec", "wrap"} & {*argv[: argv.index("--")]} else len(argv)
-    own, words = argv[:split], argv[split + 1 :]
+    own, words, completing = argv[:split], argv[split + 1 :], "_ARGCOMPLETE" in os.environ
     for name, (module, summary, *arguments) in COMMANDS.items():
         description = f"{summary[0].upper()}{summary[1:]}."
         command = commands.add_parser(name, help=summary, description=description, allow_abbrev=False)
         command.set_defaults(module=module)
-        for names, settings in arguments if name in own else ():
+        for names, settings in arguments if name in own or completing else ():
             command.add_argument(*names, **settings)
+    if completing:
+        from shepherd.cli.completing import complete
+
+        complete(parser, commands.choices.values())
     args = parser.parse_args([*own, "--", "CMD"] if words else own)
     if words:
         args.words = [*getattr(args, "words", ())][:-1] + words

@@ -9,7 +9,7 @@ from typing import Any
 
 import msgspec
 
-from shepherd.cli import terminal, views
+from shepherd.cli import views
 from shepherd.cli.sessions import command, image_of, reopen, session_for
 from shepherd.cli.terminal import say, say_json, warn
 from shepherd.cli.views import ID_DIGITS
@@ -22,6 +22,7 @@ from shepherd.trace import history, overview
 from shepherd.trace.branches import check_name
 from shepherd.trace.store import Store
 from shepherd.trace.summary import call, summary
+from shepherd.trace.text import one_line
 
 _LISTED = 20
 
@@ -131,7 +132,7 @@ def _merged(args: Namespace, report: MergeReport, message: str) -> None:
         how = "marked for editing" if args.on_conflict == "mark" else f"settled as {args.on_conflict}"
         warn(f"Conflict in {views.quoted(path)} ({why}): {how}.")
     if report.left_out:
-        warn(terminal.one_line(f"Left out: {', '.join(report.left_out)}", 400))
+        warn(one_line(f"Left out: {', '.join(report.left_out)}", 400))
 
 
 @command

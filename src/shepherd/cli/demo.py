@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import os
 import shlex
+import shutil
 import sys
 import tempfile
 import time
@@ -13,12 +14,18 @@ from pathlib import Path
 
 from shepherd import _api as sp
 from shepherd.cli import views
+from shepherd.cli.project import project_directory
 from shepherd.cli.sessions import command
 from shepherd.cli.terminal import paint, say
 from shepherd.errors import ShepherdError
 from shepherd.trace.checkout import remove_tree
+from shepherd.trace.importer import STORE_NAME
+from shepherd.trace.store import store_directory
 from shepherd.trace.summary import summary
 
+LABEL = "demo"
+"""On the first commit of a demo's store."""
+_KEPT = 4
 _BUGGY = "    return ordered[middle]\n"
 _FILES = {
     "stats.py": f"def median(values):\n    ordered = sorted(values)\n    middle = len(ordered) // 2\n{_BUGGY}",
@@ -66,7 +73,10 @@ def _script(request: sp.Request) -> str | sp.ToolCall:
         call("edit_file", path="stats.py", old=_BUGGY, new=_EDITS[hint]),
         "Fixed the median.",
     ]
-    return turns[request.turn]
+    return turns[min(request.turn, 2)]
+
+
+MODEL = sp.ScriptedModel(_script)
 
 
 @sp.task
@@ -126,28 +136,51 @@ async def rescue(worker: sp.Task, issue: str) -> bool:
     return bool(passed)
 
 
+def _home() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "shepherd", "demos")
+
+
+def _kept() -> list[Path]:
+    """The projects of earlier demos, oldest first."""
+    found = (each for each in _home().glob("demo-*") if (each / STORE_NAME).is_dir())
+    return sorted(found, key=lambda each: each.stat().st_mtime_ns)
+
+
+def latest() -> Path | None:
+    return next(reversed(_kept()), None)
+
+
+def _new_project(keep: str | None) -> Path:
+    if keep:
+        if os.path.lexists(keep):
+            raise ShepherdError(f"{keep} exists already. Name a new directory.")
+        os.makedirs(keep)
+        return Path(keep)
+    try:
+        _home().mkdir(0o700, parents=True, exist_ok=True)
+        for old in _kept()[:-_KEPT]:
+            remove_tree(str(old))
+        return Path(tempfile.mkdtemp(prefix="demo-", dir=_home()))
+    except OSError:  # There is no home to write to.
+        return Path(tempfile.mkdtemp(prefix="shepherd-demo-"))
+
+
 @command
 async def demo(args: Namespace) -> None:
-    if args.keep and os.path.lexists(args.keep):
-        raise ShepherdError(f"{args.keep} exists already. Name a new directory.")
-    # Where the temporary directory cannot hold an overlay, SHEPHERD_STORE names a place that can.
-    beside = os.path.dirname(os.environ.get("SHEPHERD_STORE", ""))
-    project = Path(
-        args.keep or tempfile.mkdtemp(prefix="shepherd-demo-", dir=beside if os.path.isdir(beside) else None)
+    project = _new_project(args.keep)
+    for name, text in _FILES.items():
+        (project / name).write_text(text)
+    say("This demo's model is scripted, so it needs no key. The sandboxes, tests and forks are real.")
+    async with sp.open(project, model=MODEL, store=project / STORE_NAME) as root:
+        root.annotate(**{LABEL: True})
+        if not await root.run(rescue, fix, "median() is wrong for an even number of values."):
+            raise ShepherdError("No continuation passed the tests. `shepherd doctor` checks this host.")
+        views.show_patch((await root.diff()).patch())
+    is_found = project == latest() and not os.path.isdir(store_directory(project_directory()))
+    command = (
+        os.path.relpath(sys.argv[0])
+        if not shutil.which("shepherd") and os.access(sys.argv[0], os.X_OK)
+        else "shepherd"
     )
-    project.mkdir(parents=True, exist_ok=True)
-    try:
-        for name, text in _FILES.items():
-            (project / name).write_text(text)
-        say("This demo's model is scripted, so it needs no key. The sandboxes, tests and forks are real.")
-        async with sp.open(project, model=sp.ScriptedModel(_script), store=project / ".shepherd") as root:
-            if not await root.run(rescue, fix, "median() is wrong for an even number of values."):
-                raise ShepherdError("No continuation passed the tests. `shepherd doctor` checks this host.")
-            views.show_patch((await root.diff()).patch())
-    finally:
-        if not args.keep:
-            remove_tree(str(project))
-    look = f"Look around with `shepherd -C {shlex.quote(str(project))} log`."
-    say(
-        f"\n{look if args.keep else 'To look around in this trace, run `shepherd demo --keep DIR`.'}\n{_NEXT}"
-    )
+    where = "" if is_found else f" -C {shlex.quote(str(project))}"
+    say(f"\nSee its branches in a browser with `{shlex.quote(command)}{where} ui`.\n{_NEXT}")

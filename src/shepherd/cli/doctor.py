@@ -12,7 +12,7 @@ from collections.abc import AsyncIterator
 
 from shepherd.cli.project import open_store, project_directory
 from shepherd.cli.sessions import command
-from shepherd.cli.terminal import paint, safe, say_json
+from shepherd.cli.terminal import paint, say_json
 from shepherd.errors import ShepherdError
 from shepherd.models import registry
 from shepherd.runtime.scope import Scope
@@ -22,6 +22,7 @@ from shepherd.sandbox.portable.backend import landlock_version
 from shepherd.trace.checkout import remove_tree
 from shepherd.trace.sizes import disk_use, format_size
 from shepherd.trace.store import store_directory
+from shepherd.trace.text import safe
 
 Finding = tuple[str, str, str]
 """The check, its status (ok, note or failed), and the detail or remedy."""

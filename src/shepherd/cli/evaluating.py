@@ -25,6 +25,8 @@ from shepherd.suites.harbor import HarborSuite
 from shepherd.suites.report import Report, Trial
 from shepherd.suites.trial import Agent
 from shepherd.trace import overview
+from shepherd.trace.summary import cost
+from shepherd.trace.text import one_line
 
 _COOPERBENCH = ("setting", "pairs", "rule", "supervisor", "policy", "check")
 _ACTIONS = ("inject", "handoff", "discard")
@@ -69,11 +71,7 @@ def _progress(reporter: Reporter, total: int) -> Callable[[Trial, bool], None]:
         reporter.clear()
         result = f"error: {trial.error}" if trial.reward is None else f"{trial.reward:g}"
         note = " (from an earlier run)" if earlier else f" ({trial.stopped})" if trial.stopped else ""
-        warn(
-            terminal.one_line(
-                f"[{next(numbers)}/{total}] {trial.example} #{trial.attempt}: {result}{note}", 300
-            )
-        )
+        warn(one_line(f"[{next(numbers)}/{total}] {trial.example} #{trial.attempt}: {result}{note}", 300))
 
     return on_trial
 
@@ -153,7 +151,7 @@ def _row(name: str, report: Report) -> Sequence[str]:
         "-" if interval is None else "{:.2f} to {:.2f}".format(*interval),
         f"{report.mean_seconds:.1f}",
         f"{usage.total_tokens:,}" if usage.total_tokens else "-",
-        terminal.cost(usage),
+        cost(usage),
     )
 
 

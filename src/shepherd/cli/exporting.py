@@ -48,6 +48,13 @@ def _base(args: Namespace, store: Store, log: list[Commit]) -> Commit:
 
 
 def _text(args: Namespace, store: Store) -> bytes:
+    if args.format == "html":
+        from shepherd.viewer.export import html
+
+        page, suspicions = html(store, args.ref)
+        for suspicion in suspicions:
+            warn(f"warning: The page seems to hold a secret: {suspicion}. Look before you share it.")
+        return page
     log = store.log(args.ref)
     if args.format == "patch":
         return os.fsencode(log[-1].diff(_base(args, store, log)).patch(binary=True))

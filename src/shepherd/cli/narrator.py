@@ -9,11 +9,12 @@ import time
 from collections.abc import Callable
 
 from shepherd.cli import terminal
-from shepherd.cli.terminal import excerpt, one_line, paint
+from shepherd.cli.terminal import paint
 from shepherd.runtime.observer import Observer
 from shepherd.trace import events, overview
 from shepherd.trace.commits import Commit
-from shepherd.trace.summary import summary
+from shepherd.trace.summary import spending, summary
+from shepherd.trace.text import excerpt, one_line, safe
 
 _PATIENCE_SECONDS = 0.5
 _OUTPUT_LINES = 10
@@ -33,7 +34,7 @@ class Output:
 
     def show(self, stream: int, data: bytes) -> None:
         if decoder := self._decoders.get(stream):
-            data = "\r".join(map(terminal.safe, decoder.decode(data).split("\r"))).encode()
+            data = "\r".join(map(safe, decoder.decode(data).split("\r"))).encode()
         file = (sys.stdout if stream == 1 else sys.stderr).buffer
         try:
             file.write(data)
@@ -124,7 +125,7 @@ class Narrator(Reporter):
             self._streaming = branch
             print(paint(f"{branch:<14}", "dim"), end=" ")
         self._streamed[branch] = self._streamed.get(branch, "") + piece
-        print(terminal.safe(piece).replace("\n", "\n" + " " * 15), end="", flush=True)
+        print(safe(piece).replace("\n", "\n" + " " * 15), end="", flush=True)
 
     def clear(self) -> None:
         super().clear()
@@ -153,7 +154,7 @@ class Narrator(Reporter):
             case events.ModelOutcome(message=message):
                 self.last_reply = message.content
                 shown = self._streamed.pop(branch, "") == message.content
-                spent = terminal.spending(commit.usage)
+                spent = spending(commit.usage)
                 return ([] if shown else excerpt(message.content, 200)) + [paint(f"[{spent}]", "dim")] * bool(
                     spent
                 )

@@ -15,7 +15,6 @@ from typing import Any, Literal, Union, get_args, get_origin
 import msgspec
 
 from shepherd import meta
-from shepherd.cli import terminal
 from shepherd.cli.narrator import Reporter
 from shepherd.cli.sessions import command, executor_for, session_for
 from shepherd.cli.tasks import from_file, load_task_file, task_options
@@ -37,6 +36,7 @@ from shepherd.suites.tables import read_rows
 from shepherd.trace import overview
 from shepherd.trace.branches import check_name
 from shepherd.trace.objects import digest
+from shepherd.trace.text import one_line
 
 _SUITES: dict[str, Any] = {
     each.name: each for each in (MathSuite, IFBenchSuite, HoVerSuite, LiveCodeBenchSuite)
@@ -120,7 +120,7 @@ def _progress(reporter: Reporter) -> Callable[[Candidate | Run], None]:
         reporter.clear()
         verdict = event.reason if event.dev is None else f"dev {event.dev:.3f}."
         warn(
-            terminal.one_line(
+            one_line(
                 f"[{event.seconds:,.0f} s] {event.number} {event.status}: {verdict} {event.hypothesis}", 300
             )
         )
@@ -231,11 +231,7 @@ async def compress(args: Namespace) -> None:
         say_json({**msgspec.to_builtins(report), "usage": overview.usage_data(report.usage)})
         return
     for each in report.attempts:
-        say(
-            terminal.one_line(
-                f"From call {each.shortcut.call}, {each.reason}. Hint: {each.shortcut.hint}", 400
-            )
-        )
+        say(one_line(f"From call {each.shortcut.call}, {each.reason}. Hint: {each.shortcut.hint}", 400))
     if report.branch:
         say(
             f"{report.branch} passes in {report.calls_after} model calls, where {args.ref} took {report.calls_before}."

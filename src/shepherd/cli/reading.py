@@ -18,6 +18,7 @@ from shepherd.trace.commits import Commit
 from shepherd.trace.messages import Usage
 from shepherd.trace.sizes import format_size
 from shepherd.trace.store import Store
+from shepherd.trace.summary import cache_share, cost, spending
 
 _POLL_SECONDS = 0.05
 
@@ -45,8 +46,8 @@ def _row(branch: dict[str, Any]) -> Sequence[str]:
         branch["status"],
         branch["from"] or "-",
         f"{usage.total_tokens:,}" if usage.total_tokens else "-",
-        terminal.cache_share(usage),
-        terminal.cost(usage),
+        cache_share(usage),
+        cost(usage),
         branch["task"] or "",
     )
 
@@ -69,7 +70,7 @@ def log(args: Namespace) -> None:
                 say_json(overview.commit_data(commit))
             return
         draw(store, commits)
-        if args.ref and (total := terminal.spending(store.graph.usage(heads[0]))):
+        if args.ref and (total := spending(store.graph.usage(heads[0]))):
             print(terminal.paint(f"Total: {total}", "dim"))
 
 

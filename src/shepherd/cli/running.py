@@ -6,7 +6,6 @@ from argparse import Namespace
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from shepherd.cli import terminal
 from shepherd.cli.narrator import JsonLines, Narrator, Passing, Reporter
 from shepherd.cli.project import open_store
 from shepherd.cli.sessions import command, image_of, reopen, session_for
@@ -22,7 +21,8 @@ from shepherd.runtime.wrapped import task as wrapping
 from shepherd.trace import events, history
 from shepherd.trace.branches import check_name
 from shepherd.trace.commits import Commit
-from shepherd.trace.summary import summary
+from shepherd.trace.summary import spending, summary
+from shepherd.trace.text import one_line
 
 
 def _edited(args: Namespace, log: list[Commit]) -> Task | None:
@@ -81,7 +81,7 @@ def _finish(args: Namespace, session: Session, branch: LiveBranch) -> None:
         say(end.result)
     if not args.quiet:
         name, changed = branch.name, len(session.store.diff(branch.head, branch.log()[0]).own_paths())
-        spent = terminal.spending(session.store.usage(branch.head))
+        spent = spending(session.store.usage(branch.head))
         tell(
             f"\n{name}: {branch.head.index} steps, {changed} file{'s' * (changed != 1)} changed. {spent}".rstrip()
         )
@@ -165,8 +165,4 @@ async def _verify(args: Namespace, session: Session, record: list[Commit]) -> No
     if args.json:
         say_json({"verified": True, "steps": len(record), "head": record[-1].id})
     else:
-        say(
-            terminal.one_line(
-                f"{args.ref} replays as recorded ({len(record)} steps). Result: {summary(end)}", 400
-            )
-        )
+        say(one_line(f"{args.ref} replays as recorded ({len(record)} steps). Result: {summary(end)}", 400))

@@ -2,10 +2,19 @@
 
 from __future__ import annotations
 
+import asyncio
+import os
+import webbrowser
 from argparse import Namespace
+from contextlib import suppress
 
+from shepherd.cli import demo
+from shepherd.cli.project import project_directory
 from shepherd.cli.sessions import command, session_for
+from shepherd.cli.terminal import warn
 from shepherd.runtime.desk import Desk
+from shepherd.trace.importer import STORE_NAME
+from shepherd.trace.store import Store, store_directory
 
 
 @command
@@ -14,3 +23,24 @@ async def mcp(args: Namespace) -> None:
 
     async with session_for(args, create=True) as session:
         await server(Desk(session)).run_stdio_async()
+
+
+@command
+async def ui(args: Namespace) -> None:
+    from shepherd.viewer.server import serving
+
+    store = None
+    if not os.path.isdir(store_directory(project_directory())) and (latest := demo.latest()):
+        warn("This directory has no store, so this is the last demo's.")
+        store = Store(latest, store=latest / STORE_NAME)
+    async with session_for(args, store=store) as session:
+        is_demo = session.store.graph.annotations(1).get(demo.LABEL)
+        async with serving(Desk(session), args.port, demo.MODEL if is_demo else None) as link:
+            print(link, flush=True)
+            warn(
+                "Open that link. Anyone who has it can run commands in your sandboxes. Ctrl-C stops the server."
+            )
+            if args.open:
+                await asyncio.to_thread(webbrowser.open, link)
+            with suppress(asyncio.CancelledError):
+                await asyncio.Future()

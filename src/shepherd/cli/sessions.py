@@ -22,6 +22,7 @@ from shepherd.sandbox import backends
 from shepherd.sandbox.images.source import Image, parse_map
 from shepherd.sandbox.limits import Limits
 from shepherd.trace.sizes import parse_size
+from shepherd.trace.store import Store
 
 
 def command(
@@ -78,13 +79,13 @@ def sandbox_settings(args: Namespace) -> dict[str, Any]:
 
 @asynccontextmanager
 async def session_for(
-    args: Namespace, reporter: Reporter | None = None, *, create: bool = False
+    args: Namespace, reporter: Reporter | None = None, *, create: bool = False, store: Store | None = None
 ) -> AsyncIterator[Session]:
     settings = sandbox_settings(args)
     registry.check(getattr(args, "model", None))
     reporter = reporter or Reporter()
     try:
-        async with Session(open_store(create=create), observer=reporter, **settings) as session:
+        async with Session(store or open_store(create=create), observer=reporter, **settings) as session:
             yield session
     finally:
         reporter.clear()

@@ -11,7 +11,7 @@ from shepherd.cli import terminal
 from shepherd.cli.narrator import Reporter
 from shepherd.cli.sessions import command, image_of, session_for
 from shepherd.cli.tasks import agent_of, named_task
-from shepherd.cli.terminal import excerpt, one_line, paint, say, say_json, warn
+from shepherd.cli.terminal import paint, say, say_json, warn
 from shepherd.errors import InvalidValue
 from shepherd.meta import Action, Finding, SupervisionReport
 from shepherd.meta.supervisor.policies import chosen_policy
@@ -22,6 +22,7 @@ from shepherd.trace.branches import check_name
 from shepherd.trace.commits import Commit
 from shepherd.trace.messages import Usage
 from shepherd.trace.summary import summary
+from shepherd.trace.text import excerpt, one_line, safe
 
 _DETAIL_LINES = 12
 
@@ -107,7 +108,7 @@ class LiveView(Reporter):
         for name, lane in self._lanes.items() if terminal.is_terminal() else ():
             start = f"{name:<4}{f'{lane.branch}@{lane.step}':<12}{lane.usage.total_tokens:>9,} tokens  "
             text = start + one_line(lane.doing, terminal.columns())
-            print(paint(terminal.safe(text)[: terminal.columns() - 1], "cyan"))
+            print(paint(safe(text)[: terminal.columns() - 1], "cyan"))
             self._shown += 1
         sys.stdout.flush()
 

@@ -3,33 +3,14 @@
 from __future__ import annotations
 
 import os
-import re
 import sys
 from collections.abc import Sequence
 from functools import cache
 
 from shepherd.trace import codec
-from shepherd.trace.messages import Usage
+from shepherd.trace.text import CONTROL, one_line, safe
 
-_CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 _STYLES = {"bold": 1, "dim": 2, "red": 31, "green": 32, "yellow": 33, "blue": 34, "cyan": 36}
-
-
-def safe(text: str) -> str:
-    return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text.replace("\r\n", "\n"))
-
-
-def one_line(text: str, width: int) -> str:
-    line = safe(" ".join(text[: width * 8].split()))
-    return line if len(line) <= width else line[: width - 1] + "…"
-
-
-def excerpt(text: str, lines: int) -> list[str]:
-    """The start and the end of a text."""
-    kept = text.rstrip().split("\n") if text.strip() else []
-    if len(kept) > lines:
-        kept[lines // 2 : -(lines // 2)] = [f"… {len(kept) - lines // 2 * 2} more lines"]
-    return [safe(line if len(line) <= 400 else line[:400] + "…") for line in kept]
 
 
 @cache
@@ -59,7 +40,7 @@ def warn(text: str) -> None:
 
 
 def say_json(value: object) -> None:
-    print(_CONTROL.sub(lambda match: f"\\u{ord(match[0]):04x}", codec.encode(value).decode()))
+    print(CONTROL.sub(lambda match: f"\\u{ord(match[0]):04x}", codec.encode(value).decode()))
 
 
 def say_bytes(data: bytes) -> None:
@@ -78,19 +59,3 @@ def say_table(rows: Sequence[Sequence[str]]) -> None:
         start = safe("".join(cell.ljust(width + 2) for cell, width in zip(cells, widths, strict=True)))
         line = (start + one_line(last, max(20, columns() - len(start)))).rstrip()
         print(paint(line, "" if number else "bold"))
-
-
-def cache_share(usage: Usage) -> str:
-    return f"{usage.cached_tokens * 100 // usage.input_tokens}%" if usage.input_tokens else "-"
-
-
-def cost(usage: Usage) -> str:
-    return "-" if usage.cost is None else f"${usage.cost:.4f}"
-
-
-def spending(usage: Usage) -> str:
-    """Empty if no tokens were counted."""
-    if not usage.total_tokens:
-        return ""
-    price = "" if usage.cost is None else f", {cost(usage)}"
-    return f"{usage.input_tokens:,} in ({cache_share(usage)} cached), {usage.output_tokens:,} out{price}"

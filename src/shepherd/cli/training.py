@@ -11,7 +11,6 @@ from dataclasses import fields
 from typing import Any
 
 from shepherd import training
-from shepherd.cli import terminal
 from shepherd.cli.sessions import command, sandbox_settings
 from shepherd.cli.tasks import load_task_file, task_options
 from shepherd.cli.terminal import say, say_json, warn
@@ -22,6 +21,7 @@ from shepherd.sandbox.images.source import parse_map
 from shepherd.suites import Example, HarborSuite, TerminalSuite
 from shepherd.suites.evaluation import check_agent
 from shepherd.suites.example import usable
+from shepherd.trace.text import one_line
 
 _GENERATED = re.compile(r"terminal:(\d+)")
 _TRAINING_TASKS = 2000
@@ -61,7 +61,7 @@ def _line(figures: dict[str, Any]) -> str:
         parts.append(f"held out {figures['held_out']:.3f}")
     if figures.get("errors"):
         parts.append(f"{figures['errors']} of {figures['rollouts']} left out ({figures['first_error']})")
-    return terminal.one_line(", ".join(parts), 300)
+    return one_line(", ".join(parts), 300)
 
 
 @command

@@ -6,12 +6,13 @@ import os
 import time
 from collections.abc import Sequence
 
-from shepherd.cli.terminal import is_terminal, one_line, paint, safe, say, say_bytes, spending
+from shepherd.cli.terminal import is_terminal, paint, say, say_bytes
 from shepherd.trace import codec, events
 from shepherd.trace.commits import Commit
 from shepherd.trace.messages import Message
 from shepherd.trace.overview import went_wrong
-from shepherd.trace.summary import summary
+from shepherd.trace.summary import spending, summary
+from shepherd.trace.text import one_line, safe
 
 ID_DIGITS = 10
 _PATCH_STYLES = (

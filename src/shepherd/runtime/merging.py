@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
 import msgspec
@@ -21,11 +21,13 @@ from shepherd.trace.diff import Diff
 from shepherd.trace.importer import import_project
 from shepherd.trace.merge import Merged, common_base, merge_trees
 from shepherd.trace.scan import Progress
+from shepherd.trace.store import Store
 from shepherd.trace.textmerge import Side
 from shepherd.trace.trees import Entry, Trees
 
 if TYPE_CHECKING:
     from shepherd.runtime.scope import Scope
+    from shepherd.runtime.session import Session
 
 _MARKER = re.compile(rb"^(<<<<<<< ours|>>>>>>> theirs)\r?$", re.MULTILINE)
 
@@ -92,16 +94,21 @@ async def merge(target: Scope, source: Commit, on_conflict: str) -> MergeReport:
     return msgspec.convert(done.result, MergeReport)
 
 
+def merged_into(graph: Graph, head: Commit, source: Commit, prefer: Side | None = None) -> Merged | None:
+    """None if `head` has `source` already."""
+    if (base := common_base(graph, head, source)) is None:
+        return None
+    _refuse_markers(graph, source)
+    return merge_trees(graph.trees, base, head.root, source.root, prefer)
+
+
 async def _merge(branch: LiveBranch, source: Commit, prefer: Side | None, on_conflict: str) -> dict[str, Any]:
     graph, head = branch.store.graph, branch.head
     branch.check_open()
 
     def compute(_: Progress) -> tuple[Merged, dict[str, Any]] | None:
-        if (base := common_base(graph, head, source)) is None:
-            return None
-        _refuse_markers(graph, source)
-        merged = merge_trees(graph.trees, base, head.root, source.root, prefer)
-        return merged, _report(graph.trees, head.root, merged)
+        merged = merged_into(graph, head, source, prefer)
+        return (merged, _report(graph.trees, head.root, merged)) if merged else None
 
     if (found := await in_thread(compute, pool=branch.session.mergers)) is None:
         return {"paths": []}
@@ -117,6 +124,22 @@ async def _merge(branch: LiveBranch, source: Commit, prefer: Side | None, on_con
     marked = tuple(sorted(merged.conflicts)) if on_conflict == "mark" else ()
     branch.append(events.Merge(tuple(report["paths"]), marked), state, other=source)
     return report
+
+
+def _applier(store: Store, cache: str, progress: Progress, decide: Callable[[Merged], None]) -> Applier:
+    graph = store.graph
+    return Applier(
+        store,
+        lambda: import_project(graph.trees, graph.layout.project, store.path, cache, progress).root,
+        decide,
+    )
+
+
+async def preview_apply(session: Session, source: Commit) -> tuple[Entry, Merged]:
+    """The directory's tree, and what `apply` would make of it."""
+    store, cache = session.store, session.cache.path
+    _refuse_markers(store.graph, source)
+    return await in_thread(lambda progress: _applier(store, cache, progress, lambda _: None).plan(source))
 
 
 async def apply(scope: Scope, on_conflict: str, ignored: bool, undo: bool) -> MergeReport:
@@ -135,12 +158,7 @@ async def apply(scope: Scope, on_conflict: str, ignored: bool, undo: bool) -> Me
         store, cache = session.store, session.cache.path
 
         def work(progress: Progress) -> dict[str, Any]:
-            project = store.graph.layout.project
-            applier = Applier(
-                store,
-                lambda: import_project(store.graph.trees, project, store.path, cache, progress).root,
-                decide,
-            )
+            applier = _applier(store, cache, progress, decide)
             if undo:
                 return _report(store.graph.trees, *applier.undo(prefer))
             _refuse_markers(store.graph, head)

@@ -81,6 +81,11 @@ class Scope(Handle):
     def __repr__(self) -> str:
         return f"<Scope {self._attached.name}>" if self._attached else "<Scope>"
 
+    def _repr_html_(self) -> str:
+        from shepherd.trace.notebook import log_html
+
+        return log_html(self._branch.name, self._session.store.graph, self._branch.head)
+
     # Reading
 
     @property

@@ -82,23 +82,25 @@ class Applier:
         self._scan = scan
         self._decide = decide
 
-    def apply(self, source: Commit, prefer: Side | None, ignored: bool) -> tuple[Entry, Merged]:
-        """Gives the directory's tree from before, and the merge that it now holds."""
+    def plan(self, source: Commit, prefer: Side | None = None, ignored: bool = False) -> tuple[Entry, Merged]:
+        """As `apply`, with nothing written."""
         if (image := settings_of(self._graph.trees, source.root)) and not image.has_project:
             raise ShepherdError(
                 "This branch holds an image and no directory of yours, so there is nothing to apply it to. "
                 "Take its changes with `shepherd diff`."
             )
+        store = tuple(self._graph.layout.locate(self._store.path) or ())
+
+        def leave_out(path: Path, by_product: bool) -> bool:
+            return (by_product and not ignored) or path[-1].lower() in _NEVER_WRITTEN or path == store
+
+        return self._merge(self._base(source, ignored), source.root, prefer, leave_out)
+
+    def apply(self, source: Commit, prefer: Side | None, ignored: bool) -> tuple[Entry, Merged]:
+        """Gives the directory's tree from before, and the merge that it now holds."""
         with _exclusive(self._store):
             self._finish_interrupted()
-            base = self._base(source, ignored)
-
-            store = tuple(self._graph.layout.locate(self._store.path) or ())
-
-            def leave_out(path: Path, by_product: bool) -> bool:
-                return (by_product and not ignored) or path[-1].lower() in _NEVER_WRITTEN or path == store
-
-            before, merged = self._merge(base, source.root, prefer, leave_out)
+            before, merged = self.plan(source, prefer, ignored)
             if merged.root.ref == before.ref:
                 return before, merged
             with self._graph.objects.transaction() as db:

@@ -170,6 +170,11 @@ class Commit:
     def __repr__(self) -> str:
         return f"<Commit {self.id[:10]} {self.event.kind}>"
 
+    def _repr_html_(self) -> str:
+        from shepherd.trace.notebook import commit_html
+
+        return commit_html(self, None if self.parent_seq is None else self._graph.get(self.parent_seq))
+
 
 class Graph:
     """The append-only graph. An execution's `seq` numbers it within this store."""
@@ -272,10 +277,20 @@ class Graph:
         rows = self.database.rows(f"{_ANCESTRY} SELECT min(seq) FROM line", (head, index))
         return self.get(rows[0][0])
 
-    def usage(self, head: int) -> Usage:
+    def line(self, head: int, first: int, last: int) -> list[tuple[int, str]]:
+        """The execution and the id at each of these indices of the log of `head`, without reading the commits."""
         rows = self.database.rows(
-            f"{_ANCESTRY} SELECT info FROM line JOIN executions USING (seq) WHERE kind = 'model.outcome'",
-            (head, 0),
+            f"{_ANCESTRY} SELECT seq, commit_id FROM line JOIN executions USING (seq) "
+            "WHERE depth BETWEEN ?2 AND ?3 ORDER BY seq",
+            (head, first, last),
+        )
+        return [(seq, key.hex()) for seq, key in rows]
+
+    def usage(self, head: int, since: int = 0) -> Usage:
+        rows = self.database.rows(
+            f"{_ANCESTRY} SELECT info FROM line JOIN executions USING (seq) "
+            "WHERE kind = 'model.outcome' AND depth >= ?2",
+            (head, since),
         )
         each = (codec.decode(info).get("usage", {}) for (info,) in rows if info)
         return sum((msgspec.convert(usage, Usage) for usage in each), Usage())

@@ -70,7 +70,7 @@ class Diff:
         return list(dict.fromkeys(change.path for change in self.changes))
 
     @cached_property
-    def _own(self) -> list[Change]:
+    def own(self) -> list[Change]:
         """The changes that are not to by-products, found without looking into those."""
         skip = ByProducts(self._trees, self._projects).matches
         found = changed(self._trees, self._projects[0], self._projects[1], skip=skip)
@@ -79,15 +79,18 @@ class Diff:
         )
 
     def own_paths(self) -> list[str]:
-        return list(dict.fromkeys(change.path for change in self._own))
+        return list(dict.fromkeys(change.path for change in self.own))
 
     def patch(self, *, by_products: bool = False, binary: bool = False) -> str:
         """Bytes that are not UTF-8 appear as surrogate escapes, so `os.fsencode` gives the exact patch.
 
         With `binary`, the files that are not text are in it too, for `git apply`.
         """
-        shown = self.changes if by_products else self._own
-        return os.fsdecode(b"".join(self._patch(os.fsencode(c.path), c.old, c.new, binary) for c in shown))
+        shown = self.changes if by_products else self.own
+        return "".join(self.patch_of(change, binary=binary) for change in shown)
+
+    def patch_of(self, change: Change, *, binary: bool = False) -> str:
+        return os.fsdecode(self._patch(os.fsencode(change.path), change.old, change.new, binary))
 
     def _patch(self, path: bytes, old: Entry | None, new: Entry | None, binary: bool) -> bytes:
         modes = [git_mode(entry) for entry in (old, new)]
@@ -137,6 +140,11 @@ class Diff:
 
     def __str__(self) -> str:
         return self.patch()
+
+    def _repr_html_(self) -> str:
+        from shepherd.trace.notebook import diff_html
+
+        return diff_html(self)
 
     def __repr__(self) -> str:
         return f"<Diff {', '.join(f'{c.status} {c.path!r}' for c in self.changes[:20]) or 'empty'}>"

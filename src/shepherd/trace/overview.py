@@ -45,6 +45,17 @@ def went_wrong(event: events.Event) -> bool:
     return isinstance(event, events.Outcome) and event.error is not None
 
 
+def last_task(store: Store, head: int) -> tuple[Commit | None, str]:
+    """Its start, and whether it is unfinished, failed or done. With none, the branch is idle."""
+    marks = [commit for kinds in ("task.*", "detach") for commit in store.graph.log(head, kinds=kinds)]
+    tasks = history.tasks(sorted(marks, key=lambda commit: commit.seq))
+    start, end = tasks[-1] if tasks else (None, None)
+    return (
+        start,
+        "idle" if start is None else "unfinished" if end is None else "failed" if end.error else "done",
+    )
+
+
 def branch_data(store: Store, branch: Branch) -> dict[str, Any]:
     try:
         return _intact_branch(store, branch)
@@ -55,10 +66,7 @@ def branch_data(store: Store, branch: Branch) -> dict[str, Any]:
 
 def _intact_branch(store: Store, branch: Branch) -> dict[str, Any]:
     head = store.graph.get(branch.head)
-    marks = [commit for kinds in ("task.*", "detach") for commit in store.graph.log(head.seq, kinds=kinds)]
-    tasks = history.tasks(sorted(marks, key=lambda commit: commit.seq))
-    start, end = tasks[-1] if tasks else (None, None)
-    status = "idle" if start is None else "unfinished" if end is None else "failed" if end.error else "done"
+    start, status = last_task(store, head.seq)
     if store.refs.is_live(branch.id):
         status = "running" if status == "unfinished" else "open"
     return {

@@ -1,9 +1,10 @@
-"""An event in one line of text. The text is not yet safe for a terminal."""
+"""An event, or what was spent, in one line of text. The text is not yet safe for a terminal."""
 
 from __future__ import annotations
 
 from shepherd.trace import codec, events
 from shepherd.trace.events import Event
+from shepherd.trace.messages import Usage
 
 
 def _json(value: object) -> str:
@@ -98,3 +99,19 @@ def contrasted(*texts: str) -> str:
     start = shared - 60 if shared > 200 else 0
     before, after = (("..." if start else "") + text[start : start + 400] for text in texts)
     return f"  recorded: {before}\n  now:      {after}"
+
+
+def cache_share(usage: Usage) -> str:
+    return f"{usage.cached_tokens * 100 // usage.input_tokens}%" if usage.input_tokens else "-"
+
+
+def cost(usage: Usage) -> str:
+    return "-" if usage.cost is None else f"${usage.cost:.4f}"
+
+
+def spending(usage: Usage) -> str:
+    """Empty if no tokens were counted."""
+    if not usage.total_tokens:
+        return ""
+    price = "" if usage.cost is None else f", {cost(usage)}"
+    return f"{usage.input_tokens:,} in ({cache_share(usage)} cached), {usage.output_tokens:,} out{price}"

@@ -16,6 +16,7 @@ from shepherd.runtime.tool import Tool
 from shepherd.runtime.values import Signature, object_schema
 from shepherd.trace import codec, events
 from shepherd.trace.messages import ToolSpec
+from shepherd.trace.text import shortened
 
 _SHOWN_CHARACTERS = 20_000
 _SHOWN_LINES = 500
@@ -49,10 +50,7 @@ class Action:
 
 
 def shorten(text: str) -> str:
-    if (cut := len(text) - _SHOWN_CHARACTERS) <= 0:
-        return text
-    half = _SHOWN_CHARACTERS // 2
-    return f"{text[:half]}\n[... {cut} characters cut ...]\n{text[-half:]}"
+    return shortened(text, _SHOWN_CHARACTERS)
 
 
 def as_text(data: object) -> str:

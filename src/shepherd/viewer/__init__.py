@@ -1,0 +1,1 @@
+"""The trace as a web page: served live, or written as one file."""

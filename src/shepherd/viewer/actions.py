@@ -1,0 +1,128 @@
+"""What a user can do from the page. A change to files is first shown as a diff, and made only if that still holds."""
+
+from __future__ import annotations
+
+import asyncio
+from contextlib import suppress
+
+from shepherd.errors import BranchBusy, InvalidValue, ShepherdError
+from shepherd.models.registry import ModelLike
+from shepherd.runtime import merging
+from shepherd.runtime.desk import Desk
+from shepherd.sandbox.threads import in_thread
+from shepherd.trace import codec
+from shepherd.trace.commits import Commit
+from shepherd.trace.diff import Diff
+from shepherd.trace.merge import Merged
+from shepherd.trace.objects import digest
+from shepherd.trace.overview import last_task
+from shepherd.trace.summary import call
+from shepherd.viewer.details import diff_data
+from shepherd.viewer.outline import Json
+
+
+class Actions:
+    def __init__(self, desk: Desk, model: ModelLike | None = None) -> None:
+        """`model` is for the branches that have none of their own."""
+        self._desk, self._store, self._model = desk, desk.store, model
+        self._running: dict[str, asyncio.Task[None]] = {}
+        self._errors: dict[str, str] = {}
+
+    def jobs(self) -> Json:
+        return {"running": list(self._running), "errors": dict(self._errors)}
+
+    async def close(self) -> None:
+        for name in list(self._running):
+            await self.stop(name)
+
+    async def fork(self, seq: int, branch: str | None, name: str, note: str, model: str, run: bool) -> Json:
+        """`branch` is the one on which the user found the commit, and whose model the fork takes."""
+        commit = self._store.graph.get(seq)
+        ref: Commit | str = commit
+        with suppress(ShepherdError):
+            ref = place if self._store.commit(place := f"{branch}@{commit.index}").seq == seq else commit
+        made = await self._desk.fork(ref, name.strip() or None, model.strip() or None, note.strip() or None)
+        unfinished = last_task(self._store, made.head.seq)[1] in ("unfinished", "failed")
+        if run and unfinished:
+            await self.resume(made.name)
+        return {"branch": made.name, "unfinished": unfinished}
+
+    async def resume(self, branch: str) -> Json:
+        async def work() -> None:
+            try:
+                async with self._desk.branch(branch) as live:
+                    live.controls.model = live.controls.model or self._model
+                    await live.scope.resume()
+            except Exception as error:
+                problem = (
+                    str(error) if isinstance(error, ShepherdError) else f"{type(error).__name__}: {error}"
+                )
+                self._errors[branch] = problem
+
+        self._check_idle(branch)
+        self._errors.pop(branch, None)
+        self._running[branch] = task = asyncio.create_task(work())
+        task.add_done_callback(lambda _: self._running.pop(branch, None))
+        return {}
+
+    async def stop(self, branch: str) -> Json:
+        if (task := self._running.get(branch)) is not None:
+            task.cancel()
+            await asyncio.wait([task])
+        return {}
+
+    def _check_idle(self, branch: str) -> None:
+        if branch in self._running:
+            raise BranchBusy(f"{branch} is running. Stop it, or wait for its end.")
+
+    async def preview(self, action: str, seq: int, branch: str) -> Json:
+        """`branch` is the one to be reverted or merged into. `seal` stands for the change that is shown."""
+        graph, source = self._store.graph, self._store.graph.get(seq)
+        if action == "apply":
+            before, merged = await merging.preview_apply(self._desk.session, source)
+        elif action in ("merge", "revert"):
+            head = graph.get(self._store.branch(branch).head)
+            before, merged = head.root, Merged(source.root)
+            if action == "merge":
+                merged = await in_thread(lambda _: merging.merged_into(graph, head, source) or Merged(before))
+        else:
+            raise InvalidValue(f"There is no action {action}. Use revert, merge or apply.")
+
+        def describe(_: object) -> Json:
+            diff = Diff(graph.trees, before, merged.root)
+            changes = [
+                (each.path, *(side and side.identity() for side in (each.old, each.new))) for each in diff.own
+            ]
+            seal = digest(codec.encode(changes)).hex()
+            return {
+                "diff": diff_data(diff),
+                "conflicts": merged.conflicts,
+                "left_out": merged.kept[:50],
+                "seal": seal,
+            }
+
+        return await in_thread(describe)
+
+    async def confirm(self, action: str, seq: int, branch: str, seal: str) -> Json:
+        if action != "apply":
+            self._check_idle(branch)
+        if (await self.preview(action, seq, branch))["seal"] != seal:
+            raise ShepherdError(
+                "The files have changed since that diff was made, so nothing was done. Look again."
+            )
+        source = self._store.graph.get(seq)
+        if action == "apply":
+            async with self._desk.session.scratch(source) as scratch:
+                count = len((await scratch.scope.apply()).paths)
+            return {
+                "done": f"Applied {count} changes. `shepherd apply {source.id[:10]} --undo` takes them back."
+            }
+        async with self._desk.branch(branch) as live:
+            if action == "merge":
+                return {
+                    "done": f"Merged {len((await live.scope.merge(source)).paths)} changes into {branch}."
+                }
+            report = await live.scope.revert(source)
+        lasting = [call(each.name, each.args) for each in (*report.irreversible, *report.failed)]
+        undo = f"`shepherd revert {branch} {report.previous[:10]}` undoes that."
+        return {"done": f"Reverted {branch}. {undo}" + f" Not undone: {', '.join(lasting)}." * bool(lasting)}

@@ -1,0 +1,222 @@
+"""One commit, or two, in full. Whatever can be large is cut, and the rest is sent when it is asked for."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator
+from typing import Any
+
+import msgspec
+
+from shepherd.errors import InvalidValue
+from shepherd.meta.optimizer.records import patch
+from shepherd.trace import codec, events, history
+from shepherd.trace.commits import Commit
+from shepherd.trace.diff import Diff
+from shepherd.trace.layout import project_of
+from shepherd.trace.messages import Message
+from shepherd.trace.overview import last_task, usage_data
+from shepherd.trace.store import Store
+from shepherd.trace.summary import summary
+from shepherd.trace.text import shortened
+from shepherd.trace.trees import Entry
+from shepherd.viewer.outline import Json, row_of
+
+PAGE = 50_000
+"""The most characters of one text, or bytes of one file, in a reply."""
+_FILES, _PATCHES, _ENTRIES, _MESSAGES = 500, 300_000, 2000, 200
+
+
+def clipped(text: str, limit: int = PAGE) -> str:
+    return shortened(text, limit)
+
+
+def message_data(message: Message) -> Json:
+    calls = [{"name": call.name, "arguments": clipped(call.arguments)} for call in message.tool_calls]
+    return {
+        "role": message.role,
+        "content": clipped(message.content),
+        "calls": calls,
+        "wrong": message.is_error,
+    }
+
+
+def diff_data(diff: Diff) -> Json:
+    """Past a budget, files are only named."""
+    room, files = _PATCHES, []
+    for change in diff.own[:_FILES]:
+        text = clipped(diff.patch_of(change)) if room > 0 else None
+        room -= len(text or "")
+        files.append({"path": change.path, "status": change.status, "patch": text})
+    return {"files": files, "more": len(diff.own) - len(files)}
+
+
+def _parts(event: events.Event) -> Iterator[tuple[str, str]]:
+    """The texts that an event is shown as, each under its heading."""
+    match event:
+        case events.Outcome() if event.error:
+            yield "Error", str(event.error)
+        case events.ShellIntent() | events.WrapIntent():
+            yield "Command", event.command
+        case events.ShellOutcome() | events.WrapOutcome():
+            yield from (("Output", event.stdout), ("Standard error", event.stderr))
+            yield "Status", summary(event.replace(stdout="", stderr=""))
+        case events.TaskStart() | events.ToolIntent():
+            yield "Task" if isinstance(event, events.TaskStart) else "Tool", event.name
+            yield from ((name, _shown(value)) for name, value in event.args.items())
+        case events.TaskEnd() | events.ToolOutcome():
+            yield "Result", _shown(event.result)
+        case events.EditIntent():
+            yield from (("File", event.path), ("Replace", event.old), ("With", event.new))
+        case events.ModelIntent():
+            yield "Model", event.model
+        case events.ModelOutcome():
+            yield "Stopped by", event.stop
+        case _:
+            yield event.kind.partition(".")[0].capitalize(), summary(event)
+
+
+def _shown(value: object) -> str:
+    return (
+        value
+        if isinstance(value, str)
+        else msgspec.json.format(codec.encode(codec.encodable(value))).decode()
+    )
+
+
+class Details:
+    def __init__(self, store: Store) -> None:
+        self._store, self._graph = store, store.graph
+
+    def _intent(self, commit: Commit) -> events.Event | None:
+        """What an outcome answers. That is nearly always close by."""
+        reach = 8
+        while isinstance(commit.event, events.Outcome):
+            log = self._graph.log(commit.seq, max(commit.index - reach, 0))
+            if (asked := history.intents(log).get(commit.seq)) or reach >= commit.index:
+                return asked.event if asked else None
+            reach *= 16
+        return None
+
+    def _texts(self, commit: Commit, intent: events.Event | None) -> list[tuple[str, str]]:
+        return [part for event in filter(None, (intent, commit.event)) for part in _parts(event) if part[1]]
+
+    def commit(self, seq: int, intent: events.Event | None = None) -> Json:
+        commit = self._graph.get(seq)
+        event, parent = (
+            commit.event,
+            commit if commit.parent_seq is None else self._graph.get(commit.parent_seq),
+        )
+        said = (
+            [event.message]
+            if isinstance(event, events.ModelOutcome) and event.message != Message("assistant")
+            else []
+        )
+        labels = {
+            name: value
+            for name, value in commit.annotations.items()
+            if not name.startswith(("run.", "candidate."))
+        }
+        return {
+            **row_of(commit),
+            "time": commit.time,
+            "seconds": commit.info.get("seconds"),
+            "usage": usage_data(commit.usage) if "usage" in commit.info else None,
+            "labels": {name: clipped(_shown(value), 4000) for name, value in labels.items()},
+            "texts": [
+                {"title": title, "text": text[:PAGE], "size": len(text)}
+                for title, text in self._texts(commit, intent or self._intent(commit))
+            ],
+            "messages": [message_data(each) for each in getattr(event, "messages", said)[-_MESSAGES:]],
+            "diff": diff_data(commit.diff(parent)),
+            "project": project_of(self._graph.trees, commit.root).ref.hex(),
+        }
+
+    def text(self, seq: int, number: int, offset: int) -> Json:
+        """A later page of one of a commit's texts."""
+        commit = self._graph.get(seq)
+        return {"text": self._texts(commit, self._intent(commit))[number][1][offset : offset + PAGE]}
+
+    def status(self, seq: int) -> str:
+        return last_task(self._store, seq)[1]
+
+    def total(self, seq: int) -> Json:
+        return usage_data(self._graph.usage(seq))
+
+    def conversation(self, seq: int, skip: int = 0) -> Json:
+        """The last messages, before the `skip` very last."""
+        kinds = ("model.*", "intercept", "detach")
+        log = sorted(
+            (each for glob in kinds for each in self._graph.log(seq, kinds=glob)), key=lambda c: c.seq
+        )
+        messages = history.conversation(log)[0]
+        end = max(len(messages) - skip, 0)
+        start = max(end - _MESSAGES, 0)
+        return {"messages": [message_data(each) for each in messages[start:end]], "earlier": start}
+
+    def changes(self, seq: int, since: int) -> Json:
+        """From step `since` of its log."""
+        return diff_data(self._graph.get(seq).diff(self._graph.ancestor(seq, since)))
+
+    def compare(self, seq: int, other: int) -> Json:
+        """`shared` is the last step that both logs have, or -1."""
+        ours, theirs = (self._graph.line(each, 0, 1 << 62) for each in (seq, other))
+        pairs = enumerate(zip(ours, theirs, strict=False))
+        shared = next((n for n, (one, two) in pairs if one[1] != two[1]), min(len(ours), len(theirs))) - 1
+        spent = [usage_data(self._graph.usage(each, shared + 1)) for each in (seq, other)]
+        return {
+            "shared": shared,
+            "usage": spent,
+            "diff": diff_data(self._graph.get(other).diff(self._graph.get(seq))),
+        }
+
+    def directory(self, ref: str) -> Json:
+        """Directories and files go by the hashes of their content, as a listing gives them."""
+        entries = self._graph.trees.entries(self._graph.trees.root(bytes.fromhex(ref)))
+        ordered = sorted(entries.items(), key=lambda pair: (not pair[1].is_dir, pair[0]))
+        return {
+            "entries": [_entry(*each) for each in ordered[:_ENTRIES]],
+            "more": max(len(ordered) - _ENTRIES, 0),
+        }
+
+    def file(self, ref: str, size: int, offset: int = 0) -> Json:
+        data = self._graph.objects.part(bytes.fromhex(ref), size, offset, PAGE + 3) if size else b""
+        if b"\0" in data:
+            return {"binary": True}
+        end = next(
+            (n for n in range(PAGE, len(data)) if data[n] & 0xC0 != 0x80), len(data)
+        )  # between characters
+        return {"text": data[:end].decode(errors="backslashreplace"), "next": offset + end}
+
+    def candidates(self, seq: int) -> list[Json]:
+        """Those of the optimiser's search whose labels are on this commit, each with its runs."""
+        labels = self._graph.annotations(seq)
+        found = {
+            each["number"]: each for name, each in labels.items() if name.startswith("candidate.") and each
+        }
+        if not found:
+            raise InvalidValue("This branch holds no search. Choose the one that `shepherd optimize` made.")
+        runs = [each for name, each in labels.items() if name.startswith("run.") and each]
+        return [
+            {
+                **{
+                    key: each.get(key)
+                    for key in ("number", "parent", "hypothesis", "status", "reason", "dev")
+                },
+                "patch": clipped(
+                    patch(found.get(each.get("parent"), each)["source"], each["source"], "workflow")
+                ),
+                "runs": [
+                    {key: run.get(key) for key in ("split", "example", "branch", "score")}
+                    for run in runs
+                    if run["candidate"] == number
+                ][:_FILES],
+            }
+            for number, each in sorted(found.items())
+        ]
+
+
+def _entry(name: bytes, entry: Entry) -> dict[str, Any]:
+    kind = "dir" if entry.is_dir else "file" if entry.is_file else "link" if entry.is_link else "fifo"
+    ref = os.fsdecode(entry.ref) if entry.is_link else entry.ref.hex()
+    return {"name": os.fsdecode(name), "kind": kind, "size": entry.size, "ref": ref}

@@ -1,0 +1,121 @@
+"""A branch as one file: the page, with the answers to all that it will ask."""
+
+from __future__ import annotations
+
+import os
+import re
+from itertools import permutations
+
+from shepherd.sandbox.shell import is_secret
+from shepherd.trace import codec, events, history, reach
+from shepherd.trace.byproducts import ByProducts, Path
+from shepherd.trace.commits import Commit
+from shepherd.trace.layout import project_of
+from shepherd.trace.store import Store
+from shepherd.trace.trees import Entry
+from shepherd.viewer.details import Details, message_data
+from shepherd.viewer.outline import Json, Outline
+from shepherd.viewer.page import document
+
+_COMPARED = 8
+"""Up to this many branches, each pair's diff is included."""
+_SECRETS = {
+    "a private key": r"-----BEGIN [A-Z ]*PRIVATE KEY-----",
+    "an API key": r"\b(?:sk|pk|rk)[-_][A-Za-z0-9_-]{16,}|\b(?:AKIA|ASIA)[0-9A-Z]{16}\b|\bAIza[\w-]{35}",
+    "an access token": r"\b(?:gh[pousr]_|github_pat_|glpat-|xox[abprs]-|hf_)[\w-]{16,}"
+    r"|\beyJ[\w-]{10,}\.eyJ[\w-]{10,}\.",
+    "a password in a URL": r"://[^\s/:@\"]{1,64}:[^\s/@\"]{4,128}@",
+    "a password or a secret": r"(?i:passw(?:or)?d|secret|token|api[_-]?key)\w{0,20}[\\\"']{0,2} ?[=:] ?[\\\"']{0,2}"
+    r"(?=[\w/+-]{0,80}\d)[\w/+-]{8,}",
+}
+
+
+class _Export:
+    def __init__(self, store: Store, ref: str) -> None:
+        self._store, self._graph = store, store.graph
+        self._details, self._outline = Details(store), Outline(store)
+        self.answers: Json = {}
+        self._head, self._name = store.commit(ref), ref
+        self._commits: dict[int, Json] = {}
+
+    def _lanes(self) -> list[Json]:
+        """The ref, and the branches that it used, each as far as the ref saw it."""
+        inside = {commit.seq for commit in reach.history(self._graph, [self._head])}
+        lanes = {each["name"]: each for each in self._outline.lanes()}
+        own = lanes.pop(self._name, None) or {"key": "", "start": 0, "first": 0, "from": None, "labels": {}}
+        found = [
+            {**own, "name": self._name, "head": self._head.seq, "steps": self._head.index, "live": False}
+        ]
+        if "candidate.0" in own["labels"]:
+            self.answers[f"candidates {self._head.seq}"] = self._details.candidates(self._head.seq)
+        for lane in lanes.values():
+            if lane["from"] in {each["name"] for each in found} and lane["head"] in inside:
+                found.append({**lane, "live": False})
+        return found
+
+    def _add(self, log: list[Commit]) -> None:
+        asked, talk, calls = history.intents(log), None, dict[str, int | None]()
+        for commit in log:
+            event = commit.event
+            event = event.rewritten or event if isinstance(event, events.Intercepted) else event
+            link: Json = {}
+            if isinstance(event, events.ModelIntent):
+                link = {"before": calls.get(event.after)}
+                link |= {} if event is commit.event else {"messages": list(map(message_data, event.messages))}
+            elif isinstance(event, events.ModelOutcome) and not event.error:
+                link = {"before": calls.get(event.at)}
+            if link:
+                talk = calls[event.at] = commit.seq
+            talk = None if isinstance(event, events.Detached) else talk
+            if commit.seq not in self._commits:
+                data = self._details.commit(
+                    commit.seq, asked[commit.seq].event if commit.seq in asked else None
+                )
+                self._commits[commit.seq] = {**data, **link, "talk": talk}
+                project = project_of(self._graph.trees, commit.root)
+                self._list(project, (), ByProducts(self._graph.trees, [project]))
+
+    def _list(self, directory: Entry, path: Path, by_products: ByProducts) -> None:
+        """Names only: the content of files is in the export as far as a diff or an output shows it."""
+        if (key := f"directory {directory.ref.hex()}") not in self.answers:
+            self.answers[key] = self._details.directory(directory.ref.hex())
+            for name, entry in self._graph.trees.entries(directory).items():
+                if entry.is_dir and not by_products.matches((*path, name), True):
+                    self._list(entry, (*path, name), by_products)
+
+    def data(self) -> Json:
+        lanes = self._lanes()
+        for lane in lanes:
+            self._add(self._graph.log(head := lane["head"]))
+            self.answers[f"status {head}"] = self._details.status(head)
+            self.answers[f"marks {head}"] = self._outline.marks(head)
+            for since in {0, lane["first"]}:
+                self.answers[f"changes {head} {since}"] = self._details.changes(head, since)
+        for one, two in permutations((lane["head"] for lane in lanes[:_COMPARED]), 2):
+            self.answers[f"compare {one} {two}"] = self._details.compare(one, two)
+        project = os.path.basename(self._graph.layout.project)
+        self.answers["overview"] = {"project": project, "lanes": lanes, "running": [], "errors": {}}
+        return {"commits": self._commits, "answers": self.answers}
+
+
+def _suspicions(data: Json) -> list[str]:
+    """What looks like a secret, and where. The secret itself is not repeated."""
+    own = (re.escape(value) for name, value in os.environ.items() if is_secret(name) and len(value) >= 12)
+    kinds = {**_SECRETS, "the value of one of your secret variables": "|".join(own)}
+    places = [(f"at step {each['step']} ({each['id'][:10]})", each) for each in data["commits"].values()]
+    texts = [
+        (place, re.sub(r"\\[nt]", " ", codec.encode(value).decode()))
+        for place, value in [*places, ("in a diff", data["answers"])]
+    ]
+    found = []
+    for kind, pattern in kinds.items():
+        matcher = re.compile(pattern)
+        if pattern and (where := next((place for place, text in texts if matcher.search(text)), None)):
+            found.append(f"{kind} {where}")
+    return found
+
+
+def html(store: Store, ref: str) -> tuple[bytes, list[str]]:
+    """The document, and whatever in it seems to be a secret."""
+    data = _Export(store, ref).data()
+    return document(data), _suspicions(data)

@@ -1,0 +1,124 @@
+// Starting up, keeping up with the store, and the keys.
+
+const POLL_MILLISECONDS = 400;
+let lastOverview = "";
+let connected = true;
+
+const redraw = eachFrame(() => {
+  drawGraph();
+  drawSteps();
+  drawBranch();
+});
+
+async function refresh(always = false) {
+  const overview = await get("overview");
+  const text = JSON.stringify(overview);
+  if (text === lastOverview && !always) return;
+  lastOverview = text;
+  const before = selected();
+  Object.assign(state, overview, { lanes: [...arrange(overview.lanes), state.stray].filter(Boolean) });
+  const project = overview.project.split("/").at(-1);
+  fill($("project"), h("span", { title: overview.project }, project));
+  document.title = `${plain(project)} · Shepherd`;
+  resizeGraph();
+  redraw();
+  const lane = selected();
+  if (!state.lanes.length) {
+    for (const id of ["branch", "rows", "heading", "tabs"]) fill($(id));
+    fill($("pane"), empty("There are no branches yet. Those of `shepherd run` and `shepherd wrap` appear here as they run."));
+  } else if (!lane) {
+    if (before || !location.hash) selectNewest();
+  } else if (before && (lane.key !== before.key || (state.following && lane.head !== before.head))) {
+    select(lane.name, state.following ? null : state.step, { following: state.following, remember: false });
+  }
+}
+
+function selectNewest() {
+  const lane = embedded ? state.lanes[0] : state.lanes.reduce((best, each) => (each.head > best.head ? each : best));
+  select(lane.name, null, { following: true, remember: false });
+  if (!lane.live && lane.steps < 1000) $("graph").scrollLeft = 0; // A meta-agent's lane is far longer than its workers'.
+}
+
+async function poll() {
+  try {
+    if (!document.hidden) await refresh();
+    if (!connected) notify("");
+    connected = true;
+  } catch (error) {
+    connected = false;
+    notify(error.message, true);
+  }
+  setTimeout(poll, POLL_MILLISECONDS);
+}
+
+function switchTheme() {
+  const current = document.documentElement.dataset.theme ?? (matchMedia("(prefers-color-scheme: dark)").matches ? "dark" : "light");
+  document.documentElement.dataset.theme = current === "dark" ? "light" : "dark";
+  remembered("setItem", document.documentElement.dataset.theme);
+}
+
+function remembered(method, ...value) {
+  try {
+    return localStorage[method]("shepherd-theme", ...value);
+  } catch {
+    return null; // A page in a sandboxed frame has no storage.
+  }
+}
+
+const toStep = (step) => select(state.name, step, { remember: false });
+const toLane = (by) => select(state.lanes[state.lanes.indexOf(selected()) + by]?.name, null, { remember: false });
+
+const keys = [
+  [["j", "ArrowDown", "ArrowRight"], "The next step", () => toStep(state.step + 1)],
+  [["k", "ArrowUp", "ArrowLeft"], "The previous step", () => toStep(state.step - 1)],
+  [["g", "Home"], "The first step", () => toStep(0)],
+  [["G", "End"], "The last step, and follow it", () => select(state.name, null, { following: true, remember: false })],
+  [["]", "J"], "The next branch", () => toLane(1)],
+  [["[", "K"], "The previous branch", () => toLane(-1)],
+  [["1", "2", "3", "4", "5", "6"], "A tab", (key) => chooseTab(tabs()[key - 1])],
+  ...(embedded ? [] : Object.entries(actions)).map(([name, { key, open }]) => [[key], name, async () => open(await selectedCommit(), selected())]),
+  [["/"], "Search", () => $("search").select()],
+  [["t"], "Light or dark", switchTheme],
+  [["?"], "This list", help],
+];
+
+function help() {
+  const legend = [["model", "a model call"], ["action", "a command or tool"], ["task", "a task or merge"], ["wrong", "a failure"]];
+  ask("Keys", [
+    h("dl", null, keys.map(([names, what]) => [h("dt", null, names.join(" ").replaceAll("Arrow", "")), h("dd", null, what)])),
+    h("p", null, legend.map(([kind, what]) => [h(`span.${kind}`, null, "● "), `${what}  `])),
+    h("p", null, "■ changed files  ", h("span.intervention", null, "◆ "), "an intervention"),
+  ]);
+}
+
+function pressed(event) {
+  if (event.ctrlKey || event.metaKey || event.altKey || $("dialog").open) return;
+  if (event.target.closest("#finder")) return searchKey(event);
+  const found = !event.target.closest("input, select, textarea") && keys.find(([names]) => names.includes(event.key));
+  if (!found) return;
+  event.preventDefault();
+  found[2](event.key);
+}
+
+async function followLink() {
+  const ref = decodeURIComponent(location.hash.slice(1));
+  if (ref && location.hash !== linkTo(state.name, state.step)) await go(ref, { remember: false });
+  if (!selected() && state.lanes.length) selectNewest();
+}
+
+const theme = remembered("getItem");
+if (theme) document.documentElement.dataset.theme = theme;
+$("theme").onclick = switchTheme;
+$("help").onclick = help;
+$("search").oninput = $("search").onfocus = search;
+$("graph").onscroll = $("steps").onscroll = redraw;
+document.onkeydown = pressed;
+document.onpointerdown = (event) => event.target.closest("#finder") || ($("results").hidden = true);
+window.onhashchange = followLink;
+new ResizeObserver(() => {
+  resizeGraph();
+  redraw();
+}).observe($("graph"));
+refresh()
+  .then(followLink, (error) => notify(error.message, true))
+  .then(() => embedded || setTimeout(poll, POLL_MILLISECONDS));
