@@ -10,12 +10,15 @@ from common import Table, Times, make_project
 import shepherd as sp
 from shepherd.trace import events
 
-_DRAWN = """() => document.querySelector('#graph[aria-busy=false] .ring') && document.querySelector('#rows [aria-current]')
-    && document.querySelector('#heading h2') && !document.querySelector('#pane[aria-busy]')"""
+_DRAWN = """() => ['#graph[aria-busy=false] .dot', '#rows [aria-current]', '#heading h2', '#pane:not([aria-busy])']
+    .every((part) => document.querySelector(part))"""
 _WATCH = """() => {
     window.longest = 0;
     let last = performance.now();
-    setInterval(() => { window.longest = Math.max(window.longest, performance.now() - last); last = performance.now() }, 10);
+    setInterval(() => {
+        window.longest = Math.max(window.longest, performance.now() - last);
+        last = performance.now();
+    }, 10);
 }"""
 
 

@@ -216,7 +216,7 @@ class _Handler(BaseHTTPRequestHandler):
 
     def _begin(self, status, headers):
         self.send_response(status)
-        for name, value in {**headers, "connection": "close"}.items():
+        for name, value in {**headers, "connection": self.server.owner.connection}.items():
             self.send_header(name, value)
         self.end_headers()
 
@@ -254,8 +254,8 @@ class _Server(ThreadingHTTPServer):
 class ModelServer:
     """`requests` holds the bodies received, `sent` their bytes and `headers` theirs. `script` can be replaced."""
 
-    def __init__(self, script):
-        self.script = script
+    def __init__(self, script, connection="close"):
+        self.script, self.connection = script, connection
         self.requests, self.sent, self.headers = [], [], []
         self._lock = threading.Lock()
 

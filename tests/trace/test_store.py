@@ -1,5 +1,6 @@
 """The store: refs, several processes, damage and formats."""
 
+import json
 import lzma
 import signal
 import subprocess
@@ -8,6 +9,7 @@ from pathlib import Path
 
 import pytest
 from helpers import cli, database, git, json_value, make_repository, on_disk, out, write
+from model_server import ModelServer
 
 import shepherd as sp
 from shepherd.trace.checkout import remove_tree
@@ -162,3 +164,21 @@ def test_a_store_and_a_bundle_of_format_1_open_whole(project, tmp_path):
         assert cli(directory, "exec", "main", "--", "cat README b").stdout == "hi\ntwo\n"
         cli(directory, "gc", "--grace", "0")
         assert json_value(directory, "fsck") == {"commits": 5, "problems": [], "damaged_branches": []}
+
+
+def test_a_store_of_format_2_opens_whole_and_its_agents_go_on(project):
+    """`expected.json` has each branch's commit ids, and the request that followed each fork point at the time."""
+    old = Path(__file__).parent / "format2"
+    expected = json.loads((old / "expected.json").read_text())
+    write(project / ".shepherd/locks", "")
+    (project / ".shepherd/store.db").write_bytes(lzma.decompress((old / "store.db.xz").read_bytes()))
+    with sp.Store(project) as store:
+        assert {name: [commit.id for commit in store.log(name)] for name in store.branches()} == expected[
+            "logs"
+        ]
+        assert store.commit("main").read("a") == b"1\n" and store.annotations("main") == {"score": 1}
+    assert json_value(project, "fsck")["problems"] == []
+    for name, request in expected["requests"].items():
+        with ModelServer(lambda body: "Done.") as server:
+            cli(project, "resume", name, env=server.env)
+        assert [body["messages"] for body in server.requests] == [request]

@@ -18,6 +18,7 @@ from typing import Any, TypeVar
 from pydantic import BaseModel
 
 from shepherd.errors import AgentFailed, Denied, InvalidValue, ShepherdError
+from shepherd.extras import advice
 from shepherd.models.dialects.base import FIELD
 from shepherd.models.dialects.chat import Chat
 from shepherd.models.openai_chat import to_wire
@@ -36,9 +37,7 @@ try:
     from minisweagent.exceptions import FormatError
     from minisweagent.models.utils import actions_text, actions_toolcall
 except ImportError as error:
-    raise ShepherdError(
-        "mini-swe-agent is not installed. Run `pip install 'shepherd-substrate[mini]'`."
-    ) from error
+    raise ShepherdError(f"mini-swe-agent cannot be imported ({error}). {advice('mini')}") from None
 
 _FENCE = "```mswea_bash_command"
 T = TypeVar("T")

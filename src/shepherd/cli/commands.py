@@ -14,7 +14,7 @@ from contextlib import contextmanager
 
 from shepherd.cli.narrator import Output
 from shepherd.cli.sessions import command, reopen, session_for
-from shepherd.cli.terminal import warn
+from shepherd.cli.terminal import say_json, warn
 from shepherd.runtime import effects
 from shepherd.runtime.branch import LiveBranch
 from shepherd.runtime.run import Run
@@ -22,6 +22,7 @@ from shepherd.runtime.wrapped.task import script_of
 from shepherd.sandbox.protocol import Console
 from shepherd.sandbox.shell import interactive
 from shepherd.trace.events import ShellOutcome
+from shepherd.trace.overview import commit_data
 
 
 class _Terminal:
@@ -54,7 +55,9 @@ class _Terminal:
             termios.tcsetattr(0, termios.TCSADRAIN, settings)
 
 
-async def _attend(branch: LiveBranch, script: str, timeout: float | None, console: Console) -> ShellOutcome:
+async def _attend(
+    branch: LiveBranch, script: str, timeout: float | None, console: Console | None
+) -> ShellOutcome:
     intent = effects.shell_intent(script, timeout)
     step = await Run(branch).drive(lambda lane: effects.perform(lane, intent, console=console))
     outcome: ShellOutcome = step.outcome
@@ -73,7 +76,11 @@ def _status(outcome: ShellOutcome) -> int:
 async def exec(args: Namespace) -> int:
     script = script_of(args.words)
     async with session_for(args) as session:
-        return _status(await _attend(reopen(session, args.branch), script, args.timeout, Output()))
+        branch = reopen(session, args.branch)
+        outcome = await _attend(branch, script, args.timeout, None if args.json else Output())
+        if args.json:
+            say_json(commit_data(branch.head))
+        return _status(outcome)
 
 
 @command

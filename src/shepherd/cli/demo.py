@@ -178,7 +178,7 @@ async def demo(args: Namespace) -> None:
         views.show_patch((await root.diff()).patch())
     is_found = project == latest() and not os.path.isdir(store_directory(project_directory()))
     command = (
-        os.path.relpath(sys.argv[0])
+        min(sys.argv[0], os.path.relpath(sys.argv[0]), key=len)
         if not shutil.which("shepherd") and os.access(sys.argv[0], os.X_OK)
         else "shepherd"
     )

@@ -24,6 +24,13 @@ def duration(text: str) -> int:
     return int(number[:12]) * (unit or 1)
 
 
+def seconds(text: str) -> float:
+    try:
+        return float(text)
+    except ValueError:
+        return duration(text)
+
+
 def value(name: str, metavar: str, help: str, **more: object) -> Argument:
     return tuple(name.split()), {"metavar": metavar, "help": help, **more}
 
@@ -43,7 +50,7 @@ NAME = value("--name", "BRANCH", "the branch to create, or an existing one to co
 WORDS = value("words", "CMD", "the command, after --; a single word is a bash script", nargs="+")
 WORKER = value("--agent", "A", "FILE.py:TASK, wrap:COMMAND or mini-swe-agent (default: the built-in agent)")
 NOTE = value("--note", "TEXT", "a message for the agent's next turn")
-TIMEOUT = value("--timeout", "SECONDS", "the time limit", type=float)
+TIMEOUT = value("--timeout", "TIME", "the time limit, in seconds or as in 30m", type=seconds)
 TASK = value("--task", "FILE.py:TASK", "the code to run, in place of the recorded task")
 CONFLICT = value(
     "--on-conflict",
@@ -102,6 +109,7 @@ SUPERVISING = (
 AGENT = (
     *SAMPLING,
     TIMEOUT,
+    value("--max-cost", "DOLLARS", "stop, resumably, once this command has spent that much", type=float),
     flag("-q --quiet", "print only the result"),
     flag("--json", "print each commit as a line of JSON"),
     *SANDBOX,

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from argparse import Namespace
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 from shepherd.cli.narrator import JsonLines, Narrator, Passing, Reporter
 from shepherd.cli.project import open_store
@@ -47,11 +47,16 @@ def _is_wrapped(name: str) -> bool:
     return bool(tops) and tops[-1].get("ref") == wrapping.wrapped.ref
 
 
+def _budget(args: Namespace, branch: LiveBranch) -> AbstractContextManager[object]:
+    return nullcontext() if args.max_cost is None else branch.scope.budget(cost=args.max_cost)
+
+
 @contextmanager
-def _resumable(reporter: Reporter, branch: LiveBranch) -> Iterator[None]:
-    """If the task is cut short, say how to carry on."""
+def _resumable(args: Namespace, reporter: Reporter, branch: LiveBranch) -> Iterator[None]:
+    """Keep to the budget. If the task is cut short, say how to carry on."""
     try:
-        yield
+        with _budget(args, branch):
+            yield
     except BaseException as error:
         tasks = history.tasks(branch.log())
         if (
@@ -59,7 +64,8 @@ def _resumable(reporter: Reporter, branch: LiveBranch) -> Iterator[None]:
             and (tasks[-1][1] is None or isinstance(error, AgentFailed))
             and not isinstance(error, Diverged)
         ):
-            advice = f"Nothing recorded is lost. Carry on with `shepherd resume {branch.name}`."
+            network = {True: " --network", "host": " --host-network"}.get(args.network, "")
+            advice = f"Nothing recorded is lost. Carry on with `shepherd resume {branch.name}{network}`."
             if isinstance(error, Exception):
                 error.add_note(advice)
             else:
@@ -109,7 +115,7 @@ async def _start(args: Namespace, task: Task) -> None:
     async with session_for(args, reporter, create=True) as session:
         session.check_model(task, args.model, args.name)
         branch = await session.open(args.name, args.model, image, project=not args.no_project)
-        with _resumable(reporter, branch):
+        with _resumable(args, reporter, branch):
             await branch.scope.run(task)
         _finish(args, session, branch)
 
@@ -121,7 +127,7 @@ async def resume(args: Namespace) -> None:
         task = _edited(args, branch.log())
         if args.note is not None:
             await branch.scope.inject(args.note)
-        with _resumable(reporter, branch):
+        with _resumable(args, reporter, branch):
             await branch.scope.resume(task, unknown=args.unknown)
         _finish(args, session, branch)
 
@@ -135,9 +141,14 @@ async def replay(args: Namespace) -> None:
             await _verify(args, session, record)
             return
         async with session.scratch(args.ref) as source:
-            done = await source.scope.replay(
-                task, reuse=args.reuse, approve=lambda _: bool(args.approve), model=args.model, name=args.name
-            )
+            with _budget(args, source):
+                done = await source.scope.replay(
+                    task,
+                    reuse=args.reuse,
+                    approve=lambda _: bool(args.approve),
+                    model=args.model,
+                    name=args.name,
+                )
         branch = done.scope._branch
         row = session.store.branch(branch.name)
         session.store.refs.configure(row.id, {**row.settings, "from": args.ref.partition("@")[0]})

@@ -84,13 +84,13 @@ async def train(args: Namespace) -> None:
             say(_line(figures))
         sys.stdout.flush()
 
-    warn(f"{args.out}: {len(tasks):,} training tasks, and {len(held_out):,} held out.")
+    warn(f"{args.output}: {len(tasks):,} training tasks, and {len(held_out):,} held out.")
     try:
         await training.train(
             model,
             _agent(args),
             tasks,
-            args.out,
+            args.output,
             settings,
             held_out=held_out,
             on_step=on_step,
@@ -100,5 +100,5 @@ async def train(args: Namespace) -> None:
         warn("Run the same command to carry on from the latest checkpoint.")
         raise
     warn(
-        f"The trained model is hf:{os.path.join(args.out, 'latest')}. Beside it are metrics.jsonl and curves.png."
+        f"The trained model is hf:{os.path.join(args.output, 'latest')}. Beside it are metrics.jsonl and curves.png."
     )

@@ -68,7 +68,7 @@ def show_commit(commit: Commit, intent: events.Event | None) -> None:
     if intent is not None and not isinstance(intent, events.ModelIntent):
         say(summary(intent))
     match commit.event:
-        case events.ShellOutcome(error=None) as done:
+        case (events.ShellOutcome(error=None) | events.WrapOutcome(error=None)) as done:
             for output in filter(None, (done.stdout, done.stderr)):
                 say(output.rstrip("\n"))
             say(summary(done.replace(stdout="", stderr="")))

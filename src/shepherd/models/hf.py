@@ -13,6 +13,7 @@ from random import Random
 from typing import TYPE_CHECKING, Any
 
 from shepherd.errors import ModelError
+from shepherd.extras import advice
 from shepherd.models.hf_prompts import Prompt, Prompter
 from shepherd.models.protocol import Reply, Request, context_full
 
@@ -51,10 +52,7 @@ def loaded(name: str, device: str | None = None) -> tuple[Any, Any]:
     try:
         from shepherd.models.hf_sampler import load
     except ImportError as error:
-        raise ModelError(
-            f"hf:{name} needs torch and transformers ({error}). Install Shepherd with its hf extra, as "
-            "in: pip install '.[hf]'"
-        ) from None
+        raise ModelError(f"hf:{name} needs torch and transformers ({error}). {advice('hf')}") from None
     try:
         return load(name, device)
     except Exception as error:  # The hub, the file system and each weight format have errors of their own.

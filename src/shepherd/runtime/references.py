@@ -149,7 +149,8 @@ class Table:
         return handle
 
     def code(self, definition: Definition) -> str:
-        if definition.file:
+        # Shepherd's own code is found by name, wherever a later release is installed.
+        if definition.file and not definition.ref.startswith("shepherd."):
             self.files[definition.ref] = definition.file
         return definition.ref
 

@@ -10,14 +10,14 @@ from typing import Any, NamedTuple
 from msgspec.structs import replace
 
 from shepherd.trace.images import Account
-from shepherd.trace.scan import OPEN_DIR, Progress, Scanner, check_depth, stamp
+from shepherd.trace.scan import OPEN_DIR, Progress, Scanner, Stamp, check_depth, stamp
 from shepherd.trace.trees import EMPTY, Entry, Trees, as_dir
 
 _BLOCK, _WEIGHT_BYTES = 4096, 1 << 16
 
 
 Known = dict[Any, Any]
-"""The entries of files by their stamps, and the changes and results of directories by their places."""
+"""Entries and listings by their stamps, and the changes and results of directories by their places."""
 
 
 class Cost(NamedTuple):
@@ -65,15 +65,15 @@ class Capture(Scanner):
         fd = os.open(upper, OPEN_DIR)
         try:
             with self.trees.objects.batch():
-                return self._walk(fd, self.trees.root(base), "")
+                return self._walk(fd, self.trees.root(base), "", os.listdir(fd))
         finally:
             os.close(fd)
 
-    def _walk(self, fd: int, lower: Entry, prefix: str) -> Entry:
+    def _walk(self, fd: int, lower: Entry, prefix: str, names: list[str]) -> Entry:
         check_depth(prefix)
         before = self.trees.entries(lower) if self._whole else {}
         changes: dict[bytes, Entry | None] = {}
-        for name in os.listdir(fd):
+        for name in names:
             was = before.pop(raw := os.fsencode(name), None)
             if self._untouched and prefix + name in self._untouched:
                 continue
@@ -113,18 +113,24 @@ class Capture(Scanner):
             os.chmod(name, stat.S_IMODE(mode), dir_fd=parent)
         return entry and replace(entry, mode=mode)
 
+    def _listing(self, fd: int, seen: Stamp) -> tuple[list[str], bool, Entry]:
+        """A directory's names, whether it hides what lies below it, and its entry were it empty."""
+        found: tuple[list[str], bool, Entry] | None = (self._known or {}).get(seen)
+        found = found or (os.listdir(fd), not self._whole and _is_opaque(fd), self.directory(fd, EMPTY))
+        if self._known is not None and not self._whole and self.settled(seen):
+            self.seen[seen] = found
+        return found
+
     def _read(
         self, parent: int, name: str, status: os.stat_result, lower: Entry, prefix: str
     ) -> Entry | None:
         if stat.S_ISDIR(status.st_mode):
             fd = os.open(name, OPEN_DIR, dir_fd=parent)
             try:
-                below = (
-                    EMPTY
-                    if not self._whole and _is_opaque(fd)
-                    else as_dir(self.trees.get(lower, os.fsencode(name)))
-                )
-                return self.directory(fd, self._walk(fd, below, f"{prefix}{name}/"))
+                names, is_opaque, own = self._listing(fd, stamp(status))
+                below = EMPTY if is_opaque else as_dir(self.trees.get(lower, os.fsencode(name)))
+                content = self._walk(fd, below, f"{prefix}{name}/", names)
+                return replace(own, size=content.size, ref=content.ref, tree=content.tree)
             finally:
                 os.close(fd)
         seen = stamp(status)

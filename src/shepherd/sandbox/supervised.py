@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from abc import ABC, abstractmethod
+from collections.abc import Collection
 from functools import partial
 from typing import Any
 
@@ -83,9 +84,6 @@ class SupervisedSandbox(ABC):
                 "has its files from before. Mend that, or check the free disk space, then run it again."
             ) from error
 
-    def _recordable(self, env: dict[str, Any]) -> dict[str, Any]:
-        return {name: value for name, value in env.items() if name not in self._secrets}
-
     async def _run(self, state: State, nearby: Nearby, job: Job) -> Finished:
         alive = self._background.running if self._background else ()
         if self._showing and (state.snapshot != self._showing or state.shell.processes != alive):
@@ -121,9 +119,9 @@ class SupervisedSandbox(ABC):
         after, jobs, skipped = shell.parse(reply["state"])
         self._answered(after := after or state.shell)
         if self._secrets:
-            after = replace(after, env=self._recordable(after.env))
+            after = replace(after, env=_without(after.env, secrets))
             for facts in reply["processes"]:
-                facts["env"] = self._recordable(facts["env"])
+                facts["env"] = _without(facts["env"], self._secrets)
         skipped += background.update(reply, restart, jobs, after.cwd, after.env)
         snapshot, tree = state.snapshot, state.tree
         if reply["changed"]:
@@ -136,6 +134,10 @@ class SupervisedSandbox(ABC):
         state = State(snapshot, tree, replace(after, processes=background.running))
         output = reply["stdout"], reply["stderr"]
         return Finished(reply["exit_code"], *output, reply["timed_out"], state, skipped, restart)
+
+
+def _without(env: dict[str, Any], names: Collection[str]) -> dict[str, Any]:
+    return {name: value for name, value in env.items() if name not in names}
 
 
 class _Running:

@@ -14,6 +14,7 @@ import msgspec
 
 from shepherd.errors import BranchBusy, InvalidValue, ShepherdError
 from shepherd.meta.cases import for_branch
+from shepherd.meta.together import all_of
 from shepherd.models import registry
 from shepherd.models.registry import ModelLike
 from shepherd.runtime.branch import LiveBranch
@@ -109,13 +110,12 @@ class Evaluation:
                 trials[example.name, attempt], earlier = await self._trial(example, attempt, executor)
                 on_trial(trials[example.name, attempt], earlier)
 
-        workers = [asyncio.create_task(work()) for _ in range(min(executor.jobs, len(todo)))]
         try:
-            await asyncio.gather(*workers)
+            await all_of(work() for _ in range(min(executor.jobs, len(todo))))
         finally:
-            for task in (left := [*workers, *self._stored.values()]):
+            for task in self._stored.values():
                 task.cancel()
-            await asyncio.gather(*left, return_exceptions=True)
+            await asyncio.gather(*self._stored.values(), return_exceptions=True)
         in_order = (
             (example.name, attempt) for example in self._examples for attempt in range(1, attempts + 1)
         )

@@ -6,6 +6,9 @@ from shepherd.trace import codec, events
 from shepherd.trace.events import Event
 from shepherd.trace.messages import Usage
 
+_TAIL = 1 << 20
+"""An output's last line is looked for no further back than this."""
+
 
 def _json(value: object) -> str:
     return codec.encode(value).decode()
@@ -56,7 +59,7 @@ def summary(event: Event) -> str:
         case events.ShellIntent() | events.WrapIntent():
             return f"$ {event.command}"
         case events.ShellOutcome():
-            lines = (event.stdout + event.stderr).strip().splitlines()
+            lines = (event.stdout[-_TAIL:] + event.stderr[-_TAIL:]).strip().splitlines()
             status = "timed out" if event.timed_out else f"exit {event.exit_code}"
             left_out = f" (not kept: {', '.join(event.skipped)})" if event.skipped else ""
             return status + left_out + (f": {lines[-1]}" if lines else "")

@@ -5,15 +5,15 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+from shepherd.extras import needed
 from shepherd.training.directory import Figures
-from shepherd.training.settings import needed
 
 _PANELS = {"reward": "Mean reward of the roots", "held_out": "Held-out reward"}
 
 
 def plot(runs: Mapping[str, Sequence[Sequence[Figures]]], file: Path) -> None:
     """Each label has a colour, and a line for each of its runs."""
-    figure = needed("matplotlib.figure").Figure(figsize=(9, 3.4), layout="constrained")
+    figure = needed("matplotlib.figure", "train").Figure(figsize=(9, 3.4), layout="constrained")
     for axes, (key, title) in zip(figure.subplots(1, 2, sharey=True), _PANELS.items(), strict=True):
         for colour, (label, histories) in enumerate(runs.items()):
             for number, history in enumerate(histories):

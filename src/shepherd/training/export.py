@@ -6,9 +6,9 @@ import os
 from collections.abc import Iterable
 from typing import Any
 
+from shepherd.extras import needed
 from shepherd.meta.treerl import Sequence
 from shepherd.trace.layout import PathLike
-from shepherd.training.settings import needed
 
 
 def to_tinker(sequences: Iterable[Sequence]) -> list[Any]:
@@ -33,7 +33,7 @@ def to_tinker(sequences: Iterable[Sequence]) -> list[Any]:
 
 def to_parquet(sequences: Iterable[Sequence], file: PathLike) -> None:
     """A row for each sequence, and a column for each of its fields."""
-    arrow = needed("pyarrow")
+    arrow = needed("pyarrow", "train")
     scalars = {"task": "string", "root": "int32", "branch": "int32", "commit": "string", "reward": "float64"}
     lists = {
         "tokens": "int32",
@@ -46,4 +46,4 @@ def to_parquet(sequences: Iterable[Sequence], file: PathLike) -> None:
         [*scalars.items(), *((name, arrow.list_(arrow.type_for_alias(kind))) for name, kind in lists.items())]
     )
     table = arrow.Table.from_pylist([vars(each) for each in sequences], schema)
-    needed("pyarrow.parquet").write_table(table, os.fsdecode(file))
+    needed("pyarrow.parquet", "train").write_table(table, os.fsdecode(file))

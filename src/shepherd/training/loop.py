@@ -12,6 +12,7 @@ from random import Random
 from typing import TYPE_CHECKING, Any
 
 from shepherd.errors import InvalidValue
+from shepherd.extras import needed
 from shepherd.meta.cases import Case
 from shepherd.meta.treerl import Sampler
 from shepherd.meta.treerl.sampler import refuse_canaries
@@ -23,7 +24,7 @@ from shepherd.trace.objects import digest
 from shepherd.training.curves import plot
 from shepherd.training.directory import Figures, RunDirectory
 from shepherd.training.export import to_parquet
-from shepherd.training.settings import BUDGET, Settings, needed
+from shepherd.training.settings import BUDGET, Settings
 
 if TYPE_CHECKING:
     from shepherd.training.learner import Learner
@@ -122,7 +123,7 @@ async def train(
         )
     refuse_canaries(tasks)
     for module in ("peft", "matplotlib", *["pyarrow"] * settings.parquet):
-        needed(module)
+        needed(module, "train")
     from shepherd.training.learner import Learner
 
     run = RunDirectory(Path(os.fsdecode(out)), _terms(name, agent, settings, tasks=tasks, held_out=held_out))

@@ -4,22 +4,11 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
-from importlib import import_module
-from types import ModuleType
 
-from shepherd.errors import InvalidValue, ShepherdError
+from shepherd.errors import InvalidValue
 
 BUDGET = ("steps", "tokens", "eval_every", "save_every", "jobs", "keep", "parquet", "device")
 """These may change when a run is carried on."""
-
-
-def needed(module: str, extra: str = "train") -> ModuleType:
-    try:
-        return import_module(module)
-    except ImportError as error:
-        raise ShepherdError(
-            f"This needs {module} ({error}). Install Shepherd with its {extra} extra, as in: pip install '.[{extra}]'"
-        ) from None
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -3,11 +3,10 @@
 from importlib.util import find_spec
 
 from shepherd.errors import ShepherdError
+from shepherd.extras import advice
 
 if find_spec("ray") is None:
-    raise ShepherdError(
-        "Ray is not installed. Install Shepherd with its ray extra, on every node: pip install '.[ray]'"
-    )
+    raise ShepherdError(f"Ray is not installed, and every node needs it. {advice('ray')}")
 
 from shepherd.bridges.ray.executor import RayExecutor
 

@@ -2,12 +2,11 @@
 
 from shepherd.meta.treerl.batch import Batch, Sequence, Tree
 from shepherd.meta.treerl.choosers import Choice, Root
-from shepherd.meta.treerl.credit import Advantage, advantages
-from shepherd.meta.treerl.rollout import Rollout, Turn
+from shepherd.meta.treerl.credit import advantages
+from shepherd.meta.treerl.rollout import Rollout
 from shepherd.meta.treerl.sampler import Sampler
 
 __all__ = [
-    "Advantage",
     "Batch",
     "Choice",
     "Rollout",
@@ -15,6 +14,5 @@ __all__ = [
     "Sampler",
     "Sequence",
     "Tree",
-    "Turn",
     "advantages",
 ]

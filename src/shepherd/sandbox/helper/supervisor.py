@@ -25,6 +25,8 @@ _LINGER_SECONDS = 0.05
 """How long a process that outlives its shell gets to close the shell's pipes, or to become its program."""
 _STOP_SECONDS, _START_SECONDS, _LISTEN_SECONDS = 1.0, 1.0, 10.0
 _PATROL_SECONDS = 0.1
+_QUICK_LOOKS = 4
+"""Processes mostly stop within the time that it takes to look again, which is less than the shortest wait."""
 
 
 class Supervisor:
@@ -222,7 +224,8 @@ class Supervisor:
             frozen.update(moving)
             return not moving
 
-        self._wait_for(all_still, _STOP_SECONDS)
+        if not any(all_still() for _ in range(_QUICK_LOOKS)):
+            self._wait_for(all_still, _STOP_SECONDS)
         self._frozen = list(frozen)
         return family
 

@@ -12,10 +12,11 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
+from shepherd.extras import needed
 from shepherd.runtime.scope import Scope
 from shepherd.runtime.task import Task
 from shepherd.runtime.tool import tool
-from shepherd.suites.data.question import DataSuite, Question, scorer
+from shepherd.suites.data.question import DataSuite, Question
 from shepherd.suites.example import Example, Score, instructed
 from shepherd.suites.tables import Record, read_rows
 from shepherd.trace.layout import PathLike
@@ -27,7 +28,7 @@ _building = threading.Lock()
 
 class _Index:
     def __init__(self, corpus: str) -> None:
-        self._bm25s = scorer("bm25s")
+        self._bm25s = needed("bm25s", "suites")
         self._documents = [
             {
                 "title": str(row["title"]),

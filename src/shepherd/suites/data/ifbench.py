@@ -4,15 +4,16 @@ from __future__ import annotations
 
 from typing import Any
 
+from shepherd.extras import needed
 from shepherd.runtime.scope import Scope
-from shepherd.suites.data.question import DataSuite, Question, scorer
+from shepherd.suites.data.question import DataSuite, Question
 from shepherd.suites.example import Score, SuiteError
 from shepherd.suites.tables import Record
 
 
 def _checkers(data: dict[str, Any]) -> list[tuple[str, Any]]:
     how = "Install it with: pip install git+https://github.com/allenai/IFBench"
-    kinds, made = scorer("ifbench.instructions_registry", how).INSTRUCTION_DICT, []
+    kinds, made = needed("ifbench.instructions_registry", how=how).INSTRUCTION_DICT, []
     for kind, given in zip(data["instruction_id_list"], data["kwargs"], strict=True):
         if kind not in kinds:
             raise ValueError(f"there is no constraint {kind}")

@@ -5,14 +5,15 @@ from __future__ import annotations
 import threading
 from typing import Any
 
+from shepherd.extras import needed
 from shepherd.runtime.scope import Scope
-from shepherd.suites.data.question import DataSuite, Question, scorer
+from shepherd.suites.data.question import DataSuite, Question
 from shepherd.suites.example import Example, Score
 
 
 class Problem(Question):
     async def score(self, result: Any, scratch: Scope) -> Score:
-        library, answer = scorer("math_verify"), self.data["answer"]
+        library, answer = needed("math_verify", "suites"), self.data["answer"]
         seconds = (
             5 if threading.current_thread() is threading.main_thread() else None
         )  # Its limit is a signal.
@@ -30,5 +31,5 @@ class MathSuite(DataSuite):
     _required = ("problem", "answer")
 
     def examples(self) -> list[Example]:
-        scorer("math_verify")
+        needed("math_verify", "suites")
         return super().examples()

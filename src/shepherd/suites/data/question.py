@@ -6,8 +6,7 @@ from abc import abstractmethod
 from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
-from importlib import import_module, resources
-from types import ModuleType
+from importlib import resources
 from typing import Any, ClassVar
 
 from shepherd.meta.cases import ending, name_for
@@ -17,15 +16,6 @@ from shepherd.runtime.task import Task
 from shepherd.suites.example import Example, Score, SuiteError
 from shepherd.suites.tables import Record, read_rows
 from shepherd.trace.layout import PathLike
-
-
-def scorer(
-    module: str, how: str = "Install Shepherd with its suites extra, as in: pip install '.[suites]'"
-) -> ModuleType:
-    try:
-        return import_module(module)
-    except ImportError as error:
-        raise SuiteError(f"This suite needs {module} ({error}). {how}") from None
 
 
 @dataclass(frozen=True, kw_only=True)
