@@ -99,6 +99,8 @@ class Details:
         return None
 
     def _texts(self, commit: Commit, intent: events.Event | None) -> list[tuple[str, str]]:
+        if isinstance(commit.event, events.EditOutcome) and not commit.event.error:
+            return []  # Its diff says it all.
         return [part for event in filter(None, (intent, commit.event)) for part in _parts(event) if part[1]]
 
     def commit(self, seq: int, intent: events.Event | None = None) -> Json:

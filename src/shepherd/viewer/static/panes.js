@@ -111,10 +111,10 @@ function headingOf(commit, lane) {
     h("div.bar", null,
       h(`h2.kind.${family(commit)}`, null, commit.kind),
       h("a.id", { href: `#${commit.id}`, title: "A link to this commit" }, commit.id.slice(0, 10)),
-      h("span.dim.grow", null, [`step ${commit.step}`, new Date(commit.time * 1000).toLocaleString(), took].filter(Boolean).join(" · ")),
+      h("span.dim.grow", null, [`step ${commit.step}`, took].filter(Boolean).join(" · ")),
       !embedded && Object.entries(actions).map(([name, { key, open }]) => button(`${name}…`, key, open)),
     ),
-    h("div.bar.spent", null, commit.usage && h("span", null, `This step: ${spending(commit.usage)}`), total),
+    h("div.bar.spent", null, h("span.dim", null, new Date(commit.time * 1000).toLocaleString()), commit.usage && h("span", null, `This step: ${spending(commit.usage)}`), total),
   ];
 }
 
