@@ -14,7 +14,9 @@ from shepherd.trace.checkout import remove_tree
 
 
 def pytest_addoption(parser):
-    parser.addoption("--full", action="store_true", help="run the crash, leak and size tests at full scale")
+    parser.addoption(
+        "--full", action="store_true", help="run the crash, leak, size and property tests at full scale"
+    )
     parser.addoption(
         "--no-skips", action="store_true", help="fail if a test is skipped, as for a missing extra"
     )
@@ -27,7 +29,12 @@ def pytest_sessionfinish(session):
         session.exitstatus = pytest.ExitCode.TESTS_FAILED
 
 
-def pytest_configure():
+def pytest_collection_modifyitems(config, items):
+    items[:] = [item for item in items if config.getoption("--full") or not item.get_closest_marker("full")]
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "full: runs only with --full")
     # A shell starts its background jobs with Ctrl-C ignored, and the commands under test would inherit that.
     signal.signal(signal.SIGINT, signal.default_int_handler)
     gc.set_threshold(50_000)  # As the command does.

@@ -12,11 +12,18 @@ import time
 from contextlib import closing
 from pathlib import Path
 
+import pytest
+
 import shepherd as sp
 
 PYTHON = shlex.quote(sys.executable)
 SHEPHERD = [sys.executable, "-m", "shepherd"]
 call = sp.ScriptedModel.call
+
+
+def seeds(short, full):
+    """The first few of them always run, and the rest with --full."""
+    return [pytest.param(seed, marks=[pytest.mark.full] * (seed >= short)) for seed in range(full)]
 
 
 def cli(directory, *args, status=0, env=None, **options):

@@ -55,6 +55,8 @@ def turn(body):
     """How many assistant turns a request holds, in any of the formats."""
     if "messages" in body:
         return sum(message["role"] == "assistant" for message in body["messages"])
+    if isinstance(body["input"], str):
+        return 0
     own = [
         item.get("role") == "assistant" or ("role" not in item and item["type"] != "function_call_output")
         for item in body["input"]

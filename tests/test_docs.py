@@ -27,7 +27,8 @@ BLOCKS = [
 ]
 # As a notebook or `python -m asyncio` would run it.
 AWAITING = """
-import ast, asyncio, inspect, sys
+import ast, asyncio, gc, inspect, sys
+gc.disable()  # It would double the time that the SDKs take to import.
 result = eval(compile(sys.argv.pop(), "example", "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT), globals())
 if inspect.iscoroutine(result):
     asyncio.run(result)

@@ -10,6 +10,8 @@ import sys
 import pytest
 from helpers import SHEPHERD, cli, json_lines, json_value, on_disk, write
 
+import shepherd as sp
+
 
 @pytest.fixture
 def work(project):
@@ -173,10 +175,11 @@ def test_log_follows_from_another_process(work):
     ],
 )
 def test_bad_input_gets_one_message_and_changes_nothing(work, args, message):
-    before = json_value(work, "ls")
-    done = cli(work, *args.split(), status=1)
-    assert message in done.stderr and done.stderr.count("\n") == 1
-    assert json_value(work, "ls") == before
+    with sp.Store(work) as store:
+        before = store.refs.all()
+        done = cli(work, *args.split(), status=1)
+        assert message in done.stderr and done.stderr.count("\n") == 1
+        assert store.refs.all() == before
 
 
 def test_reading_without_a_store_creates_none(project):

@@ -4,7 +4,7 @@ import random
 import shutil
 
 import pytest
-from helpers import PYTHON, call, git, make_repository, on_disk, out
+from helpers import PYTHON, call, git, make_repository, on_disk, out, seeds
 
 import shepherd as sp
 from shepherd.errors import StorageError
@@ -151,7 +151,7 @@ def random_edits(rng, side):
     return f"{{ {'; '.join(steps)}; }} 2>/dev/null; true"
 
 
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", seeds(1, 4))
 async def test_merge_agrees_with_git(tmp_path, seed):
     rng, project, verdicts = random.Random(seed), tmp_path / "project", []
     (project / "d").mkdir(parents=True)

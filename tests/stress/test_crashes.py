@@ -7,7 +7,7 @@ import time
 import uuid
 
 import pytest
-from helpers import database, out, processes_with, wait_until
+from helpers import database, out, processes_with, seeds, wait_until
 
 import shepherd as sp
 from shepherd.trace.fsck import fsck
@@ -67,7 +67,7 @@ def kill_during(project, rng, operation):
 
 
 @pytest.mark.timeout(1800)
-@pytest.mark.parametrize("seed", range(2))
+@pytest.mark.parametrize("seed", seeds(1, 2))
 async def test_kills_lose_nothing_and_leave_nothing(tmp_path, seed, scale, backend, monkeypatch):
     rng, marker = random.Random(seed), uuid.uuid4().hex
     monkeypatch.setenv("LD_LIBRARY_PATH", f"/{marker}")  # Every helper and command inherits it.

@@ -190,3 +190,55 @@ def test_it_is_forked_in_another_store(project, server, tmp_path):
     cli(other, "import", tmp_path / "bundle", "--name", "c")
     assert cli(other, "resume", "c").stdout == "Done.\n" and server.requests[2] == server.requests[1]
     assert "replays as recorded" in cli(other, "replay", "c").stdout
+
+
+async def test_a_command_that_was_cut_short_runs_again_and_a_repair_is_kept(root, server):
+    server.script = [
+        bash("echo half >> work; test -e repair || { kill -9 $PPID; exit; }; echo whole >> work"),
+        "Done.",
+    ]
+    with pytest.raises(sp.AgentFailed, match="137"):
+        await root.run(plain("openai"))
+    with pytest.raises(sp.AgentFailed):
+        await root.resume()
+    await root.write("repair", "")
+    assert await root.resume() == "Done.\n" and await root.read("work") == b"half\nwhole\n"
+    assert [turn(body) for body in server.requests] == [0, 1]
+
+
+async def test_a_held_call_is_decided_anew_on_a_fork(root, server):
+    server.script = [bash("touch made"), "Done."]
+    with root.intercept(lambda intent: None):
+        await root.run(plain("openai"))
+    fork = await root.fork(commits(root, "tool.intent")[0])
+    with fork.intercept(lambda intent: sp.Deny("No.") if intent.kind == "tool.intent" else None):
+        await fork.resume()
+    assert (await root.diff()).paths == ["made"] and (await fork.diff(root.log()[0])).paths == []
+
+
+async def test_an_agent_that_shortens_its_history_keeps_its_note_and_one_that_names_the_last_response_too(
+    root, server
+):
+    script = """
+import json, os, urllib.request
+def ask(path, **body):
+    data = json.dumps({"model": "m", **body}).encode()
+    return json.load(urllib.request.urlopen(os.environ["OPENAI_BASE_URL"] + path, data))
+said = [{"role": "user", "content": "A long task."}]
+for n in range(3):
+    reply = ask("/chat/completions", messages=said)["choices"][0]["message"]
+    said += [reply, {"role": "user", "content": f"Output {n}"}]
+    said[0] = {"role": "user", "content": "Short."} if n else said[0]
+ask("/responses", input="More.", previous_response_id=ask("/responses", input="More.")["id"])
+"""
+    server.script = lambda body: "Yes."
+    await root.inject("A note.")
+    await root.run(sp.wrap([sys.executable, "-c", script]))
+    assert [[each["content"] for each in body["messages"][:2]] for body in server.requests[1:3]] == [
+        ["A long task.", "A note."],
+        ["Short.", "A note."],
+    ]
+    assert [each.content for each in root.messages()] == ["More.", "Yes."] * 2
+    for number, commit in enumerate(commits(root, "model.intent")[2::2]):
+        await (await root.fork(commit)).resume()
+        assert server.requests[5 + 3 * number] == server.requests[2 + 2 * number]

@@ -13,7 +13,7 @@ from shepherd.models.registry import ModelLike
 from shepherd.runtime import interception
 from shepherd.runtime.budget import Budget
 from shepherd.runtime.interception import Interceptor
-from shepherd.trace.events import Intercepted, ScopeIntent, WrapIntent
+from shepherd.trace.events import ScopeIntent, WrapIntent
 from shepherd.trace.messages import Usage
 
 if TYPE_CHECKING:
@@ -89,11 +89,11 @@ class Controls:
                 "Install it with scope.intercept before going on."
             )
 
-    async def review(self, step: Step, decided: Intercepted | None) -> bool:
+    async def review(self, step: Step) -> bool:
         """Whether the effect is to happen. If not, the step has been given its outcome."""
-        if decided is None and self.interceptors:
-            decided = await interception.consult(list(self.interceptors), step)
-        return decided is None or interception.enact(decided, step)
+        if step.decided is None and self.interceptors:
+            step.decided = await interception.consult(list(self.interceptors), step)
+        return step.decided is None or interception.enact(step.decided, step)
 
     def _notify(self) -> None:
         self._changed.set()

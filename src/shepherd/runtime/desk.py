@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
-from shepherd.errors import InvalidValue
+from shepherd.errors import BranchBusy, InvalidValue
 from shepherd.models import registry
 from shepherd.runtime.branch import LiveBranch
 from shepherd.runtime.session import Session
@@ -24,7 +24,9 @@ class Desk:
     @asynccontextmanager
     async def branch(self, name: str) -> AsyncIterator[LiveBranch]:
         async with self._turns[name]:
-            branch = self.session.reopen(self.store.branch(name))
+            if (row := self.store.branch(name)).id in self.session.live:
+                raise BranchBusy(f"A meta-agent is working on {name}. Wait for it, or fork that branch.")
+            branch = self.session.reopen(row)
             try:
                 yield branch
             finally:

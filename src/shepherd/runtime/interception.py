@@ -124,7 +124,7 @@ def enact(decided: Intercepted, step: Step) -> bool:
         step.fail(Denied(last.reason))
     elif isinstance(last.event, Outcome):
         step.finish(last.event)
-    return last.action == "rewrite"
+    return not decided.prevents
 
 
 def _decision(by: str, verdict: object, intent: Intent, step: Step) -> Decision | None:

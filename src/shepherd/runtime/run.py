@@ -16,7 +16,7 @@ from shepherd.runtime.lanes import Lane, on_lane
 from shepherd.runtime.record import Record
 from shepherd.runtime.references import References
 from shepherd.trace.commits import Commit, State
-from shepherd.trace.events import Aborted, Event, Intent, Observed, Outcome, TaskEnd
+from shepherd.trace.events import Aborted, Event, Intent, Intercepted, Observed, Outcome, TaskEnd
 from shepherd.trace.summary import contrast
 
 if TYPE_CHECKING:
@@ -41,6 +41,8 @@ class Step:
         self.commit = commit
         self.intent: Any = commit.event
         self.at = commit.event.at
+        self.decided: Intercepted | None = None
+        """What the interceptors did, once they have done anything."""
         self.approved = False
         self.also: Callable[[int], None] | None = None
         """To be done in the transaction that records the outcome."""
@@ -247,14 +249,14 @@ class Run:
         """One whole effect; its error, if any, is raised. Past `seconds`, it is given up with LimitExceeded."""
         async with self.attempt(lane, intent, info) as step:
             step.result = await self.record.outcome(step.at)
-            decided = self.record.decisions(step.at)
+            step.decided = decided = self.record.decisions(step.at)
             step.intent = (decided and decided.rewritten) or step.intent
             if step.result is None:
                 with on_lane(None):
                     await asyncio.sleep(0)  # Effects that never wait must not starve the loop, or Ctrl-C.
                     if step.resumed:  # A replay's branch must be at the intent before a handler looks at it.
                         await self.ready(lane)
-                    if await self.branch.controls.review(step, decided):
+                    if await self.branch.controls.review(step):
                         await self.ready(lane)
                         await self._act_within(seconds, step, act)
             await self._pass_turnstile()

@@ -5,13 +5,13 @@ from __future__ import annotations
 import asyncio
 from collections import deque
 from collections.abc import Awaitable, Callable
-from typing import Any
+from typing import Any, TypeVar
 
 from shepherd.sandbox.channel import Channel
 from shepherd.sandbox.protocol import CommandEnded, Console
-from shepherd.trace.commits import State
 
-Work = Callable[[dict[str, Any]], Awaitable[State]]
+T = TypeVar("T")
+Work = Callable[[dict[str, Any]], Awaitable[T]]
 """Gets what the helper says of the stopped processes. It has the channel to itself."""
 
 
@@ -20,20 +20,20 @@ class Attendant:
         self._channel = channel
         self._outbox: asyncio.Queue[dict[str, object] | None] = asyncio.Queue()
         self._sending = asyncio.Lock()
-        self._errands: deque[tuple[Work, asyncio.Future[State]]] = deque()
+        self._errands: deque[tuple[Work[Any], asyncio.Future[Any]]] = deque()
         self._ended = False
 
     def tell(self, **message: object) -> None:
         self._outbox.put_nowait(message)
 
-    async def holding(self, work: Work) -> State:
+    async def holding(self, work: Work[T]) -> T:
         """Stop every process, and have the work done. It is done by the command's own task, so it ends with that."""
         if self._ended:
             raise CommandEnded
         self._errands.append((work, result := asyncio.get_running_loop().create_future()))
         self.tell(hold=True)
-        state: State = await result
-        return state
+        value: T = await result
+        return value
 
     async def attend(self, console: Console | None) -> dict[str, Any]:
         """Gives the helper's reply, once the command has ended."""
@@ -64,8 +64,8 @@ class Attendant:
     async def _do_errand(self, held: dict[str, Any]) -> None:
         work, result = self._errands[0]
         async with self._sending:
-            state = await work(held)
+            value = await work(held)
             await self._channel.send(thaw=True)
         self._errands.popleft()
         if not result.done():
-            result.set_result(state)
+            result.set_result(value)

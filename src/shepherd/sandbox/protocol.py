@@ -34,8 +34,8 @@ class Running(Protocol):
 
     async def snapshot(self) -> State: ...
 
-    async def restore(self, state: State) -> State:
-        """Give it the files of `state`. In the temporary and home directories, new and open files stay."""
+    async def restore(self, snapshot: bytes) -> None:
+        """Give it these files. In the temporary and home directories, new and open files stay."""
 
     def connect(self) -> None:
         """End the job's curfew."""

@@ -151,8 +151,8 @@ class _Running:
     async def snapshot(self) -> State:
         return await self.attendant.holding(self._read)
 
-    async def restore(self, state: State) -> State:
-        return await self.attendant.holding(partial(self._write, state))
+    async def restore(self, snapshot: bytes) -> None:
+        await self.attendant.holding(partial(self._write, snapshot))
 
     def connect(self) -> None:
         self.attendant.tell(connect=True)
@@ -165,9 +165,9 @@ class _Running:
         await self._channel.send(report=True)
         return await self._channel.receive()
 
-    async def _write(self, state: State, held: dict[str, Any]) -> State:
+    async def _write(self, snapshot: bytes, held: dict[str, Any]) -> None:
         graph = self._sandbox.setting.store.graph
-        old, new = (graph.trees.root(each.snapshot) for each in (await self._read(held), state))
+        old, new = map(graph.trees.root, ((await self._read(held)).snapshot, snapshot))
         layout = graph.layout.of(graph.trees, new)
         in_use = {
             tuple(layout.locate(self._shell.inward(path)) or ()) for path in (await self._report())["open"]
@@ -185,5 +185,3 @@ class _Running:
             raise StorageError(
                 f"The recorded files could not be put back ({failure}). Check the free disk space, and resume."
             )
-        self._state = state
-        return state

@@ -105,6 +105,11 @@ class Intercepted(Event, frozen=True, tag="intercept"):
     decisions: tuple[Decision, ...]
 
     @property
+    def prevents(self) -> bool:
+        """Whether the effect was denied or answered, and so did not happen."""
+        return self.decisions[-1].action != "rewrite"
+
+    @property
     def rewritten(self) -> AnyEvent | None:
         return next((each.event for each in reversed(self.decisions) if each.action == "rewrite"), None)
 

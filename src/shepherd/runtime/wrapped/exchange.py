@@ -38,6 +38,7 @@ class Recorded:
 @dataclass(eq=False)
 class Exchange:
     number: int
+    """-1 until its request is recorded."""
     dialect: Dialect
     items: list[Json]
     """As the agent first sent them."""
@@ -104,7 +105,7 @@ class Exchange:
 
     def stored(self) -> Json:
         """The request, less the start that it shares with an earlier one."""
-        earlier = self.base.items if self.base else []
+        earlier = self.base.items if self.base and self.base.number >= 0 else []
         pairs = enumerate(zip(earlier, self.items, strict=False))
         kept = next((n for n, (one, two) in pairs if one is not two), min(len(earlier), len(self.items)))
         return {

@@ -15,8 +15,10 @@ from shepherd.runtime.wrapped.exchange import Exchange, Recorded, gist
 from shepherd.runtime.wrapped.gateway import DIALECTS, Call
 from shepherd.trace import events
 from shepherd.trace.commits import Commit, State
+from shepherd.trace.merge import merge_trees
 from shepherd.trace.messages import Message, Usage
 from shepherd.trace.summary import contrasted
+from shepherd.trace.trees import Trees
 
 REQUEST, SNAPSHOT, UNDELIVERED = "request", "snapshot", "undelivered"
 """In a commit's info: a request that arrived, that the files were read, and that an answer never reached the agent."""
@@ -61,6 +63,10 @@ class Past:
         self._exchanges: dict[int, Exchange] = {}
         self._snapshots = [commit.index for commit in log if SNAPSHOT in commit.info]
         self._read(task)
+        self._crashes: list[Commit] = []
+        """The failures since the agent's last request, newest first. Its last commands may have been cut short."""
+        while self._snapshots and _is_crash(self._at(self._snapshots[-1]).event):
+            self._crashes.append(self._at(self._snapshots.pop()))
         self.count = max(self._exchanges, default=-1) + 1
         self._replies = {n: replies for n, each in self._exchanges.items() if (replies := _replies(each))}
         self._waiting = list(self._exchanges.values())
@@ -116,24 +122,31 @@ class Past:
             if exchange.recorded
         }
 
-    def _before(self, index: int) -> State:
-        return self._log[index - 1 - self._log[0].index].state
+    def _at(self, index: int) -> Commit:
+        return self._log[index - self._log[0].index]
 
     def first_files(self) -> State | None:
         """Those on which the agent starts again. None for the head's."""
         first = self._exchanges[0].arrival if self._exchanges else None
-        return self._before(first.index) if first else None
+        return self._at(first.index - 1).state if first else None
+
+    def last_files(self, trees: Trees) -> bytes:
+        """Those on which it goes live: the head's, less what it did between its last answer and a failure."""
+        files = self._log[-1].root
+        for crash in self._crashes:
+            files = merge_trees(trees, crash.root, files, self._at(crash.index - 1).root, "ours").root
+        return files.ref
 
     def is_current(self, exchange: Exchange) -> bool:
-        """Whether the log ends before the agent's next request, and before its exit."""
+        """Whether the log ends before the agent's next request, and before it ended well."""
         return self._ends.get(exchange.number, self._log[-1].index) >= self._snapshots[-1]
 
-    def files(self, exchange: Exchange) -> State | None:
+    def files(self, exchange: Exchange) -> bytes | None:
         """Those that the agent had when it got this answer, unless it has been given later ones."""
         if (end := self._ends.get(exchange.number, -1)) <= self._restored or self.is_current(exchange):
             return None
         self._restored = end
-        return self._before(self._snapshots[bisect_right(self._snapshots, end)])
+        return self._at(self._snapshots[bisect_right(self._snapshots, end)] - 1).snapshot
 
     def take(self, call: Call) -> Exchange | None:
         """The recorded exchange that this request repeats, if any."""
@@ -220,6 +233,10 @@ class Past:
         return Diverged(
             f"The agent diverged from the record at step {_step(expected)}.\n{contrasted(*texts)}\n{_ADVICE}"
         )
+
+
+def _is_crash(event: events.Event) -> bool:
+    return isinstance(event, events.WrapOutcome) and event.exit_code != 0
 
 
 def _replies(exchange: Exchange) -> list[Commit]:

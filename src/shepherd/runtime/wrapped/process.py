@@ -76,7 +76,6 @@ async def run_agent(task: str, reopening: bool, step: Step) -> None:
         state = replace(done.state, shell=replace(branch.head.shell, processes=done.state.shell.processes))
         output = (each.decode(errors="replace") for each in (done.stdout, done.stderr))
         if done.exit_code and recorder.problem:
-            recorder.conclude(None, state if recorder.is_live else None)
             error = ModelError(
                 f"The agent ended with status {done.exit_code} after a failed call: {recorder.problem}"
             )

@@ -6,6 +6,7 @@ import asyncio
 import socket
 from collections.abc import Mapping
 from copy import deepcopy
+from itertools import count
 from typing import Any
 
 from msgspec.structs import replace
@@ -13,6 +14,7 @@ from msgspec.structs import replace
 from shepherd.errors import Denied, LimitExceeded
 from shepherd.models.wire import Json, parsed
 from shepherd.runtime import failures
+from shepherd.runtime.agent.actions import as_text
 from shepherd.runtime.conversation import check_limits, notes_of
 from shepherd.runtime.run import Step
 from shepherd.runtime.wrapped.asking import Asker, recorded_answer
@@ -21,11 +23,12 @@ from shepherd.runtime.wrapped.gateway import MALFORMED, Call, Gateway
 from shepherd.runtime.wrapped.past import REQUEST, SNAPSHOT, UNDELIVERED, Past
 from shepherd.runtime.wrapped.upstream import Answer
 from shepherd.sandbox.protocol import CommandEnded, Running
-from shepherd.trace import codec, events
+from shepherd.trace import events
 from shepherd.trace.commits import State
 from shepherd.trace.messages import Message, ToolCall
 
 _MOST_WITHHELD = 20
+_UNREPORTED = "[It ran, and its output was not kept.]"
 _HELD_BACK = (
     "Not run, because another call in the same reply was held back. Call it again if you still need it."
 )
@@ -33,6 +36,8 @@ _HELD_BACK = (
 
 class Recorder:
     """The service of one run of the agent, whose `step` it gets. `reopening` says that a note came after its end."""
+
+    _running: Running
 
     def __init__(self, step: Step, past: Past, env: Mapping[str, str], *, reopening: bool) -> None:
         self._step, self._run, self._branch = step, step.run, step.run.branch
@@ -52,8 +57,6 @@ class Recorder:
         self._failed: list[Exchange] = []
         self._open: dict[Step, str] = {}
         """The effects without an outcome, and for a tool call its id."""
-        self._refused: set[Step] = set()
-        """The tool calls that an interceptor gave their outcome."""
         self._offers_tools = False
 
     async def start(self, listener: socket.socket, running: Running, *, private: bool) -> Mapping[str, str]:
@@ -66,15 +69,14 @@ class Recorder:
         finally:
             await self._asker.close()
 
-    def conclude(self, outcome: events.WrapOutcome | None, state: State | None) -> None:
-        """The agent has ended, with no word of the calls that are still open. Without `outcome`, it is not done."""
+    def conclude(self, outcome: events.WrapOutcome, state: State | None) -> None:
+        """The agent has ended. If it failed, the calls that are open stay so, to be made again on resuming."""
         info: dict[str, Any] = {SNAPSHOT: True} if state else {}
-        for step in self._open:
+        for step in () if outcome.exit_code else self._open:
             is_tool = isinstance(step.intent, events.ToolIntent)
             step.finish(events.ToolOutcome() if is_tool else events.Aborted(), state, **info)
             state, info = None, {}
-        if outcome is not None:
-            self._step.finish(outcome, state, **info, replies=self._turns)
+        self._step.finish(outcome, state, **info, replies=self._turns)
 
     async def _serve(self, call: Call) -> None:
         try:
@@ -115,17 +117,21 @@ class Recorder:
         await self._past.wait(call)
         async with self._arriving:
             if not self.is_live:
-                await self._running.restore(self._branch.head.state)
+                await self._running.restore(self._past.last_files(self._branch.store.graph.trees))
                 self._running.connect()
                 self.is_live = True
 
     async def _answer(self, exchange: Exchange, call: Call) -> None:
         has_tools = bool(exchange.dialect.tools(call.items))
         self._offers_tools |= has_tools
-        withheld = 0
-        while True:
-            live = not exchange.recorded
-            answer = await self._ask(exchange, call, has_tools, first=not withheld)
+        denials = 0
+        for attempt in count():
+            denials += bool(attempt and not exchange.recorded)
+            if denials > _MOST_WITHHELD:
+                raise LimitExceeded(
+                    f"{_MOST_WITHHELD} replies in a row were denied, and the model keeps trying. Resume with a note."
+                )
+            answer = await self._ask(exchange, call, has_tools, first=not attempt)
             self.problem = answer.problem
             if answer.problem:
                 self._failed.append(exchange)
@@ -136,18 +142,13 @@ class Recorder:
             if not self._withholds(exchange, call, steps, has_tools):
                 break
             await self._hold_back(exchange, call, answer.response, calls, steps)
-            if live and (withheld := withheld + 1) >= _MOST_WITHHELD:
-                raise LimitExceeded(
-                    f"{withheld} replies in a row were denied, and the model keeps trying. Resume with a note."
-                )
-            withheld = withheld or 1
         await self._deliver(exchange, call, answer, steps)
 
     def _withholds(self, exchange: Exchange, call: Call, steps: list[Step], has_tools: bool) -> bool:
         """Whether the model is to be asked again before the agent hears anything."""
         if call.response is not None:
             return False
-        if exchange.recorded or not self._refused.isdisjoint(steps):
+        if exchange.recorded or any(step.decided and step.decided.prevents for step in steps):
             return True
         if self._reopening and exchange.number == self._past.last:
             self._reopening = False
@@ -169,10 +170,7 @@ class Recorder:
                 step.fail(Denied(_HELD_BACK))
             self._open.pop(step, None)
             error, result = step.outcome.error, getattr(step.outcome, "result", None)
-            text = result if isinstance(result, str) else codec.encode(result).decode()
-            text = (
-                str(error) if error else "[It ran, and its output was not kept.]" if result is None else text
-            )
+            text = str(error) if error else _UNREPORTED if result is None else as_text(result)
             results.append(Message("tool", text, tool_call_id=each.id, is_error=error is not None))
         exchange.withhold(response, results)
 
@@ -203,7 +201,7 @@ class Recorder:
 
     def _resumed(self, recorded: Recorded) -> Step:
         step = Step(self._step.lane, recorded.intent, resumed=True)
-        step.result, step.value = recorded.outcome, recorded.decided
+        step.result, step.decided = recorded.outcome, recorded.decided
         step.intent = (recorded.decided and recorded.decided.rewritten) or step.intent
         return step
 
@@ -220,11 +218,8 @@ class Recorder:
             and (not step.resumed or self._past.is_current(exchange))
         ):
             await self._go_live(call)
-            if not await self._branch.controls.review(step, step.value):
-                self._refused.add(step)
+            await self._branch.controls.review(step)
             await self._run.ready(step.lane)
-        elif step.value and step.value.decisions[-1].action != "rewrite":
-            self._refused.add(step)
         if step.result is None:
             self._open[step] = asked.id
         return step
@@ -251,7 +246,7 @@ class Recorder:
             step = await self._arrive(exchange, call, takes_notes, look=first)
         self._open[step] = ""
         asked = step.intent
-        if await self._branch.controls.review(step, step.value):
+        if await self._branch.controls.review(step):
             if step.intent.messages != asked.messages:
                 exchange.rewrite(step.intent.messages)
             await self._run.ready(step.lane)
