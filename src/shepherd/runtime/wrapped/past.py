@@ -25,10 +25,11 @@ REQUEST, SNAPSHOT, UNDELIVERED = "request", "snapshot", "undelivered"
 
 _PATIENCE = 1.0
 _NOISE = re.compile(
-    r"/tmp/\S+|\btmp[\w.-]{6,}|[\w.+=:-]*\d[\w.+=:-]*|\b(?:(?:Mon|Tues?|Wed(?:nes)?|Thu(?:rs)?|Fri|Sat(?:ur)?|Sun)(?:day)?"
+    r"/tmp/\S+|\btmp[\w.-]{6,}|[\w.+=:-]*(?:\d|\b[a-f]{4,}\b)[\w.+=:-]*"
+    r"|\b(?:(?:Mon|Tues?|Wed(?:nes)?|Thu(?:rs)?|Fri|Sat(?:ur)?|Sun)(?:day)?"
     r"|(?:Jan|Feb|Mar|Apr|May|Jun|Jul|Aug|Sep|Oct|Nov|Dec)(?:r?uary|ch|il|e|y|ust|t?ember|ober)?|[AP]M)\b"
 )
-"""Temporary names, words with a digit in them, and the words of a date."""
+"""Temporary names, words that have a digit or could be hexadecimal, and the words of a date."""
 _WORD = re.compile(r"\S{200,}")
 _ADVICE = "Restore the agent and its settings, or fork before that step."
 
