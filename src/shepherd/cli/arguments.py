@@ -57,7 +57,10 @@ def parse(argv: list[str]) -> Namespace:
     first = next(iter(own[2:] if own[:1] == ["-C"] else own), "-")
     if first not in COMMANDS and not first.startswith("-"):
         parser.error(_unknown(first))
-    args = parser.parse_args([*own, "--", "CMD"] if words else own)
+    args, unknown = parser.parse_known_args([*own, "--", "CMD"] if words else own)
+    if unknown:
+        advice = "Put the command after --." if hasattr(args, "words") else "See --help."
+        commands.choices.get(args.command, parser).error(f"cannot use {' '.join(unknown)}. {advice}")
     if words:
         args.words = [*getattr(args, "words", ())][:-1] + words
     if args.command is None:

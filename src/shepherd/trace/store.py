@@ -43,7 +43,7 @@ class Store:
             _create(self.path, project)
         elif not os.path.isfile(os.path.join(self.path, FILE_NAME)):
             raise ShepherdError(
-                f"There is no store at {self.path}. Start one with `shepherd run` or `shepherd new`, "
+                f"There is no store at {self.path}. Start one with `shepherd run`, `wrap` or `new`, "
                 "or set SHEPHERD_STORE."
             )
         database = Database(self.path)
