@@ -208,8 +208,8 @@ async def test_a_worker_that_crashes_takes_no_other_with_it(project):
 
 async def test_loops_errors_and_stalls_are_noticed(project):
     jobs = {
-        "loop": {"": ["ls", "pwd"] * 50, "stuck": ["echo > loop"]},
-        "errors": {"": [f"exit {n}" for n in range(1, 100)], "stuck": ["echo > errors"]},
+        "loop": {"": ["sleep 0.2; ls", "sleep 0.2; pwd"] * 50, "stuck": ["echo > loop"]},
+        "errors": {"": [f"sleep 0.2; exit {n}" for n in range(1, 100)], "stuck": ["echo > errors"]},
         "stall": {"": ["echo > kept", "sleep 600"], "stuck": ["mv kept stall"]},
         "steady": {"": ["echo x >> steady"] * 6},
     }

@@ -97,6 +97,7 @@ async def test_a_run_is_followed_forked_compared_merged_applied_and_reverted(pro
                 await shows(page, "#heading", "merge")
 
                 await page.keyboard.press("a")
+                await expect(page.get_by_role("button", name="Apply", exact=True)).to_be_enabled()
                 await shows(page, "dialog .patch", "+blue")
                 write(project / "colour", "mine\n")
                 await page.get_by_role("button", name="Apply", exact=True).click()
