@@ -79,3 +79,8 @@ class UnknownRef(ShepherdError, LookupError):
 
 class NoSuchFile(ShepherdError, FileNotFoundError):
     """The path is not in the commit's tree."""
+
+
+def explained(error: BaseException) -> str:
+    """For a user. Shepherd's own errors say all in their text; another needs its type too."""
+    return str(error) if isinstance(error, ShepherdError) else f"{type(error).__name__}: {error}"

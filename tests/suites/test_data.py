@@ -7,6 +7,7 @@ import pickle
 import zlib
 
 import pytest
+from helpers import cli
 
 import shepherd as sp
 from shepherd.suites import HoVerSuite, IFBenchSuite, LiveCodeBenchSuite, MathSuite, SuiteError
@@ -118,3 +119,10 @@ def test_a_pickle_among_the_tests_runs_no_code(tmp_path):
     with pytest.raises(SuiteError, match=r"line 1 .* pickle that asks for"):
         contest(tmp_path, [], Trap()).examples()
     assert not (tmp_path / "made").exists()
+
+
+def test_a_baseline_does_not_replace_the_users_file(project, tmp_path):
+    tests = {"public_test_cases": '[{"input": "1", "output": "2"}]', "private_test_cases": "[]"}
+    data = rows(tmp_path / "l.jsonl", *({"question_content": text, **tests} for text in "abc"))
+    (project / "livecodebench_flow.py").write_text("mine")
+    assert "would replace" in cli(project, "optimize", "livecodebench", "--data", data, status=1).stderr

@@ -16,7 +16,7 @@ from mcp.server.mcpserver.exceptions import ToolError
 from mcp.types import ToolAnnotations
 
 from shepherd import __version__
-from shepherd.errors import ShepherdError
+from shepherd.errors import explained
 from shepherd.runtime.agent.actions import shorten
 from shepherd.runtime.desk import Desk
 from shepherd.trace import codec, overview
@@ -121,7 +121,7 @@ for the agent that was running there, if you then resume it."""
             return msgspec.structs.asdict(await live.scope.discard())
 
 
-def _explained(tool: Callable[..., Awaitable[Json]]) -> Callable[..., Awaitable[Json]]:
+def _reporting(tool: Callable[..., Awaitable[Json]]) -> Callable[..., Awaitable[Json]]:
     """The SDK passes on only the text of its own error."""
 
     @wraps(tool)
@@ -129,8 +129,7 @@ def _explained(tool: Callable[..., Awaitable[Json]]) -> Callable[..., Awaitable[
         try:
             result: Json = codec.encodable(msgspec.to_builtins(await tool(**arguments)))
         except Exception as error:
-            text = str(error) if isinstance(error, ShepherdError) else f"{type(error).__name__}: {error}"
-            raise ToolError(codec.encodable(text)) from error
+            raise ToolError(codec.encodable(explained(error))) from error
         return result
 
     return call
@@ -143,6 +142,6 @@ def server(desk: Desk) -> MCPServer:
     )
     for name in (name for name in vars(_Tools) if not name.startswith("_")):
         made.add_tool(
-            _explained(getattr(tools, name)), annotations=ToolAnnotations(read_only_hint=name in _READING)
+            _reporting(getattr(tools, name)), annotations=ToolAnnotations(read_only_hint=name in _READING)
         )
     return made

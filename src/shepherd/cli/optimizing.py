@@ -9,103 +9,26 @@ from argparse import Namespace
 from collections.abc import Callable
 from dataclasses import asdict
 from pathlib import Path
-from types import UnionType
-from typing import Any, Literal, Union, get_args, get_origin
+from typing import Any
 
 import msgspec
 
 from shepherd import meta
+from shepherd.cli.datasets import splits_of, workflow_of
 from shepherd.cli.narrator import Reporter
+from shepherd.cli.project import project_directory
 from shepherd.cli.sessions import command, executor_for, session_for
 from shepherd.cli.tasks import from_file, load_task_file, task_options
 from shepherd.cli.terminal import say, say_json, warn
 from shepherd.errors import InvalidValue
 from shepherd.meta import Candidate, OptimizationReport, Run
-from shepherd.meta.optimizer.metrics import ANSWER, METRICS
-from shepherd.meta.optimizer.rows import as_row, as_splits, chosen_metric
 from shepherd.meta.optimizer.start import PROPOSERS
 from shepherd.meta.optimizer.workspace import in_project
 from shepherd.runtime.task import Task
-from shepherd.runtime.values import Type
-from shepherd.sandbox.images.source import parse_map
-from shepherd.suites import HarborSuite, HoVerSuite, IFBenchSuite, LiveCodeBenchSuite, MathSuite
-from shepherd.suites.data.question import DataSuite
-from shepherd.suites.example import usable
-from shepherd.suites.splits import divide
-from shepherd.suites.tables import read_rows
 from shepherd.trace import overview
 from shepherd.trace.branches import check_name
 from shepherd.trace.objects import digest
 from shepherd.trace.text import one_line
-
-_SUITES: dict[str, Any] = {
-    each.name: each for each in (MathSuite, IFBenchSuite, HoVerSuite, LiveCodeBenchSuite)
-}
-
-
-def _columns(args: Namespace) -> dict[str, str]:
-    if bad := [each for each in args.column if "=" not in each]:
-        raise InvalidValue(f"Cannot use --column {bad[0]}. Write NAME=HEADING.")
-    return dict(each.split("=", 1) for each in args.column)
-
-
-def _suite(args: Namespace, name: str, file: str) -> DataSuite:
-    if (name == "hover") != bool(args.corpus):
-        raise InvalidValue("--corpus FILE goes with hover, which needs it: rows with a title and a text.")
-    suite: DataSuite = _SUITES[name](file, *[args.corpus] * bool(args.corpus), columns=_columns(args))
-    return suite
-
-
-def _workflow(args: Namespace) -> Task:
-    if args.workflow in _SUITES:
-        args.metric = args.metric or args.workflow
-        return _suite(args, args.workflow, args.data).workflow()
-    if ".py:" not in args.workflow:
-        raise InvalidValue(
-            f"{args.workflow!r} names no workflow. Write FILE.py:TASK, or one of {', '.join(_SUITES)}."
-        )
-    return load_task_file(args.workflow)
-
-
-def _cases(args: Namespace, workflow: Task, file: str) -> list[Any]:
-    if args.metric == "harbor" or (args.metric is None and os.path.isdir(file)):
-        return usable(HarborSuite(file, image=args.image, map=parse_map(args.image_map)).examples())
-    if args.metric in _SUITES:
-        return _suite(args, args.metric, file).examples()
-    if (name := args.metric or "exact") not in METRICS and ".py:" not in name:
-        known = ", ".join([*METRICS, *_SUITES, "harbor"])
-        raise InvalidValue(f"There is no metric {name!r}. Give one of {known}, or FILE.py:FUNCTION.")
-    metric, signature = chosen_metric(METRICS.get(name) or from_file(name)), workflow.signature
-    kinds = signature.parameters
-    rows = read_rows(
-        file,
-        [*signature.required, *[ANSWER] * (name in METRICS)],
-        optional=[each for each in kinds if each not in signature.required],
-        structured=[each for each, kind in kinds.items() if not _takes_text(kind)],
-        columns=_columns(args),
-    )
-    for row in rows:  # A question that is a number is text in a CSV file, and has to be so from JSON too.
-        row.update(
-            {
-                k: str(v)
-                for k, v in row.items()
-                if k in kinds and kinds[k].annotation is str and type(v) in (int, float)
-            }
-        )
-    return [as_row(row, workflow, metric, row.origin) for row in rows]
-
-
-def _takes_text(kind: Type) -> bool:
-    options = get_args(hint) if get_origin(hint := kind.annotation) in (Union, UnionType) else (hint,)
-    return any(get_origin(each) is Literal or each in (str, Any) for each in options)
-
-
-def _splits(args: Namespace, workflow: Task) -> dict[str, list[Any]]:
-    given = {name: _cases(args, workflow, file) for name in ("dev", "test") if (file := getattr(args, name))}
-    rest = [name for name in ("train", "dev", "test") if name not in given]
-    splits: Any = {**divide(_cases(args, workflow, args.data), args.seed or 0, rest), **given}
-    whole = as_splits(splits, workflow, METRICS["exact"])  # So that cutting them short hides no overlap.
-    return {name: list(cases.values())[: args.examples] for name, cases in whole.items()}
 
 
 def _progress(reporter: Reporter) -> Callable[[Candidate | Run], None]:
@@ -154,8 +77,8 @@ def _branch_name(workflow: Task, *terms: object) -> str:
 
 @command
 async def optimize(args: Namespace) -> None:
-    workflow = _workflow(args)
-    splits, options = _splits(args, workflow), task_options(args)
+    workflow = workflow_of(args)
+    splits, options = splits_of(args, workflow), task_options(args)
     timeout = options.pop("timeout", 600)
     options.pop("seed", None)  # It seeds the search.
     if args.proposer not in PROPOSERS and ".py:" not in args.proposer:
@@ -169,6 +92,16 @@ async def optimize(args: Namespace) -> None:
         session_for(args, reporter := Reporter(), create=True) as session,
         executor_for(args) as executor,
     ):
+        path = None if workflow.file else f"{args.workflow}_flow.py"
+        if (
+            path
+            and not session.store.refs.get(name)
+            and os.path.lexists(os.path.join(project_directory(), path))
+        ):
+            raise InvalidValue(
+                f"The result would replace your {path}. "
+                f"Move that, or improve it: {path}:solve --metric {args.workflow}."
+            )
         scope = (await session.open(name, model)).scope
         warn(f"{name}: {', '.join(f'{len(cases)} {split}' for split, cases in splits.items())} examples.")
         try:
@@ -186,7 +119,7 @@ async def optimize(args: Namespace) -> None:
                 timeout=timeout,
                 executor=executor,
                 seed=args.seed or 0,
-                path=None if workflow.file else f"{args.workflow}_flow.py",
+                path=path,
                 hide=[os.path.abspath(file) for file in (args.data, args.dev, args.test) if file],
                 on_progress=_progress(reporter),
             )

@@ -1,7 +1,7 @@
 """Meta-agents, written on the public API alone."""
 
 from shepherd.meta.cases import Score
-from shepherd.meta.compressor import CompressionReport, compress
+from shepherd.meta.compressor import CompressionReport, Shortcut, compress
 from shepherd.meta.optimizer.evidence import Evidence
 from shepherd.meta.optimizer.records import Candidate, Edit, Run
 from shepherd.meta.optimizer.report import OptimizationReport
@@ -21,6 +21,7 @@ __all__ = [
     "Policy",
     "Run",
     "Score",
+    "Shortcut",
     "Situation",
     "SupervisionReport",
     "compress",

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 import shepherd as sp
 from shepherd.meta.scratch import scratch_fork
+from shepherd.meta.terms import check_command, check_count
 from shepherd.meta.transcripts import last_task, model_calls, transcript
 
 _SYSTEM = """\
@@ -101,12 +102,8 @@ async def compress(
     `model` is the advisor's; the agent keeps the scope's. An `advisor` of your own takes the transcript and a list of
     failed attempts, and gives a `Shortcut` or None. `task` supplies the agent's code, as for `resume`.
     """
-    if not isinstance(check, str) or not check.strip():
-        raise sp.InvalidValue(
-            f"check cannot be {check!r}. Give a command that exits with 0 when all is well."
-        )
-    if not isinstance(attempts, int) or attempts < 1:
-        raise sp.InvalidValue(f"attempts cannot be {attempts!r}. Give a whole number from 1 up.")
+    check_command(check)
+    check_count("attempts", attempts)
     run = last_task(scope.log())
     if not any(c.event.kind == "task.end" and c.event.at == run[0].event.at for c in run):
         raise sp.ShepherdError("The branch has no finished task to compress. Run one, or resume it.")

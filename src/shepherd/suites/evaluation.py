@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import asyncio
 import dataclasses
-import re
 from collections.abc import Callable, Mapping, Sequence
 from itertools import count
 from pathlib import Path
@@ -12,8 +11,9 @@ from typing import Any
 
 import msgspec
 
-from shepherd.errors import BranchBusy, InvalidValue, ShepherdError
+from shepherd.errors import BranchBusy, InvalidValue, explained
 from shepherd.meta.cases import for_branch
+from shepherd.meta.terms import check_count, key_of
 from shepherd.meta.together import all_of
 from shepherd.models import registry
 from shepherd.models.registry import ModelLike
@@ -34,7 +34,6 @@ from shepherd.trace.branches import check_name
 from shepherd.trace.commits import Commit
 from shepherd.trace.layout import PathLike
 from shepherd.trace.messages import Usage
-from shepherd.trace.objects import digest
 from shepherd.trace.store import Store
 
 _TERMS = "trial.terms"
@@ -61,7 +60,7 @@ def _described(value: object) -> object:
 
 
 def _digest(*values: object) -> str:
-    return digest(re.sub(r" at 0x[0-9a-f]+", "", ascii(_described(values))).encode()).hex()
+    return key_of(_described(values))
 
 
 def check_agent(agent: Agent | None) -> Agent:
@@ -141,8 +140,7 @@ class Evaluation:
                 f"The evaluation {self.name} is running already. Wait, or give another name."
             ) from error
         except Exception as error:
-            problem = str(error) if isinstance(error, ShepherdError) else f"{type(error).__name__}: {error}"
-            trial = dataclasses.replace(trial, error=problem)
+            trial = dataclasses.replace(trial, error=explained(error))
         finally:
             for each in branch.with_forks() if branch else ():
                 await each.close()
@@ -190,8 +188,7 @@ async def evaluate(
 
     Called again on the same terms, it carries on: finished trials stand, and the others go on from where they were.
     """
-    if not isinstance(attempts, int) or attempts < 1:
-        raise InvalidValue(f"attempts cannot be {attempts!r}. Give a whole number from 1 up.")
+    check_count("attempts", attempts)
     registry.check(model)
     agent, examples, backend = check_agent(agent), suite.examples(), chosen("auto", network)
     opened = Store(path, store=store, create=True)

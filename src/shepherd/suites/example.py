@@ -12,6 +12,7 @@ from typing import Protocol
 
 from shepherd.errors import ShepherdError
 from shepherd.meta.cases import Score as Score
+from shepherd.meta.scratch import scratch_fork
 from shepherd.runtime.scope import Scope
 from shepherd.runtime.session import Session
 from shepherd.runtime.task import Task
@@ -68,11 +69,8 @@ class Example(ABC):
 
     async def verify(self, scope: Scope, at: Ref | None = None) -> Score:
         """Score the head, or any other step, in a fork: the scope itself is not disturbed."""
-        scratch = await scope.fork(scope.head if at is None else at)
-        try:
+        async with scratch_fork(scope, scope.head if at is None else at) as scratch:
             return await self.check(scratch)
-        finally:
-            await scratch.discard()
 
     @asynccontextmanager
     async def prepared(self, scope: Scope) -> AsyncIterator[tuple[Example, Scope]]:

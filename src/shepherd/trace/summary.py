@@ -1,4 +1,7 @@
-"""An event, or what was spent, in one line of text. The text is not yet safe for a terminal."""
+"""An event, or what was spent, in one line of text. The text is not yet safe for a terminal.
+
+A meta-agent's model reads these lines, so a recorded run would diverge if they changed.
+"""
 
 from __future__ import annotations
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 from contextlib import suppress
 
-from shepherd.errors import BranchBusy, InvalidValue, ShepherdError
+from shepherd.errors import BranchBusy, InvalidValue, ShepherdError, explained
 from shepherd.models.registry import ModelLike
 from shepherd.runtime import merging
 from shepherd.runtime.desk import Desk
@@ -54,10 +54,7 @@ class Actions:
                     live.controls.model = live.controls.model or self._model
                     await live.scope.resume()
             except Exception as error:
-                problem = (
-                    str(error) if isinstance(error, ShepherdError) else f"{type(error).__name__}: {error}"
-                )
-                self._errors[branch] = problem
+                self._errors[branch] = explained(error)
 
         self._check_idle(branch)
         self._errors.pop(branch, None)

@@ -15,6 +15,7 @@ from shepherd.meta.optimizer.evidence import Evidence, Proposer
 from shepherd.meta.optimizer.ledger import Ledger
 from shepherd.meta.optimizer.records import Candidate, Edit, Run, Split
 from shepherd.meta.optimizer.runner import Runner
+from shepherd.meta.terms import check_count
 
 
 @dataclass(frozen=True)
@@ -191,8 +192,7 @@ class Search:
 
 
 def checked_budget(candidates: int, cost: float | None, seconds: float | None) -> Budget:
-    if not isinstance(candidates, int) or candidates < 0:
-        raise sp.InvalidValue(f"max_candidates cannot be {candidates!r}. Give a whole number from 0 up.")
+    check_count("max_candidates", candidates, 0)
     for name, value in (("max_cost", cost), ("max_seconds", seconds)):
         if value is not None and not (isinstance(value, int | float) and 0 < value <= math.inf):
             raise sp.InvalidValue(f"{name} cannot be {value!r}. Give a positive number.")

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 import inspect
 import os
 import re
@@ -23,6 +22,7 @@ from shepherd.meta.optimizer.report import OptimizationReport
 from shepherd.meta.optimizer.rows import Data, Row, Splits, as_splits, chosen_metric
 from shepherd.meta.optimizer.runner import Runner
 from shepherd.meta.optimizer.search import Search, checked_budget
+from shepherd.meta.terms import key_of
 
 PROPOSERS: dict[str, Proposer] = {"reflective": reflective, "few-shot": few_shot}
 
@@ -47,8 +47,7 @@ def _key(source: str, workflow: sp.Task, options: Any, splits: Splits, seed: int
         for split, named in splits.items()
         for name, case in named.items()
     ]
-    terms = ascii((source, workflow.name, workflow.arguments, options, cases, seed))
-    return hashlib.sha256(re.sub(r" at 0x\w+", "", terms).encode()).hexdigest()[:6]
+    return key_of((source, workflow.name, workflow.arguments, options, cases, seed))[:6]
 
 
 async def _found(scope: sp.Scope, branch: str) -> sp.Scope | None:

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
-import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -11,6 +9,7 @@ import shepherd as sp
 from shepherd.meta.supervisor.loop import Terms, supervisor
 from shepherd.meta.supervisor.policies import Policy, chosen_policy
 from shepherd.meta.supervisor.records import SupervisionReport
+from shepherd.meta.terms import check_command, key_of
 
 
 def _check_workers(workers: Any) -> None:
@@ -54,10 +53,8 @@ async def supervise(
     spending. If the same supervision was cut short on this branch, it is carried on.
     """
     _check_workers(workers)
-    if check is not None and not (isinstance(check, str) and check.strip()):
-        raise sp.InvalidValue(
-            f"check cannot be {check!r}. Give a command that exits with 0 when all is well."
-        )
+    if check is not None:
+        check_command(check)
     restarts = len(workers) + 2 if max_restarts is None else max_restarts
     limits = {
         "check_timeout": check_timeout,
@@ -70,7 +67,7 @@ async def supervise(
             raise sp.InvalidValue(f"{name} is out of range. Give a positive number.")
     terms = Terms(check, float(check_timeout), float(stall), restarts, max_calls, max_cost)
     named = [(name, task.name, task.arguments) for name, task in workers.items()]
-    key = hashlib.sha256(re.sub(r" at 0x\w+", "", ascii((named, terms, policy))).encode()).hexdigest()[:16]
+    key = key_of((named, terms, policy))[:16]
     task = supervisor.bind(dict(workers), chosen_policy(policy, model), terms, key)
     report: SupervisionReport = await (scope.resume(task) if _unfinished(scope, key) else scope.run(task))
     return report

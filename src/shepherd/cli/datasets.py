@@ -1,0 +1,90 @@
+"""From the flags of `optimize` to a workflow and its three splits."""
+
+from __future__ import annotations
+
+import os
+from argparse import Namespace
+from types import UnionType
+from typing import Any, Literal, Union, get_args, get_origin
+
+from shepherd.cli.tasks import from_file, load_task_file
+from shepherd.errors import InvalidValue
+from shepherd.meta.optimizer.metrics import ANSWER, METRICS
+from shepherd.meta.optimizer.rows import as_row, as_splits, chosen_metric
+from shepherd.runtime.task import Task
+from shepherd.runtime.values import Type
+from shepherd.sandbox.images.source import parse_map
+from shepherd.suites import HarborSuite, HoVerSuite, IFBenchSuite, LiveCodeBenchSuite, MathSuite
+from shepherd.suites.data.question import DataSuite
+from shepherd.suites.example import usable
+from shepherd.suites.splits import divide
+from shepherd.suites.tables import read_rows
+
+_SUITES: dict[str, Any] = {
+    each.name: each for each in (MathSuite, IFBenchSuite, HoVerSuite, LiveCodeBenchSuite)
+}
+
+
+def _columns(args: Namespace) -> dict[str, str]:
+    if bad := [each for each in args.column if "=" not in each]:
+        raise InvalidValue(f"Cannot use --column {bad[0]}. Write NAME=HEADING.")
+    return dict(each.split("=", 1) for each in args.column)
+
+
+def _suite(args: Namespace, name: str, file: str) -> DataSuite:
+    if (name == "hover") != bool(args.corpus):
+        raise InvalidValue("--corpus FILE goes with hover, which needs it: rows with a title and a text.")
+    suite: DataSuite = _SUITES[name](file, *[args.corpus] * bool(args.corpus), columns=_columns(args))
+    return suite
+
+
+def workflow_of(args: Namespace) -> Task:
+    if args.workflow in _SUITES:
+        args.metric = args.metric or args.workflow
+        return _suite(args, args.workflow, args.data).workflow()
+    if ".py:" not in args.workflow:
+        raise InvalidValue(
+            f"{args.workflow!r} names no workflow. Write FILE.py:TASK, or one of {', '.join(_SUITES)}."
+        )
+    return load_task_file(args.workflow)
+
+
+def _cases(args: Namespace, workflow: Task, file: str) -> list[Any]:
+    if args.metric == "harbor" or (args.metric is None and os.path.isdir(file)):
+        return usable(HarborSuite(file, image=args.image, map=parse_map(args.image_map)).examples())
+    if args.metric in _SUITES:
+        return _suite(args, args.metric, file).examples()
+    if (name := args.metric or "exact") not in METRICS and ".py:" not in name:
+        known = ", ".join([*METRICS, *_SUITES, "harbor"])
+        raise InvalidValue(f"There is no metric {name!r}. Give one of {known}, or FILE.py:FUNCTION.")
+    metric, signature = chosen_metric(METRICS.get(name) or from_file(name)), workflow.signature
+    kinds = signature.parameters
+    rows = read_rows(
+        file,
+        [*signature.required, *[ANSWER] * (name in METRICS)],
+        optional=[each for each in kinds if each not in signature.required],
+        structured=[each for each, kind in kinds.items() if not _takes_text(kind)],
+        columns=_columns(args),
+    )
+    for row in rows:  # A question that is a number is text in a CSV file, and has to be so from JSON too.
+        row.update(
+            {
+                k: str(v)
+                for k, v in row.items()
+                if k in kinds and kinds[k].annotation is str and type(v) in (int, float)
+            }
+        )
+    return [as_row(row, workflow, metric, row.origin) for row in rows]
+
+
+def _takes_text(kind: Type) -> bool:
+    options = get_args(hint) if get_origin(hint := kind.annotation) in (Union, UnionType) else (hint,)
+    return any(get_origin(each) is Literal or each in (str, Any) for each in options)
+
+
+def splits_of(args: Namespace, workflow: Task) -> dict[str, list[Any]]:
+    given = {name: _cases(args, workflow, file) for name in ("dev", "test") if (file := getattr(args, name))}
+    rest = [name for name in ("train", "dev", "test") if name not in given]
+    splits: Any = {**divide(_cases(args, workflow, args.data), args.seed or 0, rest), **given}
+    whole = as_splits(splits, workflow, METRICS["exact"])  # So that cutting them short hides no overlap.
+    return {name: list(cases.values())[: args.examples] for name, cases in whole.items()}
