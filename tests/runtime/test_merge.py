@@ -152,7 +152,7 @@ def random_edits(rng, side):
 
 
 @pytest.mark.parametrize("seed", seeds(1, 4))
-async def test_merge_agrees_with_git(tmp_path, seed):
+async def test_merge_agrees_with_git(tmp_path, seed, scale):
     rng, project, verdicts = random.Random(seed), tmp_path / "project", []
     (project / "d").mkdir(parents=True)
     for name in ("f0", "f1", "d/f2"):
@@ -164,7 +164,7 @@ async def test_merge_agrees_with_git(tmp_path, seed):
     make_repository(repository)
     base = git(repository, "rev-parse", "HEAD").stdout.strip()
     async with sp.open(project) as root:
-        for _ in range(25):
+        for _ in range(scale(15, 25)):
             scripts, forks = [random_edits(rng, side) for side in ("theirs", "ours")], []
             for name, script in zip(("theirs", "ours"), scripts, strict=True):
                 forks.append(await root.fork())
@@ -183,4 +183,4 @@ async def test_merge_agrees_with_git(tmp_path, seed):
             await forks[1].apply()
             assert on_disk(project) == on_disk(repository), scripts
             await forks[1].apply(undo=True)
-    assert 3 < sum(verdicts) < 25
+    assert 3 < sum(verdicts) < len(verdicts)

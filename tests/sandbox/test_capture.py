@@ -146,9 +146,10 @@ async def test_directories_from_earlier_steps_can_be_renamed(project):
         )
 
 
-async def test_a_long_history_forks_anywhere(root, scale):
-    heads, steps = [], scale(600, 2000)
-    for step in range(steps):  # More than the kernel's limit on layers.
+async def test_a_long_history_forks_anywhere(root, scale, backend):
+    # On overlay, that is more than the kernel's limit on layers.
+    heads, steps = [], scale(600 if backend == "overlay" else 60, 2000)
+    for step in range(steps):
         await root.sh(f"echo {step} > f{step}")
         heads.append(root.head)
     for step in (0, steps // 2, steps - 1):

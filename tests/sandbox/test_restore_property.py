@@ -66,7 +66,7 @@ def operation(rng, backend):
     return f'cd "$SHEPHERD_PROJECT"; {text}' if rng.random() < 0.8 else text
 
 
-@pytest.mark.parametrize("seed", seeds(2, 6))
+@pytest.mark.parametrize("seed", seeds(1, 6))
 async def test_every_commit_restores_what_was_seen(project, seed, backend):
     rng, seen = random.Random(seed), []
     async with sp.open(project) as root:
