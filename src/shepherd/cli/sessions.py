@@ -5,9 +5,10 @@ from __future__ import annotations
 import asyncio
 import os
 import signal
+import sys
 from argparse import Namespace
 from collections.abc import AsyncIterator, Callable, Coroutine
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, redirect_stdout
 from functools import wraps
 from typing import Any
 
@@ -91,12 +92,17 @@ async def session_for(
         reporter.clear()
 
 
-def executor_for(args: Namespace) -> Executor:
+@asynccontextmanager
+async def executor_for(args: Namespace) -> AsyncIterator[Executor]:
     if args.ray is None:
-        return Executor(args.jobs)
+        async with Executor(args.jobs) as executor:
+            yield executor
+        return
     from shepherd.bridges.ray import RayExecutor
 
-    return RayExecutor(args.ray, args.jobs)
+    with redirect_stdout(sys.stderr):  # Ray prints its notices, as of a dead node, where the result belongs.
+        async with RayExecutor(args.ray, args.jobs) as executor:
+            yield executor
 
 
 def image_of(args: Namespace) -> Image | None:
