@@ -5,6 +5,7 @@ import warnings
 
 import pytest
 from helpers import cli
+from model_server import ModelServer
 from roots import make_root
 
 import shepherd as sp
@@ -53,6 +54,15 @@ def no_outside_settings(monkeypatch, tmp_path_factory):
     for name in list(os.environ):
         if name.startswith(("SHEPHERD_", "OPENAI_", "ANTHROPIC_")) or name.lower().endswith("_proxy"):
             monkeypatch.delenv(name)
+
+
+@pytest.fixture
+def server(monkeypatch, no_outside_settings):
+    """The SDKs point at it. A test gives it a script."""
+    with ModelServer([]) as server:
+        for name, value in server.env.items():
+            monkeypatch.setenv(name, value)
+        yield server
 
 
 @pytest.fixture(params=["overlay", "portable"])

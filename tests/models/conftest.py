@@ -1,16 +1,7 @@
 import pytest
-from model_server import PROVIDERS, ModelServer
+from model_server import PROVIDERS
 
 import shepherd as sp
-
-
-@pytest.fixture
-def server(monkeypatch, no_outside_settings):
-    """The SDKs point at it. A test gives it a script."""
-    with ModelServer([]) as server:
-        for name, value in server.env.items():
-            monkeypatch.setenv(name, value)
-        yield server
 
 
 @pytest.fixture(params=PROVIDERS)

@@ -17,12 +17,12 @@ from mcp.types import ToolAnnotations
 
 from shepherd import __version__
 from shepherd.errors import explained
+from shepherd.models.wire import Json
 from shepherd.runtime.agent.actions import shorten
 from shepherd.runtime.desk import Desk
 from shepherd.trace import codec, overview
 from shepherd.trace.summary import summary
 
-Json = dict[str, Any]
 _INSTRUCTIONS = """\
 Each branch is a sandboxed copy of the project, with the history of every command and model call on it. Fork to try \
 something, exec to work on a fork, and merge what works. A ref is a branch, a commit id, or BRANCH@N for step N. \

@@ -22,6 +22,7 @@ from shepherd.extras import advice
 from shepherd.models.dialects.base import FIELD
 from shepherd.models.dialects.chat import Chat
 from shepherd.models.openai_chat import to_wire
+from shepherd.models.wire import Json
 from shepherd.runtime import effects, failures
 from shepherd.runtime.conversation import Conversation, check_limits, upcoming_notes
 from shepherd.runtime.lanes import Lane, current_lane
@@ -41,7 +42,6 @@ except ImportError as error:
 
 _FENCE = "```mswea_bash_command"
 T = TypeVar("T")
-Json = dict[str, Any]
 
 
 class _Stopped(BaseException):
