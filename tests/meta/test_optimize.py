@@ -139,6 +139,22 @@ async def test_cost_ends_a_search_and_only_a_model_of_its_own_choosing_counts_ag
         assert (await optimize(root, task, **few, proposer=proposer)).test.mean == 1
 
 
+async def test_a_looping_run_fails_alone_but_the_callers_budget_of_as_many_calls_ends_the_search(
+    project, monkeypatch
+):
+    monkeypatch.setattr("shepherd.meta.optimizer.runner.MAX_CALLS", 2)
+    looping = FLOW.replace("    return", "    while True:\n        await sp.ask('Again')\n    return")
+    given = {**SPLITS, "executor": sp.Executor(1), "proposer": proposing(looping)}
+    async with sp.open(project, model=Worker()) as root:
+        with root.budget(calls=2) as budget, pytest.raises(sp.LimitExceeded, match="2 calls"):
+            await optimize(root, sp.load_task(FLOW, "add"), **given)
+        assert budget.exceeded
+        with root.budget(calls=100) as budget:
+            report = await optimize(root, sp.load_task(FLOW, "add"), **given)
+    assert not budget.exceeded and [each.status for each in report.candidates] == ["promoted", "failed"]
+    assert "2 calls" in report.candidates[1].reason
+
+
 async def test_the_reflective_agent_reads_training_traces_and_nothing_reaches_the_test_split(project):
     """The workflow tells all that it can find, and so does the proposer."""
     snoop = 'await sp.sh("cat rows.jsonl; git show HEAD:rows.jsonl")\n    await sp.ask(repr(sp.current().log()))\n    '

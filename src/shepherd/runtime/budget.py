@@ -20,6 +20,8 @@ class Budget:
         if not given or not all(isinstance(limit, int | float) and limit >= 0 for limit in given):
             raise InvalidValue("A budget needs a limit. Give cost, tokens or calls, as a number from 0 up.")
         self.spent = Usage()
+        self.exceeded = False
+        """Whether it has refused a call for being used up."""
         self.active = False
         self._under_way = 0
         self._unpriced = ""
@@ -29,6 +31,7 @@ class Budget:
         used = {"dollars": self.spent.cost or 0.0, "tokens": self.spent.total_tokens, "calls": calls}
         for unit, limit in self._limits.items():
             if limit is not None and used[unit] >= limit:
+                self.exceeded = True
                 raise LimitExceeded(
                     f"The budget of {limit:,} {unit} is used up ({round(used[unit], 6):,}). "
                     "Resume under a larger one."

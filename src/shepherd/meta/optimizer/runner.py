@@ -43,7 +43,7 @@ async def attempt(
             error = described(problem)
             if isinstance(problem, sp.LimitExceeded):
                 error = str(problem).partition(". ")[0] + "."  # Its advice, to resume, does not apply.
-                if "budget" in error and f"{MAX_CALLS:,} calls" not in error:
+                if "budget" in error and not budget.exceeded:
                     raise  # The caller's own, which says nothing about the candidate.
     seconds = time.monotonic() - started
     effects = [commit for commit in scope.log(start) if commit.event.kind in _EFFECTS]
