@@ -3,6 +3,7 @@
 import asyncio
 import os
 import platform
+import signal
 import sys
 import tempfile
 from argparse import ArgumentParser
@@ -49,6 +50,8 @@ def main() -> int:
     args = parser.parse_args()
     if unknown := set(args.groups) - set(GROUPS):
         parser.error(f"there is no group {', '.join(unknown)}")
+    # Servers are stopped with Ctrl-C, which they would ignore if this were a shell's background job.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     print(
         f"{os.cpu_count()} cores, Linux {platform.release()}, Python {platform.python_version()}, uid {os.getuid()}\n"
     )
