@@ -19,7 +19,7 @@ from shepherd.cli.sessions import command
 from shepherd.cli.terminal import paint, say
 from shepherd.errors import ShepherdError
 from shepherd.trace.checkout import remove_tree
-from shepherd.trace.importer import STORE_NAME
+from shepherd.trace.location import STORE_NAME
 from shepherd.trace.store import store_directory
 from shepherd.trace.summary import summary
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 
-from shepherd.trace.importer import STORE_NAME
+from shepherd.trace.location import STORE_NAME
 from shepherd.trace.store import Store
 
 

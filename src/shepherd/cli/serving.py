@@ -13,7 +13,7 @@ from shepherd.cli.project import project_directory
 from shepherd.cli.sessions import command, session_for
 from shepherd.cli.terminal import warn
 from shepherd.runtime.desk import Desk
-from shepherd.trace.importer import STORE_NAME
+from shepherd.trace.location import STORE_NAME
 from shepherd.trace.store import Store, store_directory
 
 

@@ -50,7 +50,7 @@ def gc(args: Namespace) -> None:
     with open_store() as store, closing(Reporter()) as reporter:
         pruned = collect(store, args.grace, reporter.progress, dry_run=args.dry_run)
         if not args.dry_run:
-            with closing(Cache(store.path)) as cache, closing(Shelf(cache.path, cache.scratch)) as shelf:
+            with closing(Cache(store.location)) as cache, closing(Shelf(cache.path, cache.scratch)) as shelf:
                 shelf.evict(limit := 0 if args.cache or pruned.commits else cache_limit())
                 _evict_mapped(store, cache, limit)
                 with suppress(FileNotFoundError):

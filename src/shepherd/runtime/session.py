@@ -74,7 +74,7 @@ class Session:
 
     @cached_property
     def cache(self) -> Cache:
-        self._exits.callback((cache := Cache(self.store.path)).close)
+        self._exits.callback((cache := Cache(self.store.location)).close)
         return cache
 
     @cached_property

@@ -123,6 +123,6 @@ def environments(layout: Layout, programs: Sequence[str]) -> tuple[str, ...]:
     return tuple(filter(_is_prefix, tops))
 
 
-def hidden(store: str) -> list[str]:
+def hidden(private: Sequence[str]) -> list[str]:
     """Paths that stay out of sight even inside an exposed directory."""
-    return [store, *(path for pattern in _CREDENTIALS for path in glob(pattern))]
+    return [*private, *(path for pattern in _CREDENTIALS for path in glob(pattern))]

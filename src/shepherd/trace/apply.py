@@ -12,8 +12,8 @@ from shepherd.errors import ShepherdError, StorageError
 from shepherd.trace.byproducts import Path
 from shepherd.trace.commits import Commit
 from shepherd.trace.images import settings_of
-from shepherd.trace.importer import STORE_NAME
 from shepherd.trace.layout import PROJECT, shown
+from shepherd.trace.location import STORE_NAME
 from shepherd.trace.merge import LeaveOut, Merged, base_of, merge_trees, transplant
 from shepherd.trace.store import Store
 from shepherd.trace.textmerge import Side

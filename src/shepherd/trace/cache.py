@@ -7,8 +7,13 @@ import os
 from contextlib import suppress
 
 from shepherd.errors import StorageError
+from shepherd.trace.causes import remedy
 from shepherd.trace.checkout import remove_tree
+from shepherd.trace.location import Location
 from shepherd.trace.objects import digest
+
+STAT_CACHE = "stat-"
+"""How the names of the files begin in which imports note what they have read."""
 
 
 class Cache:
@@ -17,10 +22,10 @@ class Cache:
     `scratch`, relative to it, is this object's own. Its lock tells others that the owner is still alive.
     """
 
-    def __init__(self, store: str) -> None:
-        root = os.path.join(store, "cache")
+    def __init__(self, location: Location) -> None:
+        root = location.cache
         try:
-            identity = f"{_boot()} {os.geteuid()} {os.stat(store).st_ino}"
+            identity = f"{_boot()} {os.geteuid()} {os.stat(location.store).st_ino}"
             self.path = os.path.join(root, digest(identity.encode()).hex()[:12])
             self.scratch = f"run/{os.urandom(4).hex()}"
             os.makedirs(os.path.join(self.path, "run"), exist_ok=True)
@@ -33,9 +38,7 @@ class Cache:
                 os.close(guard)
             sweep(self.path)
         except OSError as error:
-            raise StorageError(
-                f"Cannot use {root}: {error}. Check its permissions and the disk space."
-            ) from error
+            raise StorageError(f"Cannot use {root}: {error}. {remedy(error)}") from error
 
     def close(self) -> None:
         with suppress(OSError):  # The next to open the cache tries again.

@@ -1,4 +1,4 @@
-"""The SQLite file: its schema, its transactions and its durability."""
+"""The SQLite file: its transactions and its durability."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ from contextlib import contextmanager, suppress
 from typing import Any
 
 from shepherd.errors import ShepherdError, StorageError, StoreCorrupt, UnknownRef
+from shepherd.trace.schema import FORMAT, UPGRADES
 
 FILE_NAME = "store.db"
 _APPLICATION_ID = 0x53485044
@@ -18,60 +19,6 @@ _BUSY_SECONDS = 60.0
 _SYNC_DELAY = 0.05
 """Short enough that a checkpoint, which makes its writer wait for the disk, finds little left to force there."""
 _SHRINK_PAGES = 4096
-
-_SCHEMA = """
-CREATE TABLE objects (
-    id BLOB NOT NULL UNIQUE, writer INTEGER NOT NULL, compressed INTEGER NOT NULL, data BLOB NOT NULL
-);
-CREATE TABLE writers (id INTEGER PRIMARY KEY AUTOINCREMENT, since INTEGER NOT NULL);
-CREATE TABLE imports (snapshot BLOB PRIMARY KEY, writer INTEGER NOT NULL) WITHOUT ROWID;
-CREATE TABLE executions (
-    seq INTEGER PRIMARY KEY,
-    commit_id BLOB NOT NULL,
-    parent INTEGER,
-    other INTEGER,
-    depth INTEGER NOT NULL,
-    kind TEXT NOT NULL,
-    snapshot BLOB NOT NULL,
-    time REAL NOT NULL,
-    info BLOB
-);
-CREATE INDEX executions_by_commit ON executions (commit_id);
-CREATE TABLE annotations (
-    seq INTEGER NOT NULL, name TEXT NOT NULL, value BLOB NOT NULL, PRIMARY KEY (seq, name)
-) WITHOUT ROWID;
-CREATE TABLE branches (
-    id INTEGER PRIMARY KEY AUTOINCREMENT,
-    name TEXT NOT NULL UNIQUE,
-    head INTEGER NOT NULL,
-    start INTEGER NOT NULL,
-    settings BLOB NOT NULL
-);
-CREATE TABLE former_heads (branch INTEGER NOT NULL, head INTEGER NOT NULL, time REAL NOT NULL);
-CREATE TABLE handles (
-    owner INTEGER NOT NULL, handle TEXT NOT NULL, branch INTEGER NOT NULL, PRIMARY KEY (owner, handle)
-) WITHOUT ROWID;
-CREATE TABLE in_flight (
-    intent INTEGER NOT NULL, branch INTEGER NOT NULL, PRIMARY KEY (intent, branch)
-) WITHOUT ROWID;
-CREATE TABLE lasting_effects (
-    outcome INTEGER PRIMARY KEY, intent INTEGER NOT NULL, compensation TEXT NOT NULL DEFAULT ''
-);
-CREATE TABLE applies (
-    id INTEGER PRIMARY KEY,
-    project BLOB NOT NULL,
-    source INTEGER NOT NULL,
-    ignored INTEGER NOT NULL,
-    state TEXT NOT NULL,
-    before BLOB NOT NULL,
-    after BLOB NOT NULL,
-    undo_from BLOB,
-    undo_to BLOB
-)
-"""
-_UPGRADES = (_SCHEMA, "CREATE TABLE images (key TEXT PRIMARY KEY, seq INTEGER NOT NULL) WITHOUT ROWID")
-"""The statements at index N take a store from format N to the next. A new store goes through all of them."""
-FORMAT = len(_UPGRADES)
 
 
 def check_present(db: sqlite3.Connection, seq: int) -> None:
@@ -116,7 +63,7 @@ class Database:
             self._use_wal()
         if found < FORMAT:
             with self.transaction() as db:
-                for statement in ";".join(_UPGRADES[self._format() :]).split(";"):
+                for statement in ";".join(UPGRADES[self._format() :]).split(";"):
                     db.execute(statement)
                 db.execute(f"PRAGMA application_id = {_APPLICATION_ID}")
                 db.execute(f"PRAGMA user_version = {FORMAT}")

@@ -13,12 +13,13 @@ from msgspec import Struct
 
 from shepherd.errors import LimitExceeded, StorageError
 from shepherd.trace import unrecorded
+from shepherd.trace.cache import STAT_CACHE
 from shepherd.trace.layout import HOME, PROJECT, TMP, UNRECORDED
+from shepherd.trace.location import STORE_NAME
 from shepherd.trace.objects import digest
 from shepherd.trace.scan import OPEN_DIR, Progress, Scanner, Stamp, check_depth, stamp
 from shepherd.trace.trees import EMPTY, Entry, Trees
 
-STORE_NAME = ".shepherd"
 _AROUND = {TMP: Entry(stat.S_IFDIR | 0o1777), HOME: Entry(stat.S_IFDIR | 0o700)}
 
 
@@ -51,7 +52,7 @@ def without_project(trees: Trees) -> Entry:
 def import_project(
     trees: Trees, project: str, store: str, cache_directory: str, progress: Progress | None = None
 ) -> Import:
-    path = os.path.join(cache_directory, "stat-" + digest(os.fsencode(project)).hex()[:16])
+    path = os.path.join(cache_directory, STAT_CACHE + digest(os.fsencode(project)).hex()[:16])
     try:
         with open(path, "rb") as file:
             cache = msgspec.msgpack.decode(file.read(), type=_Cache)

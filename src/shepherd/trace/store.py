@@ -14,9 +14,9 @@ from shepherd.trace.branches import Branch, Branches
 from shepherd.trace.commits import Commit, Graph
 from shepherd.trace.database import FILE_NAME, Database
 from shepherd.trace.diff import Diff
-from shepherd.trace.importer import STORE_NAME
 from shepherd.trace.layout import Layout, PathLike, is_within
 from shepherd.trace.ledger import Ledger
+from shepherd.trace.location import STORE_NAME, Location
 from shepherd.trace.messages import Message, Usage
 
 Ref = str | Commit
@@ -46,6 +46,7 @@ class Store:
                 f"There is no store at {self.path}. Start one with `shepherd run`, `wrap` or `new`, "
                 "or set SHEPHERD_STORE."
             )
+        self.location = Location(self.path, project)
         database = Database(self.path)
         self.graph = Graph(database, Layout(project))
         self.refs = Branches(database)

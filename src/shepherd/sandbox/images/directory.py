@@ -11,7 +11,7 @@ from blake3 import blake3
 from msgspec.structs import replace
 
 from shepherd.trace.images import Owner, text_file
-from shepherd.trace.importer import STORE_NAME
+from shepherd.trace.location import STORE_NAME
 from shepherd.trace.scan import OPEN_DIR, TICK_NS, Progress, Scanner, check_depth, stamp
 from shepherd.trace.trees import EMPTY, Entry, Trees
 

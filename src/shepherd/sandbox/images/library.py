@@ -31,8 +31,8 @@ from shepherd.trace.cache import Cache
 from shepherd.trace.commits import Commit, State
 from shepherd.trace.events import Imported
 from shepherd.trace.images import ROOT, Settings
-from shepherd.trace.importer import STORE_NAME
 from shepherd.trace.layout import PathLike, is_within
+from shepherd.trace.location import STORE_NAME
 from shepherd.trace.locks import Locks
 from shepherd.trace.objects import digest
 from shepherd.trace.scan import Progress

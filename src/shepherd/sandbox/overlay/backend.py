@@ -23,6 +23,7 @@ from shepherd.sandbox.protocol import Nearby
 from shepherd.sandbox.setting import Setting
 from shepherd.sandbox.shell import Shell, host_shell
 from shepherd.sandbox.threads import in_thread
+from shepherd.trace.causes import remedy
 from shepherd.trace.commits import ShellState
 from shepherd.trace.images import Account
 from shepherd.trace.scan import Progress
@@ -113,7 +114,7 @@ class OverlayBackend(ABC):
             return made.pop()
         except OSError as error:
             raise StorageError(
-                f"Cannot write the commit's files under {self.cache.path}: {error}. Check the free disk space."
+                f"Cannot write the commit's files under {self.cache.path}: {error}. {remedy(error)}"
             ) from error
         finally:
             for abandoned in made:

@@ -88,7 +88,7 @@ def host_plan(setting: Setting, scratch: str) -> dict[str, Any]:
         "image": False,
         "ids": None,
         "exposed": exposed,
-        "hidden": hostview.hidden(setting.store.path),
+        "hidden": hostview.hidden(setting.store.location.private),
         "directories": [target for _, target, outermost in binds if outermost],
         "links": {**links, "/var/tmp": "/tmp", "/var/run": "/run"},
         "files": {

@@ -17,6 +17,7 @@ from shepherd.sandbox.setting import GIT_DEFAULTS, Setting
 from shepherd.sandbox.shell import Shell, host_shell
 from shepherd.sandbox.supervised import SupervisedSandbox
 from shepherd.sandbox.threads import in_thread
+from shepherd.trace.causes import remedy
 from shepherd.trace.layout import is_within
 from shepherd.trace.scan import Progress
 from shepherd.trace.trees import Entry
@@ -99,7 +100,7 @@ class PortableBackend:
             await self.give_back(seat, clean=False)
             if isinstance(error, OSError):
                 raise StorageError(
-                    f"Cannot write files in {seat.slot.path}: {error}. Check the disk space."
+                    f"Cannot write files in {seat.slot.path}: {error}. {remedy(error)}"
                 ) from error
             raise
         return seat
@@ -123,7 +124,7 @@ class PortableBackend:
             "hidden": [
                 *(
                     path
-                    for path in hostview.hidden(setting.store.path)
+                    for path in hostview.hidden(setting.store.location.private)
                     if not is_within(path, layout.project)
                 ),
                 layout.project,
