@@ -14,6 +14,7 @@ from shepherd.cli.sessions import command, image_of, reopen, session_for
 from shepherd.cli.terminal import say, say_json, warn
 from shepherd.cli.views import ID_DIGITS
 from shepherd.errors import MergeConflict, StoreCorrupt
+from shepherd.runtime import directory
 from shepherd.runtime.branch import LiveBranch
 from shepherd.runtime.compensation import UndoReport
 from shepherd.runtime.desk import Desk
@@ -23,6 +24,7 @@ from shepherd.trace.branches import check_name
 from shepherd.trace.store import Store
 from shepherd.trace.summary import call, summary
 from shepherd.trace.text import one_line
+from shepherd.trace.timeline import Timeline
 
 _LISTED = 20
 
@@ -119,15 +121,17 @@ def _advice_in_flags() -> Iterator[None]:
         raise MergeConflict(f"{paths}\n{advice}", error.paths) from None
 
 
-def _merged(args: Namespace, report: MergeReport, message: str) -> None:
+def _merged(args: Namespace, report: MergeReport, message: str, listed: int | None = _LISTED) -> None:
     if args.json:
         say_json(_in_full(report))
         return
     say(message if report.paths else "No file of the project changed.")
-    for path in report.paths[:_LISTED]:
-        say(f"  {views.quoted(path)}")
-    if len(report.paths) > _LISTED:
-        say(f"  and {len(report.paths) - _LISTED:,} more")
+    for path in report.paths[:listed]:
+        say(f"  {views.quoted(path)} ({one_line(report.changes[path], 400)})")
+    if listed and len(report.paths) > listed:
+        say(f"  and {len(report.paths) - listed:,} more")
+    for note in report.notes:
+        say(note)
     for path, why in report.conflicts.items():
         how = "marked for editing" if args.on_conflict == "mark" else f"settled as {args.on_conflict}"
         warn(f"Conflict in {views.quoted(path)} ({why}): {how}.")
@@ -144,14 +148,36 @@ async def merge(args: Namespace) -> None:
 
 
 @command
-async def apply(args: Namespace) -> None:
-    async with session_for(args) as session, session.scratch(args.branch) as branch:
+async def sync(args: Namespace) -> None:
+    async with session_for(args) as session:
         with _advice_in_flags():
-            report = await branch.scope.apply(
-                on_conflict=args.on_conflict, ignored=args.ignored, undo=args.undo
-            )
-    undo = f"`shepherd apply {args.branch} --undo` takes it back"
-    _merged(args, report, "Took back the latest apply:" if args.undo else f"Applied {args.branch} ({undo}):")
+            report = await reopen(session, args.branch).scope.sync(on_conflict=args.on_conflict)
+    _merged(args, report, f"Merged the directory's changes into {args.branch}:")
+
+
+@command
+async def apply(args: Namespace) -> None:
+    options = directory.Options(args.on_conflict, args.ignored, args.undo, args.git_branch, args.again)
+    options.check()
+    async with session_for(args) as session:
+        with _advice_in_flags():
+            if args.undo and _was_applied_and_discarded(session.store, args.branch):
+                report = await directory.undo(session, args.branch, args.on_conflict)
+            else:
+                report = await directory.apply(
+                    session, directory.source_of(session.store, args.branch), options
+                )
+    if args.undo:
+        message = f"Took back the latest apply of {args.branch}:"
+    elif args.git_branch:
+        message = f"Committed {args.branch}, and left your files as they are:"
+    else:
+        message = f"Applied {args.branch} (`shepherd apply {args.branch} --undo` takes it back):"
+    _merged(args, report, message, listed=None)
+
+
+def _was_applied_and_discarded(store: Store, name: str) -> bool:
+    return not store.refs.get(name) and any(each.name == name for each in Timeline(store).applies)
 
 
 @command

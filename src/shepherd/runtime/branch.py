@@ -63,6 +63,8 @@ class LiveBranch:
     def __init__(self, session: Session, row: Branch, head: Commit, controls: Controls) -> None:
         self.session = session
         self.store = session.store
+        self.row = row
+        """As it was when the branch was opened."""
         self.id, self.name, self.start = row.id, row.name, row.start
         self.head = head
         self.controls = controls

@@ -21,14 +21,6 @@ if TYPE_CHECKING:
     from shepherd.runtime.scope import Scope
 
 
-def overlaid(trees: Trees, old: Entry | None, new: Entry) -> Entry:
-    """As `cp -R` would leave it."""
-    if not (old and old.is_dir and new.is_dir):
-        return new
-    entries = trees.entries(new).items()
-    return trees.update(old, {name: overlaid(trees, trees.get(old, name), each) for name, each in entries})
-
-
 async def copy_in(scope: Scope, entries: Mapping[str, Entry], *, keep: bool = False) -> None:
     """Set each path, in one commit. With `keep`, links lead on and what else is in a directory stays."""
 
@@ -43,7 +35,7 @@ async def copy_in(scope: Scope, entries: Mapping[str, Entry], *, keep: bool = Fa
                 parts = layout.locate(os.path.join(place, name))
                 if parts is None or (name and old and not old.is_dir):
                     raise ShepherdError(f"Cannot put files at {path}: {place} is no directory of the branch.")
-                entry = overlaid(graph.trees, old, entry) if keep else entry
+                entry = graph.trees.overlaid(old, entry) if keep else entry
                 top = graph.trees.put(top, parts, entry, time_ns())
             state = replace(head.state, snapshot=top.ref, tree=top.tree)
             return Done(branch.append(Copied(", ".join(entries)), state))

@@ -117,6 +117,8 @@ async def _store(branch: LiveBranch, path: str, data: bytes) -> State:
         raise ShepherdError(f"Cannot write {path}: it is not a regular file. Remove it first.")
     layout.check_recorded(graph.trees, branch.head.root, target)
     part, *names = layout.locate(target) or [PROJECT]
+    if part == PROJECT:  # The project may be a subfolder, and the file lie beside it.
+        names = os.fsencode(os.path.relpath(target, layout.project)).split(b"/")
     directory, file = (
         f'"{_PLACES[part]}"/{shlex.quote(os.fsdecode(b"/".join(each)))}' for each in (names[:-1], names)
     )

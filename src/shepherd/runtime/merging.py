@@ -1,9 +1,9 @@
-"""`merge` and `apply` as operations on scopes, and the conflicts that they raise."""
+"""`merge` as an operation on scopes, and the reports and conflicts that it shares with `apply` and `sync`."""
 
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
 import msgspec
@@ -15,47 +15,50 @@ from shepherd.runtime.operations import Done, operate
 from shepherd.runtime.run import Step
 from shepherd.sandbox.threads import in_thread
 from shepherd.trace import events
-from shepherd.trace.apply import Applier
+from shepherd.trace.bases import Bases
 from shepherd.trace.commits import Commit, Graph, State
-from shepherd.trace.diff import Diff
-from shepherd.trace.importer import import_project
-from shepherd.trace.merge import Merged, common_base, merge_trees
+from shepherd.trace.diff import Change, Diff, describe
+from shepherd.trace.merge import Merged, merge_trees
 from shepherd.trace.scan import Progress
 from shepherd.trace.store import Store
 from shepherd.trace.textmerge import Side
-from shepherd.trace.trees import Entry, Trees
 
 if TYPE_CHECKING:
     from shepherd.runtime.scope import Scope
-    from shepherd.runtime.session import Session
 
 _MARKER = re.compile(rb"^(<<<<<<< ours|>>>>>>> theirs)\r?$", re.MULTILINE)
 
 
 class MergeReport(Struct):
-    """What a merge or apply did."""
+    """What a merge, sync or apply did."""
 
     paths: list[str]
-    """The project's paths that changed, by-products aside."""
+    """The project's paths that changed. By-products are among them only where `apply` wrote those."""
     left_out: list[str] = []
-    """The by-products whose changes were not taken."""
+    """The paths whose changes were not taken: by-products, and for `apply` what lies outside the project."""
     conflicts: dict[str, str] = {}
     """The conflicts that were settled by choosing a side, or marked for editing."""
+    changes: dict[str, str] = {}
+    """For each of `paths`: "added", "modified" or "deleted", and then its new mode or where it links to."""
+    notes: list[str] = []
+    """What else there is to know, such as why nothing was written."""
 
 
-def _report(trees: Trees, before: Entry, merged: Merged) -> dict[str, Any]:
-    paths = Diff(trees, before, merged.root).own_paths()
-    data: dict[str, Any] = msgspec.to_builtins(MergeReport(paths, sorted(merged.kept), merged.conflicts))
-    return data
+def report_of(changes: Iterable[Change], merged: Merged) -> MergeReport:
+    described: dict[str, str] = {}
+    for change in changes:  # A file that became a directory is there twice.
+        earlier = described.get(change.path)
+        described[change.path] = f"{earlier}, then {describe(change)}" if earlier else describe(change)
+    return MergeReport(list(described), sorted(merged.kept), merged.conflicts, described)
 
 
-def _check(on_conflict: str) -> Side | None:
+def preferred_side(on_conflict: str) -> Side | None:
     if on_conflict not in ("raise", "ours", "theirs", "mark"):
         raise InvalidValue(f'on_conflict cannot be {on_conflict!r}. Use "raise", "ours", "theirs" or "mark".')
     return "ours" if on_conflict == "ours" else "theirs" if on_conflict == "theirs" else None
 
 
-def _conflict(conflicts: Mapping[str, str], advice: str) -> MergeConflict:
+def conflict(conflicts: Mapping[str, str], advice: str) -> MergeConflict:
     listed = [f"  {path}: {why}" for path, why in sorted(conflicts.items())]
     more = [f"  and {len(listed) - 20} more"] if len(listed) > 20 else []
     return MergeConflict(
@@ -64,7 +67,7 @@ def _conflict(conflicts: Mapping[str, str], advice: str) -> MergeConflict:
     )
 
 
-def _refuse_markers(graph: Graph, source: Commit) -> None:
+def refuse_markers(graph: Graph, source: Commit) -> None:
     """A scope in which conflicts were marked goes nowhere until the markers are gone."""
     merges = graph.log(source.seq, kinds="merge")
     marked = {
@@ -78,93 +81,77 @@ def _refuse_markers(graph: Graph, source: Commit) -> None:
         except ShepherdError:
             continue
     if left:
-        raise _conflict(left, "Edit the marked lines in that scope first.")
+        raise conflict(left, "Edit the marked lines in that scope first.")
 
 
 async def merge(target: Scope, source: Commit, on_conflict: str) -> MergeReport:
-    prefer = _check(on_conflict)
+    prefer = preferred_side(on_conflict)
 
     async def action(_: Step | None) -> Done:
         branch = target._branch
         async with branch.files:
             report = await _merge(branch, source, prefer, on_conflict)
-        return Done(branch.head, report)
+        return Done(branch.head, msgspec.to_builtins(report))
 
     done = await operate(target, "merge", {"source": source.id, "on_conflict": on_conflict}, action)
     return msgspec.convert(done.result, MergeReport)
 
 
-def merged_into(graph: Graph, head: Commit, source: Commit, prefer: Side | None = None) -> Merged | None:
-    """None if `head` has `source` already."""
-    if (base := common_base(graph, head, source)) is None:
+def merged_into(
+    store: Store, head: Commit, source: Commit, prefer: Side | None = None
+) -> tuple[Merged, dict[str, Any]] | None:
+    """The merge, and what later ones must know of it to find their base. None if `head` has `source` already."""
+    if (base := Bases(store).of_branches(head, source)) is None:
         return None
-    _refuse_markers(graph, source)
-    return merge_trees(graph.trees, base, head.root, source.root, prefer)
+    refuse_markers(store.graph, source)
+    merged = merge_trees(store.graph.trees, base.root, head.root, source.root, prefer)
+    if base.is_graft:
+        return merged, {"graft": True}
+    return merged, omissions(merged) if base.brings_directory else {}
 
 
-async def _merge(branch: LiveBranch, source: Commit, prefer: Side | None, on_conflict: str) -> dict[str, Any]:
-    graph, head = branch.store.graph, branch.head
+def omissions(merged: Merged) -> dict[str, Any]:
+    """Without this, the user's changes to a by-product that was left out would later look undone by the branch."""
+    return {"left_out": merged.kept_in_work_tree} if merged.kept_in_work_tree else {}
+
+
+async def _merge(branch: LiveBranch, source: Commit, prefer: Side | None, on_conflict: str) -> MergeReport:
+    store, head = branch.store, branch.head
     branch.check_open()
 
-    def compute(_: Progress) -> tuple[Merged, dict[str, Any]] | None:
-        merged = merged_into(graph, head, source, prefer)
-        return (merged, _report(graph.trees, head.root, merged)) if merged else None
+    def compute(_: Progress) -> tuple[Merged, dict[str, Any], MergeReport] | None:
+        if (found := merged_into(store, head, source, prefer)) is None:
+            return None
+        return *found, report_of(Diff(store.graph.trees, head.root, found[0].root).own, found[0])
 
     if (found := await in_thread(compute, pool=branch.session.mergers)) is None:
-        return {"paths": []}
-    merged, report = found
+        return MergeReport([])
+    merged, info, report = found
+    refuse_conflicts(merged, on_conflict)
+    commit_merge(branch, head, merged, report, on_conflict, source, info)
+    return report
+
+
+def refuse_conflicts(merged: Merged, on_conflict: str) -> None:
     if merged.conflicts and on_conflict == "raise":
-        raise _conflict(
+        raise conflict(
             merged.conflicts,
             'Choose a side with on_conflict="ours" or "theirs", or get markers to edit with "mark".',
         )
+
+
+def commit_merge(
+    branch: LiveBranch,
+    head: Commit,
+    merged: Merged,
+    report: MergeReport,
+    on_conflict: str,
+    source: Commit,
+    info: Mapping[str, Any],
+) -> None:
+    """`head` is the commit that the merge was computed for."""
     if branch.head.snapshot != head.snapshot:
         raise ShepherdError(f"{branch.name} was reverted during the merge, so nothing was merged. Try again.")
     state = State(merged.root.ref, merged.root.tree or bytes.fromhex(head.tree), branch.head.shell)
     marked = tuple(sorted(merged.conflicts)) if on_conflict == "mark" else ()
-    branch.append(events.Merge(tuple(report["paths"]), marked), state, other=source)
-    return report
-
-
-def _applier(store: Store, cache: str, progress: Progress, decide: Callable[[Merged], None]) -> Applier:
-    graph = store.graph
-    return Applier(
-        store,
-        lambda: import_project(graph.trees, graph.layout.project, store.path, cache, progress).root,
-        decide,
-    )
-
-
-async def preview_apply(session: Session, source: Commit) -> tuple[Entry, Merged]:
-    """The directory's tree, and what `apply` would make of it."""
-    store, cache = session.store, session.cache.path
-    _refuse_markers(store.graph, source)
-    return await in_thread(lambda progress: _applier(store, cache, progress, lambda _: None).plan(source))
-
-
-async def apply(scope: Scope, on_conflict: str, ignored: bool, undo: bool) -> MergeReport:
-    prefer = _check(on_conflict)
-
-    def decide(merged: Merged) -> None:
-        if merged.conflicts and on_conflict == "raise":
-            raise _conflict(
-                merged.conflicts,
-                'Keep the directory\'s side with on_conflict="ours", take the other with "theirs", or write '
-                'markers with "mark".',
-            )
-
-    async def action(_: Step | None) -> Done:
-        session, head = scope._session, scope._branch.head
-        store, cache = session.store, session.cache.path
-
-        def work(progress: Progress) -> dict[str, Any]:
-            applier = _applier(store, cache, progress, decide)
-            if undo:
-                return _report(store.graph.trees, *applier.undo(prefer))
-            _refuse_markers(store.graph, head)
-            return _report(store.graph.trees, *applier.apply(head, prefer, ignored))
-
-        return Done(head, await in_thread(work, session.observer.progress))
-
-    args = {"on_conflict": on_conflict, "ignored": ignored, "undo": undo}
-    return msgspec.convert((await operate(scope, "apply", args, action)).result, MergeReport)
+    branch.append(events.Merge(tuple(report.paths), marked), state, other=source, info=info)

@@ -12,7 +12,7 @@ import msgspec
 from shepherd.errors import InvalidValue, ShepherdError
 from shepherd.models import registry
 from shepherd.models.registry import ModelLike
-from shepherd.runtime import compensation, dispatch, effects, forking, merging
+from shepherd.runtime import compensation, directory, dispatch, effects, forking, merging
 from shepherd.runtime.bisect import Check, bisect
 from shepherd.runtime.branch import LiveBranch
 from shepherd.runtime.budget import Budget
@@ -226,14 +226,27 @@ class Scope(Handle):
         """Take in another scope's changes: three-way, line by line, whole or not at all."""
         return await merging.merge(self, self._commit(child), on_conflict)
 
-    async def apply(
-        self, *, on_conflict: OnConflict = "raise", ignored: bool = False, undo: bool = False
-    ) -> MergeReport:
-        """Merge the changes into the project's real directory, or with `undo` take back the latest apply.
+    async def sync(self, *, on_conflict: OnConflict = "raise") -> MergeReport:
+        """Merge in what has been edited, pulled or committed in the real directory since the branch last saw it."""
+        return await directory.sync(self, on_conflict)
 
-        Nothing is written into `.git`, nor to ignored paths unless `ignored` is set.
+    async def apply(
+        self,
+        *,
+        on_conflict: OnConflict = "raise",
+        ignored: bool = False,
+        undo: bool = False,
+        git_branch: str | None = None,
+        again: bool = False,
+    ) -> MergeReport:
+        """Merge the changes into the project's real directory, or with `undo` take back this branch's latest apply.
+
+        Nothing is written into `.git`, nor to ignored paths unless `ignored` is set. With `again`, what an earlier
+        apply wrote is written again. With `git_branch`, no file is written: the changes become that Git branch.
         """
-        return await merging.apply(self, on_conflict, ignored, undo)
+        return await directory.apply_scope(
+            self, directory.Options(on_conflict, ignored, undo, git_branch, again)
+        )
 
     async def bisect(
         self, check: Check, *, good: Ref | None = None, timeout: float | None = 600

@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import asyncio
+import fcntl
+import os
 from collections.abc import AsyncIterator, Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AsyncExitStack, asynccontextmanager
-from functools import cached_property
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 from msgspec.structs import replace
 
 from shepherd.errors import InvalidValue, ShepherdError
+from shepherd.git import worktree
 from shepherd.models import registry
 from shepherd.models.registry import ModelLike
 from shepherd.runtime.branch import LiveBranch
@@ -25,7 +28,7 @@ from shepherd.sandbox.limits import Limits
 from shepherd.sandbox.setting import Network, Setting
 from shepherd.sandbox.shell import split_secrets
 from shepherd.sandbox.threads import in_thread
-from shepherd.trace.apply import interrupted
+from shepherd.trace import aliases
 from shepherd.trace.branches import Branch, check_name
 from shepherd.trace.cache import Cache
 from shepherd.trace.commits import Commit, ShellState, State
@@ -33,7 +36,10 @@ from shepherd.trace.events import EnvSet, Imported
 from shepherd.trace.images import settings_of
 from shepherd.trace.importer import Import, import_project
 from shepherd.trace.layout import PathLike
+from shepherd.trace.scan import Progress
 from shepherd.trace.store import Ref, Store
+from shepherd.trace.timeline import Timeline, locked
+from shepherd.trace.trees import Entry
 
 if TYPE_CHECKING:
     from shepherd.runtime.scope import Scope
@@ -115,13 +121,37 @@ class Session:
                 await next(iter(self.live.values())).close()
             await self.guests.close()
 
-    async def scan(self) -> Import:
-        """The project's directory as it is now."""
-        trees, project, cache = self.store.graph.trees, self.store.graph.layout.project, self.cache.path
-        return await in_thread(
-            lambda progress: import_project(trees, project, self.store.path, cache, progress),
-            self.observer.progress,
+    def scanner(self) -> Callable[[Progress], Import]:
+        """A function, for any thread, that reads the project's directory as it is then."""
+        graph, location = self.store.graph, self.store.location
+        return partial(
+            import_project, graph.trees, graph.layout.project, location, self.cache.path, worktree.read
         )
+
+    async def scan(self) -> Import:
+        return await in_thread(self.scanner(), self.observer.progress)
+
+    async def import_directory(
+        self, shell: ShellState, image: Commit | None = None, place: Callable[[Entry], Entry] | None = None
+    ) -> Commit:
+        """A first commit of the directory as it is now, which joins its history. `place` puts it into the `image`."""
+        scan, graph = self.scanner(), self.store.graph
+
+        def work(progress: Progress) -> Commit:
+            with locked(self.store, fcntl.LOCK_SH):
+                if (timeline := Timeline(self.store)).unfinished:
+                    raise ShepherdError(
+                        "An apply was cut short, so the directory is half changed. Finish it with `shepherd apply "
+                        "BRANCH`, or take it back with `shepherd apply BRANCH --undo`."
+                    )
+                top, skipped, self.last_import = scan(progress)
+                top = place(top) if place else top
+                event = Imported(skipped, getattr(image and image.event, "image", ""))
+                return graph.append(
+                    None, event, State(top.ref, top.tree, shell), other=image, also=timeline.add_state
+                )
+
+        return await in_thread(work, self.observer.progress)
 
     async def library(self, work: Callable[[Library], T]) -> T:
         """Do something with the store's images, off the event loop."""
@@ -134,26 +164,21 @@ class Session:
 
     async def first_commit(self, image: Image | None, *, project: bool = True) -> Commit:
         """The project's directory as it is now, the image, or the one in the other."""
-        if project and interrupted(self.store):
-            raise ShepherdError(
-                "An apply was cut short, so the directory is half changed. Finish it with `shepherd apply "
-                "BRANCH`, or take it back with `shepherd apply BRANCH --undo`."
-            )
         graph, shell = self.store.graph, ShellState(env=dict(sorted(self.env.items())))
         if image is None:
             self.backends.launch()
-            top, skipped, self.last_import = await self.scan()
-            await self.backends.get()
-            return graph.append(None, Imported(skipped), State(top.ref, top.tree, shell))
+            first = await self.import_directory(shell)
+            await self.backends.get(first.snapshot)
+            return first
         from shepherd.sandbox.images.start import first_snapshot
 
         base = await self.library(lambda library: library.get(image))
-        found, label = await self.scan() if project else None, getattr(base.event, "image", "")
-        top = await in_thread(
-            lambda _: first_snapshot(graph.trees, base.root, label, image, found and found.root)
-        )
-        event = Imported(found.skipped if found else (), label)
-        return graph.append(None, event, State(top.ref, top.tree, shell), other=base)
+        label = getattr(base.event, "image", "")
+        place = partial(first_snapshot, graph.trees, base.root, label, image)
+        if project:
+            return await self.import_directory(shell, base, place)
+        top = await in_thread(lambda _: place(None))
+        return graph.append(None, Imported((), label), State(top.ref, top.tree, shell), other=base)
 
     async def open(
         self,
@@ -274,6 +299,7 @@ async def open(
     if not isinstance(limits, Limits | None):
         raise InvalidValue(f"limits cannot be {limits!r}. Give an sp.Limits.")
     split_secrets(env or {})
+    aliases.note(os.fsdecode(path or "."))
     opened = Store("." if path is None else path, store=store, create=True)
     async with Session(opened, network=network, env=env, backend=backend, limits=limits) as session:
         with on_lane(None):

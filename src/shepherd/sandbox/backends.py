@@ -13,6 +13,7 @@ from shepherd.errors import InvalidValue, SandboxUnavailable
 from shepherd.sandbox.protocol import Backend, Job
 from shepherd.sandbox.setting import Setting
 from shepherd.trace.images import Account, settings_of
+from shepherd.trace.layout import prefix_of
 
 if TYPE_CHECKING:
     from shepherd.sandbox.overlay.ownership import Ownership
@@ -56,13 +57,16 @@ class Backends:
         network = False if offline else self._setting.network
         curfew = job.curfew and (bool(network) or self._name == "portable")
         expose = () if image else job.expose
-        key = (image is None, sole, network, curfew, expose)
+        prefix = prefix_of(trees, trees.root(snapshot))
+        key = (image is None, sole, network, curfew, expose, prefix)
         if key not in self._ready:
             async with self._starting:
                 if key not in self._ready:
                     setting = self._setting
-                    if (network, curfew, expose) != (setting.network, False, ()):
-                        setting = replace(setting, network=network, curfew=curfew, expose=expose)
+                    if (network, curfew, expose, prefix) != (setting.network, False, (), ()):
+                        setting = replace(
+                            setting, network=network, curfew=curfew, expose=expose, prefix=prefix
+                        )
                     self._ready[key] = await (
                         self._for_images(setting, sole) if image else self._for_host(setting)
                     )

@@ -100,19 +100,26 @@ def exposed(layout: Layout, more: Sequence[str] = ()) -> list[str]:
         if os.path.isdir(path)
         for spelling in (os.path.abspath, os.path.realpath)
     }
+    of_the_branch = (layout.project, f"{layout.work_tree}/.git", *_project_aliases(layout))
     chosen: list[str] = []
     for path in sorted(found):
         replaced = any(is_within(place, path) for place in (layout.home, "/tmp", "/dev", "/proc", "/sys"))
-        if (path in SYSTEM or not replaced) and not any(
-            is_within(path, up) for up in (layout.project, *chosen)
-        ):
+        is_covered = path == layout.work_tree or any(is_within(path, up) for up in (*of_the_branch, *chosen))
+        if (path in SYSTEM or not replaced) and not is_covered:
             chosen.append(path)
     return chosen
 
 
+def _project_aliases(layout: Layout) -> list[str]:
+    """Through these, a command must reach the branch's files, and not the real ones."""
+    inside = [alias for alias, real in layout.aliases.items() if is_within(real, layout.project)]
+    above = {alias: real for alias, real in layout.aliases.items() if is_within(layout.project, real)}
+    return [*inside, *(alias + layout.project.removeprefix(real) for alias, real in above.items())]
+
+
 def unseen(layout: Layout, paths: Sequence[str]) -> list[str]:
     """Those that the host has, and a sandbox has not."""
-    seen = [layout.project, *exposed(layout), "/dev", "/proc"]
+    seen = [layout.project, *layout.aliases, *exposed(layout), "/dev", "/proc"]
     there = (path for path in paths if os.path.isabs(path) and os.path.isfile(path))
     return [path for path in there if not any(is_within(os.path.normpath(path), top) for top in seen)]
 

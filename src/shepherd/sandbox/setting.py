@@ -7,25 +7,16 @@ from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from typing import Literal
 
+from shepherd.git import travelling
 from shepherd.sandbox.limits import Limits
 from shepherd.trace import unrecorded
 from shepherd.trace.cache import Cache
-from shepherd.trace.layout import UNRECORDED
+from shepherd.trace.layout import UNRECORDED, Layout, Path
 from shepherd.trace.scan import Progress
 from shepherd.trace.store import Store
 from shepherd.trace.trees import Entry
 
 Network = bool | Literal["host"]
-
-# The user's own Git configuration may hold credentials, so a sandbox gets an identity of its own.
-GIT_DEFAULTS = b"""[user]
-name = Shepherd
-email = shepherd@localhost
-[safe]
-directory = *
-[include]
-path = /etc/gitconfig
-"""
 
 
 @dataclass(frozen=True)
@@ -40,6 +31,16 @@ class Setting:
     curfew: bool = False
     expose: tuple[str, ...] = ()
     """Those two are as in `Job`."""
+    prefix: Path = ()
+    """That of the snapshots which it runs, as in `Layout`."""
+
+    @cached_property
+    def layout(self) -> Layout:
+        return self.store.graph.layout.with_prefix(self.prefix)
+
+    def git_files(self, directory: str, visible: list[str]) -> dict[str, bytes]:
+        """The user's Git settings, by their paths under a directory of the sandbox."""
+        return travelling.files(self.store.graph.layout.project, directory, visible)
 
     def unrecorded(self, snapshot: bytes) -> list[str]:
         """The project's real paths that a sandbox on this snapshot shows read-only."""

@@ -26,6 +26,7 @@ if TYPE_CHECKING:
 _INHERITED = re.compile(
     r"PATH|LANG|LANGUAGE|LC_[A-Z]+|TZ|USER|LOGNAME|LD_LIBRARY_PATH|VIRTUAL_ENV|CONDA_PREFIX|PYENV_(ROOT|VERSION)"
     r"|(RUSTUP|JAVA|ELAN|VOLTA)_HOME|GOROOT|NVM_DIR|SSL_CERT_(FILE|DIR)|(REQUESTS|CURL)_CA_BUNDLE"
+    r"|GIT_(AUTHOR|COMMITTER)_(NAME|EMAIL)|GIT_LFS_SKIP_SMUDGE"
 )
 _IMAGE_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 _UNATTENDED = {
@@ -100,12 +101,13 @@ def host_shell(setting: Setting, places: Mapping[str, str], git_config: str) -> 
     bash = shutil.which("bash", path="/usr/bin:/bin:/usr/local/bin") or shutil.which("bash")
     if bash is None:
         raise SandboxUnavailable("Commands run in bash, which is not installed. Install it.")
-    layout = setting.store.graph.layout
+    layout = setting.layout
     inherited = {name: value for name, value in os.environ.items() if _INHERITED.fullmatch(name)}
     own = {**_UNATTENDED, "GIT_CONFIG_SYSTEM": git_config, "HOME": layout.home, "TMPDIR": "/tmp"}
     if places:  # Git must not find the real project's repository, above the store.
-        own["GIT_CEILING_DIRECTORIES"] = os.path.dirname(places[layout.project])
+        own["GIT_CEILING_DIRECTORIES"] = os.path.dirname(places[layout.work_tree])
         places = {
+            **{alias: _moved(real, places) for alias, real in layout.aliases.items()},
             **places,
             **{own[name]: own[name] for name in ("GIT_CONFIG_SYSTEM", "GIT_CEILING_DIRECTORIES")},
         }
@@ -136,7 +138,7 @@ class Shell:
         self.project = project
         self._account = account
         self._outward = places
-        self._inward = {real: place for place, real in places.items()}
+        self._inward = {real: place for place, real in places.items()}  # An alias gives way to the real path.
         self._limit = f"ulimit -f {setting.limits.file_size >> 10} 2>/dev/null"
         moved = {
             name: _moved(value, places) for name, value in {**defaults, "SHEPHERD_PROJECT": project}.items()

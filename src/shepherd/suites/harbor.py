@@ -205,7 +205,7 @@ class HarborTask(Example):
         graph, verifier = scratch._session.store.graph, self.config.verifier
         first = scratch._branch.first
         own = graph.trees.find(first.root, (ROOT, b"tests"))
-        tests = copying.overlaid(graph.trees, own, await self._directory(scratch, "tests", b"test.sh"))
+        tests = graph.trees.overlaid(own, await self._directory(scratch, "tests", b"test.sh"))
         await copying.copy_in(scratch, {"/tests": tests, "/logs/verifier": _OPEN_TO_ALL})
         scratch._controls.offline = self.config.offline(verifier)
         user, timeout = verifier.user, verifier.timeout_sec or 600

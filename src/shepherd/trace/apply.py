@@ -1,76 +1,48 @@
-"""`apply`: a three-way merge of a commit into the user's directory, journalled so that it can be finished or undone."""
+"""Writing a merge into the user's directory, journalled so that it can be finished after a kill, or undone."""
 
 from __future__ import annotations
 
-import fcntl
-import os
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import suppress
 from typing import NamedTuple
 
 from shepherd.errors import ShepherdError, StorageError
-from shepherd.trace.byproducts import Path
+from shepherd.trace.branches import Branch
+from shepherd.trace.causes import remedy
 from shepherd.trace.commits import Commit
 from shepherd.trace.images import settings_of
-from shepherd.trace.layout import PROJECT, shown
-from shepherd.trace.location import STORE_NAME
-from shepherd.trace.merge import LeaveOut, Merged, base_of, merge_trees, transplant
+from shepherd.trace.layout import PROJECT, project_of, shown
+from shepherd.trace.merge import Merged, merge_trees, transplant
+from shepherd.trace.reconcile import Reconciler
 from shepherd.trace.store import Store
 from shepherd.trace.textmerge import Side
-from shepherd.trace.trees import Entry, as_dir
+from shepherd.trace.timeline import Apply, Timeline, locked
+from shepherd.trace.trees import Entry
 from shepherd.trace.workdir import Rewriter
 
-_NEVER_WRITTEN = (b".git", STORE_NAME.encode())
+
+class Source(NamedTuple):
+    """What is applied: a commit, and the branch that it was reached by, if any."""
+
+    head: Commit
+    branch: Branch | None
 
 
-class _Journal(NamedTuple):
-    """`state` goes "writing", "done", and with an undo "undoing" and "undone". `source` is the applied execution.
-
-    `before` and `after` are the snapshots of the change; `undo_from` and `undo_to` those of its undoing.
-    """
-
-    id: int
-    project: bytes
-    source: int
-    ignored: bool
-    state: str
-    before: bytes
-    after: bytes
-    undo_from: bytes | None
-    undo_to: bytes | None
+class Applied(NamedTuple):
+    before: Entry
+    merged: Merged
+    had_before: bool = False
+    """Whether nothing was written only because of an earlier apply, whose changes the user has since removed."""
+    unlinked: tuple[str, ...] = ()
+    """The files that had other hard links, which keep the old content."""
 
 
-def _journals(store: Store, *states: str) -> list[_Journal]:
-    marks = ", ".join("?" * len(states))
-    rows = store.graph.database.rows(
-        f"SELECT * FROM applies WHERE project = ? AND state IN ({marks}) ORDER BY id",
-        (_project_key(store), *states),
-    )
-    return [_Journal(*row) for row in rows]
-
-
-def _project_key(store: Store) -> bytes:
-    """A store inside its project moves with it."""
-    project = store.graph.layout.project
-    return b"" if os.path.dirname(store.path) == project else os.fsencode(project)
-
-
-def interrupted(store: Store) -> bool:
-    """Whether the directory is half changed, by an apply that nobody is running."""
-    if not _journals(store, "writing", "undoing"):
-        return False
-    with _exclusive(store):
-        return bool(_journals(store, "writing", "undoing"))
-
-
-@contextmanager
-def _exclusive(store: Store) -> Iterator[None]:
-    fd = os.open(store.path, os.O_RDONLY)
-    try:
-        fcntl.flock(fd, fcntl.LOCK_EX)
-        yield
-    finally:
-        os.close(fd)
+def check_has_project(store: Store, head: Commit) -> None:
+    if (image := settings_of(store.graph.trees, head.root)) and not image.has_project:
+        raise ShepherdError(
+            "This branch holds an image and no directory of yours, so there is nothing to apply it to or sync it "
+            "with. Take its changes with `shepherd diff`."
+        )
 
 
 class Applier:
@@ -78,112 +50,118 @@ class Applier:
 
     def __init__(self, store: Store, scan: Callable[[], Entry], decide: Callable[[Merged], None]) -> None:
         self._store = store
-        self._graph = store.graph
+        self._trees = store.graph.trees
         self._scan = scan
         self._decide = decide
 
-    def plan(self, source: Commit, prefer: Side | None = None, ignored: bool = False) -> tuple[Entry, Merged]:
-        """As `apply`, with nothing written."""
-        if (image := settings_of(self._graph.trees, source.root)) and not image.has_project:
-            raise ShepherdError(
-                "This branch holds an image and no directory of yours, so there is nothing to apply it to. "
-                "Take its changes with `shepherd diff`."
-            )
-        store = tuple(self._graph.layout.locate(self._store.path) or ())
+    def plan(self, source: Source) -> Applied:
+        """As a plain `apply`, with nothing written."""
+        check_has_project(self._store, source.head)
+        before = self._scan()
+        return Applied(before, Reconciler(self._store, *source).into_directory(before, None, ignored=False))
 
-        def leave_out(path: Path, by_product: bool) -> bool:
-            return (by_product and not ignored) or path[-1].lower() in _NEVER_WRITTEN or path == store
-
-        return self._merge(self._base(source, ignored), source.root, prefer, leave_out)
-
-    def apply(self, source: Commit, prefer: Side | None, ignored: bool) -> tuple[Entry, Merged]:
-        """Gives the directory's tree from before, and the merge that it now holds."""
-        with _exclusive(self._store):
+    def apply(self, source: Source, prefer: Side | None, *, ignored: bool, again: bool) -> Applied:
+        check_has_project(self._store, source.head)
+        with locked(self._store):
             self._finish_interrupted()
-            before, merged = self.plan(source, prefer, ignored)
-            if merged.root.ref == before.ref:
-                return before, merged
-            with self._graph.objects.transaction() as db:
-                id = db.execute(
-                    "INSERT INTO applies VALUES (NULL, ?, ?, ?, 'writing', ?, ?, NULL, NULL)",
-                    (_project_key(self._store), source.seq, ignored, before.ref, merged.root.ref),
-                ).lastrowid
-            self._write(id or 0, before.ref, merged.root.ref, done="done", failed="undone")
-            return before, merged
-
-    def _base(self, source: Commit, ignored: bool) -> Entry:
-        """What the directory has had from this history so far. Ignored paths came only when asked for."""
-
-        def after(journals: list[_Journal]) -> Entry:
-            applied = [journal.source for journal in journals]
-            return base_of(self._graph, applied, [source.seq]) or self._graph.ancestor(source.seq, 0).root
-
-        done = _journals(self._store, "done")
-        if not ignored:
-            return after(done)
-        whole = after([journal for journal in done if journal.ignored])
-        return merge_trees(
-            self._graph.trees, whole, whole, after(done), leave_out=lambda _, by_product: by_product
-        ).root
-
-    def undo(self, prefer: Side | None) -> tuple[Entry, Merged]:
-        """Take back the latest apply, keeping what the user has changed since."""
-        with _exclusive(self._store):
-            half_undone = _journals(self._store, "undoing")
-            self._finish_interrupted()
-            root = self._graph.trees.root
-            if half_undone:
-                return root(half_undone[-1].undo_from or b""), Merged(root(half_undone[-1].undo_to or b""))
-            if not (done := _journals(self._store, "done")):
-                raise ShepherdError("There is no apply to undo in this directory.")
-            journal = done[-1]
-            now, merged = self._merge(root(journal.after), root(journal.before), prefer, None)
-            with self._graph.objects.transaction() as db:
-                db.execute(
-                    "UPDATE applies SET state = 'undoing', undo_from = ?, undo_to = ? WHERE id = ?",
-                    (now.ref, merged.root.ref, journal.id),
+            reconciler, before = Reconciler(self._store, *source, again=again), self._scan()
+            merged = reconciler.into_directory(before, prefer, ignored=ignored)
+            self._decide(merged)
+            writes = merged.root.ref != before.ref
+            unlinked: tuple[str, ...] = ()
+            if writes or not reconciler.is_in_directory:
+                id = reconciler.bases.timeline.begin_apply(
+                    source.head.seq,
+                    source.branch,
+                    (before.ref, merged.root.ref),
+                    merged.kept_in_work_tree,
+                    reconciler.reverted,
+                    ignored=ignored,
                 )
-            self._write(journal.id, now.ref, merged.root.ref, done="undone", failed="done")
-            return now, merged
+                unlinked = self._write(id, before.ref, merged.root.ref, done="done", failed="undone")
+            if writes or again:
+                return Applied(before, merged, unlinked=unlinked)
+            afresh = Reconciler(self._store, *source, again=True).into_directory(
+                before, None, ignored=ignored
+            )
+            return Applied(before, merged, had_before=afresh.root.ref != before.ref or bool(afresh.conflicts))
 
-    def _merge(
-        self, base: Entry, theirs: Entry, prefer: Side | None, leave_out: LeaveOut | None
-    ) -> tuple[Entry, Merged]:
-        trees, ours = self._graph.trees, self._scan()
-        base, theirs = (transplant(trees, root, ours) for root in (base, theirs))
-        merged = merge_trees(trees, base, ours, theirs, prefer, leave_out)
-        self._decide(merged)
-        return ours, merged
+    def undo(self, source: Source | str, prefer: Side | None) -> Applied:
+        """Take back the latest apply of a source, or of a discarded branch by its name. Later changes stay."""
+        root = self._trees.root
+        with locked(self._store):
+            half_undone = [each for each in Timeline(self._store).unfinished if each.state == "undoing"]
+            own = self._applies_of(source, also=half_undone)
+            self._finish_interrupted()
+            if own and own[-1].state == "undoing":
+                return Applied(root(own[-1].undo_from or b""), Merged(root(own[-1].undo_to or b"")))
+            applies = self._applies_of(source)
+            last = next((each for each in reversed(applies) if each.before != each.after), None)
+            if last is None:
+                raise self._nothing_to_undo(source)
+            now = self._scan()
+            after, before = (transplant(self._trees, root(each), now) for each in (last.after, last.before))
+            merged = merge_trees(self._trees, after, now, before, prefer, target="directory")
+            self._decide(merged)
+            timeline = Timeline(self._store)
+            with self._store.graph.objects.transaction():
+                for wrote_nothing in applies[applies.index(last) + 1 :]:
+                    timeline.finish(wrote_nothing.id, "undone")
+                timeline.begin_undo(last.id, (now.ref, merged.root.ref))
+            unlinked = self._write(last.id, now.ref, merged.root.ref, done="undone", failed="done")
+            return Applied(now, merged, unlinked=unlinked)
+
+    def _applies_of(self, source: Source | str, also: list[Apply] | None = None) -> list[Apply]:
+        if isinstance(source, str):
+            return [each for each in [*Timeline(self._store).standing, *(also or [])] if each.name == source]
+        reconciler = Reconciler(self._store, *source)
+        return [*reconciler.applies, *filter(reconciler.is_own, also or [])]
+
+    def _nothing_to_undo(self, source: Source | str) -> ShepherdError:
+        name = (
+            source
+            if isinstance(source, str)
+            else source.branch.name
+            if source.branch
+            else source.head.id[:10]
+        )
+        applied = dict.fromkeys(
+            each.name or self._store.graph.get(each.source).id[:10]
+            for each in reversed(Timeline(self._store).standing)
+            if each.before != each.after
+        )
+        others = f" Name one of those that were applied: {', '.join(list(applied)[:10])}." if applied else ""
+        return ShepherdError(f"There is no apply to undo for {name} in this directory.{others}")
 
     def _finish_interrupted(self) -> None:
-        for journal in _journals(self._store, "writing", "undoing"):
-            undoing = journal.state == "undoing"
-            old, new = (journal.undo_from, journal.undo_to) if undoing else (journal.before, journal.after)
-            self._rewrite(Rewriter(self._graph.trees, strict=False), old or b"", new or b"")
-            self._mark(journal.id, "undone" if undoing else "done")
+        timeline = Timeline(self._store)
+        for each in timeline.unfinished:
+            undoing = each.state == "undoing"
+            old, new = (each.undo_from, each.undo_to) if undoing else (each.before, each.after)
+            self._rewrite(old or b"", new or b"", strict=False)
+            timeline.finish(each.id, "undone" if undoing else "done")
 
-    def _write(self, id: int, old: bytes, new: bytes, *, done: str, failed: str) -> None:
-        self._graph.database.sync()
+    def _write(self, id: int, old: bytes, new: bytes, *, done: str, failed: str) -> tuple[str, ...]:
+        self._store.graph.database.sync()
+        timeline = Timeline(self._store)
         try:
-            self._rewrite(Rewriter(self._graph.trees, strict=True), old, new)
+            unlinked = self._rewrite(old, new, strict=True)
         except Exception:
             with suppress(ShepherdError):  # If this fails too, the journal still says what was under way.
-                self._rewrite(Rewriter(self._graph.trees, strict=False), new, old)
-                self._mark(id, failed)
+                self._rewrite(new, old, strict=False)
+                timeline.finish(id, failed)
             raise
-        self._mark(id, done)
+        timeline.finish(id, done)
+        return unlinked
 
-    def _rewrite(self, rewriter: Rewriter, old: bytes, new: bytes) -> None:
-        trees = self._graph.trees
-        projects = [as_dir(trees.get(trees.root(snapshot), PROJECT)) for snapshot in (old, new)]
+    def _rewrite(self, old: bytes, new: bytes, *, strict: bool) -> tuple[str, ...]:
+        rewriter = Rewriter(self._trees, strict=strict)
+        projects = [project_of(self._trees, self._trees.root(snapshot)) for snapshot in (old, new)]
         try:
-            rewriter.rewrite(self._graph.layout.project, *projects)
+            rewriter.rewrite(self._store.graph.layout.project, *projects)
         except OSError as error:
             raise StorageError(
                 f"Cannot change {shown((PROJECT, *rewriter.current))}: {error.strerror}. "
-                "What was written is taken back. Mend that, then apply again."
+                f"What was written is taken back. {remedy(error, 'Mend that, then apply again.')}"
             ) from error
-
-    def _mark(self, id: int, state: str) -> None:
-        with self._graph.database.transaction() as db:
-            db.execute("UPDATE applies SET state = ? WHERE id = ?", (state, id))
+        return tuple(shown((PROJECT, *path)) for path in getattr(rewriter, "unlinked", ()))

@@ -19,8 +19,8 @@ from shepherd.trace.commits import Commit
 from shepherd.trace.store import Store
 
 MAGIC = b"shepherd bundle\n"
-FORMAT = 2
-"""Format 1 is the same, but holds no image."""
+FORMAT = 3
+"""The earlier formats are the same, but 2 holds no work tree around a project, and 1 no image either."""
 MAX_RECORD_BYTES = 256 << 20
 MAX_EXECUTIONS = 2_000_000
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import stat
 from collections.abc import Callable, Iterator
 from functools import cached_property
 
@@ -26,6 +27,29 @@ class Change(Struct, frozen=True):
     @property
     def status(self) -> str:
         return "added" if self.old is None else "deleted" if self.new is None else "modified"
+
+
+def describe(change: Change) -> str:
+    """The change's status, with all about it that its lines of text do not show."""
+    old, new = change.old, change.new
+    if new is None:
+        return "deleted"
+    facts = []
+    if new.is_link:
+        facts.append(f"link to {os.fsdecode(new.ref)}")
+    elif old and old.is_link:
+        facts.append("was a link")
+    elif old and old.mode != new.mode:
+        facts.append(f"mode {stat.S_IMODE(old.mode):o} to {stat.S_IMODE(new.mode):o}")
+    elif not old and not new.is_file:
+        facts.append("directory" if new.is_dir else "FIFO")
+    elif not old and new.mode & 0o111:
+        facts.append(f"mode {stat.S_IMODE(new.mode):o}")
+    if old and old.owner != new.owner:
+        facts.append("owner")
+    if old and old.xattrs != new.xattrs:
+        facts.append("attributes")
+    return ", ".join([change.status, *facts])
 
 
 def changed(
@@ -54,11 +78,12 @@ class Diff:
 
     def __init__(self, trees: Trees, old_root: Entry, new_root: Entry) -> None:
         self._trees = trees
+        self._roots = (old_root, new_root)
         self._projects = [project_of(trees, root) for root in (old_root, new_root)]
 
     @cached_property
     def changes(self) -> list[Change]:
-        by_products = ByProducts(self._trees, self._projects)
+        by_products = ByProducts.of(self._trees, *self._roots)
         found = []
         for path, old, new in changed(self._trees, self._projects[0], self._projects[1]):
             unit = by_products.unit(path, any(entry.is_dir for entry in (old, new) if entry))
@@ -72,7 +97,7 @@ class Diff:
     @cached_property
     def own(self) -> list[Change]:
         """The changes that are not to by-products, found without looking into those."""
-        skip = ByProducts(self._trees, self._projects).matches
+        skip = ByProducts.of(self._trees, *self._roots).matches
         found = changed(self._trees, self._projects[0], self._projects[1], skip=skip)
         return sorted(
             (Change(_text(path), old, new) for path, old, new in found), key=lambda change: change.path

@@ -26,18 +26,23 @@ from shepherd.trace.writers import Horizon
 _BATCH = 1000
 _LOCK = 0
 """No branch has this number."""
-_ROOTS = """
+_NEEDED = (
+    "state != 'undone' OR EXISTS (SELECT 1 FROM directory_states WHERE seq > position AND seq <= undone_at)"
+)
+"""An apply that was undone still matters if the directory was imported while it stood."""
+_ROOTS = f"""
 SELECT head FROM branches UNION SELECT start FROM branches
 UNION SELECT head FROM former_heads WHERE time > ?1
 UNION SELECT seq FROM executions WHERE time > ?1 OR seq > ?2
 UNION SELECT intent FROM in_flight WHERE branch IN (SELECT id FROM branches)
-UNION SELECT source FROM applies WHERE state != 'undone'"""
-_SNAPSHOTS = """
+UNION SELECT source FROM applies WHERE {_NEEDED}"""
+_SNAPSHOTS = f"""
 SELECT snapshot FROM imports WHERE writer >= ?1 OR writer = (SELECT max(writer) FROM imports)
-UNION SELECT before FROM applies WHERE state != 'undone' UNION SELECT after FROM applies WHERE state != 'undone'
+UNION SELECT before FROM applies WHERE {_NEEDED} UNION SELECT after FROM applies WHERE {_NEEDED}
 UNION SELECT undo_from FROM applies WHERE state = 'undoing' UNION SELECT undo_to FROM applies WHERE state = 'undoing'"""
-_LEFTOVERS = """
-DELETE FROM applies WHERE state = 'undone';
+_LEFTOVERS = f"""
+DELETE FROM directory_states WHERE seq NOT IN (SELECT seq FROM executions);
+DELETE FROM applies WHERE NOT ({_NEEDED});
 DELETE FROM annotations WHERE seq NOT IN (SELECT seq FROM executions);
 DELETE FROM images WHERE seq NOT IN (SELECT seq FROM executions);
 DELETE FROM former_heads WHERE head NOT IN (SELECT seq FROM executions);

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import os
 import stat
+from collections.abc import Callable
 from contextlib import suppress
-from io import BytesIO
 from typing import NamedTuple
 
 import msgspec
@@ -14,11 +14,16 @@ from msgspec import Struct
 from shepherd.errors import LimitExceeded, StorageError
 from shepherd.trace import unrecorded
 from shepherd.trace.cache import STAT_CACHE
-from shepherd.trace.layout import HOME, PROJECT, TMP, UNRECORDED
-from shepherd.trace.location import STORE_NAME
+from shepherd.trace.causes import remedy
+from shepherd.trace.images import text_file
+from shepherd.trace.layout import HOME, PREFIX, PROJECT, TMP, UNRECORDED, Path
+from shepherd.trace.location import STORE_NAME, Location
 from shepherd.trace.objects import digest
 from shepherd.trace.scan import OPEN_DIR, Progress, Scanner, Stamp, check_depth, stamp
 from shepherd.trace.trees import EMPTY, Entry, Trees
+
+Filter = Callable[[str], bool]
+"""Says whether a path, from the top of what is being read, is wanted."""
 
 _AROUND = {TMP: Entry(stat.S_IFDIR | 0o1777), HOME: Entry(stat.S_IFDIR | 0o700)}
 
@@ -45,14 +50,28 @@ class Import(NamedTuple):
     """The snapshot of the import before this one, if any."""
 
 
+class WorkTree(NamedTuple):
+    """The project, or the Git work tree in which `prefix` leads to it."""
+
+    top: Entry
+    prefix: Path = ()
+
+
 def without_project(trees: Trees) -> Entry:
     return trees.update(EMPTY, {PROJECT: EMPTY, **_AROUND})
 
 
 def import_project(
-    trees: Trees, project: str, store: str, cache_directory: str, progress: Progress | None = None
+    trees: Trees,
+    project: str,
+    location: Location,
+    cache_directory: str,
+    read: Callable[[Reader], WorkTree],
+    progress: Progress | None = None,
 ) -> Import:
-    path = os.path.join(cache_directory, STAT_CACHE + digest(os.fsencode(project)).hex()[:16])
+    if not os.path.isdir(project):
+        raise StorageError(f"The project {project} has been moved or removed. Open it again where it is now.")
+    path = os.path.join(cache_directory, STAT_CACHE + digest(os.fsencode(project)).hex()[:20])
     try:
         with open(path, "rb") as file:
             cache = msgspec.msgpack.decode(file.read(), type=_Cache)
@@ -63,44 +82,67 @@ def import_project(
         writer = trees.objects.writers.own
         keep = "UPDATE imports SET writer = max(writer, ?) WHERE snapshot = ?"
         cache = cache if db.execute(keep, (writer, cache.snapshot)).rowcount else _Cache()
-    importer = _Importer(trees, progress, cache.listings, os.path.relpath(store, project))
-    importer.leaves_out = unrecorded.rule(project, store)
+    reader = Reader(trees, project, location, progress, cache.listings)
     try:
         with trees.objects.batch():
-            parts = {PROJECT: importer.walk(None, project, ""), **_AROUND}
-        if importer.left_out:
-            ref, size = trees.objects.put_file(BytesIO(unrecorded.listing(importer.left_out)).read)
-            parts[UNRECORDED] = Entry(stat.S_IFREG | 0o600, 0, size, ref)
+            top, prefix = read(reader)
+        parts = {PROJECT: top, **_AROUND}
+        if prefix:
+            parts[PREFIX] = text_file(trees, b"/".join(prefix), 0o600)
+        if reader.left_out:
+            parts[UNRECORDED] = text_file(trees, unrecorded.listing(reader.left_out), 0o600)
         root = trees.update(EMPTY, parts)
         with trees.objects.transaction() as db:
             db.execute("INSERT OR IGNORE INTO imports VALUES (?, ?)", (root.ref, writer))
             db.execute(keep, (writer, root.ref))
-        if importer.listings != cache.listings:
+        if reader.listings != cache.listings:
             with open(scratch := f"{path}.{os.urandom(4).hex()}", "wb") as file:
-                file.write(msgspec.msgpack.encode(_Cache(root.ref, importer.listings)))
+                file.write(msgspec.msgpack.encode(_Cache(root.ref, reader.listings)))
             os.replace(scratch, path)
     except OSError as error:
         raise StorageError(
-            f"Cannot import {os.path.join(project, importer.current)}: "
-            f"{error.strerror}. "
-            "Make it readable or name it in .shepherdignore, and check the free disk space."
+            f"Cannot import {os.path.join(project, reader.current)}: {error.strerror}. "
+            f"{remedy(error)} To leave a path out, name it in .shepherdignore."
         ) from error
-    return Import(root, tuple(sorted(importer.skipped)), cache.snapshot)
+    return Import(root, tuple(sorted(reader.skipped)), cache.snapshot)
 
 
-class _Importer(Scanner):
+class Reader(Scanner):
+    """Reads real directories. A directory called .git is left to the caller, since it may hold logins."""
+
     def __init__(
-        self, trees: Trees, progress: Progress | None, old: dict[bytes, _Listing], store: str
+        self,
+        trees: Trees,
+        project: str,
+        location: Location,
+        progress: Progress | None,
+        old: dict[bytes, _Listing],
     ) -> None:
         super().__init__(trees, progress)
+        self.project = project
         self.listings: dict[bytes, _Listing] = {}
         self.current = ""
-        self.leaves_out: unrecorded.Rule | None = None
         self.left_out: list[str] = []
+        self.repositories: list[str] = []
+        """The directories of the project that have a .git of any kind, each as a prefix of paths."""
         self._old = old
-        self._store = store
+        self._private = {
+            (status.st_dev, status.st_ino) for status in map(os.stat, filter(os.path.isdir, location.private))
+        }
+        self._leaves_out = unrecorded.rule(project, location.store)
+        self._elsewhere = ""
+        self._wanted: Filter | None = None
 
-    def walk(self, parent: int | None, name: str, prefix: str) -> Entry:
+    def read_project(self) -> Entry:
+        self._elsewhere, self._wanted = "", None
+        return self._walk(None, self.project, "")
+
+    def read(self, directory: str, wanted: Filter) -> Entry:
+        """Any other directory, by its real path."""
+        self._elsewhere, self._wanted = f"{directory}/".removeprefix(f"{self.project}/"), wanted
+        return self._walk(None, directory, self._elsewhere)
+
+    def _walk(self, parent: int | None, name: str, prefix: str) -> Entry:
         check_depth(prefix)
         self.current = prefix
         fd = os.open(name, OPEN_DIR, dir_fd=parent)
@@ -112,18 +154,26 @@ class _Importer(Scanner):
     def _content(self, fd: int, prefix: str) -> Entry:
         stamps: dict[str, Stamp] = {}
         subdirectories: dict[bytes, Entry] = {}
-        for name in os.listdir(fd):
+        names_here = os.listdir(fd)
+        if self._wanted:
+            above = prefix.removeprefix(self._elsewhere)
+            names_here = [name for name in names_here if self._wanted(above + name)]
+        elif ".git" in names_here:
+            self.repositories.append(prefix)
+        for name in names_here:
             try:
                 status = os.lstat(name, dir_fd=fd)
                 is_dir = stat.S_ISDIR(status.st_mode)
-                if is_dir and (name == STORE_NAME or prefix + name == self._store):
+                if is_dir and (name == STORE_NAME or (status.st_dev, status.st_ino) in self._private):
                     continue
-                if self.leaves_out and (stand_in := self._stand_in(prefix + name, status.st_mode)):
+                if self._leaves_out and (stand_in := self._stand_in(prefix + name, status.st_mode)):
                     subdirectories[os.fsencode(name)] = stand_in
                 elif not is_dir:
                     stamps[name] = stamp(status)
+                elif name == ".git":
+                    continue
                 elif os.access(name, os.R_OK | os.X_OK, dir_fd=fd):
-                    subdirectories[os.fsencode(name)] = self.walk(fd, name, f"{prefix}{name}/")
+                    subdirectories[os.fsencode(name)] = self._walk(fd, name, f"{prefix}{name}/")
                 else:
                     self.skipped.append(f"{prefix}{name} (unreadable directory)")
             except FileNotFoundError:
@@ -146,8 +196,10 @@ class _Importer(Scanner):
         return now.content
 
     def _stand_in(self, path: str, mode: int) -> Entry | None:
-        assert self.leaves_out is not None
-        if not (stat.S_ISDIR(mode) or stat.S_ISREG(mode)) or not self.leaves_out(path, stat.S_ISDIR(mode)):
+        assert self._leaves_out is not None
+        if os.path.isabs(path) or not (stat.S_ISDIR(mode) or stat.S_ISREG(mode)):
+            return None
+        if not self._leaves_out(path, stat.S_ISDIR(mode)):
             return None
         self.left_out.append(path)
         if len(self.left_out) > unrecorded.MAX_PATHS:

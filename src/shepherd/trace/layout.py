@@ -4,16 +4,22 @@ from __future__ import annotations
 
 import os
 from collections.abc import Sequence
+from functools import cached_property
 
 from shepherd.errors import NoSuchFile, ShepherdError
+from shepherd.trace import aliases
 from shepherd.trace.images import ROOT, Settings, settings_of
 from shepherd.trace.trees import Entry, Trees, as_dir
 
 PROJECT, TMP, HOME = b"project", b"tmp", b"home"
 UNRECORDED = b"unrecorded"
 """Beside those three, a file that lists the paths which `.shepherdignore` left out."""
+PREFIX = b"prefix"
+"""If the project is a subfolder of a Git work tree, PROJECT holds that tree, and this file the way to the project."""
 _MAX_LINKS = 40
+_NEVER_REPLACED = ("/tmp", "/usr", "/etc", "/dev", "/proc", "/run")
 
+Path = tuple[bytes, ...]
 PathLike = str | bytes | os.PathLike[str]
 
 
@@ -21,40 +27,83 @@ def is_within(path: str, directory: str) -> bool:
     return path == directory or path.startswith(directory.rstrip("/") + "/")
 
 
-def project_path(trees: Trees, root: Entry) -> tuple[bytes, ...]:
-    """The way from the top of a snapshot to its project."""
+def prefix_of(trees: Trees, root: Entry) -> Path:
+    file = trees.get(root, PREFIX)
+    return tuple(trees.content(file).split(b"/")) if file else ()
+
+
+def work_tree_path(trees: Trees, root: Entry) -> Path:
+    """The way from the top of a snapshot to the directory that Git would see whole: the project, or one above it."""
     return image.project_path if (image := settings_of(trees, root)) else (PROJECT,)
+
+
+def project_path(trees: Trees, root: Entry) -> Path:
+    """The way from the top of a snapshot to its project."""
+    return (*work_tree_path(trees, root), *prefix_of(trees, root))
 
 
 def project_of(trees: Trees, root: Entry) -> Entry:
     return as_dir(trees.find(root, project_path(trees, root)))
 
 
-def shown(path: Sequence[bytes], project: tuple[bytes, ...] = (PROJECT,)) -> str:
+def shown(path: Sequence[bytes], project: Path = (PROJECT,)) -> str:
     """A path from the top of a tree, as a user would write it."""
-    if tuple(path[: len(project)]) == project:
-        path = (PROJECT, *path[len(project) :])
+    if path[0] == PROJECT == project[0] or tuple(path[: len(project)]) == project:
+        return os.fsdecode(os.path.relpath(b"/".join((b"", *path)), b"/".join((b"", *project))))
     start = {TMP: [b"/tmp"], HOME: [b"~"], ROOT: [b""], UNRECORDED: [b".shepherdignore"]}.get(path[0], [])
     return os.fsdecode(b"/".join([*start, *path[1:]])) or "."
+
+
+def _home() -> str:
+    home = os.path.abspath(os.path.expanduser("~"))
+    return "/home/user" if home == "/" else home
+
+
+def can_be_work_tree(directory: str) -> bool:
+    """Whether a sandbox can show a branch there and still have its home and the system."""
+    kept = (_home(), os.path.realpath(_home()), *_NEVER_REPLACED)
+    return not any(is_within(path, directory) for path in kept)
 
 
 class Layout:
     """`places` maps an absolute path to the top-level directory of the tree that is shown there."""
 
-    def __init__(self, project: str, image: Settings | None = None) -> None:
-        self.project = project
+    def __init__(self, project: str, image: Settings | None = None, prefix: Path = ()) -> None:
+        self.project = self.work_tree = project
+        self.prefix = prefix
+        self._image = image
+        self._subfolders: dict[Path, Layout] = {}
         if image is not None:
             self.home, self.places = image.account.home, {"/": ROOT}
             return
-        home = os.path.abspath(os.path.expanduser("~"))
-        self.home = "/home/user" if home == "/" else home
+        if prefix:
+            way = "/" + os.fsdecode(b"/".join(prefix))
+            if project.endswith(way) and can_be_work_tree(project.removesuffix(way) or "/"):
+                self.work_tree = project.removesuffix(way)
+            else:  # The project has moved since, or the branch is from elsewhere.
+                self.project = project + way
+        self.home = _home()
         around = {self.home: HOME, "/tmp": TMP}
         self.places = {path: part for path, part in around.items() if not is_within(path, project)}
-        self.places[project] = PROJECT
+        self.places[self.work_tree] = PROJECT
 
     def of(self, trees: Trees, root: Entry) -> Layout:
-        """A snapshot of an image has a layout of its own."""
-        return Layout(image.workdir, image) if (image := settings_of(trees, root)) else self
+        """A snapshot of an image, or of a subfolder in its work tree, has a layout of its own."""
+        if image := settings_of(trees, root):
+            return Layout(image.workdir, image)
+        return self.with_prefix(prefix_of(trees, root))
+
+    def with_prefix(self, prefix: Path) -> Layout:
+        if prefix == self.prefix:
+            return self
+        if prefix not in self._subfolders:
+            self._subfolders[prefix] = Layout(self.project, prefix=prefix)
+        return self._subfolders[prefix]
+
+    @cached_property
+    def aliases(self) -> dict[str, str]:
+        """The other paths that lead into the work tree on the host, each with its real path."""
+        return {} if self._image else aliases.find(self.work_tree, self.project, self.home)
 
     def locate(self, path: str) -> list[bytes] | None:
         for place in sorted(self.places, key=len, reverse=True):
@@ -65,7 +114,7 @@ class Layout:
     def resolve(self, trees: Trees, root: Entry, path: PathLike) -> tuple[str, Entry | None]:
         """The absolute path that `path` leads to, and what is there. Links are followed within the tree.
 
-        A relative path starts at the project. The host's filesystem is never consulted.
+        A relative path starts at the project. Of the host's links, only the project's `aliases` are followed.
         """
         name = os.fsdecode(path)
         if "\0" in name:
@@ -75,6 +124,8 @@ class Layout:
         while todo:
             there = os.path.normpath(os.path.join(here, todo.pop()))
             entry = trees.find(root, parts) if (parts := self.locate(there)) else None
+            if entry is None and not is_within(there, self.work_tree):
+                there = self.aliases.get(there, there)
             if entry is None or not entry.is_link:
                 here = there
                 continue

@@ -2,21 +2,30 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
 from io import BytesIO
-from time import time_ns
-from typing import TypeVar
+from typing import Literal, TypeVar
 
 from msgspec.structs import replace
 
 from shepherd.trace import images, renames
-from shepherd.trace.ancestry import merge_bases
-from shepherd.trace.byproducts import WELL_KNOWN, ByProducts, Path
-from shepherd.trace.commits import Commit, Graph
+from shepherd.trace.byproducts import WELL_KNOWN, ByProducts, ByProductsAfterApply, GitView
 from shepherd.trace.diff import changed
-from shepherd.trace.layout import HOME, TMP, UNRECORDED, project_of, project_path, shown
+from shepherd.trace.freshness import Clock
+from shepherd.trace.gitdir import GIT
+from shepherd.trace.layout import (
+    HOME,
+    PROJECT,
+    TMP,
+    UNRECORDED,
+    Path,
+    project_of,
+    project_path,
+    shown,
+    work_tree_path,
+)
 from shepherd.trace.textmerge import MAX_BYTES, Side, TextMerger
 from shepherd.trace.trees import EMPTY, Entry, Trees, as_dir
 
@@ -24,6 +33,8 @@ T = TypeVar("T")
 Maybe = Entry | None
 LeaveOut = Callable[[Path, bool], bool]
 """Given a path and whether it is a by-product, says whether their changes to it are to be passed over."""
+Target = Literal["branch", "directory", "base"]
+"""What ours is: a branch, the user's real directory, or only a part of the base for another merge."""
 
 _SCRATCH = {
     (images.ROOT, *path.split(b"/"))
@@ -41,27 +52,7 @@ class Merged:
     """What is wrong at each path."""
     kept: list[str] = field(default_factory=list)
     """The by-products whose changes on their side were left out."""
-
-
-def base_of(graph: Graph, ours: Sequence[int], theirs: Sequence[int]) -> Entry | None:
-    """The tree to merge against. Where histories cross, it is itself a merge, of their several meeting points."""
-    return _merged_bases(graph, bases) if (bases := merge_bases(graph, ours, theirs)) else None
-
-
-def _merged_bases(graph: Graph, bases: list[int]) -> Entry:
-    root = graph.get(bases[0]).root
-    for count, seq in enumerate(bases[1:], 1):
-        root = merge_trees(
-            graph.trees, base_of(graph, bases[:count], [seq]) or EMPTY, root, graph.get(seq).root
-        ).root
-    return root
-
-
-def common_base(graph: Graph, ours: Commit, theirs: Commit) -> Entry | None:
-    """None if ours has theirs already. For branches that were imported separately, their import stands in."""
-    if (bases := merge_bases(graph, [ours.seq], [theirs.seq])) == [theirs.seq]:
-        return None
-    return _merged_bases(graph, bases) if bases else graph.ancestor(theirs.seq, 0).root
+    kept_in_work_tree: list[str] = field(default_factory=list)
 
 
 def merge_trees(
@@ -71,22 +62,29 @@ def merge_trees(
     theirs: Entry,
     prefer: Side | None = None,
     leave_out: LeaveOut | None = None,
+    target: Target = "branch",
 ) -> Merged:
     """Merge whole snapshots. Of those that are laid out differently, only the projects have anything in common."""
     with closing(TextMerger()) as texts, trees.objects.batch():
         if len({project_path(trees, root) for root in (base, ours, theirs) if root.ref}) > 1:
             base, theirs = (transplant(trees, root, ours) for root in (base, theirs))
-        return _Merger(trees, texts, (base, ours, theirs), prefer, leave_out).run()
+        return _Merger(trees, texts, (base, ours, theirs), prefer, leave_out, target).run()
 
 
 def transplant(trees: Trees, source: Entry, target: Entry) -> Entry:
-    """The snapshot `target` with the project of `source`, which then belongs to the user who works there."""
+    """The snapshot `target` with the project of `source`, which then belongs to the user who works there.
+
+    The work tree around the project comes too, if both have it.
+    """
+    place = project_path(trees, target)
+    if place == project_path(trees, source) and place[0] == PROJECT:
+        return trees.update(target, {PROJECT: as_dir(trees.get(source, PROJECT))})
     project = project_of(trees, source)
     if image := images.settings_of(trees, source):
         project = images.reowned(trees, project, image.account.owner, image.giver)
     if image := images.settings_of(trees, target):
         project = images.reowned(trees, project, image.giver, image.account.owner)
-    return trees.put(target, project_path(trees, target), project, 0)
+    return trees.put(target, place, project, None)
 
 
 def _same(one: Maybe, other: Maybe) -> bool:
@@ -101,31 +99,57 @@ class _Merger:
         roots: Sequence[Entry],
         prefer: Side | None,
         leave_out: LeaveOut | None,
+        target: Target,
     ) -> None:
         self._trees = trees
         self._texts = texts
         self._roots = list(roots)
         self._prefer = prefer
         self._leave_out = leave_out
+        self._target = target
         self._project = project_path(trees, roots[1])
-        self._by_products = ByProducts(trees, [project_of(trees, root) for root in roots[1:]])
-        self._now = time_ns()
+        self._work_tree = work_tree_path(trees, roots[1])
+        self._views = [GitView(trees, root) for root in roots]
+        self._by_products = ByProducts(self._views[1:])
+        if target == "directory":
+            after = GitView(trees, roots[1], ignore_file=self._merged_ignore_file)
+            self._by_products = ByProductsAfterApply(after, self._views[2])
+        self._clock = Clock(trees, self._work_tree, self._by_products)
+        self._now = self._clock.now
+        self._kept: list[Path] = []
         self._result = Merged(roots[1])
 
     def run(self) -> Merged:
         self._follow_renames()
-        self._result.root = self._directory((), *self._roots)
+        base, ours, theirs = self._roots
+        self._result.root = self._directory((), base, ours, theirs)
+        if self._target != "base":
+            self._keep_moves_whole()
+            settle = self._clock.age_products if self._target == "directory" else self._clock.renew_ours
+            self._result.root = settle(base, ours, theirs, self._result.root)
+        self._result.kept = [shown(path, self._project) for path in self._kept]
+        self._result.kept_in_work_tree = [
+            shown(path, self._project) for path in self._kept if self._in_work_tree(path)
+        ]
         return self._result
+
+    def _merged_ignore_file(self, directory: Path) -> bytes:
+        base, ours, theirs = (view.ignore_file(directory) for view in self._views)
+        if base in (ours, theirs) or ours == theirs:
+            return theirs if base == ours else ours
+        return self._texts.merge(base, ours, theirs, self._prefer)[0]
+
+    def _in_work_tree(self, path: Path) -> bool:
+        return path[: len(self._work_tree)] == self._work_tree
 
     def _is_unit(self, path: Path, is_dir: bool) -> bool:
         """Whether the path merges as a whole, given that nothing above it does."""
-        depth = len(self._project)
         if path == self._project[: len(path)]:
             return False
         if path in _SCRATCH:
             return True
-        if path[:depth] == self._project:
-            return self._by_products.matches(path[depth:], is_dir)
+        if self._in_work_tree(path):
+            return self._by_products.matches(path[len(self._work_tree) :], is_dir)
         if path[0] == images.ROOT:
             at_home = path[1:-1] == (b"root",) or (path[1] == b"home" and len(path) == 4)
             return path[-1] in WELL_KNOWN or (at_home and path[-1].startswith(b"."))
@@ -153,12 +177,14 @@ class _Merger:
         present = [entry for entry in (base, ours, theirs) if entry]
         unit = not plain and self._is_unit(path, any(entry.is_dir for entry in present))
         if (unit and not _same(base, ours)) or (self._leave_out and self._leave_out(path, unit)):
-            self._result.kept.append(shown(path, self._project))
+            self._kept.append(path)
             return ours
+        if unit:
+            self._clock.took_by_product(path)
         plain = plain or unit
         if any(entry.is_dir for entry in present):
             return self._with_directory(path, base, ours, theirs, plain)
-        return self._leaf(path, base, ours, theirs)
+        return self._leaf(path, base, ours, theirs, plain)
 
     def _with_directory(self, path: Path, base: Maybe, ours: Maybe, theirs: Maybe, plain: bool) -> Maybe:
         """A directory and a file of one name are merged apart, and clash only if both remain."""
@@ -167,10 +193,12 @@ class _Merger:
         leaf = (
             leaves[1]
             if _same(leaves[0], leaves[2]) or _same(leaves[1], leaves[2])
-            else self._leaf(path, *leaves)
+            else self._leaf(path, leaves[0], leaves[1], leaves[2], plain)
         )
         content = self._directory(path, as_dir(was), as_dir(mine), as_dir(yours), plain=plain)
         exists = bool(yours) if bool(was) == bool(mine) else bool(mine)
+        if not mine and yours and yours.size and not content.size:  # All that it holds was left out.
+            exists = False
         if not content.size and not exists:
             return leaf
         if mine and yours:
@@ -184,17 +212,22 @@ class _Merger:
         sides = (directory, leaf) if mine else (leaf, directory)
         return self._conflict(path, "a file on one side and a directory on the other", *sides)
 
-    def _leaf(self, path: Path, base: Maybe, ours: Maybe, theirs: Maybe) -> Maybe:
-        theirs = theirs and replace(theirs, mtime=self._now)
-        if _same(base, ours):
-            return theirs
+    def _leaf(self, path: Path, base: Maybe, ours: Maybe, theirs: Maybe, plain: bool) -> Maybe:
+        merged = theirs if _same(base, ours) else self._both_changed(path, base, ours, theirs)
+        if _same(merged, ours):
+            return ours
+        return merged if merged is None or plain else self._clock.stamped(path, base, merged)
+
+    def _both_changed(self, path: Path, base: Maybe, ours: Maybe, theirs: Maybe) -> Maybe:
         if ours is None or theirs is None:
-            return self._conflict(path, "deleted on one side and changed on the other", ours, theirs)
-        if not (ours.is_file and theirs.is_file):
-            return self._conflict(path, "changed on both sides, and not a regular file", ours, theirs)
-        base = base if base and base.is_file else None
-        merged = self._attributes(path, base, self._content(path, base, ours, theirs), theirs)
-        return ours if _same(merged, ours) else replace(merged, mtime=self._now)
+            side = self._conflict(path, "deleted on one side and changed on the other", ours, theirs)
+        elif not (ours.is_file and theirs.is_file):
+            side = self._conflict(path, "changed on both sides, and not a regular file", ours, theirs)
+        else:
+            base = base if base and base.is_file else None
+            return self._attributes(path, base, self._content(path, base, ours, theirs), theirs)
+        # As in Git, a base sides with neither, so that two sides which settled it differently conflict again.
+        return base if self._target == "base" and self._prefer is None else side
 
     def _content(self, path: Path, base: Maybe, ours: Entry, theirs: Entry) -> Entry:
         """Our entry, with the merged content."""
@@ -224,6 +257,8 @@ class _Merger:
                 continue
             if base and getattr(base, name) == mine:
                 changes[name] = yours
+            elif name == "mode" and base:  # Bit by bit.
+                changes[name] = mine ^ ((base.mode ^ yours) & ~(base.mode ^ mine))
             elif name == "mode" and not (mine ^ yours) & 0o100:  # No more than two umasks.
                 continue
             else:
@@ -258,7 +293,12 @@ class _Merger:
     def _renamed(self, base: Entry, side: Entry, other: Entry) -> dict[Path, Path]:
         gone: dict[Path, Entry] = {}
         new: dict[Path, Entry] = {}
-        for path, was, now in changed(self._trees, base, side, skip=self._by_products.matches):
+        prefix = self._project[len(self._work_tree) :]
+
+        def skip(path: Path, is_dir: bool) -> bool:
+            return self._by_products.matches((*prefix, *path), is_dir)
+
+        for path, was, now in changed(self._trees, base, side, skip=skip):
             if was and not was.is_dir and now is None:
                 gone[path] = was
             elif now and not now.is_dir and was is None:
@@ -266,6 +306,30 @@ class _Merger:
         touched = {path for path, was in gone.items() if not _same(was, self._trees.find(other, path))}
         pairs = renames.match(self._trees, gone, new) if touched else {}
         return {old: new for old, new in pairs.items() if old in touched}
+
+    def _keep_moves_whole(self) -> None:
+        """Where they moved a file into a path that is left out, taking only its removal would lose its content."""
+        base, ours, theirs = self._roots
+        result = self._result
+        places = [path for path in self._kept if self._in_work_tree(path) and path[-1] != GIT]
+        if not places:
+            return
+
+        def skip(path: Path, is_dir: bool) -> bool:
+            return path[-1] == GIT or not (self._in_work_tree(path) or path == self._work_tree[: len(path)])
+
+        def is_tracked(path: Path) -> bool:
+            return self._views[1].tracks(path[len(self._work_tree) :])
+
+        taken = changed(self._trees, ours, result.root, skip=skip)
+        left_out = (change for path in places for change in _changed_at(self._trees, base, theirs, path))
+        for source, target in renames.lost(self._trees, taken, left_out, is_tracked).items():
+            why = f"moved to {shown(target, self._project)}, which is left out"
+            can_write = target[: len(self._project)] == self._project and self._has_room(result.root, target)
+            path, root = self._conflict(
+                source, why, (source, ours), (target, theirs) if can_write else (source, ours)
+            )
+            result.root = self._trees.put(result.root, path, self._trees.find(root, path), self._now)
 
     def _has_room(self, root: Entry, path: Path) -> bool:
         return not any(_is_leaf(self._trees.find(root, path[:length])) for length in range(1, len(path)))
@@ -275,6 +339,12 @@ class _Merger:
         self._roots[which] = self._trees.put(self._roots[which], source, None, self._now)
         if target is not None:
             self._roots[which] = self._trees.put(self._roots[which], target, entry, self._now)
+
+
+def _changed_at(trees: Trees, old: Entry, new: Entry, path: Path) -> Iterator[tuple[Path, Maybe, Maybe]]:
+    was, now = trees.find(old, path), trees.find(new, path)
+    yield path, was, now
+    yield from changed(trees, as_dir(was), as_dir(now), path, lambda inner, _: inner[-1] == GIT)
 
 
 def _is_leaf(entry: Maybe) -> bool:

@@ -1,16 +1,19 @@
-"""Finding the files that one side of a merge renamed, where that matters because the other side touched them."""
+"""Finding the files that one side of a merge renamed, where the other side touched them or they would be lost."""
 
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 
 from shepherd.trace.byproducts import Path
 from shepherd.trace.trees import Entry, Trees
 
+Changes = Iterable[tuple[Path, Entry | None, Entry | None]]
+
 _SIMILAR = 0.5
 _MAX_BYTES = 8 << 20
 _MAX_PAIRS = 250_000
+_COMPRESSED = (b".gz", b".bz2", b".xz", b".zst", b".zip")
 
 
 def match(trees: Trees, gone: Mapping[Path, Entry], new: Mapping[Path, Entry]) -> dict[Path, Path]:
@@ -40,6 +43,35 @@ def match(trees: Trees, gone: Mapping[Path, Entry], new: Mapping[Path, Entry]) -
             pairs[path] = target
             del free[target]
     return pairs
+
+
+def lost(
+    trees: Trees, taken: Changes, left_out: Changes, is_tracked: Callable[[Path], bool]
+) -> dict[Path, Path]:
+    """The files that a merge removes or replaces, and whose content went to a path that it leaves out."""
+    deleted: dict[Path, Entry] = {}
+    replaced: dict[Path, tuple[Entry, Entry]] = {}
+    written: dict[Path, Entry] = {}
+    for path, was, now in taken:
+        if now and now.is_file:
+            written[path] = now
+        if was and was.is_file and was.size:
+            if now is None:
+                deleted[path] = was
+            elif not is_tracked(path):  # Git still has what a tracked file held.
+                replaced[path] = was, now
+    if not deleted and not replaced:
+        return {}
+    new = {path: now for path, _, now in left_out if now and now.is_file}
+    pairs = match(trees, deleted, new)
+    compressed = {path[-1].rpartition(b".")[0]: path for path in new if path[-1].endswith(_COMPRESSED)}
+    pairs |= {path: compressed[path[-1]] for path in deleted.keys() - pairs.keys() if path[-1] in compressed}
+    copies = {entry.ref: path for path, entry in new.items()}
+    for path, (was, now) in replaced.items():
+        if was.ref in copies and not match(trees, {path: was}, {path: now}):
+            pairs[path], deleted[path] = copies[was.ref], was
+    survivors = match(trees, {path: deleted[path] for path in pairs}, written)
+    return {source: target for source, target in pairs.items() if source not in survivors}
 
 
 def _lines(trees: Trees, entry: Entry) -> Counter[bytes]:

@@ -139,11 +139,22 @@ class Trees:
         parts = {key: self.update(EMPTY, group, depth + 1) for key, group in _grouped(kept, depth).items()}
         return self._save(directory, True, parts)
 
-    def put(self, directory: Entry, parts: Sequence[bytes], entry: Entry | None, now: int) -> Entry:
-        """The directory with the entry at a path set, or removed if None. Missing directories are made."""
+    def put(self, directory: Entry, parts: Sequence[bytes], entry: Entry | None, now: int | None) -> Entry:
+        """The directory with the entry at a path set, or removed if None. Missing directories are made.
+
+        Those on the way get the time `now`, or without it keep theirs.
+        """
         if len(parts) > 1:
             entry = self.put(as_dir(self.get(directory, parts[0])), parts[1:], entry, now)
-        return replace(self.update(directory, {parts[0]: entry}), mtime=now)
+        updated = self.update(directory, {parts[0]: entry})
+        return updated if now is None else replace(updated, mtime=now)
+
+    def overlaid(self, old: Entry | None, new: Entry) -> Entry:
+        """`new` copied onto `old`, as `cp -R` would leave it."""
+        if not (old and old.is_dir and new.is_dir):
+            return new
+        added = self.differences(old, new)
+        return self.update(old, {name: self.overlaid(was, now) for name, was, now in added if now})
 
     def _save(self, directory: Entry, split: bool, entries: dict[bytes, Entry]) -> Entry:
         if not entries:

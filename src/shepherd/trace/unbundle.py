@@ -36,6 +36,7 @@ class _Info(Struct):
     task: dict[str, Any] = {}
     options: dict[str, Any] = {}
     requires: list[str] = []
+    left_out: list[str] = []
     scopes: dict[str, bundle.Place] = {}
 
 

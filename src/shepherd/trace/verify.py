@@ -9,7 +9,7 @@ from shepherd.errors import StoreCorrupt
 from shepherd.trace.commits import Commit, Graph
 from shepherd.trace.events import ReadOutcome
 from shepherd.trace.images import IMAGE, ROOT, settings_of
-from shepherd.trace.layout import HOME, PROJECT, TMP, UNRECORDED
+from shepherd.trace.layout import HOME, PREFIX, PROJECT, TMP, UNRECORDED, prefix_of
 from shepherd.trace.objects import CHUNK
 from shepherd.trace.trees import EMPTY, MAX_SPLITS, Entry, bucket, tree_id
 
@@ -33,6 +33,12 @@ class _Summary(NamedTuple):
 def _require(condition: object, key: bytes, problem: str) -> None:
     if not condition:
         raise StoreCorrupt(f"Object {key.hex()} is not valid: {problem}. Restore or export it again.")
+
+
+def _is_name(name: bytes) -> bool:
+    return (
+        name not in (b"", b".", b"..") and b"/" not in name and b"\0" not in name and len(name) <= _MAX_NAME
+    )
 
 
 class Verifier:
@@ -63,13 +69,21 @@ class Verifier:
     def snapshot(self, key: bytes) -> bytes:
         """Gives its tree id."""
         summary = self._node(key, b"", 0)
-        _require(summary.names <= 4, key, "it is not the top of a tree")
+        _require(summary.names <= 5, key, "it is not the top of a tree")
         trees = self._graph.trees
         top = trees.entries(trees.root(key))
-        fitting = (each.is_file if name in (UNRECORDED, IMAGE) else each.is_dir for name, each in top.items())
-        known = top.keys() - {UNRECORDED} in ({PROJECT, TMP, HOME}, {ROOT, IMAGE})
+        fitting = (
+            each.is_file if name in (UNRECORDED, IMAGE, PREFIX) else each.is_dir for name, each in top.items()
+        )
+        known = top.keys() - {UNRECORDED} in (
+            {PROJECT, TMP, HOME},
+            {PROJECT, TMP, HOME, PREFIX},
+            {ROOT, IMAGE},
+        )
         _require(known and all(fitting), key, "it is no snapshot")
         settings_of(trees, trees.root(key))
+        _require(top.get(PREFIX, EMPTY).size <= _MAX_LINK, key, "its project lies too deep")
+        _require(all(map(_is_name, prefix_of(trees, trees.root(key)))), key, "its project lies outside it")
         return summary.tree
 
     def _node(self, key: bytes, buckets: bytes, depth: int) -> _Summary:
@@ -113,8 +127,7 @@ class Verifier:
         return _Summary(tree_id(node), names, entries, size, height + 1)
 
     def _entry(self, key: bytes, name: bytes, entry: Entry) -> None:
-        plain = name not in (b"", b".", b"..") and b"/" not in name and b"\0" not in name
-        _require(plain and len(name) <= _MAX_NAME, key, f"it has a file called {name[:40]!r}")
+        _require(_is_name(name), key, f"it has a file called {name[:40]!r}")
         _require(
             0 <= entry.mode <= 0o177777 and stat.S_IFMT(entry.mode) in _KINDS,
             key,

@@ -7,10 +7,11 @@ from contextlib import suppress
 
 from shepherd.errors import BranchBusy, InvalidValue, ShepherdError, explained
 from shepherd.models.registry import ModelLike
-from shepherd.runtime import merging
+from shepherd.runtime import directory, merging
 from shepherd.runtime.desk import Desk
 from shepherd.sandbox.threads import in_thread
 from shepherd.trace import codec
+from shepherd.trace.apply import Source
 from shepherd.trace.commits import Commit
 from shepherd.trace.diff import Diff
 from shepherd.trace.merge import Merged
@@ -72,16 +73,20 @@ class Actions:
         if branch in self._running:
             raise BranchBusy(f"{branch} is running. Stop it, or wait for its end.")
 
+    def _source(self, commit: Commit, branch: str) -> Source:
+        return Source(commit, self._store.refs.get(branch))
+
     async def preview(self, action: str, seq: int, branch: str) -> Json:
-        """`branch` is the one to be reverted or merged into. `seal` stands for the change that is shown."""
+        """`branch` is the one to be reverted, merged into or applied. `seal` stands for the change that is shown."""
         graph, source = self._store.graph, self._store.graph.get(seq)
         if action == "apply":
-            before, merged = await merging.preview_apply(self._desk.session, source)
+            before, merged, *_ = await directory.preview(self._desk.session, self._source(source, branch))
         elif action in ("merge", "revert"):
             head = graph.get(self._store.branch(branch).head)
             before, merged = head.root, Merged(source.root)
             if action == "merge":
-                merged = await in_thread(lambda _: merging.merged_into(graph, head, source) or Merged(before))
+                found = await in_thread(lambda _: merging.merged_into(self._store, head, source))
+                merged = found[0] if found else Merged(before)
         else:
             raise InvalidValue(f"There is no action {action}. Use revert, merge or apply.")
 
@@ -109,11 +114,10 @@ class Actions:
             )
         source = self._store.graph.get(seq)
         if action == "apply":
-            async with self._desk.session.scratch(source) as scratch:
-                count = len((await scratch.scope.apply()).paths)
-            return {
-                "done": f"Applied {count} changes. `shepherd apply {source.id[:10]} --undo` takes them back."
-            }
+            applied = self._source(source, branch)
+            count = len((await directory.apply(self._desk.session, applied, directory.Options())).paths)
+            name = applied.branch.name if applied.branch else source.id[:10]
+            return {"done": f"Applied {count} changes. `shepherd apply {name} --undo` takes them back."}
         async with self._desk.branch(branch) as live:
             if action == "merge":
                 return {

@@ -73,7 +73,7 @@ class _Export:
                 )
                 self._commits[commit.seq] = {**data, **link, "talk": talk}
                 project = project_of(self._graph.trees, commit.root)
-                self._list(project, (), ByProducts(self._graph.trees, [project]))
+                self._list(project, (), ByProducts.of(self._graph.trees, commit.root))
 
     def _list(self, directory: Entry, path: Path, by_products: ByProducts) -> None:
         """Names only: the content of files is in the export as far as a diff or an output shows it."""

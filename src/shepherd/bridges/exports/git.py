@@ -59,7 +59,7 @@ class _Writer:
         old, self._project = self._project, project_of(self._trees, commit.root)
         if old.tree == self._project.tree and self.count:
             return
-        skip = ByProducts(self._trees, [self._project]).matches
+        skip = ByProducts.of(self._trees, commit.root).matches
         found = [
             (os.fsdecode(b"/".join(path)), new)
             for path, _, new in changed(self._trees, old, self._project, skip=skip)

@@ -135,6 +135,7 @@ class Scope(Handle):
             "intercept",
             "paused",
             "replay",
+            "sync",
             "watch",
         ):
             raise ShepherdError(

@@ -74,6 +74,7 @@ def _write(path: str, text: bytes) -> None:
     os.makedirs(os.path.dirname(path), exist_ok=True)
     with open(path, "wb") as file:
         file.write(text)
+    os.chmod(path, 0o755)  # Some are the programs of Git's filters and hooks.
 
 
 def _bind_read_only(source: str, target: str) -> None:

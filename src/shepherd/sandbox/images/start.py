@@ -11,7 +11,7 @@ from shepherd.errors import ImageError
 from shepherd.sandbox.images.source import Image
 from shepherd.trace import images
 from shepherd.trace.images import ROOT, Settings
-from shepherd.trace.layout import PROJECT, UNRECORDED, Layout, is_within
+from shepherd.trace.layout import UNRECORDED, Layout, is_within, project_of
 from shepherd.trace.trees import EMPTY, Entry, Trees, as_dir
 
 _PROJECT_PLACE = "/workspace"
@@ -40,7 +40,7 @@ def first_snapshot(trees: Trees, top: Entry, label: str, image: Image, project: 
         raise ImageError(
             f"{wanted} cannot be the working directory in {label}. Give another with sp.Image(workdir=)."
         )
-    content = as_dir(project and trees.get(project, PROJECT))
+    content = project_of(trees, project) if project else EMPTY
     settings = Settings(workdir, account, given.env, project is not None, account.owner and content.owner)
     top = _completed(trees, top)
     if project is not None:

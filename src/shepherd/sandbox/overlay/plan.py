@@ -9,16 +9,16 @@ from typing import Any
 from msgspec import structs
 
 from shepherd.errors import ShepherdError
+from shepherd.git.travelling import CONFIG_FILE
 from shepherd.sandbox import hostview
 from shepherd.sandbox.overlay.network import RESOLVER
-from shepherd.sandbox.setting import GIT_DEFAULTS, Setting
+from shepherd.sandbox.setting import Setting
 from shepherd.trace import unrecorded
 from shepherd.trace.layout import HOME, PROJECT, TMP, is_within
 
-GIT_CONFIG = "/run/shepherd/gitconfig"
-IMAGE_GIT_CONFIG, APT_CONFIG, _IMAGE_RESOLVER = (
-    f"/dev/.shepherd/{name}" for name in ("gitconfig", "apt.conf", "resolv.conf")
-)
+_GIT_FILES, _IMAGE_GIT_FILES = "/run/shepherd/git", "/dev/.shepherd/git"
+GIT_CONFIG, IMAGE_GIT_CONFIG = f"{_GIT_FILES}/{CONFIG_FILE}", f"{_IMAGE_GIT_FILES}/{CONFIG_FILE}"
+APT_CONFIG, _IMAGE_RESOLVER = "/dev/.shepherd/apt.conf", "/dev/.shepherd/resolv.conf"
 
 
 def _common(setting: Setting, scratch: str) -> dict[str, Any]:
@@ -35,7 +35,10 @@ def _common(setting: Setting, scratch: str) -> dict[str, Any]:
 
 def image_plan(setting: Setting, scratch: str, ids: dict[str, Any] | None) -> dict[str, Any]:
     # apt checks that it has really become another user, unless it is told to stay root.
-    files = {IMAGE_GIT_CONFIG: GIT_DEFAULTS, APT_CONFIG: b'APT::Sandbox::User "root";\n'}
+    files = {
+        **setting.git_files(_IMAGE_GIT_FILES, hostview.SYSTEM),
+        APT_CONFIG: b'APT::Sandbox::User "root";\n',
+    }
     if setting.network is True:
         files[_IMAGE_RESOLVER] = RESOLVER
     elif setting.network:
@@ -55,7 +58,7 @@ def image_plan(setting: Setting, scratch: str, ids: dict[str, Any] | None) -> di
 
 def host_plan(setting: Setting, scratch: str) -> dict[str, Any]:
     """Also fills the skeleton: the lowest layer, which holds the mount points that lie inside the branch."""
-    layout, cache = setting.store.graph.layout, setting.cache.path
+    layout, cache = setting.layout, setting.cache.path
     if any(is_within(path, layout.project) for path in ("/usr", "/etc", "/dev", "/proc", "/run")):
         raise ShepherdError(f"{layout.project} holds the system itself. Give the directory of a project.")
     skeleton = os.path.join(cache, scratch, "skeleton")
@@ -64,7 +67,7 @@ def host_plan(setting: Setting, scratch: str) -> dict[str, Any]:
     sources = {place: f"view/{part.decode()}" for place, part in layout.places.items()}
     exposed: list[tuple[str, str | None]] = []
     links = {}
-    for path in hostview.exposed(layout, setting.expose):
+    for path in (visible := hostview.exposed(layout, setting.expose)):
         if any(is_within(path, place) for place in layout.places):
             sources[path] = f"host/{len(exposed)}"
             exposed.append((path, sources[path]))
@@ -83,6 +86,15 @@ def host_plan(setting: Setting, scratch: str) -> dict[str, Any]:
                 exist_ok=True,
             )
         binds.append((sources[target], target, outer is None))
+    for alias, real in layout.aliases.items():
+        if (parts := layout.locate(alias)) is None:
+            links[alias] = real
+        elif len(parts) > 1:
+            with suppress(OSError):  # A mount point lies there already, and takes precedence.
+                os.makedirs(
+                    os.path.dirname(link := os.path.join(os.fsencode(skeleton), *parts)), exist_ok=True
+                )
+                os.symlink(os.fsencode(real), link)
     return {
         **_common(setting, scratch),
         "image": False,
@@ -92,7 +104,7 @@ def host_plan(setting: Setting, scratch: str) -> dict[str, Any]:
         "directories": [target for _, target, outermost in binds if outermost],
         "links": {**links, "/var/tmp": "/tmp", "/var/run": "/run"},
         "files": {
-            GIT_CONFIG: GIT_DEFAULTS,
+            **setting.git_files(_GIT_FILES, [layout.work_tree, *visible]),
             **({"/etc/resolv.conf": RESOLVER} if setting.network is True else {}),
         },
         "binds": binds,

@@ -9,11 +9,12 @@ from typing import Any
 from msgspec import structs
 
 from shepherd.errors import SandboxUnavailable, StorageError
+from shepherd.git.travelling import CONFIG_FILE
 from shepherd.sandbox import hostview
 from shepherd.sandbox.channel import Channel, Helper
 from shepherd.sandbox.portable.slots import Pool, Slot
 from shepherd.sandbox.protocol import Job, Nearby
-from shepherd.sandbox.setting import GIT_DEFAULTS, Setting
+from shepherd.sandbox.setting import Setting
 from shepherd.sandbox.shell import Shell, host_shell
 from shepherd.sandbox.supervised import SupervisedSandbox
 from shepherd.sandbox.threads import in_thread
@@ -48,8 +49,10 @@ class PortableBackend:
         self._landlock = landlock_version()
         self.confined = bool(self._landlock)
         self._pool = Pool(setting.store.graph.trees, setting.cache.path, setting.cache.scratch)
-        self._exposed = hostview.exposed(setting.store.graph.layout, setting.expose)
-        self._git_config = os.path.join(setting.cache.path, setting.cache.scratch, "gitconfig")
+        self._exposed = hostview.exposed(setting.layout, setting.expose)
+        self._git_files = os.path.join(
+            setting.cache.path, setting.cache.scratch, f"git-{os.urandom(3).hex()}"
+        )
         self._idle: list[Seat] = []
 
     def losses(self) -> str:
@@ -73,8 +76,10 @@ class PortableBackend:
             raise SandboxUnavailable(
                 'The portable backend cannot filter the network. Share it whole with network="host" (--host-network).'
             )
-        with open(self._git_config, "wb") as file:
-            file.write(GIT_DEFAULTS)
+        for path, text in self.setting.git_files(self._git_files, self._exposed).items():
+            os.makedirs(os.path.dirname(path), exist_ok=True)
+            with open(os.open(path, os.O_WRONLY | os.O_CREAT, 0o700), "wb") as file:
+                file.write(text)
 
     async def prepare(self, snapshot: bytes, nearby: Nearby) -> None:
         await self.give_back(await self.take(snapshot, terminal=False), clean=True)
@@ -91,11 +96,10 @@ class PortableBackend:
             self._idle.remove(seat)
         else:
             seat = self._seat(self._pool.take(), shown, terminal)
-        project = self.setting.store.graph.layout.project
+        project, inside = self.setting.store.graph.layout.project, os.fsdecode(b"/".join(self.setting.prefix))
+        links = {os.path.join("project", inside, path): os.path.join(project, path) for path in shown}
         try:
-            await in_thread(
-                lambda progress: seat.slot.show(snapshot, project, shown, progress), self.setting.progress
-            )
+            await in_thread(lambda progress: seat.slot.show(snapshot, links, progress), self.setting.progress)
         except BaseException as error:
             await self.give_back(seat, clean=False)
             if isinstance(error, OSError):
@@ -106,16 +110,16 @@ class PortableBackend:
         return seat
 
     def _seat(self, slot: Slot, shown: list[str], terminal: bool) -> Seat:
-        setting, layout = self.setting, self.setting.store.graph.layout
+        setting, layout = self.setting, self.setting.layout
         places = {place: os.path.join(slot.path, part.decode()) for place, part in layout.places.items()}
         system = [path for path in self._exposed if not is_within(path, layout.project)]
-        real = [os.path.join(layout.project, path) for path in shown]
+        real = [os.path.join(setting.store.graph.layout.project, path) for path in shown]
         plan = {
             "confined": self.confined,
             "readable": [
                 *system,
                 *real,
-                self._git_config,
+                self._git_files,
                 "/proc",
                 "/sys/devices/system",
                 "/etc/resolv.conf",
@@ -133,7 +137,9 @@ class PortableBackend:
             "curfew": setting.curfew and sys.platform.startswith("linux"),
             "limits": structs.asdict(setting.limits),
         }
-        shell = host_shell(setting, {**places, **{path: path for path in system}}, self._git_config)
+        shell = host_shell(
+            setting, {**places, **{path: path for path in system}}, f"{self._git_files}/{CONFIG_FILE}"
+        )
         return Seat(slot, Helper("keeper", plan), shell, (shown, terminal))
 
     async def give_back(self, seat: Seat, *, clean: bool) -> None:

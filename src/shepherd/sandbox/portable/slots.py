@@ -117,8 +117,7 @@ class Slot:
         self.snapshot, self._known, self._littered = root.ref, capture.seen, bool(capture.skipped)
         return root, capture.skipped
 
-    def show(self, snapshot: bytes, project: str, unrecorded: list[str], progress: Progress) -> None:
-        links = {f"project/{path}": os.path.join(project, path) for path in unrecorded}
+    def show(self, snapshot: bytes, links: dict[str, str], progress: Progress) -> None:
         old, self.snapshot = None if self._littered or self._links else self.snapshot, None
         self._update(old, snapshot, progress)
         for path, real in links.items():

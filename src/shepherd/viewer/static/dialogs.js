@@ -75,5 +75,5 @@ const actions = {
   Fork: { key: "f", open: fork },
   Revert: { key: "r", open: (commit, lane) => afterPreview("revert", commit, `Revert ${lane.name} to step ${commit.step}`, lane.name) },
   Merge: { key: "m", open: merge },
-  Apply: { key: "a", open: (commit, lane) => afterPreview("apply", commit, `Apply ${lane.name}@${commit.step} to your directory`, "") },
+  Apply: { key: "a", open: (commit, lane) => afterPreview("apply", commit, `Apply ${lane.name}@${commit.step} to your directory`, lane.name) },
 };

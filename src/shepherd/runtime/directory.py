@@ -1,0 +1,189 @@
+"""`apply` and `sync`: the operations between a branch and the user's real directory."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, NamedTuple
+
+import msgspec
+
+from shepherd.errors import InvalidValue, ShepherdError
+from shepherd.git.handover import NewBranch
+from shepherd.runtime import merging, repository
+from shepherd.runtime.branch import LiveBranch
+from shepherd.runtime.merging import MergeReport
+from shepherd.runtime.operations import Done, operate
+from shepherd.runtime.run import Step
+from shepherd.sandbox.threads import in_thread
+from shepherd.trace.apply import Applied, Applier, Source, check_has_project
+from shepherd.trace.commits import ShellState
+from shepherd.trace.diff import Diff
+from shepherd.trace.gitdir import GIT
+from shepherd.trace.layout import project_path, shown, work_tree_path
+from shepherd.trace.merge import Merged
+from shepherd.trace.reconcile import Reconciler
+from shepherd.trace.scan import Progress
+from shepherd.trace.store import Store
+from shepherd.trace.textmerge import Side
+from shepherd.trace.timeline import is_of_a_directory
+
+if TYPE_CHECKING:
+    from shepherd.runtime.scope import Scope
+    from shepherd.runtime.session import Session
+
+_HAD_BEFORE = (
+    "The directory got these changes from an earlier apply, and they have been removed or changed there since. "
+    "To write them once more, apply with again=True (--again)."
+)
+
+
+class Options(NamedTuple):
+    on_conflict: str = "raise"
+    ignored: bool = False
+    undo: bool = False
+    git_branch: str | None = None
+    again: bool = False
+
+    def check(self) -> None:
+        merging.preferred_side(self.on_conflict)
+        if self.git_branch is not None and self != Options(git_branch=self.git_branch):
+            raise InvalidValue(
+                "Making a Git branch writes no file, so it takes no other option. Leave those out."
+            )
+        if self.undo and self.again:
+            raise InvalidValue("An apply cannot be undone and done again at once. Choose one.")
+
+
+def source_of(store: Store, ref: str) -> Source:
+    """A ref that goes through a branch, such as BRANCH@2, is applied as that branch."""
+    return Source(store.commit(ref), store.refs.get(ref.partition("@")[0]))
+
+
+async def apply_scope(scope: Scope, options: Options) -> MergeReport:
+    options.check()
+
+    async def action(_: Step | None) -> Done:
+        branch = scope._branch
+        head = branch.head
+        report = await apply(scope._session, Source(head, branch.row), options)
+        return Done(head, msgspec.to_builtins(report))
+
+    # The first three are always recorded, and the others only if given, so that earlier runs replay.
+    args = {
+        name: value
+        for name, value in options._asdict().items()
+        if value or name in ("on_conflict", "ignored", "undo")
+    }
+    return msgspec.convert((await operate(scope, "apply", args, action)).result, MergeReport)
+
+
+async def apply(session: Session, source: Source, options: Options) -> MergeReport:
+    options.check()
+    if options.undo:
+        return await undo(session, source, options.on_conflict)
+    merging.refuse_markers(session.store.graph, source.head)
+    if options.git_branch is not None:
+        return await _make_git_branch(session, source, options.git_branch)
+    prefer = merging.preferred_side(options.on_conflict)
+    return await _write(
+        session,
+        options.on_conflict,
+        lambda applier: applier.apply(source, prefer, ignored=options.ignored, again=options.again),
+    )
+
+
+async def undo(session: Session, source: Source | str, on_conflict: str) -> MergeReport:
+    """A branch that has been discarded is given by its name."""
+    prefer = merging.preferred_side(on_conflict)
+    return await _write(session, on_conflict, lambda applier: applier.undo(source, prefer))
+
+
+async def preview(session: Session, source: Source) -> Applied:
+    """The directory's tree, and what `apply` would make of it."""
+    merging.refuse_markers(session.store.graph, source.head)
+    scan = session.scanner()
+    return await in_thread(
+        lambda progress: Applier(session.store, lambda: scan(progress).root, lambda _: None).plan(source)
+    )
+
+
+async def _write(session: Session, on_conflict: str, change: Callable[[Applier], Applied]) -> MergeReport:
+    scan = session.scanner()
+
+    def decide(merged: Merged) -> None:
+        if merged.conflicts and on_conflict == "raise":
+            raise merging.conflict(
+                merged.conflicts,
+                'Keep the directory\'s side with on_conflict="ours", take the other with "theirs", or write '
+                'markers with "mark".',
+            )
+
+    def work(progress: Progress) -> MergeReport:
+        done = change(Applier(session.store, lambda: scan(progress).root, decide))
+        written = Diff(session.store.graph.trees, done.before, done.merged.root).changes
+        report = merging.report_of(written, done.merged)
+        if done.had_before:
+            report.notes.append(_HAD_BEFORE)
+        if done.unlinked:
+            report.notes.append(
+                f"These had other hard links, which keep the old content: {', '.join(done.unlinked)}"
+            )
+        return report
+
+    return await in_thread(work, session.observer.progress)
+
+
+async def _make_git_branch(session: Session, source: Source, name: str) -> MergeReport:
+    store = session.store
+    check_has_project(store, source.head)
+    branch = await in_thread(lambda _: NewBranch(store.graph.layout.project, name))
+    seen = await in_thread(lambda _: Reconciler(store, *source, again=True).base)
+    message = f"Add what {source.branch.name if source.branch else source.head.id[:10]} left uncommitted"
+    done = await repository.hand_over(session, branch, source.head.root, seen, message)
+    commits = "1 commit" if done.commits == 1 else f"{done.commits} commits"
+    notes = [f"The Git branch {name} is at {done.tip[:10]}, with {commits} of its own."]
+    if done.submodules:
+        notes.append("What changed inside a submodule is not on it. A plain apply writes those files.")
+    return MergeReport(list(done.changes), done.submodules, changes=done.changes, notes=notes)
+
+
+async def sync(scope: Scope, on_conflict: str) -> MergeReport:
+    prefer = merging.preferred_side(on_conflict)
+
+    async def action(_: Step | None) -> Done:
+        branch = scope._branch
+        async with branch.files:
+            report = await _sync(branch, prefer, on_conflict)
+        return Done(branch.head, msgspec.to_builtins(report))
+
+    return msgspec.convert(
+        (await operate(scope, "sync", {"on_conflict": on_conflict}, action)).result, MergeReport
+    )
+
+
+async def _sync(branch: LiveBranch, prefer: Side | None, on_conflict: str) -> MergeReport:
+    session, store, head = branch.session, branch.store, branch.head
+    trees = store.graph.trees
+    branch.check_open()
+    check_has_project(store, head)
+    if not is_of_a_directory(store, branch.first):
+        raise ShepherdError(
+            f"{branch.name} was forked without some paths, and a sync would bring them back. "
+            "Sync the branch that it came from, and fork that again."
+        )
+    state = await session.import_directory(ShellState())
+    reconciler = Reconciler(store, head, branch.row, until=state)
+    if (found := await in_thread(lambda _: reconciler.into_branch(state.root, prefer))) is None:
+        return MergeReport([])
+    base, merged = found
+    merging.refuse_conflicts(merged, on_conflict)
+    git_dir = shown((*work_tree_path(trees, head.root), GIT), project_path(trees, head.root))
+    if git_dir in merged.kept and (
+        root := await repository.with_users_commits(session, merged.root, base, state.root)
+    ):
+        merged.root = root
+        merged.kept.remove(git_dir)
+        merged.kept_in_work_tree.remove(git_dir)
+    report = await in_thread(lambda _: merging.report_of(Diff(trees, head.root, merged.root).own, merged))
+    merging.commit_merge(branch, head, merged, report, on_conflict, state, merging.omissions(merged))
+    return report
