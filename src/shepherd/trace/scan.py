@@ -21,6 +21,8 @@ _OPEN_FILE = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK
 MAX_DEPTH = 200
 TICK_NS = 20_000_000
 _SECOND_NS = 1_000_000_000
+_BOOKKEEPING = ("user.overlay.", "user.shepherd.")
+"""Extended attributes with which overlayfs and Shepherd mark a file. They are no part of its content."""
 
 
 def stamp(status: os.stat_result) -> Stamp:
@@ -108,5 +110,5 @@ def _xattrs(fd: int) -> tuple[tuple[bytes, bytes], ...]:
         return ()
     if not names:
         return ()
-    kept = (name for name in names if name.startswith("user.") and not name.startswith("user.overlay."))
+    kept = (name for name in names if name.startswith("user.") and not name.startswith(_BOOKKEEPING))
     return tuple(sorted((os.fsencode(name), os.getxattr(fd, name)) for name in kept))
