@@ -8,6 +8,7 @@ import stat
 import time
 from collections.abc import Callable
 
+from shepherd.trace.mappings import Mappings
 from shepherd.trace.objects import digest, put_stream
 from shepherd.trace.trees import Entry, Trees
 
@@ -17,7 +18,7 @@ Progress = Callable[[str, int], None]
 Stamp = tuple[int, int, int, int, int]
 
 OPEN_DIR = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
-_OPEN_FILE = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK
+OPEN_FILE = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK
 MAX_DEPTH = 200
 TICK_NS = 20_000_000
 _SECOND_NS = 1_000_000_000
@@ -46,8 +47,10 @@ def _read(fd: int, count: int, expected: int) -> bytes:
 class Scanner:
     """One pass over some files. `skipped` collects what a tree cannot hold, with the reason."""
 
-    def __init__(self, trees: Trees, progress: Progress | None = None, *, store: bool = True) -> None:
-        """Without `store`, contents are only hashed."""
+    def __init__(
+        self, trees: Trees, progress: Progress | None = None, *, store: bool = True, shared: bool = True
+    ) -> None:
+        """Without `store`, contents are only hashed. `shared` says that unknown processes may have the files mapped."""
         self.trees = trees
         self._put = trees.objects.put if store else digest
         self.skipped: list[str] = []
@@ -55,11 +58,16 @@ class Scanner:
         self._progress = progress
         self._started = time.time_ns()
         self._user = (os.geteuid(), os.getegid())
+        self._mappings = Mappings() if shared else None
+        self._unreliable: set[Stamp] = set()
 
     def settled(self, seen: Stamp) -> bool:
-        """Whether any later write must change this stamp. One within the same clock tick would not."""
+        """Whether any later write must change this stamp, of a file that has been read.
+
+        A write within the same clock tick would not, nor would one through a mapping.
+        """
         tick = TICK_NS if seen[0] % _SECOND_NS else 2 * _SECOND_NS
-        return seen[0] < self._started - tick
+        return seen[0] < self._started - tick and seen not in self._unreliable
 
     def leaf(self, parent: int | None, name: str, mode: int, prefix: str) -> Entry | None:
         """The entry for anything but a directory."""
@@ -73,11 +81,13 @@ class Scanner:
         return None
 
     def _file(self, parent: int | None, name: str) -> Entry:
-        fd = os.open(name, _OPEN_FILE, dir_fd=parent)
+        fd = os.open(name, OPEN_FILE, dir_fd=parent)
         try:
             status = os.fstat(fd)
             if not stat.S_ISREG(status.st_mode):
                 raise OSError(errno.ESTALE, "it was replaced while being read", name)
+            if self._mappings and self._mappings.can_hide_writes(fd, status):
+                self._unreliable.add(stamp(status))
             ref, size = put_stream(self._put, lambda count: _read(fd, count, status.st_size))
             xattrs = _xattrs(fd)
         finally:
@@ -101,14 +111,17 @@ class Scanner:
         return owner if self._user[0] == 0 and owner != self._user else None
 
 
-def _xattrs(fd: int) -> tuple[tuple[bytes, bytes], ...]:
+def xattr_names(fd: int) -> list[str]:
     try:
-        names = os.listxattr(fd) if hasattr(os, "listxattr") else []
+        return os.listxattr(fd) if hasattr(os, "listxattr") else []
     except OSError as error:
         if error.errno != errno.ENOTSUP:
             raise
-        return ()
-    if not names:
+        return []
+
+
+def _xattrs(fd: int) -> tuple[tuple[bytes, bytes], ...]:
+    if not (names := xattr_names(fd)):
         return ()
     kept = (name for name in names if name.startswith("user.") and not name.startswith(_BOOKKEEPING))
     return tuple(sorted((os.fsencode(name), os.getxattr(fd, name)) for name in kept))
