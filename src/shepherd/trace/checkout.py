@@ -12,16 +12,16 @@ from shepherd.trace.objects import CHUNK
 from shepherd.trace.scan import OPEN_DIR
 from shepherd.trace.trees import Entry, Trees
 
-_CREATE = os.O_WRONLY | os.O_CREAT | os.O_EXCL
+CREATE = os.O_WRONLY | os.O_CREAT | os.O_EXCL
 _RECURSION = 100
 
 
 def write_leaf(trees: Trees, parent: int, name: bytes, entry: Entry, *, durable: bool = False) -> None:
     """Create the file, link or FIFO that `entry` describes."""
     if entry.is_file:
-        fd = os.open(name, _CREATE, 0o600, dir_fd=parent)
+        fd = os.open(name, CREATE, 0o600, dir_fd=parent)
         try:
-            _write_content(trees, fd, entry)
+            write_content(trees, fd, entry)
             set_attributes(fd, entry)
             if durable:
                 os.fsync(fd)
@@ -47,7 +47,7 @@ def _give(entry: Entry, file: int | bytes, **where: Any) -> None:
             raise
 
 
-def _write_content(trees: Trees, fd: int, entry: Entry) -> None:
+def write_content(trees: Trees, fd: int, entry: Entry) -> None:
     for piece in trees.objects.pieces(entry.ref, entry.size):
         if len(piece) == CHUNK and piece.count(0) == CHUNK:
             os.ftruncate(fd, os.lseek(fd, CHUNK, os.SEEK_CUR))  # A hole stays a hole.
