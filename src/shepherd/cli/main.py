@@ -55,6 +55,7 @@ def _explain(error: BaseException) -> str:
     from traceback import extract_tb
 
     from shepherd.errors import ShepherdError
+    from shepherd.trace.causes import remedy
 
     while isinstance(error, BaseExceptionGroup):
         error = error.exceptions[0]
@@ -63,6 +64,9 @@ def _explain(error: BaseException) -> str:
     libraries = (os.path.dirname(os.path.dirname(__file__)), os.path.dirname(os.__file__), sys.prefix, "<")
     frames = [frame for frame in extract_tb(error.__traceback__) if not frame.filename.startswith(libraries)]
     if isinstance(error, OSError) and error.strerror and not frames:
-        return f"{error.filename}: {error.strerror}." if error.filename else f"{error.strerror}."
+        cause = f"{error.filename}: {error.strerror}" if error.filename else error.strerror
+        return f"{cause}. {remedy(error, '')}".rstrip()
+    if isinstance(error, RuntimeError | MemoryError) and (advice := remedy(error, "")):
+        return f"{str(error) or 'Out of memory'}. {advice}"
     place = f" ({frames[-1].filename}, line {frames[-1].lineno})" if frames else ""
     return f"{type(error).__name__}: {error}{place}. Set SHEPHERD_DEBUG=1 to see where it came from."

@@ -33,6 +33,13 @@ class Cost(NamedTuple):
         return Cost(self.weight + 1 + size // _WEIGHT_BYTES, self.size + -(-size // _BLOCK) * _BLOCK)
 
 
+class Captured(NamedTuple):
+    root: Entry
+    skipped: list[str]
+    linked: list[str]
+    """The paths that are still hard links on disk, although the tree holds each as a file of its own."""
+
+
 class Capture(Scanner):
     """`seen` spares the next capture of the same directory, given as `known`, what did not change.
 
@@ -52,8 +59,9 @@ class Capture(Scanner):
         untouched: Collection[str] = (),
         sole: Account | None = None,
     ) -> None:
-        super().__init__(trees, progress)
+        super().__init__(trees, progress, shared=False)
         self.seen: Known = {}
+        self.linked: list[str] = []
         self.cost = Cost()
         self._known = known
         self._mapped = mapped
@@ -135,7 +143,10 @@ class Capture(Scanner):
                 os.close(fd)
         seen = stamp(status)
         entry = (self._known or {}).get(seen) or self.leaf(parent, name, status.st_mode, prefix)
-        steady = self._mapped is not None and name not in self._mapped
+        is_linked = status.st_nlink > 1
+        if entry is not None and is_linked:
+            self.linked.append(prefix + name)
+        steady = self._mapped is not None and name not in self._mapped and not is_linked
         if self._known is not None and entry is not None and steady and self.settled(seen):
             self.seen[seen] = entry
         return entry

@@ -9,12 +9,13 @@ import socket
 import struct
 import subprocess
 import sys
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from typing import Any
 
 from shepherd.errors import SandboxUnavailable, ShepherdError, StorageError
 from shepherd.sandbox.helper import wire
 from shepherd.sandbox.threads import in_thread
+from shepherd.trace import causes
 
 _CREDENTIALS = struct.Struct("iII")
 
@@ -94,18 +95,9 @@ class Helper:
             f"import sys; sys.path.append({__file__.rsplit('/', 3)[0]!a}); "
             f"from shepherd.sandbox.helper.{module} import main; main()"
         )
-        ours, theirs = socket.socketpair()
-        with theirs:
-            self._process = subprocess.Popen(
-                [sys.executable, "-I", "-S", "-X", "utf8", "-c", start],
-                stdin=theirs.fileno(),
-                stdout=subprocess.DEVNULL,
-                cwd="/",
-                env={name: os.environ[name] for name in ("LD_LIBRARY_PATH",) if name in os.environ},
-                start_new_session=True,
-            )
+        self._process, ours = start_python(["-S", "-c", start], kept=("LD_LIBRARY_PATH",))
         with suppress(ConnectionError):
-            ours.sendall(wire.pack(plan))
+            ours.sendall(wire.pack({**plan, "shell_fds": wire.SHELL_FDS}))
         self.channel = Channel(ours)
 
     async def close(self) -> None:
@@ -113,18 +105,47 @@ class Helper:
         await in_thread(lambda _: self._process.wait())
 
 
+def start_python(
+    arguments: list[str], kept: tuple[str, ...]
+) -> tuple[subprocess.Popen[bytes], socket.socket]:
+    """Start an interpreter with only the `kept` variables. Gives it, and a socket to its standard input."""
+    try:
+        ours, theirs = socket.socketpair()
+        with theirs, ExitStack() as on_failure:
+            on_failure.callback(ours.close)
+            process = subprocess.Popen(
+                [sys.executable, "-I", "-X", "utf8", *arguments],
+                stdin=theirs.fileno(),
+                stdout=subprocess.DEVNULL,
+                cwd="/",
+                env={name: os.environ[name] for name in kept if name in os.environ},
+                start_new_session=True,
+            )
+            on_failure.pop_all()
+    except OSError as error:
+        raise _explain(error.errno or 0, str(error.strerror), "new process") from error
+    return process, ours
+
+
 def _explain(code: int, reason: str, attempt: str | None) -> ShepherdError:
     """The error for a failed step of the helper, with the likely remedy."""
     attempt = attempt or "system call"
-    if code in (errno.ENOSPC, errno.EDQUOT) and attempt not in ("user namespace", "unshare", "new process"):
+    error, makes_namespace = OSError(code, reason), attempt in ("user namespace", "unshare")
+    if code in (errno.ENOSPC, errno.EDQUOT) and not makes_namespace and attempt != "new process":
         return StorageError(
-            f"The sandbox could not be set up: {reason}. Free some space on the store's disk."
+            f"The sandbox could not be set up on the store's disk: {reason}. {causes.remedy(error)}"
         )
-    if attempt.endswith("/bash"):
+    if code in causes.LIMITS:
+        remedy = causes.remedy(error)
+    elif code == errno.ENOSPC and attempt == "new process":
+        remedy = "Raise `user.max_pid_namespaces` with sysctl, or keep fewer scopes open."
+    elif code == errno.E2BIG:
+        remedy = "The exported variables are too large. Revert the step that set them, or raise `ulimit -s`."
+    elif attempt.endswith("/bash"):
         remedy = "bash is missing from the commit, damaged, or made for another processor. Revert the step that did it."
     elif attempt.startswith("become "):
         remedy = "That is beyond your subordinate ids. Widen them in /etc/subuid and /etc/subgid."
-    elif attempt in ("user namespace", "unshare") or code in (errno.EPERM, errno.EACCES):
+    elif makes_namespace or code in (errno.EPERM, errno.EACCES):
         remedy = (
             "This host denies or restricts user namespaces. On Ubuntu 24.04 and later, run "
             "`sudo sysctl kernel.apparmor_restrict_unprivileged_userns=0`; elsewhere raise "
@@ -133,11 +154,13 @@ def _explain(code: int, reason: str, attempt: str | None) -> ShepherdError:
         )
     elif code == errno.ENODEV:
         remedy = "The kernel has no overlayfs. Run `sudo modprobe overlay`."
-    elif attempt.startswith("mount overlay"):
+    elif attempt.startswith("mount overlay") and code != errno.ENOENT:
         remedy = (
             "Overlays need Linux 5.12 or later and a store on a local filesystem, not NFS or another overlay. "
             "Set SHEPHERD_STORE to a directory on ext4, XFS or Btrfs."
         )
-    else:
+    elif code in (errno.ENOSYS, errno.EINVAL):
         remedy = "Shepherd needs Linux 5.12 or later; `shepherd doctor` checks this host."
+    else:
+        remedy = causes.remedy(error, "Mend that, then try again; `shepherd doctor` checks this host.")
     return SandboxUnavailable(f"The sandbox cannot start ({attempt}: {reason}). {remedy}")

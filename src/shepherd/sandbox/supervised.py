@@ -10,15 +10,17 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from shepherd.errors import StorageError
+from shepherd.errors import SandboxUnavailable, ShepherdError, StorageError
 from shepherd.sandbox.attending import Attendant
 from shepherd.sandbox.background import Background
+from shepherd.sandbox.capture import Captured
 from shepherd.sandbox.channel import Channel
 from shepherd.sandbox.protocol import Finished, Job, Nearby
 from shepherd.sandbox.restoring import Path, edits
 from shepherd.sandbox.setting import Setting
 from shepherd.sandbox.shell import Shell
 from shepherd.sandbox.threads import in_thread
+from shepherd.trace.causes import LIMITS, remedy
 from shepherd.trace.commits import ShellState, State
 from shepherd.trace.layout import shown
 from shepherd.trace.scan import Progress
@@ -49,8 +51,8 @@ class SupervisedSandbox(ABC):
         """Have a supervisor ready on these files. Also gives what to add to its request."""
 
     @abstractmethod
-    def _capture(self, progress: Progress, mapped: list[str] | None) -> tuple[Entry, list[str]]:
-        """Read the files, and name those that were skipped. Runs in a thread, while every process is stopped."""
+    def _capture(self, progress: Progress, mapped: list[str] | None) -> Captured:
+        """Read the files. Runs in a thread, while every process is stopped."""
 
     @abstractmethod
     async def _leave(self, *, clean: bool) -> None:
@@ -64,24 +66,42 @@ class SupervisedSandbox(ABC):
         """The command has ended, and left the shell like this."""
 
     async def run(self, state: State, nearby: Nearby, job: Job) -> Finished:
+        database = self.setting.store.graph.database
         try:
+            database.check_in_place()
             return await self._run(state, nearby, job)
-        except BaseException:
+        except BaseException as error:
             self.busy = True
             await self.stop()
+            if isinstance(error, OSError | ShepherdError):
+                database.check_in_place()  # Whatever failed, the store's absence would be the cause.
+            if isinstance(error, OSError) and error.errno in LIMITS:
+                raise SandboxUnavailable(
+                    f"The command could not be run: {error.strerror}. {remedy(error)}"
+                ) from error
             raise
 
     async def stop(self) -> None:
         clean, self._showing, self._background, self.busy = not self.busy, b"", None, False
         await self._leave(clean=clean)
 
-    async def captured(self, mapped: list[str] | None) -> tuple[Entry, list[str]]:
+    async def captured(self, channel: Channel, mapped: list[str] | None) -> tuple[Entry, list[str]]:
+        """Read the files, and leave them as a fork would find them. Also names what the tree could not hold."""
         try:
-            return await in_thread(lambda progress: self._capture(progress, mapped))
+            root, skipped, linked = await in_thread(lambda progress: self._capture(progress, mapped))
+            if linked:
+                await channel.send(separate=linked, top=self.top)
+                reply = await channel.receive()
+                if reply["failure"]:
+                    raise OSError(*reply["failure"])
+                skipped += [
+                    f"{path} (hard link, kept while it is open for writing)" for path in reply["left"]
+                ]
+            return root, skipped
         except OSError as error:
             raise StorageError(
                 f"The command's changes could not be recorded ({error}), so they were dropped and the branch "
-                "has its files from before. Mend that, or check the free disk space, then run it again."
+                f"has its files from before. {remedy(error)}"
             ) from error
 
     async def _run(self, state: State, nearby: Nearby, job: Job) -> Finished:
@@ -125,7 +145,7 @@ class SupervisedSandbox(ABC):
         skipped += background.update(reply, restart, jobs, after.cwd, after.env)
         snapshot, tree = state.snapshot, state.tree
         if reply["changed"]:
-            root, left = await self.captured(reply["mapped"])
+            root, left = await self.captured(channel, reply["mapped"])
             skipped += tuple(sorted(shown(os.fsencode(path).split(b"/")) for path in left))
             snapshot, tree = root.ref, root.tree
             self._showing = snapshot
@@ -158,7 +178,7 @@ class _Running:
         self.attendant.tell(connect=True)
 
     async def _read(self, held: dict[str, Any]) -> State:
-        root, _ = await self._sandbox.captured(held["mapped"])
+        root, _ = await self._sandbox.captured(self._channel, held["mapped"])
         return replace(self._state, snapshot=root.ref, tree=root.tree)
 
     async def _report(self) -> dict[str, Any]:
@@ -182,6 +202,5 @@ class _Running:
         for edit in edits(graph.trees, self._sandbox.top, old, new, spared):
             await self._channel.send(edit=edit)
         if failure := (await self._report())["failure"]:
-            raise StorageError(
-                f"The recorded files could not be put back ({failure}). Check the free disk space, and resume."
-            )
+            error = OSError(*failure)
+            raise StorageError(f"The recorded files could not be put back ({error}). {remedy(error)}")

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import errno
 import os
+import resource
 import sqlite3
 import threading
 import time
@@ -11,6 +13,7 @@ from contextlib import contextmanager, suppress
 from typing import Any
 
 from shepherd.errors import ShepherdError, StorageError, StoreCorrupt, UnknownRef
+from shepherd.trace.causes import remedy, why_gone
 from shepherd.trace.schema import FORMAT, UPGRADES
 
 FILE_NAME = "store.db"
@@ -19,6 +22,7 @@ _BUSY_SECONDS = 60.0
 _SYNC_DELAY = 0.05
 """Short enough that a checkpoint, which makes its writer wait for the disk, finds little left to force there."""
 _SHRINK_PAGES = 4096
+_NEARLY_FULL_BYTES = 1 << 20
 
 
 def check_present(db: sqlite3.Connection, seq: int) -> None:
@@ -39,6 +43,8 @@ class Database:
         self.lock = threading.RLock()
         self._timer: threading.Timer | None = None
         self._connection: sqlite3.Connection | None = None
+        self._file: os.stat_result | None = None
+        """The file that was last opened, to tell it from another that has taken its path."""
         try:
             self._prepare()
         except BaseException:
@@ -48,15 +54,33 @@ class Database:
     def _connect(self) -> sqlite3.Connection:
         """The connection, opened again if need be: commits stay readable after their scope has closed."""
         if self._connection is None:
+            self.check_in_place()  # SQLite would make an empty database in the place of a missing one.
             self._connection = db = sqlite3.connect(
                 self.path, timeout=_BUSY_SECONDS, isolation_level=None, check_same_thread=False
             )
+            self._file = os.stat(self.path)
             db.execute("PRAGMA synchronous = NORMAL")
             db.execute("PRAGMA cache_size = -16384")
             # A checkpoint makes its writer wait for the disk twice, so they are few, and the log's blocks are reused.
             db.execute("PRAGMA wal_autocheckpoint = 8000")
             db.execute("PRAGMA journal_size_limit = 33554432")
         return self._connection
+
+    def check_in_place(self) -> None:
+        """Raise if the store has been moved or removed since it was opened."""
+        if self._file is None:
+            return
+        try:
+            found = os.stat(self.path)
+        except (FileNotFoundError, NotADirectoryError):
+            cause = why_gone(self.path)
+        except OSError:  # It may well be there, and using it will say what is wrong.
+            return
+        else:
+            if self._connection is None or os.path.samestat(found, self._file):
+                return
+            cause = "It was moved or removed, and another has taken its place. Open the project again."
+        raise StorageError(f"The store {os.path.dirname(self.path)} is gone. {cause}") from None
 
     def _prepare(self) -> None:
         if (found := self._format()) == 0:
@@ -118,7 +142,10 @@ class Database:
             if self._timer is None:
                 self._timer = threading.Timer(_SYNC_DELAY, self._sync_late)
                 self._timer.daemon = True
-                self._timer.start()
+                try:
+                    self._timer.start()
+                except RuntimeError:  # The limit on processes allows no more threads.
+                    self._sync_late()
 
     @contextmanager
     def reading(self) -> Iterator[None]:
@@ -166,11 +193,45 @@ class Database:
                 self._connection = None
 
     def _explain(self, error: Exception) -> ShepherdError:
+        try:
+            self.check_in_place()
+        except StorageError as gone:
+            return gone
         name = getattr(error, "sqlite_errorname", "")
         if name.startswith(("SQLITE_CORRUPT", "SQLITE_NOTADB")):
             return StoreCorrupt(
                 f"The store {self.path} is damaged ({error}). Restore it from a backup, or move it aside."
             )
-        return StorageError(
-            f"Cannot use the store {self.path}: {error}. Check its permissions and the free disk space."
-        )
+        if name.startswith("SQLITE_BUSY"):
+            advice = "Another process keeps it locked. Let that one finish, or end it."
+        else:
+            advice = remedy(self._system_error(name) or error)
+        return StorageError(f"Cannot use the store {self.path}: {error}. {advice}")
+
+    def _system_error(self, name: str) -> OSError | None:
+        """What probably lies behind an SQLite error of that name, since SQLite does not pass on `errno`.
+
+        None of the store's files is opened here, as closing it would release SQLite's locks.
+        """
+        directory = os.path.dirname(self.path)
+        try:
+            disk = os.statvfs(directory)
+            if name.startswith(("SQLITE_CANTOPEN", "SQLITE_READONLY", "SQLITE_PERM")):
+                os.close(os.open(directory, os.O_RDONLY))  # This fails if no descriptor is left.
+                files = [
+                    directory,
+                    *filter(os.path.exists, (self.path + end for end in ("", "-wal", "-shm"))),
+                ]
+                if disk.f_flag & os.ST_RDONLY:
+                    return OSError(errno.EROFS, name)
+                if not all(os.access(file, os.R_OK | os.W_OK) for file in files):
+                    return OSError(errno.EACCES, name)
+        except OSError as error:
+            return error
+        is_full = disk.f_bavail * disk.f_frsize < _NEARLY_FULL_BYTES or (disk.f_files and not disk.f_favail)
+        if name == "SQLITE_FULL" or (is_full and name.startswith(("SQLITE_IOERR", "SQLITE_CANTOPEN"))):
+            return OSError(errno.ENOSPC, name)
+        if name in ("SQLITE_IOERR_WRITE", "SQLITE_IOERR_TRUNCATE", "SQLITE_IOERR_SHMSIZE"):
+            is_limited = resource.getrlimit(resource.RLIMIT_FSIZE)[0] != resource.RLIM_INFINITY
+            return OSError(errno.EFBIG if is_limited else errno.EIO, name)
+        return None

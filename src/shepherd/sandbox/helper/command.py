@@ -128,7 +128,8 @@ class Command:
     `streams` maps each descriptor that is still open for reading to the output that it feeds.
     """
 
-    def __init__(self, request: dict[str, Any], output_limit: int) -> None:
+    def __init__(self, request: dict[str, Any], output_limit: int, shell_fds: tuple[int, int, int]) -> None:
+        gate_fd, command_fd, state_fd = shell_fds
         self._launch = [request[name] for name in _LAUNCH]
         self.deadline = float("inf")
         self.status: int | None = None
@@ -137,8 +138,8 @@ class Command:
         self.outputs = (Output(1, output_limit), Output(2, output_limit))
         self._state = _memory_file(b"")
         self._text = _memory_file(b"")
-        given = {wire.COMMAND_FD: os.dup(self._text)}
-        given[wire.GATE_FD], self._gate = os.pipe()
+        given = {command_fd: os.dup(self._text)}
+        given[gate_fd], self._gate = os.pipe()
         actions: list[tuple[Any, ...]] = []
         if request["terminal"]:
             self.terminal, given[1] = os.openpty()
@@ -159,7 +160,7 @@ class Command:
             (out, given[1]), (err, given[2]) = os.pipe(), os.pipe()
             self.streams = {out: self.outputs[0], err: self.outputs[1]}
         actions += [
-            (os.POSIX_SPAWN_DUP2, fd, number) for number, fd in (*given.items(), (wire.STATE_FD, self._state))
+            (os.POSIX_SPAWN_DUP2, fd, number) for number, fd in (*given.items(), (state_fd, self._state))
         ]
         try:
             self.pid = spawn(request["shell"], request["argv"], request["env"], actions)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import _signal  # type: ignore[import-not-found]
 import os
+import stat
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -132,6 +133,23 @@ def _descriptors(process: Process) -> list[str]:
 
 def open_files(processes: list[Process]) -> list[str]:
     return [link for each in processes for link in _descriptors(each) if link.startswith("/")]
+
+
+def files_in_use(processes: list[Process]) -> dict[str, bool]:
+    """The paths that the processes have open or mapped, and whether any can write through that."""
+    uses = []
+    for each in processes:
+        for fd in _list(f"/proc/{each.pid}/fd"):
+            link = f"/proc/{each.pid}/fd/{fd}"
+            try:
+                uses.append((os.readlink(link), bool(os.lstat(link).st_mode & stat.S_IWUSR)))
+            except OSError:
+                continue
+        for line in _read(f"/proc/{each.pid}/maps").splitlines():
+            if len(row := line.split(None, 5)) > 5:
+                uses.append((os.fsdecode(row[5].replace(b"\\012", b"\n")), row[1][1::2] == b"ws"))
+    # Sorting puts the writers of a path after its readers, so that they decide its value.
+    return {path: for_writing for path, for_writing in sorted(uses) if path.startswith("/")}
 
 
 def listening() -> dict[str, int]:

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import _signal  # type: ignore[import-not-found]
+import errno
 import os
 import select
 import sys
 import time
 
-from shepherd.sandbox.helper import editing, processes, wire
+from shepherd.sandbox.helper import editing, hardlinks, processes, wire
 from shepherd.sandbox.helper.command import Acting, Command, spawn
 
 if sys.platform.startswith("linux"):
@@ -36,7 +37,10 @@ class Supervisor:
         """`trapped` says what to do before some system calls."""
         self._channel = channel
         self._limits: dict[str, int] = plan["limits"]
-        for number in (wire.GATE_FD, wire.COMMAND_FD, wire.STATE_FD):  # So that no other descriptor gets one.
+        self._shell_fds: tuple[int, int, int] = plan["shell_fds"]
+        if max(self._shell_fds) >= os.sysconf("SC_OPEN_MAX"):
+            raise OSError(errno.EMFILE, os.strerror(errno.EMFILE))
+        for number in self._shell_fds:  # So that no other descriptor gets one.
             os.dup2(0, number, inheritable=False)
         signals, wakeup = os.pipe()
         os.set_blocking(wakeup, False)
@@ -108,7 +112,7 @@ class Supervisor:
         if "command" in message:
             self._request, self._holds = message, 0
         elif "standby" in message:
-            self._standby = Command(message["standby"], self._limits["output"])
+            self._standby = Command(message["standby"], self._limits["output"], self._shell_fds)
         elif "thaw" in message:
             processes.signal(self._frozen, _signal.SIGCONT)
             self._frozen = []
@@ -116,6 +120,8 @@ class Supervisor:
             port = wire.send_listener(self._channel, message["listen"])
             if self._curfew:
                 self._curfew.in_force, self._curfew.port = True, port
+        elif "separate" in message:
+            self._separate(message["top"], message["separate"])
         elif "hold" in message:
             self._holds += 1
         elif "connect" in message and self._curfew:
@@ -124,6 +130,15 @@ class Supervisor:
             self._typed += message.get("input", b"")
             if "size" in message:
                 self._command.resize(*message["size"])
+
+    def _separate(self, top: str, paths: list[str]) -> None:
+        """Turn hard links into separate files, while every process is stopped."""
+        try:
+            left = hardlinks.separate(top, paths, processes.files_in_use(self._family()))
+        except OSError as error:
+            wire.send(self._channel, failure=(error.errno, error.strerror, error.filename))
+        else:
+            wire.send(self._channel, failure=None, left=left)
 
     def _drain(self, fd: int) -> None:
         """Output of an earlier command's background process is read and dropped, so that it never blocks."""
@@ -240,7 +255,11 @@ class Supervisor:
                 try:
                     editing.EDITS[name](*arguments)
                 except OSError as error:
-                    failure = failure or f"{os.fsdecode(os.path.basename(arguments[0]))}: {error.strerror}"
+                    failure = failure or (
+                        error.errno,
+                        error.strerror,
+                        os.fsdecode(os.path.basename(arguments[0])),
+                    )
             elif "report" in message:
                 wire.send(self._channel, failure=failure, open=processes.open_files(family))
             else:
@@ -257,7 +276,7 @@ class Supervisor:
         earlier = set() if standby else {each.session for each in self._family()}
         self._relay, self._typed = request["relay"], b""
         with Acting(request["account"]):
-            self._command = command = standby or Command(request, self._limits["output"])
+            self._command = command = standby or Command(request, self._limits["output"], self._shell_fds)
         command.start(request["command"], request["timeout"])
         self._sessions.add(command.pid)
         if not earlier:

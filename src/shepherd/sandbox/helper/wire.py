@@ -15,8 +15,12 @@ if TYPE_CHECKING:
     from typing import Any
 
 HEADER = 8
-GATE_FD, COMMAND_FD, STATE_FD = 197, 198, 199
-"""Where a shell waits to be let go, where it then finds its command, and where it reports its state."""
+_FD_END = min(200, os.sysconf("SC_OPEN_MAX"))
+SHELL_FDS = GATE_FD, COMMAND_FD, STATE_FD = _FD_END - 3, _FD_END - 2, _FD_END - 1
+"""Where a shell waits to be let go, where it then finds its command, and where it reports its state.
+
+They lie out of the way of scripts, as far as the limit on open files allows. A helper is told the runtime's.
+"""
 
 
 def pack(message: dict[str, Any]) -> bytes:

@@ -7,8 +7,6 @@ that is root in a namespace with the sandboxes' ids, and has the store open too.
 from __future__ import annotations
 
 import os
-import socket
-import subprocess
 import sys
 import threading
 from contextlib import closing, suppress
@@ -16,8 +14,10 @@ from multiprocessing.connection import Connection
 from typing import Any
 
 from shepherd.errors import SandboxUnavailable
+from shepherd.sandbox.capture import Captured, Known
+from shepherd.sandbox.channel import start_python
 from shepherd.sandbox.helper.ids import enter_user_namespace
-from shepherd.sandbox.overlay.layers import Captured, Layers, Upper
+from shepherd.sandbox.overlay.layers import Layers, Upper
 from shepherd.sandbox.overlay.shelf import Layer
 from shepherd.sandbox.protocol import Nearby
 from shepherd.trace.cache import sweep
@@ -32,16 +32,9 @@ _CLERKS = 4
 class _Clerk:
     def __init__(self, terms: tuple[object, ...]) -> None:
         start = f"import sys; sys.path[:] = {sys.path!a}; from {__name__} import main; main()"
-        kept = ("LD_LIBRARY_PATH", "SHEPHERD_CACHE_LIMIT")
-        ours, theirs = socket.socketpair()
-        with theirs:
-            self._process = subprocess.Popen(
-                [sys.executable, "-I", "-B", "-X", "utf8", "-c", start],
-                stdin=theirs.fileno(),
-                cwd="/",
-                env={name: os.environ[name] for name in kept if name in os.environ},
-                start_new_session=True,
-            )
+        self._process, ours = start_python(
+            ["-B", "-c", start], kept=("LD_LIBRARY_PATH", "SHEPHERD_CACHE_LIMIT")
+        )
         self._connection = Connection(ours.detach())
         self._connection.send(terms)
 
@@ -98,8 +91,8 @@ class MappedLayers(Layers):
                         self.release(below)
             return found
 
-    def capture(self, upper: Upper, progress: Progress) -> Captured:
-        captured: Captured = self._ask(progress, "capture", upper)
+    def capture(self, upper: Upper, progress: Progress) -> tuple[Captured, Known]:
+        captured: tuple[Captured, Known] = self._ask(progress, "capture", upper)
         return captured
 
     def evict(self, limit: int) -> None:

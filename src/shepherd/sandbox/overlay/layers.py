@@ -12,7 +12,8 @@ import threading
 from typing import NamedTuple
 
 from shepherd.errors import StoreCorrupt
-from shepherd.sandbox.capture import Capture, Cost, Known
+from shepherd.sandbox.capture import Capture, Captured, Cost, Known
+from shepherd.sandbox.helper import hardlinks
 from shepherd.sandbox.overlay.shelf import Layer, Shelf
 from shepherd.sandbox.protocol import Nearby
 from shepherd.trace.checkout import remove_tree, set_attributes, write_leaf
@@ -52,12 +53,6 @@ class Upper(NamedTuple):
     sole: Account | None
 
 
-class Captured(NamedTuple):
-    root: Entry
-    skipped: list[str]
-    seen: Known
-
-
 class Layers(Shelf):
     def __init__(self, trees: Trees, cache: str, scratch: str, name: str = "layers") -> None:
         super().__init__(cache, scratch, name)
@@ -76,16 +71,22 @@ class Layers(Shelf):
                 if below is not None:
                     self.release(below)
 
-    def capture(self, upper: Upper, progress: Progress) -> Captured:
-        """Read an upper directory. Unless it is still mounted, it becomes the layer of the snapshot that results."""
+    def capture(self, upper: Upper, progress: Progress) -> tuple[Captured, Known]:
+        """Read an upper directory. Unless it is still mounted, it becomes the layer of the snapshot that results.
+
+        Also gives the `known` for the next capture of the same directory.
+        """
         known = upper.known if upper.mounted or upper.known else None
         capture = Capture(self.trees, progress, known, upper.mapped, sole=upper.sole)
         root = capture.apply(upper.path, upper.base)
-        if not upper.mounted and capture.skipped:  # As a layer, it would show what the commit does not hold.
+        if upper.mounted:
+            return Captured(root, capture.skipped, capture.linked), capture.seen
+        if capture.skipped:  # As a layer, it would show what the commit does not hold.
             remove_tree(upper.path)
-        elif not upper.mounted:
+        else:
+            hardlinks.separate(upper.path, capture.linked)
             self.release(self._settle(upper.path, root.ref, upper.below, capture.cost, progress))
-        return Captured(root, capture.skipped, capture.seen)
+        return Captured(root, capture.skipped, []), capture.seen
 
     def _write(self, snapshot: bytes, below: Layer | None, progress: Progress, weight: int = 0) -> Layer:
         directory = os.path.join(self._scratch, os.urandom(6).hex())

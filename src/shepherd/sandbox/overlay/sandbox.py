@@ -6,7 +6,7 @@ import os
 from contextlib import AsyncExitStack
 from typing import TYPE_CHECKING, Any
 
-from shepherd.sandbox.capture import Known
+from shepherd.sandbox.capture import Captured, Known
 from shepherd.sandbox.channel import Channel
 from shepherd.sandbox.overlay.layers import Upper
 from shepherd.sandbox.overlay.network import outbound
@@ -16,7 +16,6 @@ from shepherd.sandbox.shell import Shell
 from shepherd.sandbox.supervised import SupervisedSandbox
 from shepherd.trace.commits import ShellState
 from shepherd.trace.scan import Progress
-from shepherd.trace.trees import Entry
 
 if TYPE_CHECKING:
     from shepherd.sandbox.overlay.backend import OverlayBackend
@@ -67,13 +66,13 @@ class OverlaySandbox(SupervisedSandbox):
     def _answered(self, shell: ShellState) -> None:
         self._backend.expect(shell)
 
-    def _capture(self, progress: Progress, mapped: list[str] | None) -> tuple[Entry, list[str]]:
+    def _capture(self, progress: Progress, mapped: list[str] | None) -> Captured:
         assert self._mounted is not None
         upper = Upper(self._upper, *self._mounted, self.busy, self._known, mapped, self._backend.sole)
-        root, skipped, self._known = self._backend.layers.capture(upper, progress)
+        captured, self._known = self._backend.layers.capture(upper, progress)
         if not self.busy:
             self._unmounted()
-        return root, skipped
+        return captured
 
     def _unmounted(self) -> None:
         mounted, self._mounted = self._mounted, None

@@ -11,7 +11,7 @@ from contextlib import contextmanager, suppress
 from itertools import count
 
 from shepherd.errors import StorageError
-from shepherd.sandbox.capture import Capture, Known
+from shepherd.sandbox.capture import Capture, Captured, Known
 from shepherd.sandbox.portable import clones
 from shepherd.trace.cache import lock_directory
 from shepherd.trace.checkout import remove_tree, set_attributes, write_leaf
@@ -36,8 +36,11 @@ class Pool:
             return self._free.pop()
         for path in (os.path.join(self._root, str(number)) for number in count()):
             if path not in self._held:
+                # Unlike makedirs, this does not bring back the directories of a store that has been moved.
+                for directory in (self._root, path):
+                    with suppress(FileExistsError):
+                        os.mkdir(directory)
                 with suppress(BlockingIOError, FileNotFoundError):
-                    os.makedirs(path, exist_ok=True)
                     slot = Slot(self._trees, path, self._originals)
                     self._held.add(path)
                     return slot
@@ -104,7 +107,7 @@ class Slot:
         """In place of the unrecorded paths, from the top of the slot, links to the real ones."""
         self._littered = False
 
-    def capture(self, progress: Progress, mapped: list[str] | None) -> tuple[Entry, list[str]]:
+    def capture(self, progress: Progress, mapped: list[str] | None) -> Captured:
         capture = Capture(
             self._trees, progress, self._known, mapped, whole=True, untouched=self._links.keys()
         )
@@ -115,7 +118,7 @@ class Slot:
             self._update(None, base, progress)
             raise
         self.snapshot, self._known, self._littered = root.ref, capture.seen, bool(capture.skipped)
-        return root, capture.skipped
+        return Captured(root, capture.skipped, capture.linked)
 
     def show(self, snapshot: bytes, project: str, unrecorded: list[str], progress: Progress) -> None:
         links = {f"project/{path}": os.path.join(project, path) for path in unrecorded}
@@ -150,7 +153,7 @@ class _Updater:
         self._originals = originals
         self._known = known
         self._progress = progress
-        self._scanner = Scanner(trees, store=False)
+        self._scanner = Scanner(trees, store=False, shared=False)
         self.written: Known = {}
 
     def update(self, fd: int, old: Entry | None, new: Entry, *, top: bool = False) -> None:
@@ -187,6 +190,8 @@ class _Updater:
 
     def _holds(self, fd: int, name: str, status: os.stat_result, entry: Entry) -> bool:
         seen = stamp(status)
+        if status.st_nlink > 1:
+            return False
         if (status.st_mode, status.st_mtime_ns, status.st_size) != (entry.mode, entry.mtime, entry.size):
             return False
         with suppress(PermissionError):
