@@ -62,7 +62,7 @@ def test_too_few_descriptors_are_named(project, backend, scale):
 def test_a_limit_on_the_size_of_files_is_named(project, backend):
     cli(project, "new", "b")
     (project / "large").write_bytes(os.urandom(1 << 20))
-    for size in (1 << 10, 100 << 10, 310 << 10):
+    for size in (0, 1 << 10, 100 << 10, 310 << 10):
         done = limited(project, resource.RLIMIT_FSIZE, size, "new", "c")
         assert done.returncode == 1
         check_works_or_names("-f", done)

@@ -231,7 +231,7 @@ class Database:
         is_full = disk.f_bavail * disk.f_frsize < _NEARLY_FULL_BYTES or (disk.f_files and not disk.f_favail)
         if name == "SQLITE_FULL" or (is_full and name.startswith(("SQLITE_IOERR", "SQLITE_CANTOPEN"))):
             return OSError(errno.ENOSPC, name)
-        if name in ("SQLITE_IOERR_WRITE", "SQLITE_IOERR_TRUNCATE", "SQLITE_IOERR_SHMSIZE"):
+        if name.removeprefix("SQLITE_IOERR_") in ("WRITE", "TRUNCATE", "SHMOPEN", "SHMSIZE"):
             is_limited = resource.getrlimit(resource.RLIMIT_FSIZE)[0] != resource.RLIM_INFINITY
             return OSError(errno.EFBIG if is_limited else errno.EIO, name)
         return None
