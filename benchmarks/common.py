@@ -11,6 +11,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from shepherd.trace.store import existing_store
+
 sys.path.append(str(Path(__file__).parent.parent / "tests"))  # for its scripted server and its browser
 
 GIT = [
@@ -99,7 +101,8 @@ def make_project(directory: Path, files: int) -> Path:
     return directory
 
 
-def disk_bytes(directory: Path) -> int:
-    """Allocated blocks, directories included."""
+def store_bytes(project: Path) -> int:
+    """Allocated blocks, those of the cache and of directories included."""
+    directory = existing_store(os.path.realpath(project))
     paths = (os.path.join(top, name) for top, dirs, files in os.walk(directory) for name in dirs + files)
     return sum(os.lstat(path).st_blocks * 512 for path in paths)

@@ -10,7 +10,7 @@ from contextlib import AsyncExitStack
 from pathlib import Path
 
 import peers
-from common import Table, Times, disk_bytes, make_project
+from common import Table, Times, make_project, store_bytes
 
 import shepherd as sp
 
@@ -154,7 +154,7 @@ async def footprint(table: Table, scratch: Path, args: Namespace) -> None:
     project, count = make_project(scratch / "project", 100), 200
     async with sp.open(project, branch="main"):
         pass
-    disk = disk_bytes(project / ".shepherd")
+    disk = store_bytes(project)
     async with sp.open(project, branch="main") as root:
         await root.sh("true")
         await asyncio.sleep(2)
@@ -163,7 +163,7 @@ async def footprint(table: Table, scratch: Path, args: Namespace) -> None:
             await (await root.fork()).sh("head -c 10240 /dev/urandom > data")
         await asyncio.sleep(2)
         megabytes = (_memory() - memory) / count / 1e6
-    kilobytes = (disk_bytes(project / ".shepherd") - disk) / count / 1e3
+    kilobytes = (store_bytes(project) - disk) / count / 1e3
     table.row(
         "Disk for a fork that writes 10 KB", f"{kilobytes:.1f} KB", "", "", "at most 40 KB", kilobytes <= 40
     )

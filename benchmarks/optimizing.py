@@ -66,7 +66,7 @@ def splits(seed):
 
 async def ours(model, data, seed, given):
     with tempfile.TemporaryDirectory() as project:
-        async with sp.open(project, model=model) as root:
+        async with sp.open(project, model=model, store=f"{project}/.shepherd") as root:
             report = await optimize(
                 root,
                 sp.load_task(FLOW, "solve").options(temperature=0, max_output_tokens=TOKENS),

@@ -88,7 +88,7 @@ async def main(given):
     print("| Suite | Stage edited | Tokens, replay / full | Seconds, replay / full | Time saved ", end="")
     print("| Over the affected stages: tokens, time | Same result |\n" + "|---" * 7 + "|")
     with tempfile.TemporaryDirectory() as project:
-        async with sp.open(project, model=model) as root:
+        async with sp.open(project, model=model, store=f"{project}/.shepherd") as root:
             suites = (MathSuite(given.math), IFBenchSuite(given.ifbench))
             return all([await measure(root, model, suite, given) for suite in suites])
 

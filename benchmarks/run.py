@@ -56,6 +56,9 @@ def main() -> int:
         f"{os.cpu_count()} cores, Linux {platform.release()}, Python {platform.python_version()}, uid {os.getuid()}\n"
     )
     table, scratch = Table(), Path(tempfile.mkdtemp(prefix="shepherd-benchmark-", dir=args.directory))
+    os.environ["XDG_DATA_HOME"] = str(
+        scratch / "data"
+    )  # The stores are on the disk under test, and go with it.
     try:
         for name in args.groups or GROUPS:
             (scratch / name).mkdir()

@@ -8,7 +8,7 @@ import time
 from argparse import Namespace
 from pathlib import Path
 
-from common import GIT, Table, Times, disk_bytes, make_project, run
+from common import GIT, Table, Times, make_project, run, store_bytes
 
 import shepherd as sp
 
@@ -113,11 +113,11 @@ async def resuming(table: Table, scratch: Path, args: Namespace) -> None:
         project, running, resumed = make_project(scratch / str(steps), 100), Times(), Times()
         async with sp.open(project, branch="run"):
             pass
-        empty = disk_bytes(project / ".shepherd")
+        empty = store_bytes(project)
         async with sp.open(project, branch="run") as root:
             with running.sample():
                 await root.run(trivial, steps)
-        stored = disk_bytes(project / ".shepherd") - empty
+        stored = store_bytes(project) - empty
         for _ in range(5):
             async with sp.open(project, branch="run") as root:  # Nothing of the run is in memory.
                 with resumed.sample():

@@ -39,7 +39,7 @@ class Remembering:
 
 async def sampled(policy, agent, tasks):
     with tempfile.TemporaryDirectory() as project:
-        async with sp.open(project, model=policy) as root:
+        async with sp.open(project, model=policy, store=f"{project}/.shepherd") as root:
             started = time.perf_counter()
             batch = await Sampler(
                 root, agent, choose="uniform", executor=sp.Executor(40), command_timeout=2

@@ -15,7 +15,8 @@ def demonstrate(task, script, files=None):
     async def main(project):
         for name, text in (files or {}).items():
             (project / name).write_text(text)
-        async with sp.open(project, model=sp.ScriptedModel(script)) as root:
+        store = project / ".shepherd"  # It goes when the scratch project does.
+        async with sp.open(project, model=sp.ScriptedModel(script), store=store) as root:
             print("Result, with a scripted model:", await root.run(task))
             print(await root.diff())
 

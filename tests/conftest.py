@@ -4,13 +4,15 @@ import signal
 import warnings
 
 import pytest
-from helpers import cli
+from helpers import cli, store_of
 from model_server import ModelServer
 from roots import make_root
 
 import shepherd as sp
 from shepherd.sandbox.overlay.ownership import subordinate_ids
+from shepherd.sandbox.overlay.removal import remove_with_layers
 from shepherd.sandbox.portable.backend import landlock_version
+from shepherd.trace import datahome
 from shepherd.trace.checkout import remove_tree
 
 
@@ -47,10 +49,18 @@ def scale(request):
     return lambda short, full: full if request.config.getoption("--full") else short
 
 
+@pytest.fixture(scope="session", autouse=True)
+def own_homes(tmp_path_factory):
+    """Stores and caches stay among the tests' files, those of fixtures that outlast a test too."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_DATA_HOME", str(tmp_path_factory.getbasetemp() / "data"))
+        patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.getbasetemp() / "cache"))
+        yield
+
+
 @pytest.fixture(autouse=True)
-def no_outside_settings(monkeypatch, tmp_path_factory):
+def no_outside_settings(monkeypatch):
     """No test may reach a real provider, or the store and model of whoever runs the tests."""
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.getbasetemp() / "cache"))
     for name in list(os.environ):
         if name.startswith(("SHEPHERD_", "OPENAI_", "ANTHROPIC_")) or name.lower().endswith("_proxy"):
             monkeypatch.delenv(name)
@@ -81,6 +91,8 @@ def project(tmp_path):
     (path / "README").write_text("hello\n")
     (path / "src" / "app.py").write_text("one = 1\ntwo = 2\nthree = 3\nfour = 4\nfive = 5\n")
     yield path
+    if store := datahome.find(str(path)):
+        remove_with_layers(store)
     remove_tree(str(path))
 
 
@@ -104,5 +116,5 @@ def owners(project):
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore" if flat else "error", ".*owners are flattened")
         yield not flat
-    if subordinate_ids() and (project / ".shepherd").exists():  # Nothing else can remove what those ids own.
+    if subordinate_ids() and store_of(project):  # Nothing else can remove what those ids own.
         cli(project, "gc", "--cache")

@@ -15,6 +15,7 @@ from pathlib import Path
 import pytest
 
 import shepherd as sp
+from shepherd.trace.location import Location, find_store
 
 PYTHON = shlex.quote(sys.executable)
 SHEPHERD = [sys.executable, "-m", "shepherd"]
@@ -53,8 +54,18 @@ def in_namespaces(flags, setup, script, *args):
     return done.stdout
 
 
+def store_of(project):
+    """The directory of the project's store, or None."""
+    found = find_store(os.path.realpath(project))
+    return found and Path(found)
+
+
+def cache_of(project):
+    return Path(Location(str(store_of(project)), os.path.realpath(project)).cache)
+
+
 def database(project):
-    return closing(sqlite3.connect(project / ".shepherd" / "store.db", isolation_level=None))
+    return closing(sqlite3.connect(store_of(project) / "store.db", isolation_level=None))
 
 
 def json_lines(directory, *args, **options):

@@ -8,7 +8,7 @@ import subprocess
 import sys
 
 import pytest
-from helpers import SHEPHERD, cli, json_lines, json_value, on_disk, write
+from helpers import SHEPHERD, cli, json_lines, json_value, on_disk, store_of, write
 
 import shepherd as sp
 
@@ -184,7 +184,7 @@ def test_bad_input_gets_one_message_and_changes_nothing(work, args, message):
 
 def test_reading_without_a_store_creates_none(project):
     assert "no store" in cli(project, "ls", status=1).stderr
-    assert not (project / ".shepherd").exists()
+    assert store_of(project) is None and not (project / ".shepherd").exists()
 
 
 def test_reading_imports_nothing_heavy(work):

@@ -7,7 +7,7 @@ import socket
 import subprocess
 
 import pytest
-from helpers import SHEPHERD, cli, json_lines, json_value, on_disk, write
+from helpers import SHEPHERD, cli, json_lines, json_value, on_disk, store_of, write
 from model_server import KEY, ModelServer
 
 MODEL = ("--model", "openai:test")
@@ -27,7 +27,7 @@ def test_a_run_is_forked_in_the_middle_and_a_new_process_resumes_it(project):
     assert [(b["status"], b["usage"]["calls"]) for b in json_value(project, "ls")] == [("done", 3)] * 2
     assert "in (0% cached)" in cli(project, "log", "a").stdout
     assert "replays as recorded" in cli(project, "replay", "b").stdout
-    assert not any(KEY.encode() in file.read_bytes() for file in (project / ".shepherd").glob("*.*"))
+    assert not any(KEY.encode() in file.read_bytes() for file in store_of(project).glob("*.*"))
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])

@@ -5,7 +5,7 @@ import sys
 import types
 
 import pytest
-from helpers import call, cli, commits, kinds
+from helpers import call, cli, commits, kinds, store_of
 
 import shepherd as sp
 
@@ -83,11 +83,12 @@ async def test_it_replays_the_record_of_the_same_code_run_in_process(scope, monk
 async def test_the_source_never_runs_outside_the_sandbox(project, scope, tmp_path, monkeypatch):
     monkeypatch.setenv("OPENAI_API_KEY", "decoy-key")
     (tmp_path / "decoy").write_text("private")
+    store = str(store_of(project))
     source = f"""{HEAD}
 open({str(project / "README")!r}, "w").write("overwritten")
 @sp.task
 async def main() -> list:
-    return [os.path.exists({str(tmp_path / "decoy")!r}), os.path.exists(".shepherd"), os.getenv("OPENAI_API_KEY")]
+    return [os.path.exists({str(tmp_path / "decoy")!r}), os.path.exists({store!r}), os.getenv("OPENAI_API_KEY")]
 """
     assert await scope.run(sp.load_task(source, "main")) == [False, False, None]
     assert (project / "README").read_bytes() == await scope.read("README") == b"hello\n"

@@ -4,7 +4,7 @@ import os
 import socket
 
 import pytest
-from helpers import PYTHON, cli, commits, git, make_repository, on_disk, out
+from helpers import PYTHON, cache_of, cli, commits, git, make_repository, on_disk, out
 
 import shepherd as sp
 
@@ -176,7 +176,7 @@ async def test_a_tree_that_is_too_deep_fails_its_step_and_is_cleared_away(projec
         assert await out(root, "find d | wc -l") == "195\n"
         await root.apply()
     cli(project, "fsck")
-    assert not list((project / ".shepherd" / "cache").glob("*/run/*"))
+    assert not list(cache_of(project).glob("*/run/*"))
 
 
 async def test_read_and_write_take_bytes(root):

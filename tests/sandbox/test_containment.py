@@ -8,7 +8,7 @@ import sys
 from contextlib import suppress
 
 import pytest
-from helpers import PYTHON, in_namespaces, on_disk, out, write
+from helpers import PYTHON, in_namespaces, on_disk, out, store_of, write
 
 import shepherd as sp
 
@@ -116,7 +116,7 @@ async def test_the_runtime_follows_no_link_out_of_the_tree(decoys, project):
         with pytest.raises(sp.MergeConflict):
             await root.apply()
     assert on_disk(outside) == before
-    assert b"DECOY" not in (project / ".shepherd" / "store.db").read_bytes()
+    assert b"DECOY" not in (store_of(project) / "store.db").read_bytes()
 
 
 async def test_apply_never_writes_into_a_store_or_a_repository(project):
@@ -128,7 +128,7 @@ async def test_apply_never_writes_into_a_store_or_a_repository(project):
         )
         await root.apply(ignored=True)
     assert (project / "build").is_dir()
-    assert not [path for path in project.rglob("planted") if "cache" not in path.parts]
+    assert not list(project.rglob("planted"))
 
 
 async def test_secret_variables_that_are_passed_in_stay_out_of_the_trace(project):

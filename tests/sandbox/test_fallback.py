@@ -3,7 +3,7 @@
 import os
 
 import pytest
-from helpers import in_namespaces, out
+from helpers import cache_of, in_namespaces, out
 
 import shepherd as sp
 from shepherd.sandbox.portable import backend as portable
@@ -61,4 +61,4 @@ async def test_cloned_files_are_independent(project, tmp_path):
         await out(one, "printf changed | dd of=big conv=notrunc")
         await out(two, "cp big copy")
         assert (await two.read("copy"), await one.read("big")) == (data, b"changed" + data[7:])
-        assert len(list((project / ".shepherd").glob("cache/*/run/*/originals/" + "?" * 64))) == 1
+        assert len(list(cache_of(project).glob("*/run/*/originals/" + "?" * 64))) == 1

@@ -3,7 +3,7 @@
 import random
 
 import pytest
-from helpers import PYTHON, out, seeds
+from helpers import PYTHON, cache_of, out, seeds
 
 import shepherd as sp
 from shepherd.trace.checkout import remove_tree
@@ -89,7 +89,7 @@ async def test_every_commit_restores_what_was_seen(project, seed, backend):
     assert len({state for _, state in seen}) > 20
 
     # With every cache gone, the store alone must give the same.
-    remove_tree(str(project / ".shepherd" / "cache"))
+    remove_tree(str(cache_of(project)))
     async with sp.open(project, branch="main") as root:
         for commit, state in rng.sample(seen, len(seen)):
             await root.revert(commit)

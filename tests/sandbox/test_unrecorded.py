@@ -3,7 +3,7 @@
 import os
 
 import pytest
-from helpers import out, write
+from helpers import out, store_of, write
 
 import shepherd as sp
 
@@ -36,7 +36,7 @@ async def test_named_paths_are_shown_read_only_and_not_recorded(heavy):
         assert (await root.apply()).paths == ["src/new"]
     assert (heavy / "src" / "weights.bin").stat().st_size == 3 << 20
     assert (heavy / "data" / "set.csv").read_text() == "1,2\n"
-    assert (heavy / ".shepherd" / "store.db").stat().st_size < 1 << 20
+    assert (store_of(heavy) / "store.db").stat().st_size < 1 << 20
 
 
 async def test_a_path_that_is_no_longer_named_is_no_longer_shown(heavy):

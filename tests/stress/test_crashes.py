@@ -7,7 +7,7 @@ import time
 import uuid
 
 import pytest
-from helpers import database, out, processes_with, seeds, wait_until
+from helpers import cache_of, database, out, processes_with, seeds, wait_until
 
 import shepherd as sp
 from shepherd.trace.fsck import fsck
@@ -127,4 +127,4 @@ async def test_a_capture_interrupted_ten_times_stores_its_file_once(project, tmp
         assert await root.read("big") == data.read_bytes()
     with database(project) as db:
         assert db.execute("SELECT sum(length(data)) FROM objects").fetchone()[0] < size * 1.01
-    assert len(list((project / ".shepherd" / "cache").rglob("big"))) == 1
+    assert len(list(cache_of(project).rglob("big"))) == 1

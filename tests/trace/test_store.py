@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from helpers import cli, database, git, json_value, make_repository, on_disk, out, write
+from helpers import cache_of, cli, database, git, json_value, make_repository, on_disk, out, store_of, write
 from model_server import ModelServer
 
 import shepherd as sp
@@ -47,7 +47,7 @@ async def test_the_store_is_private_and_invisible_to_git(project):
     async with sp.open(project) as root:
         await root.sh("true")
     assert git(project, "status", "--porcelain").stdout == ""
-    assert (project / ".shepherd").stat().st_mode & 0o077 == 0
+    assert store_of(project).stat().st_mode & 0o077 == 0
 
 
 async def test_a_branch_has_one_writer(project, root):
@@ -110,7 +110,7 @@ async def test_a_missing_object_fails_by_name_and_changes_no_file(project):
         lost = root.head._graph.layout.file(root.head._graph.trees, root.head.root, "z").ref
     with database(project) as db:
         assert db.execute("DELETE FROM objects WHERE id = ?", (lost,)).rowcount == 1
-    remove_tree(str(project / ".shepherd" / "cache"))
+    remove_tree(str(cache_of(project)))
     before = on_disk(project)
     async with sp.open(project, branch="work") as root:
         for attempt in (root.read("z"), root.apply(), root.sh("cat z")):

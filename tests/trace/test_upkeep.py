@@ -4,7 +4,7 @@ import os
 import subprocess
 
 import pytest
-from helpers import SHEPHERD, cli, database, in_namespaces, json_lines, json_value, out
+from helpers import SHEPHERD, cache_of, cli, database, in_namespaces, json_lines, json_value, out, store_of
 
 import shepherd as sp
 from shepherd.trace.sizes import disk_use
@@ -25,12 +25,12 @@ async def test_gc_prunes_the_discarded_after_the_grace_and_nothing_else(project)
         await out(dropped, NOISE)
         ids = [(await scope.discard()).previous for scope in (merged, dropped)]
         await root.apply()
-    size = disk_use(project / ".shepherd")
+    size = disk_use(store_of(project))
     assert json_value(project, "gc")["commits"] == 0
     assert json_value(project, "gc", "--grace", "0", "--dry-run")["commits"] == 2
     cli(project, "show", ids[1])
     assert json_value(project, "gc", "--grace", "0")["size"] > 2_500_000
-    assert disk_use(project / ".shepherd") < size - 5_000_000
+    assert disk_use(store_of(project)) < size - 5_000_000
     cli(project, "show", ids[1], status=1)
     assert cli(project, "show", f"{ids[0]}:merged").stdout == "kept\n"
     cli(project, "fsck")
@@ -89,7 +89,7 @@ async def test_the_layer_cache_is_bounded(project, monkeypatch):
         for _ in range(12):
             fork = await root.fork()
             sums[fork] = await out(fork, f"{NOISE}; cksum noise")
-        assert disk_use(project / ".shepherd" / "cache") < 9 << 20
+        assert disk_use(cache_of(project)) < 9 << 20
         assert {fork: await out(fork, "cksum noise") for fork in sums} == sums
 
 
@@ -113,7 +113,7 @@ async def test_damage_is_named_and_other_branches_stay_usable(project, damage, v
 
 def test_a_file_that_is_no_database_is_reported(project):
     cli(project, "new", "b")
-    (project / ".shepherd" / "store.db").write_bytes(os.urandom(8192))
+    (store_of(project) / "store.db").write_bytes(os.urandom(8192))
     with pytest.raises(sp.StoreCorrupt, match=r"store\.db"):
         sp.Store(project)
 

@@ -7,7 +7,7 @@ import sys
 import threading
 
 import pytest
-from helpers import PYTHON, cli, commits, json_lines, json_value, kinds, on_disk, until, write
+from helpers import PYTHON, cli, commits, json_lines, json_value, kinds, on_disk, store_of, until, write
 from model_server import KEY, PROVIDERS, Answer, Raw, fault, turn
 from roots import make_task
 
@@ -92,7 +92,7 @@ def test_the_key_is_in_neither_the_sandbox_nor_the_store(project, server):
         objects = [
             store.graph.objects.get(key) for (key,) in store.graph.database.rows("SELECT id FROM objects")
         ]
-    files = [path.read_bytes() for path in (project / ".shepherd").rglob("*") if path.is_file()]
+    files = [path.read_bytes() for path in store_of(project).rglob("*") if path.is_file()]
     assert not any(
         KEY.encode() in data for data in [*objects, *files, done.stdout.encode(), done.stderr.encode()]
     )

@@ -296,6 +296,14 @@ COMMANDS: dict[str, tuple[Any, ...]] = {
         flag("--json", "print each step as a line of JSON"),
         *SANDBOX,
     ),
+    "store": (
+        "stores",
+        "show where the store is; list, adopt or remove stores",
+        flag("--all", "list the stores in the data home, with their projects"),
+        value("--adopt", "STORE", "give this project a store whose project is gone, or move .shepherd out"),
+        value("--remove", "STORE", "remove a store whose project is gone"),
+        JSON,
+    ),
     "fsck": ("upkeep", "check that every commit is whole", JSON),
     "gc": (
         "upkeep",
@@ -360,5 +368,5 @@ GROUPS = {
     "look": "ui ls log show diff bisect",
     "work with branches": "new fork exec shell revert merge discard apply",
     "meta-agents": "supervise optimize compress eval train mcp",
-    "the store": "export import fsck gc",
+    "the store": "store export import fsck gc",
 }

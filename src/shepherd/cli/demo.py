@@ -14,13 +14,12 @@ from pathlib import Path
 
 from shepherd import _api as sp
 from shepherd.cli import views
-from shepherd.cli.project import project_directory
+from shepherd.cli.project import has_store
 from shepherd.cli.sessions import command
 from shepherd.cli.terminal import paint, say
 from shepherd.errors import ShepherdError
 from shepherd.trace.checkout import remove_tree
 from shepherd.trace.location import STORE_NAME
-from shepherd.trace.store import store_directory
 from shepherd.trace.summary import summary
 
 LABEL = "demo"
@@ -176,7 +175,7 @@ async def demo(args: Namespace) -> None:
         if not await root.run(rescue, fix, "median() is wrong for an even number of values."):
             raise ShepherdError("No continuation passed the tests. `shepherd doctor` checks this host.")
         views.show_patch((await root.diff()).patch())
-    is_found = project == latest() and not os.path.isdir(store_directory(project_directory()))
+    is_found = project == latest() and not has_store()
     command = (
         min(sys.argv[0], os.path.relpath(sys.argv[0]), key=len)
         if not shutil.which("shepherd") and os.access(sys.argv[0], os.X_OK)

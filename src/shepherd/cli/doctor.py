@@ -19,9 +19,10 @@ from shepherd.runtime.scope import Scope
 from shepherd.runtime.session import open as open_scope
 from shepherd.sandbox.overlay import network
 from shepherd.sandbox.portable.backend import landlock_version
+from shepherd.trace import datahome
 from shepherd.trace.checkout import remove_tree
+from shepherd.trace.location import STORE_NAME, Location, find_store
 from shepherd.trace.sizes import disk_use, format_size
-from shepherd.trace.store import store_directory
 from shepherd.trace.text import safe
 
 Finding = tuple[str, str, str]
@@ -43,10 +44,20 @@ async def doctor(args: Namespace) -> int:
     return int(any(status == "failed" for _, status, _ in findings))
 
 
+def _location() -> Location:
+    """That of the project's store, or of the one that it would get."""
+    project, stores = project_directory(), datahome.stores_directory()
+    if stores and datahome.make_writable(stores):
+        new = os.path.join(stores, "new")
+    else:
+        new = os.path.join(project, STORE_NAME)
+    return Location(find_store(project) or new, project)
+
+
 def _store() -> Finding:
-    path = store_directory(project_directory())
+    path = _location().store
     if not os.path.isdir(path) or not os.listdir(path):
-        return "store", "ok", f"none yet; it will be at {path}"
+        return "store", "ok", f"none yet; it will be in {os.path.dirname(path)}"
     try:
         with open_store() as store:
             return "store", "ok", f"{path}: {len(store.refs.all())} branches, {format_size(disk_use(path))}"
@@ -55,8 +66,9 @@ def _store() -> Finding:
 
 
 async def _sandbox() -> AsyncIterator[Finding]:
-    """The trial runs beside the store, because overlays work on some filesystems and not on others."""
-    beside = os.path.dirname(store_directory(project_directory()))
+    """The trial runs beside the cache, because overlays work on some filesystems and not on others."""
+    location = _location()
+    beside = os.path.dirname(location.store if location.cache == location.inner_cache else location.cache)
     while not os.path.isdir(beside):
         beside = os.path.dirname(beside)
     try:

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import os
 
-from shepherd.trace.location import STORE_NAME
+from shepherd.trace import datahome
+from shepherd.trace.location import STORE_NAME, find_store
 from shepherd.trace.store import Store
 
 
@@ -15,10 +16,17 @@ def project_directory() -> str:
         store = os.path.join(directory, STORE_NAME)
         if os.path.isdir(store) and os.stat(store).st_uid == os.geteuid():
             return directory
+        if datahome.named_store(directory):
+            return directory
         if os.path.lexists(os.path.join(directory, ".git")) or directory == "/":
             break
         directory = os.path.dirname(directory)
     return here
+
+
+def has_store() -> bool:
+    found = find_store(project_directory())
+    return found is not None and os.path.isdir(found)
 
 
 def open_store(*, create: bool = False) -> Store:

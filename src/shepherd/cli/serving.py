@@ -3,18 +3,17 @@
 from __future__ import annotations
 
 import asyncio
-import os
 import webbrowser
 from argparse import Namespace
 from contextlib import suppress
 
 from shepherd.cli import demo
-from shepherd.cli.project import project_directory
+from shepherd.cli.project import has_store
 from shepherd.cli.sessions import command, session_for
 from shepherd.cli.terminal import warn
 from shepherd.runtime.desk import Desk
 from shepherd.trace.location import STORE_NAME
-from shepherd.trace.store import Store, store_directory
+from shepherd.trace.store import Store
 
 
 @command
@@ -30,7 +29,7 @@ async def ui(args: Namespace) -> None:
     from shepherd.viewer.server import serving
 
     store = None
-    if not os.path.isdir(store_directory(project_directory())) and (latest := demo.latest()):
+    if not has_store() and (latest := demo.latest()):
         warn("This directory has no store, so this is the last demo's.")
         store = Store(latest, store=latest / STORE_NAME)
     async with session_for(args, store=store) as session:

@@ -11,14 +11,17 @@ from msgspec import structs
 
 from shepherd.cli.narrator import Reporter
 from shepherd.cli.project import open_store
+from shepherd.cli.stores import sizes
 from shepherd.cli.terminal import say, say_json
 from shepherd.sandbox.overlay import clerk
 from shepherd.sandbox.overlay.ownership import subordinate_ids
+from shepherd.sandbox.overlay.removal import remove_with_layers
 from shepherd.sandbox.overlay.shelf import Shelf, cache_limit
 from shepherd.trace import fsck as checking
-from shepherd.trace.cache import Cache, remove_unused
+from shepherd.trace.cache import Cache, forget_imports, remove_abandoned, remove_cache, remove_unused
 from shepherd.trace.gc import collect
-from shepherd.trace.sizes import disk_use, format_size
+from shepherd.trace.location import Location
+from shepherd.trace.sizes import format_size
 from shepherd.trace.store import Store
 
 
@@ -46,8 +49,17 @@ def _evict_mapped(store: Store, cache: Cache, limit: int) -> None:
             layers.evict(limit)
 
 
+def _tidy_caches(location: Location) -> None:
+    """Opening a cache removes these too, but cannot touch the layers of subordinate ids."""
+    remove_abandoned(remove_with_layers)
+    if location.cache != location.inner_cache:
+        remove_cache(location.inner_cache, remove_with_layers)
+
+
 def gc(args: Namespace) -> None:
     with open_store() as store, closing(Reporter()) as reporter:
+        if not args.dry_run:
+            forget_imports(store.location)
         pruned = collect(store, args.grace, reporter.progress, dry_run=args.dry_run)
         if not args.dry_run:
             with closing(Cache(store.location)) as cache, closing(Shelf(cache.path, cache.scratch)) as shelf:
@@ -55,13 +67,12 @@ def gc(args: Namespace) -> None:
                 _evict_mapped(store, cache, limit)
                 with suppress(FileNotFoundError):
                     remove_unused(os.path.join(cache.path, "pool"))
-    cached = disk_use(caches := os.path.join(store.path, "cache"))
-    sizes = {"trace_bytes": disk_use(store.path, unopened=caches), "cache_bytes": cached}
+            _tidy_caches(store.location)
+    used = sizes(store.location)
     if args.json:
-        say_json({**structs.asdict(pruned), **sizes})
+        say_json({**structs.asdict(pruned), **used})
         return
     verb = "Would prune" if args.dry_run else "Pruned"
     say(f"{verb} {pruned.commits:,} commits and {pruned.objects:,} objects ({format_size(pruned.size)}).")
-    say(
-        f"The trace takes {format_size(sizes['trace_bytes'])}, and the cache of its files {format_size(cached)}."
-    )
+    trace, cached = format_size(used["trace_bytes"]), format_size(used["cache_bytes"])
+    say(f"The trace takes {trace}, and the cache of its files {cached}.")

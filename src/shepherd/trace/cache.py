@@ -1,19 +1,25 @@
-"""The store's cache directory. All in it can be rebuilt, and none of it is ever forced to disk."""
+"""A store's cache directory. All in it can be rebuilt, and none of it is ever forced to disk."""
 
 from __future__ import annotations
 
 import fcntl
 import os
+from collections.abc import Callable
 from contextlib import suppress
+from glob import escape, glob
 
 from shepherd.errors import StorageError
 from shepherd.trace.causes import remedy
 from shepherd.trace.checkout import remove_tree
-from shepherd.trace.location import Location
+from shepherd.trace.location import Location, cache_homes, is_own_directory
 from shepherd.trace.objects import digest
 
 STAT_CACHE = "stat-"
 """How the names of the files begin in which imports note what they have read."""
+_LINK = ".store"
+"""Beside a cache that lies apart from its store, the link with this suffix leads to that store."""
+
+Remove = Callable[[str], None]
 
 
 class Cache:
@@ -28,6 +34,11 @@ class Cache:
             identity = f"{_boot()} {os.geteuid()} {os.stat(location.store).st_ino}"
             self.path = os.path.join(root, digest(identity.encode()).hex()[:12])
             self.scratch = f"run/{os.urandom(4).hex()}"
+            if root != location.inner_cache:
+                with suppress(FileExistsError):
+                    os.symlink(location.store, root + _LINK)
+                remove_cache(location.inner_cache)
+            os.makedirs(root, 0o700, exist_ok=True)
             os.makedirs(os.path.join(self.path, "run"), exist_ok=True)
             guard = lock_directory(root, fcntl.LOCK_EX)
             try:
@@ -37,6 +48,7 @@ class Cache:
             finally:
                 os.close(guard)
             sweep(self.path)
+            remove_abandoned()
         except OSError as error:
             raise StorageError(f"Cannot use {root}: {error}. {remedy(error)}") from error
 
@@ -57,6 +69,36 @@ def sweep(cache: str) -> None:
         os.close(guard)
 
 
+def remove_cache(root: str, remove: Remove = remove_tree) -> None:
+    """As far as it is not in use, and can be removed."""
+    with suppress(OSError):
+        guard = lock_directory(root, fcntl.LOCK_EX)
+        try:
+            remove_unused(root, remove)
+            os.rmdir(root)
+        finally:
+            os.close(guard)
+
+
+def remove_abandoned(remove: Remove = remove_tree) -> None:
+    """Remove the caches whose stores are gone."""
+    for home in filter(is_own_directory, cache_homes()):
+        for link in glob(f"{escape(home)}/*{_LINK}"):
+            if not os.path.exists(link):
+                remove_cache(root := link.removesuffix(_LINK), remove)
+                if not os.path.exists(root):
+                    with suppress(OSError):
+                        os.unlink(link)
+
+
+def forget_imports(location: Location) -> None:
+    """Make the next import read every file, and so store anew whatever object of theirs is damaged."""
+    for path in glob(f"{escape(location.cache)}/*/{STAT_CACHE}*"):
+        if "." not in os.path.basename(path):  # One with a suffix is still being written.
+            with suppress(FileNotFoundError):
+                os.unlink(path)
+
+
 def _boot() -> str:
     try:
         with open("/proc/sys/kernel/random/boot_id") as file:
@@ -75,8 +117,8 @@ def lock_directory(directory: str, operation: int) -> int:
     return fd
 
 
-def remove_unused(parent: str) -> None:
+def remove_unused(parent: str, remove: Remove = remove_tree) -> None:
     for name in os.listdir(parent):
         with suppress(OSError):
             os.close(lock_directory(path := os.path.join(parent, name), fcntl.LOCK_EX | fcntl.LOCK_NB))
-            remove_tree(path)
+            remove(path)

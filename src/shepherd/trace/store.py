@@ -9,23 +9,31 @@ from typing import Any, Self
 from weakref import finalize
 
 from shepherd.errors import ShepherdError, StorageError, UnknownRef
-from shepherd.trace import history
+from shepherd.trace import datahome, history, inuse
 from shepherd.trace.branches import Branch, Branches
+from shepherd.trace.causes import remedy
 from shepherd.trace.commits import Commit, Graph
 from shepherd.trace.database import FILE_NAME, Database
 from shepherd.trace.diff import Diff
 from shepherd.trace.layout import Layout, PathLike, is_within
 from shepherd.trace.ledger import Ledger
-from shepherd.trace.location import STORE_NAME, Location
+from shepherd.trace.location import STORE_NAME, Location, find_store, project_of_store
 from shepherd.trace.messages import Message, Usage
 
 Ref = str | Commit
 """A branch name, a unique prefix of a commit id, `BRANCH@N`, or a commit."""
 
 
-def store_directory(project: str, store: PathLike | None = None) -> str:
-    chosen = store or os.environ.get("SHEPHERD_STORE") or os.path.join(project, STORE_NAME)
-    return os.path.realpath(os.fsdecode(chosen))
+def existing_store(project: str, chosen: PathLike | None = None) -> str:
+    found = find_store(project, chosen)
+    if found is not None and os.path.isfile(os.path.join(found, FILE_NAME)):
+        return found
+    where = f"at {found}" if found else f"for {project}"
+    advice = "" if found else datahome.advice(project)
+    raise ShepherdError(
+        f"There is no store {where}. Start one with `shepherd run`, `wrap` or `new`, "
+        f"or set SHEPHERD_STORE. {advice}".rstrip()
+    )
 
 
 class Store:
@@ -36,23 +44,22 @@ class Store:
 
     def __init__(self, path: PathLike = ".", *, store: PathLike | None = None, create: bool = False) -> None:
         project = os.path.realpath(os.fsdecode(path))
-        if not create and store is None and _is_store(project):
-            project, store = os.path.dirname(project), project
-        self.path = store_directory(project, store)
-        if create:
-            _create(self.path, project)
-        elif not os.path.isfile(os.path.join(self.path, FILE_NAME)):
-            raise ShepherdError(
-                f"There is no store at {self.path}. Start one with `shepherd run`, `wrap` or `new`, "
-                "or set SHEPHERD_STORE."
-            )
+        if not create and store is None and is_store(project):
+            project, store = project_of_store(project), project
+        self.path = _create(project, store) if create else existing_store(project, store)
         self.location = Location(self.path, project)
-        database = Database(self.path)
+        self._use = inuse.share(self.path)
+        try:
+            database = Database(self.path)
+        except BaseException:
+            self._use.close()
+            raise
         self.graph = Graph(database, Layout(project))
         self.refs = Branches(database)
         self.ledger = Ledger(database, self.refs)
         finalize(self.graph, database.close)
         finalize(self.graph, self.graph.objects.writers.close)
+        finalize(self.graph, self._use.close)
 
     def branches(self) -> dict[str, Commit]:
         """The head of each branch, oldest branch first."""
@@ -127,6 +134,7 @@ class Store:
         self.refs.close()
         self.graph.objects.writers.close()
         self.graph.database.close()
+        self._use.close()
 
     def __enter__(self) -> Self:
         return self
@@ -135,13 +143,26 @@ class Store:
         self.close()
 
 
-def _is_store(directory: str) -> bool:
+def is_store(directory: str) -> bool:
     return all(os.path.isfile(os.path.join(directory, name)) for name in (FILE_NAME, "locks"))
 
 
-def _create(directory: str, project: str) -> None:
+def _create(project: str, chosen: PathLike | None) -> str:
     if not os.path.isdir(project):
         raise ShepherdError(f"{project} is not a directory. Give the path of the project.")
+    try:
+        directory = (
+            find_store(project, chosen) or datahome.create(project) or os.path.join(project, STORE_NAME)
+        )
+    except OSError as error:
+        raise StorageError(
+            f"Cannot create a store in {datahome.stores_directory()}: {error.strerror}. {remedy(error)}"
+        ) from error
+    _initialise(directory, project)
+    return directory
+
+
+def _initialise(directory: str, project: str) -> None:
     if is_within(project, directory):
         raise ShepherdError(
             f"The store {directory} would contain the project. Give it a directory of its own."
@@ -151,6 +172,8 @@ def _create(directory: str, project: str) -> None:
         present = set(os.listdir(directory))
         if "locks" in present:
             return
+        if datahome.recorded_project(directory):
+            present.discard(datahome.PROJECT_FILE)
         if present - {".gitignore"}:
             raise StorageError(
                 f"{directory} holds other files and is not a store of this program. "

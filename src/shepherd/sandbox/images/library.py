@@ -62,7 +62,7 @@ class Library:
     """Its methods block, so call them in a thread."""
 
     def __init__(self, store: Store, cache: Cache, progress: Progress, warn: Callable[[str], None]) -> None:
-        self._store = store
+        self._private = set(store.location.private)
         self._graph = store.graph
         self._trees = store.graph.trees
         self._cache = cache
@@ -89,7 +89,7 @@ class Library:
         if isinstance(path, Commit):
             return path
         with self._reading(path):
-            return self._directory(os.path.realpath(path), {self._store.path})
+            return self._directory(os.path.realpath(path), self._private)
 
     @contextmanager
     def _reading(self, name: str) -> Iterator[None]:
@@ -149,7 +149,7 @@ class Library:
             advice = f"To build an image, give {files[0]}." if files else "Make one with debootstrap, say."
             raise ImageError(f"{path} is not a root filesystem: it has neither bin nor usr. {advice}")
         live = {os.path.join(path, name) for name in ("proc", "sys", "dev")}
-        return self._directory(path, {self._store.path, *live})
+        return self._directory(path, self._private | live)
 
     def _directory(self, path: str, passed_over: set[str]) -> Commit:
         def make() -> Commit:
@@ -239,9 +239,7 @@ class Library:
         names = [name for _, name in _FROM.findall(text) if name.lower() not in own and not name.isdecimal()]
         bases = {name: self.get(Image(local)) for name in names if (local := _stand_in(name, map))}
         context = os.path.realpath(os.path.dirname(path))
-        inputs = ascii(
-            [text, fingerprint(context, {self._store.path}), [each.tree for each in bases.values()]]
-        )
+        inputs = ascii([text, fingerprint(context, self._private), [each.tree for each in bases.values()]])
 
         def make() -> Commit:
             builder = next(builders.working(self._progress))
@@ -281,11 +279,12 @@ class Library:
 
     def _without_store(self, context: str, scratch: str) -> str:
         """A build must not see the trace, so a context that holds a store is copied without it."""
-        if not is_within(self._store.path, context) and not os.path.exists(f"{context}/{STORE_NAME}"):
+        held = [path for path in self._private if is_within(path, context) and os.path.exists(path)]
+        if not held and not os.path.exists(f"{context}/{STORE_NAME}"):
             return context
 
         def stores(directory: str, names: list[str]) -> list[str]:
-            return [name for name in names if name == STORE_NAME or f"{directory}/{name}" == self._store.path]
+            return [name for name in names if name == STORE_NAME or f"{directory}/{name}" in held]
 
         return shutil.copytree(context, os.path.join(scratch, "context"), symlinks=True, ignore=stores)
 
