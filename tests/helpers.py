@@ -44,6 +44,30 @@ def cli(directory, *args, status=0, env=None, **options):
     return done
 
 
+DYING = """
+import os, sys
+from shepherd.cli.main import main
+left = int(sys.argv[1])
+def count(event, arguments):
+    global left
+    if event in ("os.rename", "os.link", "os.remove", "os.rmdir", "os.setxattr", "shutil.copyfile"):
+        left -= 1
+        if left < 0:
+            os._exit(9)
+sys.addaudithook(count)
+sys.exit(main(sys.argv[2:]))
+"""
+
+
+def dies_after(steps, directory, *args):
+    """Run a command that dies once it has renamed, copied or removed so many files. False if it finished first."""
+    done = subprocess.run(
+        [sys.executable, "-B", "-c", DYING, str(steps), *args], cwd=directory, capture_output=True
+    )
+    assert done.returncode in (0, 9), done.stderr
+    return done.returncode == 9
+
+
 def in_namespaces(flags, setup, script, *args):
     """Run Python in namespaces of its own, as their root, after some shell commands. Gives its output."""
     command = ["unshare", "--user", "--map-root-user", *flags, "sh", "-ec", f'{setup}; exec "$@"', "sh"]

@@ -11,6 +11,7 @@ import pytest
 from helpers import (
     cache_of,
     cli,
+    dies_after,
     git,
     in_namespaces,
     json_value,
@@ -270,22 +271,6 @@ def test_an_old_store_moves_out_and_its_apply_can_be_undone(project, stores):
     assert on_disk(project) == before
 
 
-DIES = """
-import os, sys
-from shepherd.cli.main import main
-import shepherd.cli.stores
-left = int(sys.argv[1])
-def count(event, arguments):
-    global left
-    if event in ("os.rename", "os.remove", "os.rmdir", "os.setxattr", "shutil.copyfile"):
-        left -= 1
-        if left < 0:
-            os._exit(9)
-sys.addaudithook(count)
-sys.exit(main(["store", "--adopt", ".shepherd"]))
-"""
-
-
 def test_a_kill_while_a_store_moves_to_another_disk_loses_nothing(
     project, tmp_path, other_filesystem, monkeypatch
 ):
@@ -294,8 +279,7 @@ def test_a_kill_while_a_store_moves_to_another_disk_loses_nothing(
     start(project)
     for steps in range(100):
         copy = shutil.copytree(project, tmp_path / f"copy{steps}")
-        status = subprocess.run([sys.executable, "-c", DIES, str(steps)], cwd=copy).returncode
-        assert status in (0, 9)
+        died = dies_after(steps, copy, "store", "--adopt", ".shepherd")
         if (copy / ".shepherd").exists():
             assert branches(copy) == ["work"]
             cli(copy, "store", "--adopt", ".shepherd")
@@ -303,6 +287,6 @@ def test_a_kill_while_a_store_moves_to_another_disk_loses_nothing(
             assert store.commit("work").read("note") == b"kept\n" and is_within(
                 store.path, str(other_filesystem)
             )
-        if status == 0:
+        if not died:
             break
     assert 5 < steps < 99

@@ -304,7 +304,12 @@ COMMANDS: dict[str, tuple[Any, ...]] = {
         value("--remove", "STORE", "remove a store whose project is gone"),
         JSON,
     ),
-    "fsck": ("upkeep", "check that every commit is whole", JSON),
+    "fsck": (
+        "checking",
+        "check that every commit is whole, or repair the store",
+        flag("--repair", "rebuild a damaged store from all that is whole in it"),
+        JSON,
+    ),
     "gc": (
         "upkeep",
         "prune what no branch needs, and show the disk use",

@@ -1,4 +1,4 @@
-"""Looking after a store: fsck and gc."""
+"""`shepherd gc`: freeing the space of a store and its cache."""
 
 from __future__ import annotations
 
@@ -17,29 +17,11 @@ from shepherd.sandbox.overlay import clerk
 from shepherd.sandbox.overlay.ownership import subordinate_ids
 from shepherd.sandbox.overlay.removal import remove_with_layers
 from shepherd.sandbox.overlay.shelf import Shelf, cache_limit
-from shepherd.trace import fsck as checking
 from shepherd.trace.cache import Cache, forget_imports, remove_abandoned, remove_cache, remove_unused
 from shepherd.trace.gc import collect
 from shepherd.trace.location import Location
 from shepherd.trace.sizes import format_size
 from shepherd.trace.store import Store
-
-
-def fsck(args: Namespace) -> int:
-    with open_store() as store, closing(Reporter()) as reporter:
-        findings = checking.fsck(store, reporter.progress)
-    if args.json:
-        say_json(structs.asdict(findings))
-    else:
-        for problem in findings.problems:
-            say(problem)
-        damaged = f" Damaged branches: {', '.join(findings.damaged_branches)}." * bool(
-            findings.damaged_branches
-        )
-        say(
-            f"Checked {findings.commits:,} commits, and found {len(findings.problems) or 'no'} problems.{damaged}"
-        )
-    return int(bool(findings.problems))
 
 
 def _evict_mapped(store: Store, cache: Cache, limit: int) -> None:

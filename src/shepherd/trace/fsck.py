@@ -2,57 +2,143 @@
 
 from __future__ import annotations
 
+import os
+from collections.abc import Iterable, Iterator
+from contextlib import closing, contextmanager
 from functools import lru_cache
 
 from msgspec import Struct
 
 from shepherd.errors import StoreCorrupt
+from shepherd.trace import codec, reach
+from shepherd.trace.branches import Branches
+from shepherd.trace.commits import Graph
+from shepherd.trace.database import FILE_NAME
+from shepherd.trace.location import Location
+from shepherd.trace.recovery.salvage import Salvage
 from shepherd.trace.scan import Progress
 from shepherd.trace.store import Store
 from shepherd.trace.verify import Verifier
+
+_LISTED_PAGES = 20
 
 
 class Findings(Struct):
     commits: int = 0
     problems: list[str] = []
     damaged_branches: list[str] = []
-    """Those with a problem somewhere in their log. Their other commits may still work."""
+    """Those with a problem in their log, or in a commit that it refers to. Their other commits may still work."""
+
+
+class Checker:
+    """Collects the problems of the parts that it is given. No damage stops it."""
+
+    def __init__(self, graph: Graph, progress: Progress) -> None:
+        self._graph = graph
+        self._progress = progress
+        self._verifier = Verifier(graph)
+        self._get = lru_cache(maxsize=4096)(graph.get)
+        self._whole: set[int] = set()
+        self.damaged: set[int] = set()
+        self.problems: dict[str, None] = {}
+
+    @contextmanager
+    def _noting(self, what: str) -> Iterator[None]:
+        try:
+            yield
+        except StoreCorrupt as error:
+            self.problems[str(error)] = None
+        except (ValueError, TypeError):  # Its JSON is garbled.
+            self.problems[f"The record of {what} is damaged."] = None
+
+    def executions(self, seqs: Iterable[int]) -> None:
+        """Give them oldest first."""
+        for count, seq in enumerate(seqs, 1):
+            is_whole = False
+            with self._noting(f"execution {seq}"):
+                is_whole = self._execution(seq)
+            (self._whole if is_whole else self.damaged).add(seq)
+            self._progress("Checking commits", count)
+
+    def _execution(self, seq: int) -> bool:
+        commit = self._get(seq)
+        is_import = commit.event.kind == "import"  # It stands without the image or import that it refers to.
+        parent = self._get(commit.parent_seq) if commit.parent_seq else None
+        other = self._get(commit.other_seq) if commit.other_seq and not is_import else None
+        self._verifier.commit(commit, parent, other)
+        needed = [commit.parent_seq] if is_import else reach.links(commit)
+        links = [link for link in needed if link is not None]
+        for link in links:
+            self._get(link)
+        return self._whole.issuperset(links)
+
+    def branches(self, refs: Branches, names: Iterable[str]) -> list[str]:
+        """Call it after `executions`. Gives the damaged ones."""
+        damaged = []
+        for name in names:
+            is_whole = False
+            with self._noting(f"the branch {name}"):
+                if (branch := refs.get(name)) is None:
+                    raise StoreCorrupt(f"The branch {name} cannot be found by its name.")
+                self._get(branch.head), self._get(branch.start)
+                is_whole = branch.head in self._whole
+            if not is_whole:
+                damaged.append(name)
+        return damaged
+
+    def applies(self) -> None:
+        with self._noting("the applies"):
+            for snapshots in self._graph.database.rows(
+                "SELECT before, after FROM applies WHERE state != 'undone'"
+            ):
+                with self._noting("an apply"):
+                    for snapshot in snapshots:
+                        self._verifier.snapshot(snapshot)
+
+    def annotations(self) -> None:
+        with self._noting("the annotations"):
+            for seq, name, value in self._graph.database.rows("SELECT seq, name, value FROM annotations"):
+                with self._noting(f"the annotation {name} of execution {seq}"):
+                    codec.decode(value)
 
 
 def fsck(store: Store, progress: Progress) -> Findings:
-    """Everything that a commit or an undo needs is read and hashed. Unused objects are `gc`'s business."""
-    graph, findings = store.graph, Findings()
-    verifier, get = Verifier(graph), lru_cache(maxsize=4096)(graph.get)
-    problems: dict[str, None] = {}
-    damaged: set[int] = set()
-    with graph.database.reading():
-        for (line,) in graph.database.rows("PRAGMA integrity_check(20)"):
-            if line != "ok":
-                problems[f"The database is damaged: {line}"] = None
-        links = graph.database.rows("SELECT seq, parent, other FROM executions ORDER BY seq")
-        for seq, parent, other in links:
-            try:
-                verifier.commit(get(seq), get(parent) if parent else None, get(other) if other else None)
-            except StoreCorrupt as error:
-                problems[str(error)] = None
-                damaged.add(seq)
-            if parent in damaged:
-                damaged.add(seq)
-            findings.commits += 1
-            progress("Checking commits", findings.commits)
-        for branch in store.refs.all():
-            try:
-                get(branch.head), get(branch.start)
-            except StoreCorrupt as error:
-                problems[str(error)] = None
-                damaged.add(branch.head)
-            if branch.head in damaged:
-                findings.damaged_branches.append(branch.name)
-        for snapshots in graph.database.rows("SELECT before, after FROM applies WHERE state != 'undone'"):
-            try:
-                for snapshot in snapshots:
-                    verifier.snapshot(snapshot)
-            except StoreCorrupt as error:
-                problems[str(error)] = None
-    findings.problems = list(problems)
-    return findings
+    """Everything that a commit or an undo needs is read and hashed. Unused objects are `gc`'s business.
+
+    Raises StoreCorrupt if the database's own structure is damaged. `check` goes on from there.
+    """
+    database = store.graph.database
+    with database.reading():
+        if (verdict := database.rows("PRAGMA integrity_check(1)")[0][0]) != "ok":
+            raise StoreCorrupt(f"The database {database.path} is damaged: {verdict.splitlines()[-1]}.")
+        seqs = [seq for (seq,) in database.rows("SELECT seq FROM executions ORDER BY seq")]
+        names = [name for (name,) in database.rows("SELECT name FROM branches ORDER BY id")]
+        return _check(store, seqs, names, progress)
+
+
+def _check(store: Store, seqs: list[int], names: list[str], progress: Progress) -> Findings:
+    checker = Checker(store.graph, progress)
+    checker.executions(seqs)
+    damaged = checker.branches(store.refs, names)
+    checker.applies()
+    checker.annotations()
+    return Findings(len(seqs), list(checker.problems), damaged)
+
+
+def check(location: Location, progress: Progress) -> Findings:
+    """As `fsck`, for a store that SQLite may be unable to list or even open. This process may not have it open."""
+    try:
+        with Store(location.project, store=location.store) as store:
+            return fsck(store, progress)
+    except StoreCorrupt as error:
+        problems = [str(error)]
+    with closing(Salvage(os.path.join(location.store, FILE_NAME))) as salvage:
+        seqs, names = list(salvage.commit_ids()), list(salvage.branch_names().values())
+        for number, part in sorted(salvage.unreadable.items())[:_LISTED_PAGES]:
+            problems.append(f"Page {number} of the database, which is part of {part}, cannot be read.")
+    try:
+        with Store(location.project, store=location.store) as store:
+            found = _check(store, seqs, names, progress)
+    except StoreCorrupt:
+        return Findings(0, problems, names)
+    return Findings(found.commits, list(dict.fromkeys(problems + found.problems)), found.damaged_branches)

@@ -1,0 +1,1 @@
+"""Saving what is whole from a damaged store."""

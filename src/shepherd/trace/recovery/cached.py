@@ -1,0 +1,31 @@
+"""Taking file contents back from a cache, which may hold the only other copy of what an agent wrote."""
+
+from __future__ import annotations
+
+import os
+import stat
+from contextlib import suppress
+
+from shepherd.errors import StoreCorrupt
+from shepherd.trace.objects import Objects, digest, put_stream
+from shepherd.trace.scan import Progress
+
+
+def refill_from(cache: str, objects: Objects, progress: Progress) -> None:
+    """An object is named by its hash, so a cached file that was changed can do no harm."""
+
+    def put_if_lacking(data: bytes) -> bytes:
+        try:
+            objects.get(key := digest(data))
+        except StoreCorrupt:
+            objects.put(data)
+        return key
+
+    paths = (os.path.join(directory, name) for directory, _, names in os.walk(cache) for name in names)
+    for count, path in enumerate(paths):
+        with suppress(OSError):
+            if stat.S_ISREG(os.lstat(path).st_mode):
+                with open(path, "rb") as file:
+                    put_stream(put_if_lacking, file.read)
+        progress("Reading the cache", count)
+    objects.flush()
