@@ -307,7 +307,20 @@ COMMANDS: dict[str, tuple[Any, ...]] = {
         flag("--json", "print each step as a line of JSON"),
         *SANDBOX,
     ),
-    "fsck": ("upkeep", "check that every commit is whole", JSON),
+    "store": (
+        "stores",
+        "show where the store is; list, adopt or remove stores",
+        flag("--all", "list the stores in the data home, with their projects"),
+        value("--adopt", "STORE", "give this project a store whose project is gone, or move .shepherd out"),
+        value("--remove", "STORE", "remove a store whose project is gone"),
+        JSON,
+    ),
+    "fsck": (
+        "checking",
+        "check that every commit is whole, or repair the store",
+        flag("--repair", "rebuild a damaged store from all that is whole in it"),
+        JSON,
+    ),
     "gc": (
         "upkeep",
         "prune what no branch needs, and show the disk use",
@@ -371,5 +384,5 @@ GROUPS = {
     "look": "ui ls log show diff bisect",
     "work with branches": "new fork exec shell revert merge sync discard apply",
     "meta-agents": "supervise optimize compress eval train mcp",
-    "the store": "export import fsck gc",
+    "the store": "store export import fsck gc",
 }
