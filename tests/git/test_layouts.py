@@ -22,13 +22,13 @@ LAYOUTS = {
     "subfolder": "echo origin/web",
     "linked worktree": "git -C origin worktree add -q ../linked; echo linked",
     "subfolder of a linked worktree": "git -C origin worktree add -q ../linked; echo linked/web",
-    "worktree of a bare repository": "git clone -q --bare origin bare; git -C bare worktree add -q ../linked; echo linked",
+    "worktree of a bare repository": "git clone -q --bare origin b; git -C b worktree add -q ../linked; echo linked",
     "submodule": "git init -q top; git -C top submodule -q add ../origin inner; echo top/inner",
     "separate Git directory": "git clone -q --separate-git-dir apart origin clone; echo clone",
     "linked Git directory": "mv origin/.git apart; ln -s ../apart origin/.git; echo origin",
     "core.worktree": 'git -C origin config core.worktree "$PWD/origin"; echo origin',
     "alternates": "git clone -q --shared origin first; git clone -q --shared first second; echo second",
-    "shallow": 'git -C origin commit -q --allow-empty -m More; git clone -q --depth 1 "file://$PWD/origin" clone; echo clone',
+    "shallow": 'git -C origin commit -q --allow-empty -m More; git clone -q --depth 1 "file://$PWD/origin" c; echo c',
     "sparse index": "git -C origin sparse-checkout set --sparse-index web; echo origin",
     "split index": "git -C origin update-index --split-index; echo origin",
     "detached": "git -C origin checkout -q --detach; echo origin",
@@ -47,7 +47,10 @@ def checkout(request, tmp_path, user):
 
 def everything(tmp_path):
     files = (path for path in (tmp_path / "repositories").rglob("*") if path.is_file())
-    return {path: (path.read_bytes(), path.stat().st_mtime_ns) for path in files}
+    # Git renews the time of a split index whenever it reads one.
+    return {
+        path: (path.read_bytes(), "sharedindex" in path.name or path.stat().st_mtime_ns) for path in files
+    }
 
 
 async def test_git_works_as_outside_and_its_view_decides_what_apply_writes(checkout, tmp_path, user):
@@ -149,7 +152,8 @@ async def test_a_repository_that_only_variables_name(checkout, monkeypatch):
 
 @pytest.mark.parametrize("linked", [False, True])
 async def test_a_submodule_in_the_project_has_rules_of_its_own(tmp_path, user, linked):
-    script = "git init -q top; cd top; echo notes > .gitignore; git submodule -q add ../origin inner; git add -A; git commit -qm Top"
+    script = "git init -q top; cd top; echo notes > .gitignore; git submodule -q add ../origin inner"
+    script += "; git add -A; git commit -qm Top"
     more = "; git worktree add -q ../linked; git -C ../linked submodule -q update --init" if linked else ""
     user(tmp_path, ORIGIN + script + more)
     async with sp.open(tmp_path / ("linked" if linked else "top")) as root:

@@ -83,7 +83,8 @@ async def test_the_rules_are_those_that_stand_after_the_apply(project, user, in_
     write(project / ".gitignore", "generated/\n\n\n\n")
     user(project, START if in_repository else "true")
     async with sp.open(project) as root:
-        script = "sed -i s/generated/build/ .gitignore; for d in generated build private node_modules; do mkdir $d; touch $d/x; done"
+        await out(root, "sed -i s/generated/build/ .gitignore")
+        script = "for d in generated build private node_modules; do mkdir $d; touch $d/x; done"
         await out(root, f"{script}; mkdir .venv; echo '*' > .venv/.gitignore")
         write(project / ".gitignore", "generated/\n\n\n\nprivate/\n")
         assert (await root.apply()).paths == [".gitignore", "generated/x"]

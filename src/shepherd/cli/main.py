@@ -26,6 +26,9 @@ def main(argv: list[str] | None = None) -> int:
     args = parse(sys.argv[1:] if argv is None else argv)
     try:
         if args.directory:
+            from shepherd.trace import aliases
+
+            aliases.note(args.directory)
             os.chdir(args.directory)
         module = import_module(f"shepherd.cli.{args.module}")
         status = getattr(module, args.command + "_" * iskeyword(args.command))(args)

@@ -40,10 +40,12 @@ def enclosing(project: str) -> Repository | None:
         return found
     if not is_within(project, found.work_tree):
         return None
-    with suppress(GitFailed):  # Git fails unless the path is ignored.
-        git(project, "-c", "core.fsmonitor=false", "check-ignore", "-q", "--", project)
-        return None
-    return found
+    try:
+        git(project, "check-ignore", "--no-index", "-q", "--", project)
+    except GitFailed:  # Git fails unless the path is ignored.
+        return found
+    way = os.path.relpath(project, found.work_tree)
+    return found if any(is_within(os.fsdecode(path), way) for path in _tracked(found)) else None
 
 
 def _upwards(path: str) -> list[PurePath]:
@@ -92,16 +94,11 @@ def _git_dir_to_read(work_tree: str, project: str) -> str | None:
 
 def _tracked(repository: Repository) -> list[bytes]:
     work_tree, git_dir = repository
+    # To expand a sparse index, Git would write objects.
+    is_sparse = config.is_true(config.read(work_tree, git_dir=git_dir), "index.sparse")
+    command = ["-c", "core.fsmonitor=false", "ls-files", "-z", *(["--sparse"] if is_sparse else [])]
     try:
-        listing = git(
-            work_tree,
-            f"--work-tree={work_tree}",
-            "-c",
-            "core.fsmonitor=false",
-            "ls-files",
-            "-z",
-            git_dir=git_dir,
-        )
+        listing = git(work_tree, f"--work-tree={work_tree}", *command, git_dir=git_dir)
     except GitFailed:
         return []
     return listing.split(b"\0")[:-1]

@@ -63,6 +63,7 @@ class Backends:
             async with self._starting:
                 if key not in self._ready:
                     setting = self._setting
+                    setting.store.graph.database.check_in_place()
                     if (network, curfew, expose, prefix) != (setting.network, False, (), ()):
                         setting = replace(
                             setting, network=network, curfew=curfew, expose=expose, prefix=prefix

@@ -22,7 +22,7 @@ from shepherd.sandbox.shell import Shell
 from shepherd.sandbox.threads import in_thread
 from shepherd.trace.causes import LIMITS, remedy
 from shepherd.trace.commits import ShellState, State
-from shepherd.trace.layout import shown
+from shepherd.trace.layout import PROJECT, shown
 from shepherd.trace.scan import Progress
 from shepherd.trace.trees import Entry
 
@@ -146,7 +146,8 @@ class SupervisedSandbox(ABC):
         snapshot, tree = state.snapshot, state.tree
         if reply["changed"]:
             root, left = await self.captured(channel, reply["mapped"])
-            skipped += tuple(sorted(shown(os.fsencode(path).split(b"/")) for path in left))
+            project = (PROJECT, *self.setting.prefix)
+            skipped += tuple(sorted(shown(os.fsencode(path).split(b"/"), project) for path in left))
             snapshot, tree = root.ref, root.tree
             self._showing = snapshot
         if self.busy:

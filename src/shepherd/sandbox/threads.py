@@ -8,6 +8,8 @@ from concurrent.futures import Executor
 from contextlib import suppress
 from typing import TypeVar
 
+from shepherd.errors import SandboxUnavailable
+from shepherd.trace.causes import remedy
 from shepherd.trace.scan import Progress
 
 T = TypeVar("T")
@@ -29,7 +31,10 @@ async def in_thread(
         if progress:
             progress(stage, files)
 
-    future = asyncio.get_running_loop().run_in_executor(pool, work, report)
+    try:
+        future = asyncio.get_running_loop().run_in_executor(pool, work, report)
+    except RuntimeError as error:
+        raise SandboxUnavailable(f"Cannot start a thread: {error}. {remedy(error)}") from error
     try:
         return await asyncio.shield(future)
     except asyncio.CancelledError:

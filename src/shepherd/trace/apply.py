@@ -164,4 +164,4 @@ class Applier:
                 f"Cannot change {shown((PROJECT, *rewriter.current))}: {error.strerror}. "
                 f"What was written is taken back. {remedy(error, 'Mend that, then apply again.')}"
             ) from error
-        return tuple(shown((PROJECT, *path)) for path in getattr(rewriter, "unlinked", ()))
+        return tuple(shown((PROJECT, *path)) for path in rewriter.unlinked)

@@ -22,6 +22,8 @@ class RunDirectory:
         if path.exists() and not self.work.is_dir() and (path.is_file() or any(path.iterdir())):
             raise ShepherdError(f"{path} holds other files. Give the run a new or empty directory.")
         self.work.mkdir(parents=True, exist_ok=True)
+        # Otherwise a repository around the run would count as the rollouts' own, and they could read it.
+        (path / ".gitignore").write_text(f"/{self.work.name}/\n")
         try:
             saved = (
                 json.loads(file.read_text())

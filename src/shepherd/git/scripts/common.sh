@@ -5,7 +5,7 @@ export LC_ALL=C GIT_CONFIG_COUNT=2
 export GIT_CONFIG_KEY_0=core.hooksPath GIT_CONFIG_VALUE_0=/dev/null GIT_CONFIG_KEY_1=gc.auto GIT_CONFIG_VALUE_1=0
 cd "$(git rev-parse --show-toplevel)"
 own=$(git rev-parse --absolute-git-dir)
-empty_tree=$(git mktree < /dev/null)
+empty_tree=$(git hash-object -t tree /dev/null)
 clean_sync='Shepherd-Sync: clean'
 
 # git_in NAME ARGUMENT...: Git on the refs of $TMPDIR/NAME, or with "own" on this repository's.

@@ -11,6 +11,7 @@ from msgspec import structs
 from shepherd.errors import SandboxUnavailable, StorageError
 from shepherd.git.travelling import CONFIG_FILE
 from shepherd.sandbox import hostview
+from shepherd.sandbox.capture import Captured
 from shepherd.sandbox.channel import Channel, Helper
 from shepherd.sandbox.portable.slots import Pool, Slot
 from shepherd.sandbox.protocol import Job, Nearby
@@ -21,7 +22,6 @@ from shepherd.sandbox.threads import in_thread
 from shepherd.trace.causes import remedy
 from shepherd.trace.layout import is_within
 from shepherd.trace.scan import Progress
-from shepherd.trace.trees import Entry
 
 _SPARE_HELPERS = 4
 _DEVICES = [f"/dev/{name}" for name in ("null", "zero", "full", "random", "urandom", "tty")]
@@ -184,7 +184,7 @@ class PortableSandbox(SupervisedSandbox):
             )
         return False
 
-    def _capture(self, progress: Progress, mapped: list[str] | None) -> tuple[Entry, list[str]]:
+    def _capture(self, progress: Progress, mapped: list[str] | None) -> Captured:
         assert self._seat is not None
         return self._seat.slot.capture(progress, mapped)
 
