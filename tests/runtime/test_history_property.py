@@ -72,7 +72,10 @@ class Sequence:
             lost = {token for token in before.values() if token.startswith("user")} - {
                 *self.on_disk().values()
             }
-            removed = set().union(*(state.removed for state in model.history(self.model.heads[name])))
+            applied = [self.model.heads[name]]
+            if operation == "undo":  # Undoing an apply that followed a revert restores an earlier one.
+                applied += [each.source for each in self.model.applies if each.branch == name and each.stands]
+            removed = set().union(*(state.removed for state in model.history(*applied)))
             assert lost <= self.given_up | removed, "the user's work was lost"
         assert followed(self.on_disk()) == self.model.directory, "the directory is not the model's"
 
