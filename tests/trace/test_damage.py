@@ -272,6 +272,5 @@ def test_random_damage_never_stops_a_repair(project, run, scale):
             start = rng.randrange(100, len(data) - size)
             data[start : start + size] = rng.randbytes(size)
         path.write_bytes(data[: rng.choice([len(data), len(data), rng.randrange(PAGE, len(data))])])
-        print(seed, file=sys.stderr)
-        assert run("fsck", "--repair")[0] == 0
-        assert run("fsck")[1]["problems"] == [] and run("gc", "--grace", "0")[0] == 0
+        assert run("fsck", "--repair")[0] == 0, seed
+        assert run("fsck")[1]["problems"] == [] and run("gc", "--grace", "0")[0] == 0, seed

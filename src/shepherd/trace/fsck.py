@@ -3,20 +3,22 @@
 from __future__ import annotations
 
 import os
+import sqlite3
 from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager
 from functools import lru_cache
 
 from msgspec import Struct
 
-from shepherd.errors import StoreCorrupt
+from shepherd.errors import StorageError, StoreCorrupt
 from shepherd.trace import codec, reach
 from shepherd.trace.branches import Branches
 from shepherd.trace.commits import Graph
 from shepherd.trace.database import FILE_NAME
 from shepherd.trace.location import Location
-from shepherd.trace.recovery.salvage import Salvage
+from shepherd.trace.recovery.salvage import Salvage, tables_of
 from shepherd.trace.scan import Progress
+from shepherd.trace.schema import FORMAT
 from shepherd.trace.store import Store
 from shepherd.trace.verify import Verifier
 
@@ -28,6 +30,23 @@ class Findings(Struct):
     problems: list[str] = []
     damaged_branches: list[str] = []
     """Those with a problem in their log, or in a commit that it refers to. Their other commits may still work."""
+
+
+@contextmanager
+def _as_corruption(what: str) -> Iterator[None]:
+    """Garbled text, JSON or SQL raises errors of other kinds."""
+    try:
+        yield
+    except (ValueError, TypeError, AttributeError) as error:
+        raise StoreCorrupt(f"The record of {what} is damaged.") from error
+    except StorageError as error:
+        cause = error.__cause__
+        if (
+            isinstance(cause, sqlite3.Error)
+            and getattr(cause, "sqlite_errorname", "SQLITE_ERROR") == "SQLITE_ERROR"
+        ):
+            raise StoreCorrupt(f"The record of {what} is damaged ({cause}).") from error
+        raise
 
 
 class Checker:
@@ -45,11 +64,10 @@ class Checker:
     @contextmanager
     def _noting(self, what: str) -> Iterator[None]:
         try:
-            yield
+            with _as_corruption(what):
+                yield
         except StoreCorrupt as error:
             self.problems[str(error)] = None
-        except (ValueError, TypeError):  # Its JSON is garbled.
-            self.problems[f"The record of {what} is damaged."] = None
 
     def executions(self, seqs: Iterable[int]) -> None:
         """Give them oldest first."""
@@ -111,6 +129,12 @@ def fsck(store: Store, progress: Progress) -> Findings:
     with database.reading():
         if (verdict := database.rows("PRAGMA integrity_check(1)")[0][0]) != "ok":
             raise StoreCorrupt(f"The database {database.path} is damaged: {verdict.splitlines()[-1]}.")
+        for name, table in tables_of(FORMAT).items():
+            columns = database.rows('SELECT name, type, "notnull", pk FROM pragma_table_info(?)', (name,))
+            if set(columns) != set(table.columns):
+                raise StoreCorrupt(
+                    f"The database {database.path} is damaged: its table {name} has wrong columns."
+                )
         seqs = [seq for (seq,) in database.rows("SELECT seq FROM executions ORDER BY seq")]
         names = [name for (name,) in database.rows("SELECT name FROM branches ORDER BY id")]
         return _check(store, seqs, names, progress)
@@ -128,7 +152,7 @@ def _check(store: Store, seqs: list[int], names: list[str], progress: Progress) 
 def check(location: Location, progress: Progress) -> Findings:
     """As `fsck`, for a store that SQLite may be unable to list or even open. This process may not have it open."""
     try:
-        with Store(location.project, store=location.store) as store:
+        with _as_corruption("the tables"), Store(location.project, store=location.store) as store:
             return fsck(store, progress)
     except StoreCorrupt as error:
         problems = [str(error)]
@@ -137,7 +161,7 @@ def check(location: Location, progress: Progress) -> Findings:
         for number, part in sorted(salvage.unreadable.items())[:_LISTED_PAGES]:
             problems.append(f"Page {number} of the database, which is part of {part}, cannot be read.")
     try:
-        with Store(location.project, store=location.store) as store:
+        with _as_corruption("the tables"), Store(location.project, store=location.store) as store:
             found = _check(store, seqs, names, progress)
     except StoreCorrupt:
         return Findings(0, problems, names)

@@ -59,7 +59,7 @@ def create_tables(db: sqlite3.Connection, format: int) -> None:
     db.executescript(";".join(UPGRADES[:format]))
 
 
-def _tables(format: int) -> dict[str, Table]:
+def tables_of(format: int) -> dict[str, Table]:
     with closing(sqlite3.connect(":memory:")) as db:
         create_tables(db, format)
         listed = db.execute("SELECT name, sql FROM sqlite_master WHERE type = 'table'").fetchall()
@@ -97,7 +97,7 @@ class Salvage:
             raise StorageError(
                 f"{path} has format {self.format}, which is newer than this release. Upgrade it."
             )
-        self.tables = _tables(self.format)
+        self.tables = tables_of(self.format)
         self.unreadable: dict[int, str] = {}
         """The b-tree pages that are lost, each with its table or index."""
         self.incomplete: set[str] = set()
@@ -117,14 +117,12 @@ class Salvage:
         return next((each for each in range(FORMAT, 0, -1) if len(_roots(each)) == roots), FORMAT)
 
     def _fit(self, roots: dict[str, int]) -> int:
-        """How many of these root pages are of the right kind. It decides where the schema cannot be read."""
-        by_rowid = {name for name, table in self.tables.items() if table.rowid}
-        kinds = {name: self.pages.kind(root) for name, root in roots.items()}
-        return sum(
-            (kind in (TABLE_INTERIOR, TABLE_LEAF)) == (name in by_rowid)
-            for name, kind in kinds.items()
-            if kind
-        )
+        """How many of these root pages suit their tables. It decides where the schema cannot be read."""
+        suited = 0
+        for name, table in self.tables.items():
+            is_by_rowid = self.pages.kind(roots[name]) in (TABLE_INTERIOR, TABLE_LEAF)
+            suited += is_by_rowid == bool(table.rowid) and all(map(table.named, self.pages.rows(roots[name])))
+        return suited
 
     def _tree(self, name: str, root: int) -> list[int]:
         found, todo = [], [root]
