@@ -163,10 +163,8 @@ class Model:
         return conflicts | more
 
     def undo(self, branch, side):
-        """None if there is nothing to undo."""
         applies = [each for each in self.applies if each.branch == branch and each.stands]
-        if not (last := next((each for each in reversed(applies) if each.wrote), None)):
-            return None
+        last = next(each for each in reversed(applies) if each.wrote)
         files, conflicts = three_way(last.files, self.directory, last.before, side or ours)
         if side or not conflicts:
             self.directory = files

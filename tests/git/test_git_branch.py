@@ -118,3 +118,13 @@ async def test_the_agents_hooks_and_filters_never_run_on_the_host(repository, tm
     assert (
         not (tmp_path / "escaped").exists() and "filter" not in (repository / ".git" / "config").read_text()
     )
+
+
+async def test_the_users_later_edit_stays_out_though_the_agent_committed_an_earlier_one(repository, user):
+    user(repository, "echo first >> README")
+    async with sp.open(repository) as root:
+        await out(root, "git commit -qam Everything")
+        user(repository, "echo second >> README")
+        await root.sync()
+        await root.apply(git_branch="fix")
+    assert user(repository, "git show fix:README; git rev-list --count fix") == "hello\nfirst\n2\n"

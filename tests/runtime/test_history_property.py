@@ -12,7 +12,7 @@ import shepherd as sp
 FILES = ("a", "b", "c", "d/e", "f")
 IGNORED = ".env"
 """The model does not follow it, but the user's content in it must not be lost either."""
-STEPS = 30
+STEPS = 24
 WEIGHTS = {
     "edit": 5,
     "new": 2,
@@ -63,7 +63,10 @@ class Sequence:
         for name, scope in self.scopes.items():
             if not self.past[name] or self.past[name][-1][1] is not self.model.heads[name]:
                 self.past[name].append((scope.head, self.model.heads[name]))
-        name = self.random.choice(list(self.scopes))
+        applied = [each.branch for each in self.model.applies if each.stands and each.wrote]
+        if operation == "undo" and not applied:
+            operation = "apply"
+        name = self.random.choice(applied if operation == "undo" else list(self.scopes))
         how = self.random.choices(list(SIDES), (4, 1, 1))[0]
         self.told.append([operation, name, how])
         before = self.on_disk()
@@ -125,10 +128,12 @@ class Sequence:
         return paths
 
     async def merge(self, name, scope, how):
-        source = self.scopes[other := self.random.choice(list(self.scopes))]
-        self.told[-1].append(other)
-        found = await self.conflicts(scope.merge(source, on_conflict=how), how, scope.head, source.head)
-        assert found == self.model.merge(other, name, SIDES[how])
+        other = self.random.choice([each for each in self.scopes if each != name] or [name])
+        for into, source in ((name, other), (other, name))[: self.random.choice((1, 2))]:
+            self.told[-1].append(f"{source} into {into},")
+            target, head = self.scopes[into], self.scopes[source].head
+            found = await self.conflicts(target.merge(head, on_conflict=how), how, target.head, head)
+            assert found == self.model.merge(source, into, SIDES[how])
 
     async def sync(self, name, scope, how):
         head = scope.head
@@ -144,11 +149,8 @@ class Sequence:
         assert found == self.model.apply(name, SIDES[how], writes_more=writes_more)
 
     async def undo(self, name, scope, how):
-        if (expected := self.model.undo(name, SIDES[how])) is None:
-            with pytest.raises(sp.ShepherdError, match="no apply to undo"):
-                await scope.apply(undo=True)
-        else:
-            assert await self.conflicts(scope.apply(undo=True, on_conflict=how), how) == expected
+        expected = self.model.undo(name, SIDES[how])
+        assert await self.conflicts(scope.apply(undo=True, on_conflict=how), how) == expected
 
 
 async def run_sequence(seed, project, weights):

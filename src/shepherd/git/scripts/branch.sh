@@ -5,7 +5,7 @@ tip=$(head_of own) seen=$(head_of seen)
 base=$(git merge-base "$tip" "$seen" 2> /dev/null || echo "${seen:-$empty_tree}")
 
 # The files as they would be had the agent committed all its work. The user's uncommitted work is among them.
-expected=$(merge_trees "$base" "${tip:-$empty_tree}" "$seen_files" ours)
+expected=$(merge_trees "$base" "${tip:-$empty_tree}" "$seen_files" theirs)
 tree=$(merge_trees "$expected" "${tip:-$empty_tree}" "$(tree_of_files)" theirs)
 
 if [[ ! $tip || $tree != "$(git rev-parse "$tip^{tree}")" ]]; then
