@@ -274,3 +274,13 @@ def test_random_damage_never_stops_a_repair(project, run, scale):
         path.write_bytes(data[: rng.choice([len(data), len(data), rng.randrange(PAGE, len(data))])])
         assert run("fsck", "--repair")[0] == 0, seed
         assert run("fsck")[1]["problems"] == [] and run("gc", "--grace", "0")[0] == 0, seed
+
+
+def test_the_layers_of_an_image_are_checked_too(project, rootfs, owners):
+    cli(project, "new", "work", "--image", rootfs)
+    cli(project, "exec", "work", "--", "mkdir -m 700 /own; touch /own/file; chown -R ann /own; rm /etc/group")
+    cli(project, "fsck")
+    (readme,) = cache_of(project).glob("*/*/*/root/*/README")
+    readme.write_text("wrong\n")
+    assert "evicted" in cli(project, "fsck", status=1).stdout
+    assert cli(project, "exec", "work", "--", "cat README").stdout == "hello\n"
