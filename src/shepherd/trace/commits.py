@@ -252,7 +252,7 @@ class Graph:
 
     def _missing(self, seq: int) -> StoreCorrupt:
         return StoreCorrupt(
-            f"Execution {seq} is missing from {self.database.path}. Restore it from a backup."
+            f"Execution {seq} is missing from {self.database.path}. `shepherd fsck --repair` saves what is whole."
         )
 
     def log(self, head: int, since: int = 0, kinds: str = "*") -> list[Commit]:

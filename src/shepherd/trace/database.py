@@ -17,7 +17,7 @@ from shepherd.trace.causes import remedy, why_gone
 from shepherd.trace.schema import FORMAT, UPGRADES
 
 FILE_NAME = "store.db"
-_APPLICATION_ID = 0x53485044
+APPLICATION_ID = 0x53485044
 _BUSY_SECONDS = 60.0
 _SYNC_DELAY = 0.05
 """Short enough that a checkpoint, which makes its writer wait for the disk, finds little left to force there."""
@@ -89,7 +89,7 @@ class Database:
             with self.transaction() as db:
                 for statement in ";".join(UPGRADES[self._format() :]).split(";"):
                     db.execute(statement)
-                db.execute(f"PRAGMA application_id = {_APPLICATION_ID}")
+                db.execute(f"PRAGMA application_id = {APPLICATION_ID}")
                 db.execute(f"PRAGMA user_version = {FORMAT}")
 
     def _format(self) -> int:
@@ -200,7 +200,7 @@ class Database:
         name = getattr(error, "sqlite_errorname", "")
         if name.startswith(("SQLITE_CORRUPT", "SQLITE_NOTADB")):
             return StoreCorrupt(
-                f"The store {self.path} is damaged ({error}). Restore it from a backup, or move it aside."
+                f"The store {self.path} is damaged ({error}). `shepherd fsck --repair` saves what is whole."
             )
         if name.startswith("SQLITE_BUSY"):
             advice = "Another process keeps it locked. Let that one finish, or end it."

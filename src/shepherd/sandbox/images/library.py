@@ -28,6 +28,7 @@ from shepherd.sandbox.images.source import Image
 from shepherd.sandbox.images.unpack import Unfit, Unpacker
 from shepherd.trace import images
 from shepherd.trace.cache import Cache
+from shepherd.trace.causes import remedy
 from shepherd.trace.commits import Commit, State
 from shepherd.trace.events import Imported
 from shepherd.trace.images import ROOT, Settings
@@ -105,7 +106,7 @@ class Library:
                 "Save or download it again."
             ) from None
         except OSError as error:
-            raise ImageError(f"Cannot import {name}: {error}. Check it, and the free disk space.") from error
+            raise ImageError(f"Cannot import {name}: {error}. {remedy(error, 'Check it.')}") from error
 
     def _known(self, key: str) -> Commit | None:
         rows = self._graph.database.rows("SELECT seq FROM images WHERE key = ?", (key,))

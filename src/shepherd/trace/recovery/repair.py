@@ -22,7 +22,7 @@ from shepherd.trace.cache import forget_imports
 from shepherd.trace.causes import remedy
 from shepherd.trace.checkout import remove_tree
 from shepherd.trace.commits import Graph
-from shepherd.trace.database import _APPLICATION_ID, FILE_NAME
+from shepherd.trace.database import APPLICATION_ID, FILE_NAME
 from shepherd.trace.fsck import Checker, fsck
 from shepherd.trace.location import Location
 from shepherd.trace.recovery import executions
@@ -111,7 +111,7 @@ def _copy(old: Salvage, path: str, progress: Progress) -> Counter[str]:
         used = [0, *old.commit_ids(), *(row["since"] for row in old.rows("writers"))]
         used += [head for (head,) in db.execute("SELECT head FROM branches")]
         db.execute("INSERT INTO writers VALUES (NULL, ?)", (max(used),))
-        db.execute(f"PRAGMA application_id = {_APPLICATION_ID}")
+        db.execute(f"PRAGMA application_id = {APPLICATION_ID}")
         db.execute(f"PRAGMA user_version = {old.format}")
         garbled = _drop_garbled(db)
         db.commit()
