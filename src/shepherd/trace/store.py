@@ -11,7 +11,7 @@ from weakref import finalize
 from shepherd.errors import ShepherdError, StorageError, UnknownRef
 from shepherd.trace import datahome, history, inuse
 from shepherd.trace.branches import Branch, Branches
-from shepherd.trace.causes import remedy
+from shepherd.trace.causes import LIMITS, remedy
 from shepherd.trace.commits import Commit, Graph
 from shepherd.trace.database import FILE_NAME, Database
 from shepherd.trace.diff import Diff
@@ -190,5 +190,5 @@ def _initialise(directory: str, project: str) -> None:
     except OSError as error:
         raise StorageError(
             f"Cannot create the store {directory}: {error.strerror}. "
-            "Set SHEPHERD_STORE to a directory that you can write to."
+            + LIMITS.get(error.errno or 0, "Set SHEPHERD_STORE to a directory that you can write to.")
         ) from error
