@@ -11,7 +11,7 @@ from typing import Literal, TypeVar
 from msgspec.structs import replace
 
 from shepherd.trace import images, renames
-from shepherd.trace.byproducts import WELL_KNOWN, ByProducts, ByProductsAfterApply, GitView
+from shepherd.trace.byproducts import IGNORE_FILE, WELL_KNOWN, ByProducts, ByProductsAfterApply, GitView
 from shepherd.trace.diff import changed
 from shepherd.trace.freshness import Clock
 from shepherd.trace.gitdir import GIT
@@ -197,8 +197,8 @@ class _Merger:
         )
         content = self._directory(path, as_dir(was), as_dir(mine), as_dir(yours), plain=plain)
         exists = bool(yours) if bool(was) == bool(mine) else bool(mine)
-        if not mine and yours and yours.size and not content.size:  # All that it holds was left out.
-            exists = False
+        if not mine and yours and self._trees.get(yours, IGNORE_FILE):
+            exists = False  # If it ends up empty, it ignores itself, as a virtual environment does.
         if not content.size and not exists:
             return leaf
         if mine and yours:
