@@ -17,7 +17,7 @@ import viewing
 import wrapping
 from common import Table
 
-from shepherd.trace.checkout import remove_tree
+from shepherd.trace.directory.checkout import remove_tree
 
 GROUPS = {
     "forks": forks.against_docker,

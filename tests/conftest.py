@@ -12,8 +12,8 @@ import shepherd as sp
 from shepherd.sandbox.overlay.ownership import subordinate_ids
 from shepherd.sandbox.overlay.removal import remove_with_layers
 from shepherd.sandbox.portable.backend import landlock_version
-from shepherd.trace import datahome
-from shepherd.trace.checkout import remove_tree
+from shepherd.trace.directory.checkout import remove_tree
+from shepherd.trace.storage import datahome
 
 
 def pytest_addoption(parser):

@@ -15,7 +15,7 @@ from pathlib import Path
 import pytest
 
 import shepherd as sp
-from shepherd.trace.location import Location, find_store
+from shepherd.trace.storage.location import Location, find_store
 
 PYTHON = shlex.quote(sys.executable)
 SHEPHERD = [sys.executable, "-m", "shepherd"]

@@ -6,8 +6,8 @@ import pytest
 
 import shepherd as sp
 from shepherd.runtime.agent import textmode
-from shepherd.trace import unrecorded
-from shepherd.trace.sizes import parse_size
+from shepherd.trace.directory import excluded
+from shepherd.trace.storage.sizes import parse_size
 
 
 def noise(pieces, longest):
@@ -46,8 +46,8 @@ def test_fenced_commands():
 
 def test_ignore_files(project):
     def ignores(text):
-        (project / unrecorded.FILE_NAME).write_text(text, errors="surrogateescape")
-        return unrecorded.rule(str(project), "/store")("src/app.py", False)
+        (project / excluded.FILE_NAME).write_text(text, errors="surrogateescape")
+        return excluded.rule(str(project), "/store")("src/app.py", False)
 
     patterns = noise(["src", "/", "*", "**", "[", "]", "!", "\\", "-", "\n", " ", "\udcff", "z-a", "\0"], 8)
     assert outcomes(ignores, patterns) == {True, False, "refused"}

@@ -1,5 +1,6 @@
 """The public surface. Every name here is kept for good."""
 
+from shepherd.engine.interception import Answer, Deny, Rewrite, approval
 from shepherd.errors import (
     AgentFailed,
     BranchBusy,
@@ -21,8 +22,7 @@ from shepherd.models.protocol import Model, Reply, Request
 from shepherd.models.scripted import ScriptedModel
 from shepherd.runtime.body import ask, current, now, random, sh
 from shepherd.runtime.executor import Executor
-from shepherd.runtime.interception import Answer, Deny, Rewrite, approval
-from shepherd.runtime.loaded.task import load_task
+from shepherd.runtime.isolated.task import load_task
 from shepherd.runtime.scope import Scope
 from shepherd.runtime.session import open
 from shepherd.runtime.task import Task, task

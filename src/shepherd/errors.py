@@ -2,7 +2,20 @@
 
 
 class ShepherdError(Exception):
-    """The base of all of Shepherd's errors."""
+    """The base of all of Shepherd's errors. Its text is the `cause`, and then the `hint` at the next step."""
+
+    hint = ""
+
+    def __init__(self, *args: object, hint: str = "") -> None:
+        if hint:
+            cause = str(args[0])
+            args = (cause + hint if cause.endswith("\n") else f"{cause} {hint}",)
+            self.hint = hint
+        super().__init__(*args)
+
+    @property
+    def cause(self) -> str:
+        return str(self).removesuffix(self.hint).rstrip()
 
 
 class Interruption(ShepherdError):
@@ -11,6 +24,10 @@ class Interruption(ShepherdError):
 
 class Diverged(Interruption):
     """A resumed body asked for something other than what was recorded."""
+
+
+class ReplayStalled(Interruption):
+    """A replayed body neither asked for the next recorded effect nor for another, within the time allowed."""
 
 
 class BranchBusy(Interruption):
@@ -44,9 +61,13 @@ class OutcomeUnknown(Interruption):
 class MergeConflict(ShepherdError):
     """Both sides changed these `paths` in ways that do not combine. Nothing was changed."""
 
-    def __init__(self, message: str, paths: list[str] | None = None) -> None:
-        super().__init__(message)
+    def __init__(self, message: str, paths: list[str] | None = None, *, hint: str = "") -> None:
+        super().__init__(message, hint=hint)
         self.paths = paths or []
+
+
+class UnsettledConflict(MergeConflict):
+    """A conflict that choosing a side would settle."""
 
 
 class Denied(ShepherdError):
@@ -64,8 +85,8 @@ class LimitExceeded(Interruption):
 class AgentFailed(ShepherdError):
     """A wrapped agent ended with an `exit_code` other than 0."""
 
-    def __init__(self, message: str, exit_code: int = 1) -> None:
-        super().__init__(message)
+    def __init__(self, message: str, exit_code: int = 1, *, hint: str = "") -> None:
+        super().__init__(message, hint=hint)
         self.exit_code = exit_code
 
 

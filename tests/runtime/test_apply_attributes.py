@@ -13,9 +13,9 @@ from helpers import PYTHON, out, write
 from msgspec.structs import replace
 
 import shepherd as sp
-from shepherd.trace.scan import Scanner
-from shepherd.trace.trees import EMPTY
-from shepherd.trace.workdir import Rewriter
+from shepherd.trace.directory.scan import Scanner
+from shepherd.trace.directory.workdir import Rewriter
+from shepherd.trace.storage.trees import EMPTY
 
 ACCESS, DEFAULT = "system.posix_acl_access", "system.posix_acl_default"
 ROOT = os.geteuid() == 0

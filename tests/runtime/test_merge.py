@@ -8,7 +8,7 @@ from helpers import PYTHON, call, git, make_repository, on_disk, out, seeds
 
 import shepherd as sp
 from shepherd.errors import StorageError
-from shepherd.trace.objects import Objects
+from shepherd.trace.storage.objects import Objects
 
 pytestmark = pytest.mark.usefixtures("backend")
 

@@ -11,8 +11,8 @@ import pytest
 from helpers import SHEPHERD, cli, out
 
 import shepherd as sp
-from shepherd.trace import database
-from shepherd.trace.checkout import remove_tree
+from shepherd.trace.directory.checkout import remove_tree
+from shepherd.trace.storage import database
 
 WRONG_CAUSES = (
     "Linux 5",

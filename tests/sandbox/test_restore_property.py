@@ -6,7 +6,7 @@ import pytest
 from helpers import PYTHON, cache_of, out, seeds
 
 import shepherd as sp
-from shepherd.trace.checkout import remove_tree
+from shepherd.trace.directory.checkout import remove_tree
 
 pytestmark = pytest.mark.usefixtures("backend")
 

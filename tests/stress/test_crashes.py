@@ -10,12 +10,12 @@ import pytest
 from helpers import cache_of, database, out, processes_with, seeds, wait_until
 
 import shepherd as sp
-from shepherd.trace.fsck import fsck
+from shepherd.trace.storage.fsck import fsck
 
 WORKER = """
 import asyncio, random, sys, shepherd as sp
 from shepherd.cli.main import main as command
-import shepherd._api, shepherd.cli.upkeep, shepherd.sandbox.overlay.backend, pygit2, pathspec
+import shepherd._api, shepherd.cli.maintenance, shepherd.sandbox.overlay.backend, pygit2, pathspec
 
 @sp.task
 async def work(stamp: str) -> None:
@@ -95,7 +95,7 @@ async def test_kills_lose_nothing_and_leave_nothing(tmp_path, seed, scale, backe
 
 INTERRUPTED = """
 import asyncio, os, sys, shepherd as sp
-from shepherd.trace.objects import Objects
+from shepherd.trace.storage.objects import Objects
 flush, flushes = Objects.flush, []
 def flush_and_die(self):
     flush(self)

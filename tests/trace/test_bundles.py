@@ -10,13 +10,13 @@ from blake3 import blake3
 from helpers import cli, json_lines, json_value, out, write
 
 import shepherd as sp
-from shepherd.trace import bundle
 from shepherd.trace.commits import State
 from shepherd.trace.events import Imported
-from shepherd.trace.fsck import fsck
+from shepherd.trace.exchange import bundle
+from shepherd.trace.exchange.unbundle import unbundle
 from shepherd.trace.layout import PROJECT
-from shepherd.trace.trees import EMPTY, Entry
-from shepherd.trace.unbundle import unbundle
+from shepherd.trace.storage.fsck import fsck
+from shepherd.trace.storage.trees import EMPTY, Entry
 
 
 @pytest.fixture

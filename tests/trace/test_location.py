@@ -23,9 +23,9 @@ from helpers import (
 )
 
 import shepherd as sp
-from shepherd.trace.checkout import remove_tree
+from shepherd.trace.directory.checkout import remove_tree
 from shepherd.trace.layout import is_within
-from shepherd.trace.tokens import ATTRIBUTE
+from shepherd.trace.storage.tokens import ATTRIBUTE
 
 SWEEP = """
 find . -name '*.py' -exec sed -i s/one/uno/ {} +

@@ -9,8 +9,8 @@ from pathlib import Path
 import pytest
 
 import shepherd as sp
-from shepherd.trace import mappings
-from shepherd.trace.scan import TICK_NS, Scanner, stamp
+from shepherd.trace.directory import mappings
+from shepherd.trace.directory.scan import TICK_NS, Scanner, stamp
 
 
 @pytest.fixture(params=["disk", "tmpfs"])

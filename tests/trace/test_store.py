@@ -12,7 +12,7 @@ from helpers import cache_of, cli, database, git, json_value, make_repository, o
 from model_server import ModelServer
 
 import shepherd as sp
-from shepherd.trace.checkout import remove_tree
+from shepherd.trace.directory.checkout import remove_tree
 
 
 async def test_a_store_is_read_without_a_sandbox(project):

@@ -7,7 +7,7 @@ import pytest
 from helpers import SHEPHERD, cache_of, cli, database, in_namespaces, json_lines, json_value, out, store_of
 
 import shepherd as sp
-from shepherd.trace.sizes import disk_use
+from shepherd.trace.storage.sizes import disk_use
 
 NOISE = "head -c 2500000 /dev/urandom > noise"
 

@@ -15,22 +15,22 @@ from harbor.environments.base import BaseEnvironment, ExecResult
 from harbor.environments.capabilities import EnvironmentCapabilities
 from msgspec.structs import replace
 
+from shepherd.engine.run import Run
 from shepherd.errors import InvalidValue, NoSuchFile, ShepherdError
 from shepherd.runtime import copying, effects
-from shepherd.runtime.branch import LiveBranch
-from shepherd.runtime.observer import Observer
-from shepherd.runtime.run import Run
 from shepherd.runtime.session import Session
 from shepherd.sandbox.backends import chosen
+from shepherd.sandbox.config import Network
 from shepherd.sandbox.images.directory import DirectoryReader
 from shepherd.sandbox.images.source import Image, parse_map
-from shepherd.sandbox.setting import Network
 from shepherd.sandbox.shell import split_secrets
 from shepherd.sandbox.threads import in_thread
 from shepherd.suites.harbor import LOG_DIRECTORIES, ImageChoice
 from shepherd.trace.events import ShellOutcome
+from shepherd.trace.storage.trees import Entry, Trees
 from shepherd.trace.store import Store
-from shepherd.trace.trees import Entry, Trees
+from shepherd.workspace.branch import LiveBranch
+from shepherd.workspace.observer import Observer
 
 
 class _Log(Observer):
@@ -82,7 +82,7 @@ class ShepherdEnvironment(BaseEnvironment):  # type: ignore[misc]
     @property
     def _branch(self) -> LiveBranch:
         if self._live is None:
-            raise ShepherdError("The environment is not running. Start it first.")
+            raise ShepherdError("The environment is not running.", hint="Start it first.")
         return self._live
 
     async def start(self, force_build: bool) -> None:
@@ -101,7 +101,7 @@ class ShepherdEnvironment(BaseEnvironment):  # type: ignore[misc]
             raise
 
     async def _apply_network_policy(self, network_policy: Any) -> None:
-        self._branch.controls.offline = network_policy.network_mode.value != "public"
+        self._branch.policy.offline = network_policy.network_mode.value != "public"
 
     async def stop(self, delete: bool) -> None:
         """The branch stays, whatever `delete` says: it holds no process, and `shepherd discard` drops it."""
@@ -129,7 +129,7 @@ class ShepherdEnvironment(BaseEnvironment):  # type: ignore[misc]
         self, command: str, timeout: float | None, user: str | int | None, **more: Any
     ) -> ShellOutcome:
         intent = effects.shell_intent(command, timeout, "" if user is None else str(user))
-        step = await Run(self._branch).drive(lambda lane: effects.perform(lane, intent, **more))
+        step = await Run(self._branch).drive(lambda context: effects.perform(context, intent, **more))
         outcome: ShellOutcome = step.outcome
         return outcome
 

@@ -18,10 +18,11 @@ from mcp.types import ToolAnnotations
 from shepherd import __version__
 from shepherd.errors import explained
 from shepherd.models.wire import Json
+from shepherd.presentation import overview
+from shepherd.presentation.summary import summary
 from shepherd.runtime.agent.actions import shorten
-from shepherd.runtime.desk import Desk
-from shepherd.trace import codec, overview
-from shepherd.trace.summary import summary
+from shepherd.runtime.leases import BranchLeases
+from shepherd.trace import codec
 
 _INSTRUCTIONS = """\
 Each branch is a sandboxed copy of the project, with the history of every command and model call on it. Fork to try \
@@ -34,8 +35,8 @@ _LINE = 200
 class _Tools:
     """Each public method is a tool, and its docstring is what the client's model reads."""
 
-    def __init__(self, desk: Desk) -> None:
-        self._desk, self._store = desk, desk.store
+    def __init__(self, leases: BranchLeases) -> None:
+        self._leases, self._store = leases, leases.store
 
     async def list(self) -> Json:
         """List the branches, each with its head, its number of steps and the state of its task."""
@@ -86,7 +87,7 @@ conversation up to it. A long file comes in parts: pass the `next_offset` of one
     async def exec(self, branch: str, command: str, timeout: float = 600) -> Json:
         """Run a bash command in a branch's sandbox, and record it. Files, the directory and exported variables \
 carry over to the next command."""
-        async with self._desk.branch(branch) as live:
+        async with self._leases.branch(branch) as live:
             done = await live.scope.sh(command, timeout=timeout)
         output = {"stdout": shorten(done.stdout), "stderr": shorten(done.stderr)}
         return {"exit_code": done.exit_code, **output, "timed_out": done.timed_out, "step": live.head.index}
@@ -94,30 +95,30 @@ carry over to the next command."""
     async def fork(self, ref: str | None = None, name: str | None = None, note: str | None = None) -> Json:
         """Make a branch at a ref, or without one from the project's directory as it is now. `note` is a message \
 for the agent that was running there, if you then resume it."""
-        branch = await self._desk.fork(ref, name, None, note)
+        branch = await self._leases.fork(ref, name, None, note)
         return {"name": branch.name, "head": branch.head.id, "step": branch.head.index}
 
     async def resume(self, branch: str) -> Json:
         """Carry on the unfinished agent or task of a branch, and wait for its result."""
-        async with self._desk.branch(branch) as live:
+        async with self._leases.branch(branch) as live:
             await live.scope.resume()
         return {"result": shorten(summary(live.head.event)), "step": live.head.index}
 
     async def revert(self, branch: str, to: str) -> Json:
         """Move a branch's files, shell and agent to a ref. Reverting to the id in `previous` undoes that."""
-        async with self._desk.branch(branch) as live:
+        async with self._leases.branch(branch) as live:
             return msgspec.structs.asdict(await live.scope.revert(to))
 
     async def merge(
         self, ref: str, into: str, on_conflict: Literal["raise", "ours", "theirs", "mark"] = "raise"
     ) -> Json:
         """Merge the changes of a ref into a branch, whole or not at all."""
-        async with self._desk.branch(into) as live:
+        async with self._leases.branch(into) as live:
             return msgspec.structs.asdict(await live.scope.merge(ref, on_conflict=on_conflict))
 
     async def discard(self, branch: str) -> Json:
         """Drop a branch. Forking the id in `previous` brings it back."""
-        async with self._desk.branch(branch) as live:
+        async with self._leases.branch(branch) as live:
             return msgspec.structs.asdict(await live.scope.discard())
 
 
@@ -135,10 +136,10 @@ def _reporting(tool: Callable[..., Awaitable[Json]]) -> Callable[..., Awaitable[
     return call
 
 
-def server(desk: Desk) -> MCPServer:
+def server(leases: BranchLeases) -> MCPServer:
     made, tools = (
         MCPServer("shepherd", instructions=_INSTRUCTIONS, version=__version__, log_level="WARNING"),
-        _Tools(desk),
+        _Tools(leases),
     )
     for name in (name for name in vars(_Tools) if not name.startswith("_")):
         made.add_tool(

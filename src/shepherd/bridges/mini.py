@@ -17,16 +17,17 @@ from typing import Any, TypeVar
 
 from pydantic import BaseModel
 
+from shepherd.engine import failures
+from shepherd.engine.run import Step
+from shepherd.engine.scheduler import TaskContext, current_lane
 from shepherd.errors import AgentFailed, Denied, InvalidValue, ShepherdError
 from shepherd.extras import advice
 from shepherd.models.dialects.base import FIELD
 from shepherd.models.dialects.chat import Chat
 from shepherd.models.openai_chat import to_wire
 from shepherd.models.wire import Json
-from shepherd.runtime import effects, failures
+from shepherd.runtime import effects
 from shepherd.runtime.conversation import Conversation, check_limits, upcoming_notes
-from shepherd.runtime.lanes import Lane, current_lane
-from shepherd.runtime.run import Step
 from shepherd.runtime.task import task as as_a_task
 from shepherd.trace.messages import Message
 
@@ -38,7 +39,7 @@ try:
     from minisweagent.exceptions import FormatError
     from minisweagent.models.utils import actions_text, actions_toolcall
 except ImportError as error:
-    raise ShepherdError(f"mini-swe-agent cannot be imported ({error}). {advice('mini')}") from None
+    raise ShepherdError(f"mini-swe-agent cannot be imported ({error}).", hint=f"{advice('mini')}") from None
 
 _FENCE = "```mswea_bash_command"
 T = TypeVar("T")
@@ -49,8 +50,8 @@ class _Stopped(BaseException):
 
 
 class _Bridge:
-    def __init__(self, lane: Lane) -> None:
-        self.lane = lane
+    def __init__(self, context: TaskContext) -> None:
+        self.context = context
         self._loop = asyncio.get_running_loop()
         self._asked: asyncio.Queue[tuple[Callable[[], Awaitable[Any]], Future[Any]] | None] = asyncio.Queue()
         self._latest: Future[Any] = Future()
@@ -112,22 +113,22 @@ class Model:
         self._bridge = bridge
         tools = [] if self.config.action_regex else [actions_toolcall.BASH_TOOL]
         self._tools = Chat().tools([{FIELD: "tools", "content": tools}])
-        self._talk = Conversation(bridge.lane.options, self._tools)
+        self._talk = Conversation(bridge.context.options, self._tools)
         self._known: list[Message] = []
         """The agent's messages that the conversation has."""
         self._turns = 0
 
     async def _send(self, messages: list[Message]) -> Step:
-        lane = self._bridge.lane
+        context = self._bridge.context
         if messages[: len(self._known)] != self._known:  # The agent has rewritten its history.
-            usage, self._talk, self._known = self._talk.usage, Conversation(lane.options, self._tools), []
+            usage, self._talk, self._known = self._talk.usage, Conversation(context.options, self._tools), []
             self._talk.usage = usage
         self._talk.add(*messages[len(self._known) :])
-        notes, recorded = await upcoming_notes(lane)
+        notes, recorded = await upcoming_notes(context)
         if not recorded:
-            check_limits(lane.options, self._turns, self._talk.usage)
+            check_limits(context.options, self._turns, self._talk.usage)
         self._known, self._turns = messages, self._turns + 1
-        return await self._talk.send(lane, notes)
+        return await self._talk.send(context, notes)
 
     def query(self, messages: list[Json], **kwargs: Any) -> Json:
         own = [message for each in messages for message in Chat().read_item(each)]
@@ -194,7 +195,7 @@ class Environment(LocalEnvironment):  # type: ignore[misc]
     def _sh(self, command: str, timeout: float | None) -> Any:
         intent = effects.shell_intent(command, timeout, "")
         return self._bridge.call(
-            lambda: effects.perform(self._bridge.lane, intent, secrets=self.config.env)
+            lambda: effects.perform(self._bridge.context, intent, secrets=self.config.env)
         ).outcome
 
     def execute(self, action: Json, cwd: str = "", *, timeout: int | None = None) -> Json:
@@ -226,9 +227,11 @@ class Environment(LocalEnvironment):  # type: ignore[misc]
 
 async def drive(agent: Callable[[Model, Environment], T], config: Json | None = None) -> T:
     """Inside a task: call `agent` with a model and an environment, which take their sections of `config`."""
-    if (lane := current_lane.get()) is None:
-        raise ShepherdError("drive() works only inside a task. Call it from a function with @sp.task.")
-    bridge, config = _Bridge(lane), config or {}
+    if (context := current_lane.get()) is None:
+        raise ShepherdError(
+            "drive() works only inside a task.", hint="Call it from a function with @sp.task."
+        )
+    bridge, config = _Bridge(context), config or {}
     model, environment = (
         Model(bridge, config.get("model", {})),
         Environment(bridge, config.get("environment", {})),
@@ -243,7 +246,7 @@ async def mini_swe_agent(task: str, config: str = "mini.yaml") -> str:
         settings = get_config_from_spec(config)
     except FileNotFoundError:
         raise InvalidValue(
-            f"There is no configuration {config}. Give a YAML file, or a name such as mini.yaml."
+            f"There is no configuration {config}.", hint="Give a YAML file, or a name such as mini.yaml."
         ) from None
     if _FENCE in str(settings.get("agent")):  # mini-swe-agent's own command is told so by a flag.
         settings["model"] = {"action_regex": rf"(?s){_FENCE}\s*\n(.*?)\n```", **settings.get("model", {})}
@@ -252,6 +255,7 @@ async def mini_swe_agent(task: str, config: str = "mini.yaml") -> str:
     )
     if ended.get("exit_status") != "Submitted":
         raise AgentFailed(
-            f"mini-swe-agent ended with {ended.get('exit_status')}. See the log, and its limits in {config}."
+            f"mini-swe-agent ended with {ended.get('exit_status')}.",
+            hint=f"See the log, and its limits in {config}.",
         )
     return str(ended.get("submission", ""))

@@ -52,11 +52,12 @@ class TreeGRPOTrainer(GRPOTrainer):  # type: ignore[misc]
         roots, rest = divmod(args.num_generations, 1 + branches)
         if rest or not roots:
             raise InvalidValue(
-                f"num_generations is {args.num_generations}. Make it a multiple of {1 + branches}."
+                f"num_generations is {args.num_generations}.", hint=f"Make it a multiple of {1 + branches}."
             )
         if args.beta or args.use_vllm:
             raise InvalidValue(
-                "Tree-GRPO has no KL term, and samples in this process. Leave beta and use_vllm unset."
+                "Tree-GRPO has no KL term, and samples in this process.",
+                hint="Leave beta and use_vllm unset.",
             )
         self._agent, self._tasks, self._path, self._jobs = (
             agent.options(temperature=args.temperature),

@@ -13,18 +13,19 @@ from shepherd.cli import views
 from shepherd.cli.sessions import command, image_of, reopen, session_for
 from shepherd.cli.terminal import say, say_json, warn
 from shepherd.cli.views import ID_DIGITS
-from shepherd.errors import MergeConflict, StoreCorrupt
+from shepherd.errors import MergeConflict, StoreCorrupt, UnsettledConflict
+from shepherd.presentation import overview
+from shepherd.presentation.summary import call, summary
+from shepherd.presentation.text import one_line
 from shepherd.runtime import directory
-from shepherd.runtime.branch import LiveBranch
 from shepherd.runtime.compensation import UndoReport
-from shepherd.runtime.desk import Desk
+from shepherd.runtime.leases import BranchLeases
 from shepherd.runtime.merging import MergeReport
-from shepherd.trace import history, overview
+from shepherd.trace import history
 from shepherd.trace.branches import check_name
+from shepherd.trace.directory.timeline import Timeline
 from shepherd.trace.store import Store
-from shepherd.trace.summary import call, summary
-from shepherd.trace.text import one_line
-from shepherd.trace.timeline import Timeline
+from shepherd.workspace.branch import LiveBranch
 
 _LISTED = 20
 
@@ -48,7 +49,7 @@ async def new(args: Namespace) -> None:
 @command
 async def fork(args: Namespace) -> None:
     async with session_for(args) as session:
-        branch = await Desk(session).fork(args.ref, args.branch, args.model, args.note)
+        branch = await BranchLeases(session).fork(args.ref, args.branch, args.model, args.note)
         unfinished = any(end is None for _, end in history.tasks(branch.log()))
     _created(args, branch, f"Carry on with `shepherd {'resume' if unfinished else 'shell'} {branch.name}`.")
 
@@ -113,12 +114,9 @@ async def discard(args: Namespace) -> int:
 def _advice_in_flags() -> Iterator[None]:
     try:
         yield
-    except MergeConflict as error:
-        paths, _, advice = str(error).rpartition("\n")
-        if "on_conflict=" not in advice:
-            raise
-        advice = "Choose a side with `--on-conflict ours` or `theirs`, or get markers to edit with `mark`."
-        raise MergeConflict(f"{paths}\n{advice}", error.paths) from None
+    except UnsettledConflict as error:
+        hint = "Choose a side with `--on-conflict ours` or `theirs`, or get markers to edit with `mark`."
+        raise MergeConflict(f"{error.cause}\n", error.paths, hint=hint) from None
 
 
 def _merged(args: Namespace, report: MergeReport, message: str, listed: int | None = _LISTED) -> None:

@@ -322,7 +322,7 @@ COMMANDS: dict[str, tuple[Any, ...]] = {
         JSON,
     ),
     "gc": (
-        "upkeep",
+        "maintenance",
         "prune what no branch needs, and show the disk use",
         value(
             "--grace",

@@ -8,18 +8,18 @@ from contextlib import closing
 
 from msgspec import to_builtins
 
-from shepherd.cli.narrator import Reporter
+from shepherd.cli.printers import Reporter
 from shepherd.cli.project import project_directory
 from shepherd.cli.terminal import say, say_json
 from shepherd.errors import ShepherdError
-from shepherd.sandbox.overlay import clerk
+from shepherd.sandbox.overlay import userns_worker
 from shepherd.sandbox.overlay.audit import Audit
-from shepherd.trace.cache import Cache, forget_imports
-from shepherd.trace.fsck import Findings, check
-from shepherd.trace.location import Location, project_of_store
 from shepherd.trace.recovery.cached import refill_from
 from shepherd.trace.recovery.heads import Fate
 from shepherd.trace.recovery.repair import Repair, repair
+from shepherd.trace.storage.cache import Cache, forget_imports
+from shepherd.trace.storage.fsck import Findings, check
+from shepherd.trace.storage.location import Location, project_of_store
 from shepherd.trace.store import Store, existing_store, is_store
 
 _CURE = "`shepherd fsck --repair` saves all that is whole, and keeps the damaged database aside."
@@ -69,7 +69,7 @@ def _audit_cache(location: Location, reporter: Reporter) -> list[str]:
         return []
     problems = []
     with Store(location.project, store=location.store) as store, closing(Cache(location)) as cache:
-        for name in ("layers", clerk.SHELF):
+        for name in ("layers", userns_worker.SHELF):
             if os.path.isdir(os.path.join(cache.path, name)):
                 with closing(Audit(store.graph.trees, cache.path, cache.scratch, name)) as audit:
                     problems += audit.withdraw_wrong(reporter.progress)

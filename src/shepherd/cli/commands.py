@@ -12,17 +12,17 @@ from argparse import Namespace
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from shepherd.cli.narrator import Output
+from shepherd.cli.printers import Output
 from shepherd.cli.sessions import command, reopen, session_for
 from shepherd.cli.terminal import say_json, warn
+from shepherd.engine.run import Run
+from shepherd.presentation.overview import commit_data
 from shepherd.runtime import effects
-from shepherd.runtime.branch import LiveBranch
-from shepherd.runtime.run import Run
 from shepherd.runtime.wrapped.task import script_of
 from shepherd.sandbox.protocol import Console
 from shepherd.sandbox.shell import interactive
 from shepherd.trace.events import ShellOutcome
-from shepherd.trace.overview import commit_data
+from shepherd.workspace.branch import LiveBranch
 
 
 class _Terminal:
@@ -59,7 +59,7 @@ async def _attend(
     branch: LiveBranch, script: str, timeout: float | None, console: Console | None
 ) -> ShellOutcome:
     intent = effects.shell_intent(script, timeout)
-    step = await Run(branch).drive(lambda lane: effects.perform(lane, intent, console=console))
+    step = await Run(branch).drive(lambda context: effects.perform(context, intent, console=console))
     outcome: ShellOutcome = step.outcome
     return outcome
 

@@ -27,7 +27,7 @@ _SUITES: dict[str, Any] = {
 
 def _columns(args: Namespace) -> dict[str, str]:
     if bad := [each for each in args.column if "=" not in each]:
-        raise InvalidValue(f"Cannot use --column {bad[0]}. Write NAME=HEADING.")
+        raise InvalidValue(f"Cannot use --column {bad[0]}.", hint="Write NAME=HEADING.")
     return dict(each.split("=", 1) for each in args.column)
 
 
@@ -44,7 +44,8 @@ def workflow_of(args: Namespace) -> Task:
         return _suite(args, args.workflow, args.data).workflow()
     if ".py:" not in args.workflow:
         raise InvalidValue(
-            f"{args.workflow!r} names no workflow. Write FILE.py:TASK, or one of {', '.join(_SUITES)}."
+            f"{args.workflow!r} names no workflow.",
+            hint=f"Write FILE.py:TASK, or one of {', '.join(_SUITES)}.",
         )
     return load_task_file(args.workflow)
 
@@ -56,7 +57,7 @@ def _cases(args: Namespace, workflow: Task, file: str) -> list[Any]:
         return _suite(args, args.metric, file).examples()
     if (name := args.metric or "exact") not in METRICS and ".py:" not in name:
         known = ", ".join([*METRICS, *_SUITES, "harbor"])
-        raise InvalidValue(f"There is no metric {name!r}. Give one of {known}, or FILE.py:FUNCTION.")
+        raise InvalidValue(f"There is no metric {name!r}.", hint=f"Give one of {known}, or FILE.py:FUNCTION.")
     metric, signature = chosen_metric(METRICS.get(name) or from_file(name)), workflow.signature
     kinds = signature.parameters
     rows = read_rows(

@@ -18,9 +18,9 @@ from shepherd.cli.project import has_store
 from shepherd.cli.sessions import command
 from shepherd.cli.terminal import paint, say
 from shepherd.errors import ShepherdError
-from shepherd.trace.checkout import remove_tree
-from shepherd.trace.location import STORE_NAME
-from shepherd.trace.summary import summary
+from shepherd.presentation.summary import summary
+from shepherd.trace.directory.checkout import remove_tree
+from shepherd.trace.storage.location import STORE_NAME
 
 LABEL = "demo"
 """On the first commit of a demo's store."""
@@ -152,7 +152,7 @@ def latest() -> Path | None:
 def _new_project(keep: str | None) -> Path:
     if keep:
         if os.path.lexists(keep):
-            raise ShepherdError(f"{keep} exists already. Name a new directory.")
+            raise ShepherdError(f"{keep} exists already.", hint="Name a new directory.")
         os.makedirs(keep)
         return Path(keep)
     try:
@@ -173,7 +173,9 @@ async def demo(args: Namespace) -> None:
     async with sp.open(project, model=MODEL, store=project / STORE_NAME) as root:
         root.annotate(**{LABEL: True})
         if not await root.run(rescue, fix, "median() is wrong for an even number of values."):
-            raise ShepherdError("No continuation passed the tests. `shepherd doctor` checks this host.")
+            raise ShepherdError(
+                "No continuation passed the tests.", hint="`shepherd doctor` checks this host."
+            )
         views.show_patch((await root.diff()).patch())
     is_found = project == latest() and not has_store()
     command = (

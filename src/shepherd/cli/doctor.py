@@ -15,15 +15,15 @@ from shepherd.cli.sessions import command
 from shepherd.cli.terminal import paint, say_json
 from shepherd.errors import ShepherdError
 from shepherd.models import registry
+from shepherd.presentation.text import safe
 from shepherd.runtime.scope import Scope
 from shepherd.runtime.session import open as open_scope
 from shepherd.sandbox.overlay import network
 from shepherd.sandbox.portable.backend import landlock_version
-from shepherd.trace import datahome
-from shepherd.trace.checkout import remove_tree
-from shepherd.trace.location import STORE_NAME, Location, find_store
-from shepherd.trace.sizes import disk_use, format_size
-from shepherd.trace.text import safe
+from shepherd.trace.directory.checkout import remove_tree
+from shepherd.trace.storage import datahome
+from shepherd.trace.storage.location import STORE_NAME, Location, find_store
+from shepherd.trace.storage.sizes import disk_use, format_size
 
 Finding = tuple[str, str, str]
 """The check, its status (ok, note or failed), and the detail or remedy."""

@@ -10,11 +10,14 @@ from itertools import count
 from typing import Any, get_args
 
 from shepherd.cli import terminal, views
-from shepherd.cli.narrator import Reporter
+from shepherd.cli.printers import Reporter
 from shepherd.cli.sessions import command, executor_for, session_for
 from shepherd.cli.tasks import agent_of, named_task
 from shepherd.cli.terminal import say, say_json, warn
 from shepherd.errors import InvalidValue
+from shepherd.presentation import overview
+from shepherd.presentation.summary import cost
+from shepherd.presentation.text import one_line
 from shepherd.runtime.task import Task
 from shepherd.sandbox.images.source import parse_map
 from shepherd.suites.cooperbench.settings import Setting
@@ -24,9 +27,6 @@ from shepherd.suites.example import Example
 from shepherd.suites.harbor import HarborSuite
 from shepherd.suites.report import Report, Trial
 from shepherd.suites.trial import Agent
-from shepherd.trace import overview
-from shepherd.trace.summary import cost
-from shepherd.trace.text import one_line
 
 _COOPERBENCH = ("setting", "pairs", "rule", "supervisor", "policy", "check")
 _ACTIONS = ("inject", "handoff", "discard")
@@ -45,7 +45,7 @@ def _suites(args: Namespace) -> dict[str, Sequence[Example]]:
     found: dict[str, Sequence[Example]] = {}
     if args.suite == "harbor":
         if given:
-            raise InvalidValue(f"--{next(iter(given))} is for cooperbench. Leave it out.")
+            raise InvalidValue(f"--{next(iter(given))} is for cooperbench.", hint="Leave it out.")
         found[""] = (suite := HarborSuite(args.tasks, **images)).examples()
         if args.image and any(suite.directory.rglob("environment/Dockerfile")):
             warn(

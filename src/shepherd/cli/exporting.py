@@ -11,16 +11,17 @@ from typing import BinaryIO
 
 from msgspec import structs
 
-from shepherd.cli.narrator import Reporter
+from shepherd.cli.printers import Reporter
 from shepherd.cli.project import open_store
 from shepherd.cli.terminal import is_terminal, say, say_bytes, say_json, warn
 from shepherd.cli.views import ID_DIGITS
 from shepherd.errors import InvalidValue, ShepherdError
-from shepherd.trace import bundle, codec
+from shepherd.presentation.overview import commit_data
+from shepherd.trace import codec
 from shepherd.trace.commits import Commit
-from shepherd.trace.overview import commit_data
+from shepherd.trace.exchange import bundle
+from shepherd.trace.exchange.unbundle import unbundle
 from shepherd.trace.store import Store
-from shepherd.trace.unbundle import unbundle
 
 
 @contextmanager
@@ -32,7 +33,7 @@ def _output(path: str | None) -> Iterator[BinaryIO]:
         with open(path, "wb") as file:
             yield file
     elif os.path.isdir(path or ".") or not os.path.isdir(os.path.dirname(path or "") or "."):
-        raise ShepherdError(f"Cannot write to {path}. Name a file in a directory that exists.")
+        raise ShepherdError(f"Cannot write to {path}.", hint="Name a file in a directory that exists.")
     else:
         try:
             with open(partial := f"{path}.{os.getpid()}.partial", "wb") as file:
@@ -75,13 +76,13 @@ def export(args: Namespace) -> None:
             from shepherd.bridges.exports.git import write_repository
 
             if args.output in (None, "-"):
-                raise InvalidValue("A Git repository is a directory. Name a new one with -o DIR.")
+                raise InvalidValue("A Git repository is a directory.", hint="Name a new one with -o DIR.")
             log = store.log(args.ref)
             count = write_repository(store, log, _base(args, store, log), args.output)
             warn(f"Wrote {count:,} commits to {args.output}, without the ignored files.")
         elif args.format == "bundle":
             if to_terminal:
-                raise ShepherdError("A bundle is not text. Give -o FILE, or redirect the output.")
+                raise ShepherdError("A bundle is not text.", hint="Give -o FILE, or redirect the output.")
             with _output(args.output) as file:
                 count = bundle.export(store, args.ref, args.base, file)
             warn(f"Exported {count:,} commits. They hold every recorded file and output, ignored files too.")

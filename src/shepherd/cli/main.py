@@ -26,7 +26,7 @@ def main(argv: list[str] | None = None) -> int:
     args = parse(sys.argv[1:] if argv is None else argv)
     try:
         if args.directory:
-            from shepherd.trace import aliases
+            from shepherd.trace.directory import aliases
 
             aliases.note(args.directory)
             os.chdir(args.directory)

@@ -15,7 +15,7 @@ import msgspec
 
 from shepherd import meta
 from shepherd.cli.datasets import splits_of, workflow_of
-from shepherd.cli.narrator import Reporter
+from shepherd.cli.printers import Reporter
 from shepherd.cli.project import project_directory
 from shepherd.cli.sessions import command, executor_for, session_for
 from shepherd.cli.tasks import from_file, load_task_file, task_options
@@ -24,11 +24,11 @@ from shepherd.errors import InvalidValue
 from shepherd.meta import Candidate, OptimizationReport, Run
 from shepherd.meta.optimizer.start import PROPOSERS
 from shepherd.meta.optimizer.workspace import in_project
+from shepherd.presentation import overview
+from shepherd.presentation.text import one_line
 from shepherd.runtime.task import Task
-from shepherd.trace import overview
 from shepherd.trace.branches import check_name
-from shepherd.trace.objects import digest
-from shepherd.trace.text import one_line
+from shepherd.trace.storage.objects import digest
 
 
 def _progress(reporter: Reporter) -> Callable[[Candidate | Run], None]:
@@ -83,7 +83,8 @@ async def optimize(args: Namespace) -> None:
     options.pop("seed", None)  # It seeds the search.
     if args.proposer not in PROPOSERS and ".py:" not in args.proposer:
         raise InvalidValue(
-            f"There is no proposer {args.proposer!r}. Give {', '.join(PROPOSERS)} or FILE.py:FUNCTION."
+            f"There is no proposer {args.proposer!r}.",
+            hint=f"Give {', '.join(PROPOSERS)} or FILE.py:FUNCTION.",
         )
     proposer = PROPOSERS.get(args.proposer) or from_file(args.proposer)
     model = args.model or os.environ.get("SHEPHERD_MODEL")
@@ -99,8 +100,8 @@ async def optimize(args: Namespace) -> None:
             and os.path.lexists(os.path.join(project_directory(), path))
         ):
             raise InvalidValue(
-                f"The result would replace your {path}. "
-                f"Move that, or improve it: {path}:solve --metric {args.workflow}."
+                f"The result would replace your {path}.",
+                hint=f"Move that, or improve it: {path}:solve --metric {args.workflow}.",
             )
         scope = (await session.open(name, model)).scope
         warn(f"{name}: {', '.join(f'{len(cases)} {split}' for split, cases in splits.items())} examples.")

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import os
 
-from shepherd.trace import datahome
-from shepherd.trace.location import STORE_NAME, find_store
+from shepherd.trace.storage import datahome
+from shepherd.trace.storage.location import STORE_NAME, find_store
 from shepherd.trace.store import Store
 
 

@@ -13,12 +13,13 @@ from shepherd.cli import graph, terminal, views
 from shepherd.cli.project import open_store
 from shepherd.cli.terminal import say, say_json
 from shepherd.errors import ShepherdError
-from shepherd.trace import history, overview
+from shepherd.presentation import overview
+from shepherd.presentation.summary import cache_share, cost, spending
+from shepherd.trace import history
 from shepherd.trace.commits import Commit
 from shepherd.trace.messages import Usage
-from shepherd.trace.sizes import format_size
+from shepherd.trace.storage.sizes import format_size
 from shepherd.trace.store import Store
-from shepherd.trace.summary import cache_share, cost, spending
 
 _POLL_SECONDS = 0.05
 
@@ -85,7 +86,7 @@ def draw(store: Store, commits: list[Commit]) -> None:
 
 def _follow(store: Store, args: Namespace) -> None:
     if args.ref is None:
-        raise ShepherdError("log -f follows one branch. Name it; `shepherd ls` lists them.")
+        raise ShepherdError("log -f follows one branch.", hint="Name it; `shepherd ls` lists them.")
 
     def report(commits: Iterable[Commit]) -> None:
         for commit in commits:

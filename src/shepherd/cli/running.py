@@ -6,13 +6,14 @@ from argparse import Namespace
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 
-from shepherd.cli.narrator import JsonLines, Narrator, Passing, Reporter
+from shepherd.cli.printers import JsonLines, PassthroughPrinter, Reporter, StepPrinter
 from shepherd.cli.project import open_store
 from shepherd.cli.sessions import command, image_of, reopen, session_for
 from shepherd.cli.tasks import load_task_file, task_options, task_to_run
 from shepherd.cli.terminal import say, say_json, warn
 from shepherd.errors import AgentFailed, Diverged, Interruption
-from shepherd.runtime.branch import LiveBranch
+from shepherd.presentation.summary import spending, summary
+from shepherd.presentation.text import one_line
 from shepherd.runtime.references import find_code
 from shepherd.runtime.replay import Replay, last_task
 from shepherd.runtime.session import Session
@@ -21,8 +22,7 @@ from shepherd.runtime.wrapped import task as wrapping
 from shepherd.trace import events, history
 from shepherd.trace.branches import check_name
 from shepherd.trace.commits import Commit
-from shepherd.trace.summary import spending, summary
-from shepherd.trace.text import one_line
+from shepherd.workspace.branch import LiveBranch
 
 
 def _edited(args: Namespace, log: list[Commit]) -> Task | None:
@@ -36,7 +36,15 @@ def _edited(args: Namespace, log: list[Commit]) -> Task | None:
 
 
 def _reporter(args: Namespace, *, wrapped: bool = False) -> Reporter:
-    return JsonLines() if args.json else Reporter() if args.quiet else Passing() if wrapped else Narrator()
+    return (
+        JsonLines()
+        if args.json
+        else Reporter()
+        if args.quiet
+        else PassthroughPrinter()
+        if wrapped
+        else StepPrinter()
+    )
 
 
 def _is_wrapped(name: str) -> bool:
@@ -79,7 +87,7 @@ def _finish(args: Namespace, session: Session, branch: LiveBranch) -> None:
     if args.json or end is None:
         return
     tell = say
-    if isinstance(session.observer, Passing):  # Standard output is the agent's.
+    if isinstance(session.observer, PassthroughPrinter):  # Standard output is the agent's.
         tell = warn
     elif not isinstance(end.result, str):
         say_json(end.result)
@@ -165,7 +173,7 @@ async def replay(args: Namespace) -> None:
 async def _verify(args: Namespace, session: Session, record: list[Commit]) -> None:
     """Run the task's code against its record. No model is called, and no command or tool runs."""
     async with session.scratch(f"{args.ref}@{record[0].index}") as branch:
-        branch.controls.model = branch.controls.named = None
+        branch.policy.model = branch.policy.named = None
         check, end = Replay(branch, record, strict=True), record[-1].event
         try:
             await check.play(None)

@@ -11,8 +11,8 @@ from shepherd.cli import demo
 from shepherd.cli.project import has_store
 from shepherd.cli.sessions import command, session_for
 from shepherd.cli.terminal import warn
-from shepherd.runtime.desk import Desk
-from shepherd.trace.location import STORE_NAME
+from shepherd.runtime.leases import BranchLeases
+from shepherd.trace.storage.location import STORE_NAME
 from shepherd.trace.store import Store
 
 
@@ -21,7 +21,7 @@ async def mcp(args: Namespace) -> None:
     from shepherd.bridges.mcp import server
 
     async with session_for(args, create=True) as session:
-        await server(Desk(session)).run_stdio_async()
+        await server(BranchLeases(session)).run_stdio_async()
 
 
 @command
@@ -34,7 +34,7 @@ async def ui(args: Namespace) -> None:
         store = Store(latest, store=latest / STORE_NAME)
     async with session_for(args, store=store) as session:
         is_demo = session.store.graph.annotations(1).get(demo.LABEL)
-        async with serving(Desk(session), args.port, demo.MODEL if is_demo else None) as link:
+        async with serving(BranchLeases(session), args.port, demo.MODEL if is_demo else None) as link:
             print(link, flush=True)
             warn(
                 "Open that link. Anyone who has it can run commands in your sandboxes. Ctrl-C stops the server."

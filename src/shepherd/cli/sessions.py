@@ -12,18 +12,18 @@ from contextlib import asynccontextmanager, redirect_stdout
 from functools import wraps
 from typing import Any
 
-from shepherd.cli.narrator import Reporter
+from shepherd.cli.printers import Reporter
 from shepherd.cli.project import open_store
 from shepherd.errors import ShepherdError
 from shepherd.models import registry
-from shepherd.runtime.branch import LiveBranch
 from shepherd.runtime.executor import Executor
 from shepherd.runtime.session import Session
 from shepherd.sandbox import backends
 from shepherd.sandbox.images.source import Image, parse_map
 from shepherd.sandbox.limits import Limits
-from shepherd.trace.sizes import parse_size
+from shepherd.trace.storage.sizes import parse_size
 from shepherd.trace.store import Store
+from shepherd.workspace.branch import LiveBranch
 
 
 def command(
@@ -54,7 +54,7 @@ def _variables(given: list[str]) -> dict[str, str]:
     for name, equals, value in (each.partition("=") for each in given):
         if not equals and name not in os.environ:
             raise ShepherdError(
-                f"There is no variable {name} to pass on. Export it, or write --env {name}=VALUE."
+                f"There is no variable {name} to pass on.", hint=f"Export it, or write --env {name}=VALUE."
             )
         found[name] = value if equals else os.environ[name]
     return found
@@ -107,7 +107,7 @@ async def executor_for(args: Namespace) -> AsyncIterator[Executor]:
 
 def image_of(args: Namespace) -> Image | None:
     if args.image is None and (args.no_project or args.image_map):
-        raise ShepherdError("--no-project and --image-map are about an image. Name one with --image.")
+        raise ShepherdError("--no-project and --image-map are about an image.", hint="Name one with --image.")
     return None if args.image is None else Image(args.image, map=parse_map(args.image_map))
 
 

@@ -10,17 +10,17 @@ from shepherd.cli.project import project_directory
 from shepherd.cli.terminal import say, say_json, warn
 from shepherd.errors import ShepherdError
 from shepherd.sandbox.overlay.removal import remove_with_layers
-from shepherd.trace import adoption, datahome, inuse
-from shepherd.trace.cache import remove_abandoned, remove_cache
-from shepherd.trace.location import STORE_NAME, Location
-from shepherd.trace.sizes import disk_use, format_size
+from shepherd.trace.storage import adoption, datahome, inuse
+from shepherd.trace.storage.cache import remove_abandoned, remove_cache
+from shepherd.trace.storage.location import STORE_NAME, Location
+from shepherd.trace.storage.sizes import disk_use, format_size
+from shepherd.trace.storage.tokens import is_token
 from shepherd.trace.store import existing_store
-from shepherd.trace.tokens import is_token
 
 
 def store(args: Namespace) -> None:
     if args.all + (args.remove is not None) + (args.adopt is not None) > 1:
-        raise ShepherdError("--all, --remove and --adopt do not go together. Give one of them.")
+        raise ShepherdError("--all, --remove and --adopt do not go together.", hint="Give one of them.")
     if args.all:
         _list(args.json)
     elif args.remove is not None:
@@ -87,12 +87,14 @@ def _list(as_json: bool) -> None:
 
 def _remove(store: str, as_json: bool) -> None:
     if store not in datahome.all_stores():
-        raise ShepherdError(f"{store} is not a store of the data home. `shepherd store --all` lists those.")
+        raise ShepherdError(
+            f"{store} is not a store of the data home.", hint="`shepherd store --all` lists those."
+        )
     with datahome.locked(stores := os.path.dirname(store)):
         if project := datahome.present_project(store):
             raise ShepherdError(
-                f"That store holds the history of {project}, which is still there, so it was not removed. "
-                "`shepherd gc` frees space in it."
+                f"That store holds the history of {project}, which is still there, so it was not removed.",
+                hint="`shepherd gc` frees space in it.",
             )
         described = _described(store)
         remove_with_layers(leaving := os.path.join(stores, "leaving"))
@@ -109,7 +111,7 @@ def _remove(store: str, as_json: bool) -> None:
 def _adopt(store: str, project: str) -> None:
     if os.environ.get("SHEPHERD_STORE"):
         raise ShepherdError(
-            "SHEPHERD_STORE chooses the store, so an adopted one would not be used. Unset it."
+            "SHEPHERD_STORE chooses the store, so an adopted one would not be used.", hint="Unset it."
         )
     if store == os.path.join(project, STORE_NAME):
         remove_cache(os.path.join(store, "cache"), remove_with_layers)

@@ -8,21 +8,21 @@ from dataclasses import asdict, dataclass
 
 from shepherd import meta
 from shepherd.cli import terminal
-from shepherd.cli.narrator import Reporter
+from shepherd.cli.printers import Reporter
 from shepherd.cli.sessions import command, image_of, session_for
 from shepherd.cli.tasks import agent_of, named_task
 from shepherd.cli.terminal import paint, say, say_json, warn
 from shepherd.errors import InvalidValue
 from shepherd.meta import Action, Finding, SupervisionReport
 from shepherd.meta.supervisor.policies import chosen_policy
+from shepherd.presentation.summary import summary
+from shepherd.presentation.text import excerpt, one_line, safe
 from shepherd.runtime.task import Task
 from shepherd.suites.example import instructed
 from shepherd.trace import events
 from shepherd.trace.branches import check_name
 from shepherd.trace.commits import Commit
 from shepherd.trace.messages import Usage
-from shepherd.trace.summary import summary
-from shepherd.trace.text import excerpt, one_line, safe
 
 _DETAIL_LINES = 12
 

@@ -7,8 +7,8 @@ import re
 from argparse import Namespace
 from typing import Any
 
+from shepherd.engine import code
 from shepherd.errors import InvalidValue, ShepherdError
-from shepherd.runtime import code
 from shepherd.runtime.defined import prompted_agent
 from shepherd.runtime.task import Task, as_task
 from shepherd.runtime.wrapped.task import wrap
@@ -29,9 +29,9 @@ _OPTIONS = (
 
 def from_file(spec: str, what: str = "function") -> Any:
     if not (parts := _TASK_IN_FILE.fullmatch(spec)):
-        raise InvalidValue(f"{spec!r} names no {what}. Write it as FILE.py:{what.upper()}.")
+        raise InvalidValue(f"{spec!r} names no {what}.", hint=f"Write it as FILE.py:{what.upper()}.")
     if not os.path.isfile(parts[1]):
-        raise ShepherdError(f"There is no file {parts[1]}. Give its path from the current directory.")
+        raise ShepherdError(f"There is no file {parts[1]}.", hint="Give its path from the current directory.")
     module = code.load_file(parts[1])
     if not hasattr(module, parts[2]):
         tasks = ", ".join(name for name, value in vars(module).items() if isinstance(value, Task))
@@ -57,7 +57,7 @@ def _argument(task: Task, given: str) -> tuple[str, Any]:
     if not equals or name not in task.signature.parameters:
         names = ", ".join(task.signature.parameters) or "none"
         raise InvalidValue(
-            f"Cannot use --arg {given}. Write NAME=VALUE; the names that {task.name} takes: {names}."
+            f"Cannot use --arg {given}.", hint=f"Write NAME=VALUE; the names that {task.name} takes: {names}."
         )
     kind = task.signature.parameters[name]
     if kind.annotation is Task:
@@ -86,7 +86,7 @@ def agent_of(args: Namespace) -> Task:
         agent = load_task_file(args.agent)
     else:
         raise InvalidValue(
-            f"{args.agent!r} names no agent. Write FILE.py:TASK, wrap:COMMAND or mini-swe-agent."
+            f"{args.agent!r} names no agent.", hint="Write FILE.py:TASK, wrap:COMMAND or mini-swe-agent."
         )
     return agent.options(**task_options(args))
 

@@ -7,8 +7,8 @@ import sys
 from collections.abc import Sequence
 from functools import cache
 
+from shepherd.presentation.text import CONTROL, one_line, safe
 from shepherd.trace import codec
-from shepherd.trace.text import CONTROL, one_line, safe
 
 _STYLES = {"bold": 1, "dim": 2, "red": 31, "green": 32, "yellow": 33, "blue": 34, "cyan": 36}
 

@@ -15,13 +15,13 @@ from shepherd.cli.sessions import command, sandbox_settings
 from shepherd.cli.tasks import load_task_file, task_options
 from shepherd.cli.terminal import say, say_json, warn
 from shepherd.errors import InvalidValue
+from shepherd.presentation.text import one_line
 from shepherd.runtime.defined import prompted_agent
 from shepherd.runtime.task import Task
 from shepherd.sandbox.images.source import parse_map
 from shepherd.suites import Example, HarborSuite, TerminalSuite
 from shepherd.suites.evaluation import check_agent
 from shepherd.suites.example import usable
-from shepherd.trace.text import one_line
 
 _GENERATED = re.compile(r"terminal:(\d+)")
 _TRAINING_TASKS = 2000
@@ -33,7 +33,7 @@ def _tasks(args: Namespace, given: str, count: int, seed: str) -> list[Example]:
         return TerminalSuite(int(level[1]), count, seed).examples()
     if not os.path.isdir(given):
         raise InvalidValue(
-            f"{given!r} names no tasks. Give terminal:1, 2 or 3, or a directory of Harbor tasks."
+            f"{given!r} names no tasks.", hint="Give terminal:1, 2 or 3, or a directory of Harbor tasks."
         )
     return usable(HarborSuite(given, image=args.image, map=parse_map(args.image_map)).examples())
 
@@ -67,10 +67,10 @@ def _line(figures: dict[str, Any]) -> str:
 @command
 async def train(args: Namespace) -> None:
     if not (model := args.model or os.environ.get("SHEPHERD_MODEL")):
-        raise InvalidValue("There is no model to train. Give --model hf:NAME.")
+        raise InvalidValue("There is no model to train.", hint="Give --model hf:NAME.")
     given = {each.name: getattr(args, each.name, None) for each in fields(training.Settings)}
     if args.flat and args.branches:
-        raise InvalidValue("--flat means no branches. Leave out one of --flat and --branches.")
+        raise InvalidValue("--flat means no branches.", hint="Leave out one of --flat and --branches.")
     given |= {"branches": 0} if args.flat else {}
     settings = training.Settings(**{name: value for name, value in given.items() if value is not None})
     tasks = _tasks(args, args.tasks, _TRAINING_TASKS, "train")

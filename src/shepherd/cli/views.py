@@ -7,12 +7,12 @@ import time
 from collections.abc import Sequence
 
 from shepherd.cli.terminal import is_terminal, paint, say, say_bytes
+from shepherd.presentation.overview import went_wrong
+from shepherd.presentation.summary import spending, summary
+from shepherd.presentation.text import one_line, safe
 from shepherd.trace import codec, events
 from shepherd.trace.commits import Commit
 from shepherd.trace.messages import Message
-from shepherd.trace.overview import went_wrong
-from shepherd.trace.summary import spending, summary
-from shepherd.trace.text import one_line, safe
 
 ID_DIGITS = 10
 _PATCH_STYLES = (

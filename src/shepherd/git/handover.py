@@ -27,8 +27,8 @@ class NewBranch:
             line(project, "rev-parse", "--show-toplevel")
         except GitFailed as error:
             raise ShepherdError(
-                f"A Git branch needs a repository, and Git finds none for {project} ({error}). "
-                "Apply without a Git branch, or take the changes with `shepherd export --format patch`."
+                f"A Git branch needs a repository, and Git finds none for {project} ({error}).",
+                hint="Apply without a Git branch, or take the changes with `shepherd export --format patch`.",
             ) from None
         self._check_name()
 
@@ -37,13 +37,13 @@ class NewBranch:
         is_plain = isinstance(name, str) and "\0" not in name and name != "HEAD" and not name.startswith("-")
         if not (is_plain and self._succeeds("check-ref-format", self._ref)):
             raise InvalidValue(
-                f"{name!r} cannot be the name of a Git branch. Choose another, such as agent/fix."
+                f"{name!r} cannot be the name of a Git branch.", hint="Choose another, such as agent/fix."
             )
         taken = line(self._project, "for-each-ref", "--format=%(refname:strip=2)", "refs/heads").split("\n")
         for other in (*taken, line(self._project, "branch", "--show-current")):
             if f"{other}/".startswith(f"{name}/") or name.startswith(f"{other}/"):
                 raise ShepherdError(
-                    f"The Git branch {other} exists already. Choose another name than {name}."
+                    f"The Git branch {other} exists already.", hint=f"Choose another name than {name}."
                 )
 
     def _succeeds(self, *arguments: str) -> bool:
@@ -78,10 +78,12 @@ class NewBranch:
                 os.fsync(file.fileno())
             if hasher.hexdigest() != id:
                 os.unlink(partial)
-                raise ShepherdError(f"The branch's LFS object {id} is damaged. Add its file again there.")
+                raise ShepherdError(
+                    f"The branch's LFS object {id} is damaged.", hint="Add its file again there."
+                )
             os.rename(partial, path)
         except OSError as error:
-            raise StorageError(f"Cannot write {path}: {error.strerror}. {remedy(error)}") from error
+            raise StorageError(f"Cannot write {path}: {error.strerror}.", hint=f"{remedy(error)}") from error
 
     def create(self, pack: Iterable[bytes], tip: str) -> None:
         """The pack is an agent's, so Git checks every object in it, and that nothing is missing."""

@@ -12,13 +12,13 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from shepherd.git import config, travelling
+from shepherd.git import config, sandbox_config
 from shepherd.git.command import GitFailed, git, line
 from shepherd.git.config import Setting
+from shepherd.trace.directory.importer import Filter, Reader
 from shepherd.trace.images import text_file
-from shepherd.trace.importer import Filter, Reader
 from shepherd.trace.layout import is_within
-from shepherd.trace.trees import Entry
+from shepherd.trace.storage.trees import Entry
 
 _PER_WORK_TREE = re.compile(
     r"[A-Z_]+|index|sharedindex\..*|config\.worktree|rebase-.*|sequencer|logs/HEAD|info/sparse-checkout"
@@ -114,7 +114,7 @@ class Standalone:
         if setting.key == "core.bare":
             return config.is_true([setting], setting.key)
         is_own_path = setting.key in ("core.worktree", "lfs.storage")
-        return is_own_path or travelling.names_host_file(setting, self._reader.project)
+        return is_own_path or sandbox_config.names_host_file(setting, self._reader.project)
 
     def _with_borrowed_objects(self, entry: Entry, git_dir: str, objects: str) -> Entry:
         path = tuple(os.fsencode(objects).split(b"/"))

@@ -12,11 +12,11 @@ import msgspec
 from shepherd.git import config
 from shepherd.git.command import GitFailed, git, line
 from shepherd.git.standalone import Standalone
-from shepherd.trace.gitdir import GIT, NOTES_FILE, Notes, pointer_target
+from shepherd.trace.directory.importer import Reader, WorkTree
 from shepherd.trace.images import text_file
-from shepherd.trace.importer import Reader, WorkTree
 from shepherd.trace.layout import can_be_work_tree, is_within
-from shepherd.trace.trees import Entry
+from shepherd.trace.merging.gitdir import GIT, NOTES_FILE, Notes, pointer_target
+from shepherd.trace.storage.trees import Entry
 
 _RULE_FILES = (".gitignore", ".gitattributes")
 

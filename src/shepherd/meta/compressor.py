@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 
 import shepherd as sp
 from shepherd.meta.scratch import scratch_fork
-from shepherd.meta.terms import check_command, check_count
 from shepherd.meta.transcripts import last_task, model_calls, transcript
+from shepherd.meta.validation import check_command, check_count
 
 _SYSTEM = """\
 You read the transcript of an agent that solved its task, and look for a way to solve it in fewer model calls.
@@ -106,9 +106,9 @@ async def compress(
     check_count("attempts", attempts)
     run = last_task(scope.log())
     if not any(c.event.kind == "task.end" and c.event.at == run[0].event.at for c in run):
-        raise sp.ShepherdError("The branch has no finished task to compress. Run one, or resume it.")
+        raise sp.ShepherdError("The branch has no finished task to compress.", hint="Run one, or resume it.")
     if not await _passes(scope, check, check_timeout):
-        raise sp.ShepherdError("The check fails on the run as it is. Give a run that passes it.")
+        raise sp.ShepherdError("The check fails on the run as it is.", hint="Give a run that passes it.")
     await (await scope.fork(name=name)).discard()  # A name that cannot be had is refused before any work.
     compressor, best = _Compressor(check, check_timeout, task), scope
     tried: list[Attempt] = []

@@ -9,7 +9,7 @@ from contextlib import asynccontextmanager
 from shepherd.models.protocol import Request
 from shepherd.trace import codec
 from shepherd.trace.messages import Message, ToolSpec
-from shepherd.trace.objects import digest
+from shepherd.trace.storage.objects import digest
 
 _WORTH_WAITING = 2048
 """Bytes of shared prefix. No hosted model caches fewer than 512 tokens."""

@@ -17,14 +17,14 @@ class Endpoint:
         url = os.environ.get(f"{variables}_BASE_URL", "").strip()
         if not self.key and not url:
             raise ModelError(
-                f"{user} needs a key, and {name} is not set. Export it, or set "
-                f"{variables}_BASE_URL to a server that needs none."
+                f"{user} needs a key, and {name} is not set.",
+                hint=f"Export it, or set {variables}_BASE_URL to a server that needs none.",
             )
         if not (self.key.isascii() and self.key.isprintable()):  # The HTTP library's error would quote it.
             raise ModelError(f"{name} holds a character that no key has. Copy it again.")
         self.url = url or default_url
         if (address := _shown(self.url)) is None:
-            raise ModelError(f"{variables}_BASE_URL is not a URL. Write it as http://HOST:PORT/PATH.")
+            raise ModelError(f"{variables}_BASE_URL is not a URL.", hint="Write it as http://HOST:PORT/PATH.")
         self.address = address
 
     def redact(self, text: str) -> str:

@@ -52,13 +52,16 @@ def loaded(name: str, device: str | None = None) -> tuple[Any, Any]:
     try:
         from shepherd.models.hf_sampler import load
     except ImportError as error:
-        raise ModelError(f"hf:{name} needs torch and transformers ({error}). {advice('hf')}") from None
+        raise ModelError(
+            f"hf:{name} needs torch and transformers ({error}).", hint=f"{advice('hf')}"
+        ) from None
     try:
         return load(name, device)
     except Exception as error:  # The hub, the file system and each weight format have errors of their own.
         reason = str(error).strip().partition("\n")[0]
         raise ModelError(
-            f"hf:{name} cannot be loaded ({reason}). Give a causal language model's hub name or folder."
+            f"hf:{name} cannot be loaded ({reason}).",
+            hint="Give a causal language model's hub name or folder.",
         ) from None
 
 
@@ -124,7 +127,7 @@ class HuggingFace:
                 self._loaded[0].forget()
                 while active:
                     active.pop().call.reply.set_exception(
-                        ModelError(f"{self.name} failed: {error}. Run fewer calls at once.")
+                        ModelError(f"{self.name} failed: {error}.", hint="Run fewer calls at once.")
                     )
             self.seconds += time.perf_counter() - started
 

@@ -17,7 +17,7 @@ from shepherd.models.protocol import Reply, Request
 from shepherd.models.wire import Json, parsed
 from shepherd.trace import codec
 from shepherd.trace.messages import Message, ToolCall, Usage
-from shepherd.trace.objects import digest
+from shepherd.trace.storage.objects import digest
 
 _FORMAT = "hf"
 _TOOL_CALL = re.compile(r"<tool_call>(.*?)</tool_call>", re.DOTALL)
@@ -43,7 +43,7 @@ def _seal(context: bytes, reply: Message) -> str:
 class Prompter:
     def __init__(self, name: str, tokenizer: Any) -> None:
         if not tokenizer.chat_template:
-            raise ModelError(f"{name} has no chat template. Choose an instruction-tuned model.")
+            raise ModelError(f"{name} has no chat template.", hint="Choose an instruction-tuned model.")
         self._name = name
         self._tokenizer = tokenizer
         self._identity = digest(
@@ -53,8 +53,8 @@ class Prompter:
     def encode(self, request: Request) -> Prompt:
         if request.tools and "<tool_call>" not in str(self._tokenizer.chat_template):
             raise ModelError(
-                f"{self._name} does not call tools in the <tool_call> form. Run the task anew with the "
-                "option text_mode=True."
+                f"{self._name} does not call tools in the <tool_call> form.",
+                hint="Run the task anew with the option text_mode=True.",
             )
         context = digest(self._identity + codec.encode(request.tools))
         earlier: list[int] = []
@@ -86,7 +86,8 @@ class Prompter:
             )
         except Exception as error:  # A template raises what it likes.
             raise ModelError(
-                f"The chat template of {self._name} rejects this conversation ({error}). Use another model."
+                f"The chat template of {self._name} rejects this conversation ({error}).",
+                hint="Use another model.",
             ) from None
         return text
 

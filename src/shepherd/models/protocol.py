@@ -50,6 +50,6 @@ class Model(Protocol):
 
 def context_full(model: str, detail: str) -> LimitExceeded:
     return LimitExceeded(
-        f"The conversation no longer fits the context of {model} ({detail}). "
-        "Resume with a larger model, or fork at an earlier step."
+        f"The conversation no longer fits the context of {model} ({detail}).",
+        hint="Resume with a larger model, or fork at an earlier step.",
     )

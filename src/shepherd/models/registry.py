@@ -25,11 +25,12 @@ def check(model: object) -> None:
         provider, _, name = model.partition(":")
         if provider not in _PROVIDERS or not name:
             forms = ", ".join(f"{provider}:NAME" for provider in _PROVIDERS)
-            raise ModelError(f"{model!r} names no model. Write one of: {forms}.")
+            raise ModelError(f"{model!r} names no model.", hint=f"Write one of: {forms}.")
     elif model is not None and not callable(getattr(model, "complete", None)):
         raise ModelError(
-            f"{model!r} is not a model. Give a name, sp.ScriptedModel(function), or an object with an "
-            "async method complete(request)."
+            f"{model!r} is not a model.",
+            hint="Give a name, sp.ScriptedModel(function), or an object with an "
+            "async method complete(request).",
         )
 
 
@@ -48,8 +49,8 @@ class Models:
     def get(self, model: ModelLike | None) -> Model:
         if model is None:
             raise ModelError(
-                "This task needs a model and none is set. Pass model= or --model, as in openai:NAME, "
-                "or set SHEPHERD_MODEL."
+                "This task needs a model and none is set.",
+                hint="Pass model= or --model, as in openai:NAME, or set SHEPHERD_MODEL.",
             )
         if not isinstance(model, str):
             return model

@@ -38,7 +38,9 @@ class ScriptedModel:
             line = self._script(request)
             return as_reply(await line if inspect.isawaitable(line) else line, request.turn)
         if request.turn >= len(self._script):
-            raise ModelError(f"The script has no reply for turn {request.turn + 1}. Add one to the list.")
+            raise ModelError(
+                f"The script has no reply for turn {request.turn + 1}.", hint="Add one to the list."
+            )
         return as_reply(self._script[request.turn], request.turn)
 
 
@@ -49,7 +51,9 @@ def as_reply(line: object, turn: int) -> Reply:
         return Reply(line)
     parts = line if isinstance(line, list | tuple) else [line]
     if not all(isinstance(part, str | ToolCall) for part in parts):
-        raise ModelError(f"The model replied with {line!r}. Return text, tool calls, a Message or a Reply.")
+        raise ModelError(
+            f"The model replied with {line!r}.", hint="Return text, tool calls, a Message or a Reply."
+        )
     calls = [part for part in parts if isinstance(part, ToolCall)]
     numbered = tuple(replace(call, id=call.id or f"call_{turn}_{n}") for n, call in enumerate(calls))
     return Reply(Message("assistant", "\n".join(part for part in parts if isinstance(part, str)), numbered))

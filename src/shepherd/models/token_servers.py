@@ -44,8 +44,8 @@ class TokenServer(Hosted):
         except Exception as error:
             reason = str(error).strip().partition("\n")[0]
             raise ModelError(
-                f"The tokenizer of {self.name} cannot be loaded ({reason}). Install transformers and jinja2, and "
-                "give the served model's hub name or folder."
+                f"The tokenizer of {self.name} cannot be loaded ({reason}).",
+                hint="Install transformers and jinja2, and give the served model's hub name or folder.",
             ) from None
         self._prompter, self._special = Prompter(self.name, tokenizer), tokenizer.added_tokens_decoder
 

@@ -20,7 +20,7 @@ async def bisect(scope: Scope, check: Check, good: Commit | None, timeout: float
     log = scope.log()
     if good is not None and good not in log:
         raise ShepherdError(
-            f"{good.id[:10]} is not in the branch's log. Give an earlier step of that branch."
+            f"{good.id[:10]} is not in the branch's log.", hint="Give an earlier step of that branch."
         )
     log = log[good.index if good else 0 :]
     states = [log[0], *(now for was, now in pairwise(log) if (was.tree, was.shell) != (now.tree, now.shell))]

@@ -8,11 +8,11 @@ from datetime import UTC, datetime
 from random import Random
 from typing import TYPE_CHECKING, Any, Literal, TypeVar, Unpack, overload
 
+from shepherd.engine import options
+from shepherd.engine.current import current_scope, on_current
+from shepherd.engine.options import Options
+from shepherd.engine.scheduler import TaskContext, current_lane
 from shepherd.errors import InvalidValue, ShepherdError
-from shepherd.runtime import options
-from shepherd.runtime.context import current_scope, on_current
-from shepherd.runtime.lanes import Lane, current_lane
-from shepherd.runtime.options import Options
 from shepherd.runtime.values import Type
 from shepherd.trace.events import Observed, ShellOutcome
 
@@ -41,21 +41,27 @@ async def ask(prompt: str, /, returns: Any = str, **given: Unpack[Options]) -> A
     from shepherd.runtime.agent.loop import ask_once
 
     if not isinstance(prompt, str):
-        raise InvalidValue(f"The prompt is a {type(prompt).__name__}. Give text.")
+        raise InvalidValue(f"The prompt is a {type(prompt).__name__}.", hint="Give text.")
     if given.get("tools"):
-        raise InvalidValue("sp.ask makes one call and runs no tools. Give them to a task with a docstring.")
+        raise InvalidValue(
+            "sp.ask makes one call and runs no tools.", hint="Give them to a task with a docstring."
+        )
 
-    async def work(lane: Lane) -> Any:
-        return await ask_once(lane, prompt, Type(returns, "The reply"), options.combine(lane.options, given))
+    async def work(context: TaskContext) -> Any:
+        return await ask_once(
+            context, prompt, Type(returns, "The reply"), options.combine(context.options, given)
+        )
 
     return await on_current("sp.ask()", work)
 
 
 def observed(name: Literal["now", "random"]) -> Any:
     value = time.time() if name == "now" else os.urandom(16).hex()
-    if (lane := current_lane.get()) is None:
-        raise ShepherdError(f"sp.{name}() works only inside a task. Elsewhere, use the standard library.")
-    event = lane.run.observe(lane, Observed(name), lambda: (value, None)).event
+    if (context := current_lane.get()) is None:
+        raise ShepherdError(
+            f"sp.{name}() works only inside a task.", hint="Elsewhere, use the standard library."
+        )
+    event = context.run.observe(context, Observed(name), lambda: (value, None)).event
     assert isinstance(event, Observed)
     return event.value
 

@@ -6,13 +6,13 @@ from typing import Any
 
 from msgspec import Struct
 
-from shepherd.runtime import code
-from shepherd.runtime.branch import LiveBranch
-from shepherd.runtime.run import Run
+from shepherd.engine import code
+from shepherd.engine.run import Run
 from shepherd.runtime.tool import Tool
 from shepherd.trace.commits import Commit
 from shepherd.trace.events import ToolIntent, ToolOutcome
-from shepherd.trace.ledger import Lasting
+from shepherd.trace.storage.ledger import ExternalEffect
+from shepherd.workspace.branch import LiveBranch
 
 
 class ToolEffect(Struct, frozen=True):
@@ -86,7 +86,7 @@ class _Undoing:
             index, to = self._graph.get(seq).index, self._to
             if to is None or index > to.index or self._graph.ancestor(to.seq, index).seq != seq:
                 self.report.failed.append(self.effect(seq, "the call was cut short, and may have happened"))
-                self._ledger.land(seq, self._branch.id, None)
+                self._ledger.mark_finished(seq, self._branch.id, None)
 
     async def compensate(self, old: Commit) -> None:
         for each in self._ledger.abandoned(self._branch.id, old.seq, self._to.seq if self._to else None):
@@ -101,7 +101,7 @@ class _Undoing:
             else:
                 self.report.compensated.append(self.effect(each.intent))
 
-    async def _run(self, each: Lasting, intent: Commit) -> str:
+    async def _run(self, each: ExternalEffect, intent: Commit) -> str:
         """Run one compensation, at most once whatever happens. Gives what went wrong, if anything."""
         if not self._ledger.mark(each.outcome, "", "started"):
             return "its compensation was started earlier and may not have finished"

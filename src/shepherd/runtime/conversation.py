@@ -9,6 +9,10 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
+from shepherd.engine import failures
+from shepherd.engine.options import Options
+from shepherd.engine.run import Step
+from shepherd.engine.scheduler import TaskContext
 from shepherd.errors import InvalidValue, LimitExceeded, ModelError
 from shepherd.models import registry
 from shepherd.models.caching import family_key
@@ -16,10 +20,6 @@ from shepherd.models.prices import priced
 from shepherd.models.protocol import Request
 from shepherd.models.registry import ModelLike
 from shepherd.models.scripted import as_reply
-from shepherd.runtime import failures
-from shepherd.runtime.lanes import Lane
-from shepherd.runtime.options import Options
-from shepherd.runtime.run import Step
 from shepherd.trace import history
 from shepherd.trace.events import ModelIntent, ModelOutcome
 from shepherd.trace.messages import Message, ToolSpec, Usage
@@ -42,8 +42,10 @@ class Conversation:
     def add(self, *messages: Message) -> None:
         self._unsent += messages
 
-    async def send(self, lane: Lane, notes: Sequence[str] = (), seconds: float | None = None) -> Step:
-        model = self._options.get("model") or lane.run.branch.controls.model
+    async def send(
+        self, context: TaskContext, notes: Sequence[str] = (), seconds: float | None = None
+    ) -> Step:
+        model = self._options.get("model") or context.run.branch.policy.model
         intent = ModelIntent(
             registry.name_of(model),
             self._after,
@@ -53,7 +55,7 @@ class Conversation:
             len(notes),
         )
         act = partial(complete, model, intent.settings, self._sent, self._tools)
-        step = await lane.run.perform(lane, intent, act, seconds=seconds)
+        step = await context.run.perform(context, intent, act, seconds=seconds)
         assert step.result is not None
         self._tools = self._tools if self._after else step.intent.tools
         self._sent += (*step.intent.messages, step.outcome.message)
@@ -68,38 +70,43 @@ def notes_of(intent: ModelIntent) -> list[str]:
     return [message.content for message in intent.messages[len(intent.messages) - intent.notes :]]
 
 
-async def upcoming_notes(lane: Lane) -> tuple[list[str], bool]:
+async def upcoming_notes(context: TaskContext) -> tuple[list[str], bool]:
     """The injected notes that the lane's next request is to carry, and whether its next effect is in the record."""
-    run = lane.run
-    if commit := run.record.peek(lane.upcoming):
+    run = context.run
+    if commit := run.record.peek(context.upcoming):
         return notes_of(commit.event) if isinstance(commit.event, ModelIntent) else [], True
-    if run.record.peek(lane.prefix, outcome=True):  # It ended here, without another request.
+    if run.record.peek(context.prefix, outcome=True):  # It ended here, without another request.
         return [], False
-    await run.ready(lane)
+    await run.ready(context)
     return list(run.branch.notes()), False
 
 
 def check_limits(options: Options, turns: int, usage: Usage) -> None:
     """Raise if an agent that has come this far may make no other call."""
     if (most := options.get("max_turns")) and turns >= most:
-        raise LimitExceeded(f"The task has used up its {turns} turns. Resume it with a higher max_turns.")
+        raise LimitExceeded(
+            f"The task has used up its {turns} turns.", hint="Resume it with a higher max_turns."
+        )
     if (most := options.get("max_tokens")) and usage.total_tokens >= most:
         raise LimitExceeded(
-            f"The task has used {usage.total_tokens} of its {most} tokens. Resume it with a higher max_tokens."
+            f"The task has used {usage.total_tokens} of its {most} tokens.",
+            hint="Resume it with a higher max_tokens.",
         )
 
 
-async def emit(lane: Lane, intent: ModelIntent) -> Step:
+async def emit(context: TaskContext, intent: ModelIntent) -> Step:
     """Perform a model intent that was made elsewhere."""
-    branch = lane.run.branch
+    branch = context.run.branch
     earlier, tools = history.conversation(branch.log(), intent.after) if intent.after else ([], ())
     if intent.after and not earlier:
-        raise InvalidValue(f"This branch has no model call at {intent.after} to continue. Leave out `after`.")
-    model = lane.options.get("model") or branch.controls.model
+        raise InvalidValue(
+            f"This branch has no model call at {intent.after} to continue.", hint="Leave out `after`."
+        )
+    model = context.options.get("model") or branch.policy.model
     if intent.model not in ("", registry.name_of(model)):
         model = intent.model
     act = partial(complete, model, intent.settings, earlier, tools)
-    return await lane.run.perform(lane, intent.replace(model=registry.name_of(model)), act)
+    return await context.run.perform(context, intent.replace(model=registry.name_of(model)), act)
 
 
 async def complete(
@@ -119,7 +126,7 @@ async def complete(
     )
     settings = changed.get("settings", intent.settings)
     if unknown := settings.keys() - {*SETTINGS, "forced"}:
-        raise InvalidValue(f"A model call has no setting {min(unknown)}. Use {', '.join(SETTINGS)}.")
+        raise InvalidValue(f"A model call has no setting {min(unknown)}.", hint=f"Use {', '.join(SETTINGS)}.")
     name, messages = registry.name_of(model), (*earlier, *intent.messages)
     tools = tools if intent.after else intent.tools
     if step.run.reuse(step, messages, tools):
@@ -132,7 +139,7 @@ async def complete(
         on_text=partial(branch.session.observer.text, branch.name),
         **settings,
     )
-    with branch.controls.spending(name) as spent:
+    with branch.policy.spending(name) as spent:
         try:
             reply = as_reply(await branch.session.models.get(model).complete(request), request.turn)
             spent.append(usage := priced(name, replace(reply.usage, calls=1)))
@@ -142,5 +149,7 @@ async def complete(
         message = msgspec.convert(msgspec.to_builtins(reply.message), Message)
         info = msgspec.to_builtins({**reply.info, "usage": usage, "model": name, **changed})
     except (TypeError, msgspec.ValidationError) as error:
-        raise ModelError(f"The reply of {name} cannot be recorded: {error}. Use JSON values in it.") from None
+        raise ModelError(
+            f"The reply of {name} cannot be recorded: {error}.", hint="Use JSON values in it."
+        ) from None
     step.finish(ModelOutcome(message, reply.stop), **info)

@@ -9,13 +9,13 @@ from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
+from shepherd.engine.run import Step
 from shepherd.errors import ShepherdError
-from shepherd.runtime.operations import Done, operate
-from shepherd.runtime.run import Step
+from shepherd.runtime.operations import OperationResult, operate
 from shepherd.trace.commits import Commit
 from shepherd.trace.events import Copied
 from shepherd.trace.images import ROOT
-from shepherd.trace.trees import Entry, Trees, as_dir
+from shepherd.trace.storage.trees import Entry, Trees, as_dir
 
 if TYPE_CHECKING:
     from shepherd.runtime.scope import Scope
@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 async def copy_in(scope: Scope, entries: Mapping[str, Entry], *, keep: bool = False) -> None:
     """Set each path, in one commit. With `keep`, links lead on and what else is in a directory stays."""
 
-    async def action(_: Step | None) -> Done:
+    async def action(_: Step | None) -> OperationResult:
         branch = scope._branch
         async with branch.files:
             graph, head = branch.store.graph, branch.head
@@ -38,7 +38,7 @@ async def copy_in(scope: Scope, entries: Mapping[str, Entry], *, keep: bool = Fa
                 entry = graph.trees.overlaid(old, entry) if keep else entry
                 top = graph.trees.put(top, parts, entry, time_ns())
             state = replace(head.state, snapshot=top.ref, tree=top.tree)
-            return Done(branch.append(Copied(", ".join(entries)), state))
+            return OperationResult(branch.append(Copied(", ".join(entries)), state))
 
     await operate(
         scope, "copy", {path: (entry.tree or entry.ref).hex() for path, entry in entries.items()}, action

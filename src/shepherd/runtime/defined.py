@@ -7,7 +7,7 @@ import keyword
 from typing import Any
 
 from shepherd.errors import InvalidValue
-from shepherd.runtime.references import Table
+from shepherd.runtime.references import ReferenceCodec
 from shepherd.runtime.task import Task
 from shepherd.trace import codec
 
@@ -26,11 +26,13 @@ class DefinedTask(Task):
         if bad := [
             each for each in (name, *parameters) if not each.isidentifier() or keyword.iskeyword(each)
         ]:
-            raise InvalidValue(f"{bad[0]!r} is not a valid name. Use letters, digits and underscores.")
+            raise InvalidValue(
+                f"{bad[0]!r} is not a valid name.", hint="Use letters, digits and underscores."
+            )
         if bad := [
             kind for kind in (returns, *parameters.values()) if not (isinstance(kind, str) and kind in TYPES)
         ]:
-            raise InvalidValue(f"There is no type {bad[0]!r}. Use one of: {', '.join(TYPES)}.")
+            raise InvalidValue(f"There is no type {bad[0]!r}.", hint=f"Use one of: {', '.join(TYPES)}.")
 
         async def function() -> None:
             """Stands for the task; the agent loop is its body."""
@@ -47,7 +49,7 @@ class DefinedTask(Task):
         self.is_agent = True
         self._definition = [name, instructions, parameters, returns]
 
-    def _code(self, table: Table) -> dict[str, Any]:
+    def _code(self, table: ReferenceCodec) -> dict[str, Any]:
         return {"ref": self.name, "definition": self._definition}
 
     def source(self) -> str:

@@ -7,25 +7,26 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import msgspec
 
+from shepherd.engine.run import Step
 from shepherd.errors import InvalidValue, ShepherdError
 from shepherd.git.handover import NewBranch
-from shepherd.runtime import merging, repository
-from shepherd.runtime.branch import LiveBranch
+from shepherd.runtime import merging
 from shepherd.runtime.merging import MergeReport
-from shepherd.runtime.operations import Done, operate
-from shepherd.runtime.run import Step
+from shepherd.runtime.operations import OperationResult, operate
 from shepherd.sandbox.threads import in_thread
-from shepherd.trace.apply import Applied, Applier, Source, check_has_project
 from shepherd.trace.commits import ShellState
-from shepherd.trace.diff import Diff
-from shepherd.trace.gitdir import GIT
+from shepherd.trace.directory.apply import Applied, Applier, Source, check_has_project
+from shepherd.trace.directory.reconcile import Reconciler
+from shepherd.trace.directory.scan import Progress
+from shepherd.trace.directory.timeline import is_of_a_directory
 from shepherd.trace.layout import project_path, shown, work_tree_path
-from shepherd.trace.merge import Merged
-from shepherd.trace.reconcile import Reconciler
-from shepherd.trace.scan import Progress
+from shepherd.trace.merging.diff import Diff
+from shepherd.trace.merging.gitdir import GIT
+from shepherd.trace.merging.merge import Merged
+from shepherd.trace.merging.textmerge import Side
 from shepherd.trace.store import Store
-from shepherd.trace.textmerge import Side
-from shepherd.trace.timeline import is_of_a_directory
+from shepherd.workspace import repository
+from shepherd.workspace.branch import LiveBranch
 
 if TYPE_CHECKING:
     from shepherd.runtime.scope import Scope
@@ -48,10 +49,10 @@ class Options(NamedTuple):
         merging.preferred_side(self.on_conflict)
         if self.git_branch is not None and self != Options(git_branch=self.git_branch):
             raise InvalidValue(
-                "Making a Git branch writes no file, so it takes no other option. Leave those out."
+                "Making a Git branch writes no file, so it takes no other option.", hint="Leave those out."
             )
         if self.undo and self.again:
-            raise InvalidValue("An apply cannot be undone and done again at once. Choose one.")
+            raise InvalidValue("An apply cannot be undone and done again at once.", hint="Choose one.")
 
 
 def source_of(store: Store, ref: str) -> Source:
@@ -62,11 +63,11 @@ def source_of(store: Store, ref: str) -> Source:
 async def apply_scope(scope: Scope, options: Options) -> MergeReport:
     options.check()
 
-    async def action(_: Step | None) -> Done:
+    async def action(_: Step | None) -> OperationResult:
         branch = scope._branch
         head = branch.head
         report = await apply(scope._session, Source(head, branch.row), options)
-        return Done(head, msgspec.to_builtins(report))
+        return OperationResult(head, msgspec.to_builtins(report))
 
     # The first three are always recorded, and the others only if given, so that earlier runs replay.
     args = {
@@ -150,11 +151,11 @@ async def _make_git_branch(session: Session, source: Source, name: str) -> Merge
 async def sync(scope: Scope, on_conflict: str) -> MergeReport:
     prefer = merging.preferred_side(on_conflict)
 
-    async def action(_: Step | None) -> Done:
+    async def action(_: Step | None) -> OperationResult:
         branch = scope._branch
         async with branch.files:
             report = await _sync(branch, prefer, on_conflict)
-        return Done(branch.head, msgspec.to_builtins(report))
+        return OperationResult(branch.head, msgspec.to_builtins(report))
 
     return msgspec.convert(
         (await operate(scope, "sync", {"on_conflict": on_conflict}, action)).result, MergeReport
@@ -168,8 +169,8 @@ async def _sync(branch: LiveBranch, prefer: Side | None, on_conflict: str) -> Me
     check_has_project(store, head)
     if not is_of_a_directory(store, branch.first):
         raise ShepherdError(
-            f"{branch.name} was forked without some paths, and a sync would bring them back. "
-            "Sync the branch that it came from, and fork that again."
+            f"{branch.name} was forked without some paths, and a sync would bring them back.",
+            hint="Sync the branch that it came from, and fork that again.",
         )
     state = await session.import_directory(ShellState())
     reconciler = Reconciler(store, head, branch.row, until=state)

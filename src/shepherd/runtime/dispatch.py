@@ -9,27 +9,28 @@ from typing import TYPE_CHECKING, Any
 
 import msgspec
 
+from shepherd.engine import code
+from shepherd.engine.run import Run, Step
+from shepherd.engine.scheduler import TaskContext, current_lane
 from shepherd.errors import ShepherdError
 from shepherd.models import registry
 from shepherd.models.registry import ModelLike
-from shepherd.runtime import code, conversation, effects
+from shepherd.runtime import conversation, effects
 from shepherd.runtime import resume as resuming
-from shepherd.runtime.lanes import Lane, current_lane
-from shepherd.runtime.operations import Done, finished, operate, own_lane, start
+from shepherd.runtime.operations import OperationResult, finished, operate, own_context, start
 from shepherd.runtime.replay import Approve, Replay, Replayed, last_task
 from shepherd.runtime.resume import record_of
-from shepherd.runtime.run import Run, Step
 from shepherd.runtime.task import Task, as_task
 from shepherd.runtime.tool import Tool, ToolUse
 from shepherd.runtime.values import Handle, Type
 from shepherd.trace import codec, events, history
 from shepherd.trace.commits import Commit
-from shepherd.trace.objects import digest
+from shepherd.trace.storage.objects import digest
 
 if TYPE_CHECKING:
     from shepherd.runtime.scope import Scope
 
-Work = Callable[[Lane], Coroutine[Any, Any, Step]]
+Work = Callable[[TaskContext], Coroutine[Any, Any, Step]]
 
 
 async def emit(scope: Scope, effect: events.Intent | ToolUse[Any]) -> Any:
@@ -38,8 +39,8 @@ async def emit(scope: Scope, effect: events.Intent | ToolUse[Any]) -> Any:
         effect = ToolUse(tool, tool.signature.decode(effect.args))
     if isinstance(effect, ToolUse):
         work: Work = partial(effect.tool.perform, arguments=effect.arguments)
-        if lane := own_lane(scope):
-            return (await work(lane)).value
+        if context := own_context(scope):
+            return (await work(context)).value
         args = _described(
             lambda: {"tool": effect.tool.name, **effect.tool.signature.record(effect.arguments)[0]}
         )
@@ -51,15 +52,15 @@ async def emit(scope: Scope, effect: events.Intent | ToolUse[Any]) -> Any:
     else:
         effects.check(effect)
         work = partial(effects.perform, intent=effect)
-    if lane := own_lane(scope):
-        return (await work(lane)).outcome
+    if context := own_context(scope):
+        return (await work(context)).outcome
     args = _described(lambda: msgspec.to_builtins(effect.replace(at="")))
     return (await operate(scope, "emit", args, start(scope, work))).head.event
 
 
 async def run(scope: Scope, task: Task) -> Any:
-    if lane := own_lane(scope):
-        return (await task.perform(lane)).value
+    if context := own_context(scope):
+        return (await task.perform(context)).value
     done = await operate(
         scope, "run", _task_args(task), start(scope, task.perform), version=_version(scope, task)
     )
@@ -67,7 +68,7 @@ async def run(scope: Scope, task: Task) -> Any:
 
 
 async def resume(scope: Scope, task: Task | None, unknown: str | None) -> Any:
-    async def action(caller: Step | None) -> Done:
+    async def action(caller: Step | None) -> OperationResult:
         origin, again = (caller.commit.seq, caller.resumed) if caller else (None, False)
         return finished(
             await resuming.resume(
@@ -93,13 +94,14 @@ async def replay(
     record = last_task(log := scope._session.store.graph.log(head.seq))
     fork = scope if of else await scope.fork(record[0], name=name, model=model)
 
-    async def action(caller: Step | None) -> Done:
+    async def action(caller: Step | None) -> OperationResult:
         branch = fork._branch
         if of and branch.head in log[: record[0].index + 1]:
             await branch.follow(record[0])
         elif of and not (caller and caller.resumed):
             raise ShepherdError(
-                f"{branch.name} does not lie before the task to replay. Fork at an earlier step of that run."
+                f"{branch.name} does not lie before the task to replay.",
+                hint="Fork at an earlier step of that run.",
             )
         if branch.head.seq != record[0].seq:  # The meta-agent was interrupted after the replay went live.
             left = history.after(record, record_of(branch, record[0], retry=False))
@@ -127,7 +129,7 @@ async def replay(
     )
 
 
-def recorded_task(scope: Scope, done: Done) -> Task:
+def recorded_task(scope: Scope, done: OperationResult) -> Task:
     """The task that ended at `done.head`."""
     session = scope._session
     source = next(
@@ -140,16 +142,16 @@ def recorded_task(scope: Scope, done: Done) -> Task:
 
 
 def _reader() -> Run:
-    lane = current_lane.get()
-    assert lane is not None, "only a replayed body reads a result from the record"
-    return lane.run
+    context = current_lane.get()
+    assert context is not None, "only a replayed body reads a result from the record"
+    return context.run
 
 
 def _described(describe: Callable[[], dict[str, Any]]) -> dict[str, Any]:
     """The arguments of an operation as they are recorded. Outside a task nothing is, so nothing is computed."""
-    if (lane := current_lane.get()) is None:
+    if (context := current_lane.get()) is None:
         return {}
-    with lane.run.references.table():
+    with context.run.references.table():
         return describe()
 
 
@@ -165,7 +167,7 @@ def _version(scope: Scope, task: Task | None) -> str:
     )
 
 
-def _value(done: Done, kind: Callable[[], Type]) -> Any:
+def _value(done: OperationResult, kind: Callable[[], Type]) -> Any:
     """The result of a task or tool that ran in another scope, just now or in the record."""
     if done.step is not None:
         return done.step.value

@@ -7,28 +7,30 @@ import shlex
 from functools import partial
 from typing import Any
 
+from shepherd.engine.run import Step
+from shepherd.engine.scheduler import TaskContext
 from shepherd.errors import InvalidValue, ShepherdError
-from shepherd.runtime.branch import LiveBranch
-from shepherd.runtime.lanes import Lane
-from shepherd.runtime.run import Step
 from shepherd.sandbox.protocol import Job
 from shepherd.trace import events, images
 from shepherd.trace.commits import ShellState, State
 from shepherd.trace.events import Intent
 from shepherd.trace.images import ROOT, Account
 from shepherd.trace.layout import HOME, PROJECT, TMP
+from shepherd.workspace.branch import LiveBranch
 
 _PLACES = {PROJECT: "$SHEPHERD_PROJECT", TMP: "$TMPDIR", HOME: "$HOME", ROOT: ""}
 
 
 def shell_intent(command: str, timeout: float | None, user: str | None = None) -> events.ShellIntent:
     if not isinstance(command, str) or "\0" in command:
-        raise InvalidValue(f"{command!r:.80} is not a command. Give a string without NUL characters.")
+        raise InvalidValue(f"{command!r:.80} is not a command.", hint="Give a string without NUL characters.")
     if timeout is not None and not (isinstance(timeout, int | float) and timeout > 0):
-        raise InvalidValue(f"The timeout cannot be {timeout!r}. Give seconds above 0, or None for no limit.")
+        raise InvalidValue(
+            f"The timeout cannot be {timeout!r}.", hint="Give seconds above 0, or None for no limit."
+        )
     if not isinstance(user, str | None):
         raise InvalidValue(
-            f'The user cannot be {user!r}. Give a name or number as text, as in "root" or "1000".'
+            f"The user cannot be {user!r}.", hint='Give a name or number as text, as in "root" or "1000".'
         )
     return events.ShellIntent(command, None if timeout in (None, float("inf")) else float(timeout or 0), user)
 
@@ -36,15 +38,17 @@ def shell_intent(command: str, timeout: float | None, user: str | None = None) -
 def check(intent: object) -> None:
     if type(intent) not in _ACTS:
         raise InvalidValue(
-            f"{intent!r:.80} is not an effect that can be emitted. Give a shell, read, write, edit or model "
-            "intent, or the call of a tool."
+            f"{intent!r:.80} is not an effect that can be emitted.",
+            hint="Give a shell, read, write, edit or model intent, or the call of a tool.",
         )
 
 
-async def perform(lane: Lane, intent: Intent, *, seconds: float | None = None, **unrecorded: Any) -> Step:
+async def perform(
+    context: TaskContext, intent: Intent, *, seconds: float | None = None, **unrecorded: Any
+) -> Step:
     """A command can be given what else a `Job` has, such as a console or secrets."""
     act = partial(_shell, **unrecorded) if unrecorded else _ACTS[type(intent)]
-    return await lane.run.perform(lane, intent, act, seconds=seconds)
+    return await context.run.perform(context, intent, act, seconds=seconds)
 
 
 def content(branch: LiveBranch, outcome: events.ReadOutcome) -> bytes:
@@ -58,7 +62,7 @@ def _apart(branch: LiveBranch, user: str) -> tuple[Account | None, ShellState]:
     if not user:
         return None, ShellState(env=env)
     if (image := images.settings_of(graph.trees, top)) is None:
-        raise InvalidValue(f"Only an image has other users, such as {user}. Open one with image=.")
+        raise InvalidValue(f"Only an image has other users, such as {user}.", hint="Open one with image=.")
     account = images.account(graph.trees, top, user)
     return account, ShellState(env={"HOME": image.env.get("HOME", account.home), **env})
 
@@ -68,9 +72,9 @@ async def _shell(step: Step, **unrecorded: Any) -> None:
     async with branch.files:
         if step.run.reuse(step):
             return
-        account, apart = (None, None) if intent.user is None else _apart(branch, intent.user)
+        account, fresh_shell = (None, None) if intent.user is None else _apart(branch, intent.user)
         done = await branch.execute(
-            Job(intent.command, intent.timeout, account=account, **unrecorded), apart=apart
+            Job(intent.command, intent.timeout, account=account, **unrecorded), fresh_shell=fresh_shell
         )
         output = (done.stdout.decode(errors="replace"), done.stderr.decode(errors="replace"))
         step.finish(events.ShellOutcome(done.exit_code, *output, done.timed_out, done.skipped), done.state)
@@ -97,10 +101,12 @@ async def _edit(step: Step) -> None:
             old, new = (part.replace(b"\r\n", b"\n").replace(b"\n", b"\r\n") for part in (old, new))
         count = text.count(old) if old else 0
         if count == 0:
-            raise ShepherdError(f"The old text is not in {intent.path}. Read the file, and copy it exactly.")
+            raise ShepherdError(
+                f"The old text is not in {intent.path}.", hint="Read the file, and copy it exactly."
+            )
         if count > 1 and not intent.every:
             raise ShepherdError(
-                f"The old text is in {intent.path} {count} times. Include more of its context."
+                f"The old text is in {intent.path} {count} times.", hint="Include more of its context."
             )
         line = text.count(b"\n", 0, text.index(old)) + 1
         step.finish(
@@ -114,7 +120,7 @@ async def _store(branch: LiveBranch, path: str, data: bytes) -> State:
     layout = graph.layout.of(graph.trees, branch.head.root)
     target, entry = layout.resolve(graph.trees, branch.head.root, path)
     if entry is not None and not entry.is_file:
-        raise ShepherdError(f"Cannot write {path}: it is not a regular file. Remove it first.")
+        raise ShepherdError(f"Cannot write {path}: it is not a regular file.", hint="Remove it first.")
     layout.check_recorded(graph.trees, branch.head.root, target)
     part, *names = layout.locate(target) or [PROJECT]
     if part == PROJECT:  # The project may be a subfolder, and the file lie beside it.
@@ -123,10 +129,12 @@ async def _store(branch: LiveBranch, path: str, data: bytes) -> State:
         f'"{_PLACES[part]}"/{shlex.quote(os.fsdecode(b"/".join(each)))}' for each in (names[:-1], names)
     )
     command = f"{{ [ -d {directory} ] || command -p mkdir -p {directory}; }} && command -p cat > {file}"
-    done = await branch.execute(Job(command, None, stdin=data), apart=ShellState())
+    done = await branch.execute(Job(command, None, stdin=data), fresh_shell=ShellState())
     if done.exit_code:
         reason = done.stderr.decode(errors="replace").strip().rpartition(": ")[2]
-        raise ShepherdError(f"Cannot write {path}: {reason}. Check the path, its permissions and the disk.")
+        raise ShepherdError(
+            f"Cannot write {path}: {reason}.", hint="Check the path, its permissions and the disk."
+        )
     return done.state
 
 

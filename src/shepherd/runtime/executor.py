@@ -21,7 +21,7 @@ class Executor:
 
     def __init__(self, jobs: int | None = None) -> None:
         if jobs is not None and (not isinstance(jobs, int) or jobs < 1):
-            raise InvalidValue(f"jobs cannot be {jobs!r}. Give a whole number from 1 up.")
+            raise InvalidValue(f"jobs cannot be {jobs!r}.", hint="Give a whole number from 1 up.")
         self._wanted = jobs
         self._resize(os.cpu_count() or 1)
 

@@ -8,24 +8,24 @@ from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
+from shepherd.engine.run import Step
+from shepherd.engine.scheduler import current_lane
 from shepherd.errors import InvalidValue
 from shepherd.models import registry
 from shepherd.models.registry import ModelLike
-from shepherd.runtime.branch import LiveBranch
-from shepherd.runtime.controls import Controls
-from shepherd.runtime.lanes import current_lane
 from shepherd.runtime.references import SELF
-from shepherd.runtime.run import Step
 from shepherd.trace.branches import check_name
 from shepherd.trace.commits import Commit, Graph, State
 from shepherd.trace.events import Detached, Imported, Observed, ScopeIntent, ScopeOutcome
 from shepherd.trace.store import Ref
+from shepherd.workspace.branch import LiveBranch
+from shepherd.workspace.policy import ScopePolicy
 
 if TYPE_CHECKING:
     from shepherd.runtime.scope import Scope
 
 
-def spelling(ref: Ref) -> str:
+def ref_to_str(ref: Ref) -> str:
     return ref.id if isinstance(ref, Commit) else str(ref)
 
 
@@ -40,25 +40,27 @@ def own_commit(branch: LiveBranch, ref: Ref) -> Commit:
 
 def start_of(scope: Scope) -> tuple[Commit, Commit]:
     """The branch's first commit of its own making, and its head, as the caller may see them."""
-    graph, lane = scope._session.store.graph, current_lane.get()
-    if lane is None:
+    graph, context = scope._session.store.graph, current_lane.get()
+    if context is None:
         return graph.get(scope._branch.start), scope.head
     # A forked body has another branch under it, so even its own start is recorded.
-    seen = lane.run.observe(
-        lane, Observed("start"), lambda: ((start := graph.get(scope._branch.start)).id, start)
+    seen = context.run.observe(
+        context, Observed("start"), lambda: ((start := graph.get(scope._branch.start)).id, start)
     )
     assert seen.other_seq is not None
     return graph.get(seen.other_seq), scope.head
 
 
-def _afresh(graph: Graph, head: Commit, without: Sequence[str]) -> Commit:
+def _orphan_commit(graph: Graph, head: Commit, without: Sequence[str]) -> Commit:
     """The first commit of a new history, with the state of `head` less some paths."""
     top, first = replace(head.root, tree=head.state.tree), graph.ancestor(head.seq, 0)
     layout = graph.layout.of(graph.trees, top)
     for path in without:
         target, entry = layout.resolve(graph.trees, top, path)
         if len(parts := layout.locate(target) or ()) < 2:
-            raise InvalidValue(f"A fork cannot go without {path}. Name files or directories inside it.")
+            raise InvalidValue(
+                f"A fork cannot go without {path}.", hint="Name files or directories inside it."
+            )
         top = graph.trees.put(top, parts, None, time_ns()) if entry else top
     image = None if first.other_seq is None else graph.get(first.other_seq)
     event = Imported(tuple(without), getattr(first.event, "image", ""))
@@ -69,7 +71,7 @@ def _create(
     parent: Scope,
     at: Ref | None,
     name: str | None,
-    controls: Controls,
+    policy: ScopePolicy,
     without: Sequence[str] | None,
     *,
     detach: bool,
@@ -79,30 +81,32 @@ def _create(
         check_name(name, numbered=True)
     head = parent._branch.head if at is None else session.store.commit(at)
     if without is not None:
-        head = _afresh(session.store.graph, head, without)
+        head = _orphan_commit(session.store.graph, head, without)
     elif detach:
         head = session.store.graph.append(head, Detached())
-    return session.create(name, head, controls, parent=parent._branch.name)
+    return session.create(name, head, policy, parent=parent._branch.name)
 
 
 async def fork(
     parent: Scope, at: Ref | None, name: str | None, model: ModelLike | None, without: Sequence[str] | None
 ) -> Scope:
-    controls = parent._controls.fork(model)
-    if (lane := current_lane.get()) is None:
-        return _create(parent, at, name, controls, without, detach=False).scope
-    references = lane.run.references
+    policy = parent._controls.fork(model)
+    if (context := current_lane.get()) is None:
+        return _create(parent, at, name, policy, without, detach=False).scope
+    references = context.run.references
     handle = references.handle(parent)
 
     async def act(step: Step) -> None:
-        branch = references.linked(step.at, controls) if step.resumed else None
+        branch = references.linked(step.at, policy) if step.resumed else None
         if branch is None:
-            branch = _create(parent, at, name, controls, without, detach=at is None and handle == SELF)
+            branch = _create(parent, at, name, policy, without, detach=at is None and handle == SELF)
             references.link(step.at, branch)
         references.bind(step.at, branch.scope)
         step.finish(ScopeOutcome(branch.head.id), other=branch.head, branch=branch.name)
 
-    args = {"at": None if at is None else spelling(at), "name": name, "without": without}
+    args = {"at": None if at is None else ref_to_str(at), "name": name, "without": without}
     given = {key: value for key, value in args.items() if value is not None}
-    step = await lane.run.perform(lane, ScopeIntent("fork", handle, given, registry.name_of(model)), act)
-    return references.scope(step.at, controls)
+    step = await context.run.perform(
+        context, ScopeIntent("fork", handle, given, registry.name_of(model)), act
+    )
+    return references.scope(step.at, policy)

@@ -9,19 +9,19 @@ from typing import TYPE_CHECKING, Any
 import msgspec
 from msgspec import Struct
 
-from shepherd.errors import InvalidValue, MergeConflict, ShepherdError
-from shepherd.runtime.branch import LiveBranch
-from shepherd.runtime.operations import Done, operate
-from shepherd.runtime.run import Step
+from shepherd.engine.run import Step
+from shepherd.errors import InvalidValue, MergeConflict, ShepherdError, UnsettledConflict
+from shepherd.runtime.operations import OperationResult, operate
 from shepherd.sandbox.threads import in_thread
 from shepherd.trace import events
-from shepherd.trace.bases import Bases
 from shepherd.trace.commits import Commit, Graph, State
-from shepherd.trace.diff import Change, Diff, describe
-from shepherd.trace.merge import Merged, merge_trees
-from shepherd.trace.scan import Progress
+from shepherd.trace.directory.scan import Progress
+from shepherd.trace.merging.bases import Bases
+from shepherd.trace.merging.diff import Change, Diff, describe
+from shepherd.trace.merging.merge import Merged, merge_trees
+from shepherd.trace.merging.textmerge import Side
 from shepherd.trace.store import Store
-from shepherd.trace.textmerge import Side
+from shepherd.workspace.branch import LiveBranch
 
 if TYPE_CHECKING:
     from shepherd.runtime.scope import Scope
@@ -54,16 +54,21 @@ def report_of(changes: Iterable[Change], merged: Merged) -> MergeReport:
 
 def preferred_side(on_conflict: str) -> Side | None:
     if on_conflict not in ("raise", "ours", "theirs", "mark"):
-        raise InvalidValue(f'on_conflict cannot be {on_conflict!r}. Use "raise", "ours", "theirs" or "mark".')
+        raise InvalidValue(
+            f"on_conflict cannot be {on_conflict!r}.", hint='Use "raise", "ours", "theirs" or "mark".'
+        )
     return "ours" if on_conflict == "ours" else "theirs" if on_conflict == "theirs" else None
 
 
-def conflict(conflicts: Mapping[str, str], advice: str) -> MergeConflict:
+def conflict(
+    conflicts: Mapping[str, str], advice: str, kind: type[MergeConflict] = UnsettledConflict
+) -> MergeConflict:
     listed = [f"  {path}: {why}" for path, why in sorted(conflicts.items())]
     more = [f"  and {len(listed) - 20} more"] if len(listed) > 20 else []
-    return MergeConflict(
-        "\n".join(["These paths conflict, so nothing was changed:", *listed[:20], *more, advice]),
+    return kind(
+        "\n".join(["These paths conflict, so nothing was changed:", *listed[:20], *more, ""]),
         sorted(conflicts),
+        hint=advice,
     )
 
 
@@ -81,17 +86,17 @@ def refuse_markers(graph: Graph, source: Commit) -> None:
         except ShepherdError:
             continue
     if left:
-        raise conflict(left, "Edit the marked lines in that scope first.")
+        raise conflict(left, "Edit the marked lines in that scope first.", MergeConflict)
 
 
 async def merge(target: Scope, source: Commit, on_conflict: str) -> MergeReport:
     prefer = preferred_side(on_conflict)
 
-    async def action(_: Step | None) -> Done:
+    async def action(_: Step | None) -> OperationResult:
         branch = target._branch
         async with branch.files:
             report = await _merge(branch, source, prefer, on_conflict)
-        return Done(branch.head, msgspec.to_builtins(report))
+        return OperationResult(branch.head, msgspec.to_builtins(report))
 
     done = await operate(target, "merge", {"source": source.id, "on_conflict": on_conflict}, action)
     return msgspec.convert(done.result, MergeReport)
@@ -151,7 +156,9 @@ def commit_merge(
 ) -> None:
     """`head` is the commit that the merge was computed for."""
     if branch.head.snapshot != head.snapshot:
-        raise ShepherdError(f"{branch.name} was reverted during the merge, so nothing was merged. Try again.")
+        raise ShepherdError(
+            f"{branch.name} was reverted during the merge, so nothing was merged.", hint="Try again."
+        )
     state = State(merged.root.ref, merged.root.tree or bytes.fromhex(head.tree), branch.head.shell)
     marked = tuple(sorted(merged.conflicts)) if on_conflict == "mark" else ()
     branch.append(events.Merge(tuple(report.paths), marked), state, other=source, info=info)

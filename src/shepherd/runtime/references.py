@@ -10,20 +10,21 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, cast
 
+from shepherd.engine import code
+from shepherd.engine.code import Definition
+from shepherd.engine.options import Options
 from shepherd.errors import ModelError, ShepherdError
 from shepherd.models import registry
 from shepherd.models.protocol import Reply, Request
-from shepherd.runtime import code, values
-from shepherd.runtime.code import Definition
-from shepherd.runtime.options import Options
+from shepherd.runtime import values
 from shepherd.trace.commits import FOREIGN, Commit
 from shepherd.trace.events import Event, Observed, ScopeIntent
 
 if TYPE_CHECKING:
-    from shepherd.runtime.branch import LiveBranch
-    from shepherd.runtime.controls import Controls
-    from shepherd.runtime.run import Run
+    from shepherd.engine.run import Run
     from shepherd.runtime.scope import Scope
+    from shepherd.workspace.branch import LiveBranch
+    from shepherd.workspace.policy import ScopePolicy
 
 SELF, OUTER = "self", "outer"
 
@@ -35,7 +36,7 @@ def find_code(reference: Mapping[str, Any], files: Mapping[str, str]) -> Definit
 
         return DefinedTask(*reference["definition"])
     if "source" in reference:
-        from shepherd.runtime.loaded.task import load_task
+        from shepherd.runtime.isolated.task import load_task
 
         return load_task(reference["source"], reference["ref"])
     if FOREIGN.keys() <= files.keys() and reference["ref"] not in files:
@@ -67,11 +68,11 @@ class References:
     def link(self, handle: str, branch: LiveBranch) -> None:
         branch.store.refs.link(self._run.branch.id, self._key(handle), branch.id)
 
-    def linked(self, handle: str, controls: Controls) -> LiveBranch | None:
+    def linked(self, handle: str, policy: ScopePolicy) -> LiveBranch | None:
         """The branch behind a handle, if this very branch made it and has not been reverted since."""
         owner = self._run.branch
         row = owner.store.refs.linked(owner.id, self._key(handle))
-        return owner.session.attach(row, controls) if row else None
+        return owner.session.attach(row, policy) if row else None
 
     def saw(self, asked: Event, commit: Commit) -> None:
         if isinstance(asked, ScopeIntent | Observed) and commit.other_seq is not None:
@@ -80,7 +81,7 @@ class References:
                 None if op == "discard" else commit.other_seq
             )
 
-    def scope(self, handle: str, controls: Controls | None = None, head: int | None = None) -> Scope:
+    def scope(self, handle: str, policy: ScopePolicy | None = None, head: int | None = None) -> Scope:
         """The scope behind a recorded handle: the same branch for a resumed run, a fresh fork for any other."""
         from shepherd.runtime.scope import Scope
 
@@ -91,13 +92,15 @@ class References:
             return self._scopes[handle]
         if head is not None:
             self._heads[handle] = head
-        own = controls or owner.controls.fork(None)
+        own = policy or owner.policy.fork(None)
 
         def attach() -> LiveBranch:
             if (branch := self.linked(handle, own)) is not None:
                 return branch
             if (seq := self._heads.get(handle)) is None:
-                raise ShepherdError("That scope was discarded, or belonged to another run. Fork a new one.")
+                raise ShepherdError(
+                    "That scope was discarded, or belonged to another run.", hint="Fork a new one."
+                )
             branch = owner.session.create(None, owner.store.graph.get(seq), own, parent=owner.name)
             self.link(handle, branch)
             return branch
@@ -107,16 +110,16 @@ class References:
     @contextmanager
     def table(
         self, objects: Sequence[values.Handle] = (), info: Mapping[str, Any] = {}, *, foreign: bool = False
-    ) -> Iterator[Table]:
+    ) -> Iterator[ReferenceCodec]:
         """Within this block, values may hold tasks, tools and scopes. `foreign` ones come from another run."""
-        token = values.handles.set(table := Table(self._run, list(objects), info, foreign))
+        token = values.handles.set(table := ReferenceCodec(self._run, list(objects), info, foreign))
         try:
             yield table
         finally:
             values.handles.reset(token)
 
 
-class Table:
+class ReferenceCodec:
     """The objects behind the references in one event. Those not at hand are found by name or handle."""
 
     def __init__(
@@ -190,7 +193,7 @@ class Table:
     def decode_options(self, data: Mapping[str, Any]) -> Options:
         options: Any = dict(data)
         if isinstance(model := data.get("model"), dict):
-            present = self._run.branch.controls.model
+            present = self._run.branch.policy.model
             options["model"] = (
                 present if registry.name_of(present) == model["object"] else _Absent(model["object"])
             )
@@ -207,6 +210,6 @@ class _Absent:
 
     async def complete(self, request: Request) -> Reply:
         raise ModelError(
-            f"The task's model, {self.name}, was a Python object, which a trace cannot hold. "
-            "Supply it again: scope.resume(task.options(model=...))."
+            f"The task's model, {self.name}, was a Python object, which a trace cannot hold.",
+            hint="Supply it again: scope.resume(task.options(model=...)).",
         )

@@ -7,20 +7,20 @@ from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+from shepherd.engine.interception import maybe_await
+from shepherd.engine.journal import effective
+from shepherd.engine.run import Act, Run, Step
+from shepherd.engine.scheduler import TaskContext
 from shepherd.errors import Denied, Interruption, ShepherdError
-from shepherd.runtime.branch import LiveBranch
-from shepherd.runtime.interception import settled
-from shepherd.runtime.lanes import Lane
-from shepherd.runtime.record import effective
+from shepherd.presentation.summary import call
 from shepherd.runtime.resume import rerun
-from shepherd.runtime.run import Act, Run, Step
 from shepherd.runtime.task import Task
 from shepherd.trace import codec, events, history
 from shepherd.trace.commits import Commit
 from shepherd.trace.events import Event, ToolIntent
 from shepherd.trace.messages import Message, ToolSpec
-from shepherd.trace.objects import digest
-from shepherd.trace.summary import call
+from shepherd.trace.storage.objects import digest
+from shepherd.workspace.branch import LiveBranch
 
 if TYPE_CHECKING:
     from shepherd.runtime.scope import Scope
@@ -42,7 +42,9 @@ class Replayed:
 def last_task(log: Sequence[Commit]) -> list[Commit]:
     """The record of the last task in a log."""
     if not (tasks := history.tasks(log)):
-        raise ShepherdError("No task has run on this branch, so there is nothing to replay. Run one first.")
+        raise ShepherdError(
+            "No task has run on this branch, so there is nothing to replay.", hint="Run one first."
+        )
     start = tasks[-1][0]
     return effective(log[start.index :], start.event.at, retry=False)
 
@@ -124,14 +126,14 @@ class Replay(Run):
         self._catch_up(self._whole[-1])  # The record was of an unfinished task, and has run out.
         return super().commit(*args, **kwargs)
 
-    async def ready(self, lane: Lane) -> None:
-        await super().ready(lane)
+    async def ready(self, context: TaskContext) -> None:
+        await super().ready(context)
         self._catch_up(self._whole[-1])
 
     async def _act_within(self, seconds: float | None, step: Step, act: Act) -> None:
         if self.is_check:
             self._fatal = Interruption(
-                "The task matches the record as far as that goes, but is unfinished. Resume it."
+                "The task matches the record as far as that goes, but is unfinished.", hint="Resume it."
             )
             raise self._fatal
         await super()._act_within(seconds, step, act)
@@ -187,15 +189,16 @@ class Replay(Run):
     async def may_repeat(self, step: Step) -> None:
         if step.intent.name not in self._irreversible or step.approved:
             return
-        if self._approve is None or not await settled(self._approve(step.intent)):
+        if self._approve is None or not await maybe_await(self._approve(step.intent)):
             raise Denied(
                 f"{call(step.intent.name, step.intent.args)} is irreversible, and the recorded run called that "
-                "tool already. Pass approve= to replay to allow it."
+                "tool already.",
+                hint="Pass approve= to replay to allow it.",
             )
 
     async def play(self, task: Task | None) -> Step:
         try:
-            return await self.drive(lambda lane: rerun(lane, self._whole, task))
+            return await self.drive(lambda context: rerun(context, self._whole, task))
         finally:
             if self.record.exhausted and not self.branch.closed:
                 self._catch_up(self._whole[-1])

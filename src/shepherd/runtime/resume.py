@@ -5,15 +5,15 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+from shepherd.engine.journal import effective
+from shepherd.engine.run import Run, Step
+from shepherd.engine.scheduler import TaskContext
 from shepherd.errors import BranchBusy, InvalidValue, ShepherdError
-from shepherd.runtime.branch import LiveBranch
-from shepherd.runtime.lanes import Lane
-from shepherd.runtime.record import effective
-from shepherd.runtime.run import Run, Step
 from shepherd.runtime.task import Task, as_task
 from shepherd.trace import history
 from shepherd.trace.commits import Commit
 from shepherd.trace.events import Intent, TaskEnd, TaskStart
+from shepherd.workspace.branch import LiveBranch
 
 
 def record_of(branch: LiveBranch, start: Commit, *, retry: bool = True) -> list[Commit]:
@@ -31,10 +31,12 @@ def _unfinished(branch: LiveBranch) -> Commit:
         ):
             return start
     if any(start.event.at in running for start, _ in tasks):
-        raise BranchBusy(f"The task on {branch.name} is running already. Wait for it, or resume a fork.")
+        raise BranchBusy(
+            f"The task on {branch.name} is running already.", hint="Wait for it, or resume a fork."
+        )
     raise ShepherdError(
-        f"There is no unfinished task at the head of {branch.name}. Fork at a step inside a task and resume "
-        "that, or run a new task."
+        f"There is no unfinished task at the head of {branch.name}.",
+        hint="Fork at a step inside a task and resume that, or run a new task.",
     )
 
 
@@ -43,11 +45,11 @@ async def resume(
 ) -> Step:
     """`origin` is the meta-agent's intent that asks for this, and `again` whether it has asked before."""
     if unknown not in (None, "retry", "skip"):
-        raise InvalidValue(f'unknown cannot be {unknown!r}. Use "retry" or "skip".')
+        raise InvalidValue(f"unknown cannot be {unknown!r}.", hint='Use "retry" or "skip".')
     start = (started_for(branch, origin) if again else None) or _unfinished(branch)
     run = Run(branch, record := record_of(branch, start), origin=origin)
     run.unknown = unknown
-    return await run.drive(lambda lane: rerun(lane, record, task))
+    return await run.drive(lambda context: rerun(context, record, task))
 
 
 def started_for(branch: LiveBranch, origin: int | None) -> Commit | None:
@@ -59,15 +61,15 @@ def started_for(branch: LiveBranch, origin: int | None) -> Commit | None:
     return found and log[int(found.event.at.partition(".")[0])]
 
 
-async def rerun(lane: Lane, record: Sequence[Commit], supplied: Task | None) -> Step:
+async def rerun(context: TaskContext, record: Sequence[Commit], supplied: Task | None) -> Step:
     """Run the recorded task from the top, with its recorded arguments and options unless `supplied` has others."""
-    run, first = lane.run, record[0]
+    run, first = context.run, record[0]
     start = first.event
     assert isinstance(start, TaskStart)
     ended = isinstance(record[-1].event, TaskEnd) and record[-1].event.at == start.at
     if (run.is_replay or not ended) and not run.is_check:
         latest = next(commit for commit in reversed(record) if isinstance(commit.event, Intent))
-        run.branch.controls.check_requirements(latest.info.get("requires", []))
+        run.branch.policy.check_requirements(latest.info.get("requires", []))
     # The code or options may have been replaced since the start, by an earlier resume or replay.
     source = next(commit for commit in reversed(record) if "task" in commit.info)
     started = run.branch.session.started
@@ -92,5 +94,5 @@ async def rerun(lane: Lane, record: Sequence[Commit], supplied: Task | None) -> 
         run.next_info["files"] = table.files
         run.replacement = task
     run.task_name = task.name
-    async with run.attempt(lane, start) as step:
+    async with run.attempt(context, start) as step:
         return await task.carry_out(step, arguments)

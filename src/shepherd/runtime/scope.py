@@ -9,34 +9,34 @@ from typing import TYPE_CHECKING, Any, Literal
 
 import msgspec
 
+from shepherd.engine.current import actor
+from shepherd.engine.interception import Handler, Interceptor
+from shepherd.engine.run import Step
+from shepherd.engine.scheduler import current_lane
 from shepherd.errors import InvalidValue, ShepherdError
 from shepherd.models import registry
 from shepherd.models.registry import ModelLike
 from shepherd.runtime import compensation, directory, dispatch, effects, forking, merging
 from shepherd.runtime.bisect import Check, bisect
-from shepherd.runtime.branch import LiveBranch
-from shepherd.runtime.budget import Budget
 from shepherd.runtime.compensation import UndoReport
-from shepherd.runtime.context import actor
-from shepherd.runtime.controls import Controls
-from shepherd.runtime.interception import Handler, Interceptor
-from shepherd.runtime.lanes import current_lane
 from shepherd.runtime.merging import MergeReport
-from shepherd.runtime.operations import Done, observe, operate, own_lane
-from shepherd.runtime.references import Table
+from shepherd.runtime.operations import OperationResult, observe, operate, own_context
+from shepherd.runtime.references import ReferenceCodec
 from shepherd.runtime.replay import Approve, Replayed
-from shepherd.runtime.run import Step
 from shepherd.runtime.task import Task, as_task
 from shepherd.runtime.tool import ToolUse
 from shepherd.runtime.values import Handle
 from shepherd.runtime.watching import Watch
 from shepherd.trace import events, history
 from shepherd.trace.commits import Commit
-from shepherd.trace.diff import Diff
 from shepherd.trace.history import Divergence
 from shepherd.trace.layout import PathLike
+from shepherd.trace.merging.diff import Diff
 from shepherd.trace.messages import Message, Usage
 from shepherd.trace.store import Ref
+from shepherd.workspace.branch import LiveBranch
+from shepherd.workspace.budget import Budget
+from shepherd.workspace.policy import ScopePolicy
 
 if TYPE_CHECKING:
     from shepherd.runtime.session import Session
@@ -52,10 +52,10 @@ class Scope(Handle):
     """
 
     def __init__(
-        self, session: Session, controls: Controls, branch: LiveBranch | Callable[[], LiveBranch]
+        self, session: Session, policy: ScopePolicy, branch: LiveBranch | Callable[[], LiveBranch]
     ) -> None:
         self._session = session
-        self._first_controls = controls
+        self._first_controls = policy
         self._source = branch
 
     @property
@@ -69,10 +69,10 @@ class Scope(Handle):
         return self._source
 
     @property
-    def _controls(self) -> Controls:
-        return self._attached.controls if self._attached else self._first_controls
+    def _controls(self) -> ScopePolicy:
+        return self._attached.policy if self._attached else self._first_controls
 
-    def _reference(self, table: Table) -> dict[str, Any]:
+    def _reference(self, table: ReferenceCodec) -> dict[str, Any]:
         return {"$handle": "scope", "scope": table.scope_handle(self)}
 
     def _commit(self, ref: Ref | Scope) -> Commit:
@@ -82,7 +82,7 @@ class Scope(Handle):
         return f"<Scope {self._attached.name}>" if self._attached else "<Scope>"
 
     def _repr_html_(self) -> str:
-        from shepherd.trace.notebook import log_html
+        from shepherd.presentation.notebook import log_html
 
         return log_html(self._branch.name, self._session.store.graph, self._branch.head)
 
@@ -148,14 +148,16 @@ class Scope(Handle):
 
     async def read(self, path: PathLike) -> bytes:
         """A file's bytes. A relative path starts at the project, wherever the shell is."""
-        if own_lane(self) is None:
+        if own_context(self) is None:
             return self.head.read(path)
         return effects.content(self._branch, await self.emit(events.ReadIntent(os.fsdecode(path))))
 
     async def write(self, path: PathLike, data: bytes | str) -> None:
         """Create or replace a file, and the directories above it."""
         if not isinstance(data, bytes | bytearray | memoryview | str):
-            raise InvalidValue(f"Cannot write a value of type {type(data).__name__}. Give bytes or text.")
+            raise InvalidValue(
+                f"Cannot write a value of type {type(data).__name__}.", hint="Give bytes or text."
+            )
         content = data.encode(errors="surrogateescape") if isinstance(data, str) else bytes(data)
         await self.emit(events.WriteIntent(os.fsdecode(path), content))
 
@@ -193,7 +195,7 @@ class Scope(Handle):
         """
         registry.check(model)
         if isinstance(without, str | bytes | os.PathLike):
-            raise InvalidValue(f"without takes a list of paths. Write [{without!r}].")
+            raise InvalidValue("without takes a list of paths.", hint=f"Write [{without!r}].")
         paths = None if without is None else [os.fsdecode(path) for path in without]
         return await forking.fork(self, at, name, model, paths)
 
@@ -216,7 +218,9 @@ class Scope(Handle):
         self._refuse_own("replay")
         registry.check(model)
         if of is not None and (model, name) != (None, None):
-            raise InvalidValue("With of=, the replay runs on this scope. Give model and name to its fork.")
+            raise InvalidValue(
+                "With of=, the replay runs on this scope.", hint="Give model and name to its fork."
+            )
         source = None if of is None else self._commit(of)
         return await dispatch.replay(
             self, None if task is None else as_task(task), reuse, approve, model, name, source
@@ -265,7 +269,7 @@ class Scope(Handle):
         """Move files, shell and agent to a commit together. Reverting to the old head undoes it."""
         self._refuse_own("revert")
         return await self._undo(
-            "revert", {"to": forking.spelling(to)}, lambda: forking.own_commit(self._branch, to)
+            "revert", {"to": forking.ref_to_str(to)}, lambda: forking.own_commit(self._branch, to)
         )
 
     async def discard(self) -> UndoReport:
@@ -274,9 +278,9 @@ class Scope(Handle):
         return await self._undo("discard", {}, lambda: None)
 
     async def _undo(self, op: str, args: dict[str, Any], target: Callable[[], Commit | None]) -> UndoReport:
-        async def action(_: Step | None) -> Done:
+        async def action(_: Step | None) -> OperationResult:
             report = await compensation.undo(self._branch, target())
-            return Done(self._branch.head, msgspec.to_builtins(report))
+            return OperationResult(self._branch.head, msgspec.to_builtins(report))
 
         return msgspec.convert((await operate(self, op, args, action)).result, UndoReport)
 
@@ -287,9 +291,9 @@ class Scope(Handle):
             await self._attached.close()
 
     def _refuse_own(self, verb: str) -> None:
-        if own_lane(self) is not None:
+        if own_context(self) is not None:
             raise ShepherdError(
-                f"A task cannot {verb} its own scope. Do the work in a fork, and {verb} that."
+                f"A task cannot {verb} its own scope.", hint=f"Do the work in a fork, and {verb} that."
             )
 
     # Supervising
@@ -304,29 +308,29 @@ class Scope(Handle):
         ran under a `required` interceptor can be resumed only under one of the same name.
         """
         if not callable(handler):
-            raise InvalidValue(f"{handler!r} is not a handler. Give an async function of the intent.")
-        lane, controls = current_lane.get(), self._controls
+            raise InvalidValue(f"{handler!r} is not a handler.", hint="Give an async function of the intent.")
+        context, policy = current_lane.get(), self._controls
         name = name or getattr(handler, "__name__", type(handler).__name__)
-        controls.interceptors.append(
-            entry := Interceptor(handler, str(name), required, lane.run.branch.scope if lane else None)
+        policy.interceptors.append(
+            entry := Interceptor(handler, str(name), required, context.run.branch.scope if context else None)
         )
         try:
             yield
         finally:
             entry.active = False
-            controls.interceptors.remove(entry)
+            policy.interceptors.remove(entry)
 
     async def inject(self, text: str) -> None:
         """Add a message to the agent's next turn."""
         if not isinstance(text, str) or not text.strip():
-            raise InvalidValue(f"Cannot inject {text!r}. Give the note as text.")
+            raise InvalidValue(f"Cannot inject {text!r}.", hint="Give the note as text.")
         by = actor()
 
-        async def action(caller: Step | None) -> Done:
+        async def action(caller: Step | None) -> OperationResult:
             branch, info = self._branch, {"origin": caller.commit.seq} if caller else {}
             if caller and caller.resumed and any(commit.info == info for commit in branch.log()):
-                return Done(branch.head)
-            return Done(branch.append(events.Injected(text, by), info=info))
+                return OperationResult(branch.head)
+            return OperationResult(branch.append(events.Injected(text, by), info=info))
 
         await operate(self, "inject", {"text": text}, action)
 

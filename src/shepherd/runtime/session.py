@@ -13,33 +13,33 @@ from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 from msgspec.structs import replace
 
+from shepherd.engine.scheduler import in_context, tracking_tasks
 from shepherd.errors import InvalidValue, ShepherdError
 from shepherd.git import worktree
 from shepherd.models import registry
 from shepherd.models.registry import ModelLike
-from shepherd.runtime.branch import LiveBranch
-from shepherd.runtime.controls import Controls
-from shepherd.runtime.lanes import on_lane, tracking_tasks
-from shepherd.runtime.loaded.process import Guests
-from shepherd.runtime.observer import Observer
+from shepherd.runtime.isolated.process import Guests
 from shepherd.sandbox.backends import Backends, chosen
+from shepherd.sandbox.config import BackendConfig, Network
 from shepherd.sandbox.images.source import Image, ImageLike, as_image
 from shepherd.sandbox.limits import Limits
-from shepherd.sandbox.setting import Network, Setting
 from shepherd.sandbox.shell import split_secrets
 from shepherd.sandbox.threads import in_thread
-from shepherd.trace import aliases
 from shepherd.trace.branches import Branch, check_name
-from shepherd.trace.cache import Cache
 from shepherd.trace.commits import Commit, ShellState, State
+from shepherd.trace.directory import aliases
+from shepherd.trace.directory.importer import Import, import_project
+from shepherd.trace.directory.scan import Progress
+from shepherd.trace.directory.timeline import Timeline, locked
 from shepherd.trace.events import EnvSet, Imported
 from shepherd.trace.images import settings_of
-from shepherd.trace.importer import Import, import_project
 from shepherd.trace.layout import PathLike
-from shepherd.trace.scan import Progress
+from shepherd.trace.storage.cache import Cache
+from shepherd.trace.storage.trees import Entry
 from shepherd.trace.store import Ref, Store
-from shepherd.trace.timeline import Timeline, locked
-from shepherd.trace.trees import Entry
+from shepherd.workspace.branch import LiveBranch
+from shepherd.workspace.observer import Observer
+from shepherd.workspace.policy import ScopePolicy
 
 if TYPE_CHECKING:
     from shepherd.runtime.scope import Scope
@@ -92,7 +92,7 @@ class Session:
     @cached_property
     def backends(self) -> Backends:
         observer = self.observer
-        setting = Setting(
+        setting = BackendConfig(
             self.store,
             self.cache,
             self._secrets,
@@ -111,7 +111,7 @@ class Session:
         return self
 
     async def __aexit__(self, *exception: object) -> None:
-        with on_lane(None):
+        with in_context(None):
             await asyncio.shield(self._close())
 
     async def _close(self) -> None:
@@ -141,8 +141,9 @@ class Session:
             with locked(self.store, fcntl.LOCK_SH):
                 if (timeline := Timeline(self.store)).unfinished:
                     raise ShepherdError(
-                        "An apply was cut short, so the directory is half changed. Finish it with `shepherd apply "
-                        "BRANCH`, or take it back with `shepherd apply BRANCH --undo`."
+                        "An apply was cut short, so the directory is half changed.",
+                        hint="Finish it with `shepherd apply "
+                        "BRANCH`, or take it back with `shepherd apply BRANCH --undo`.",
                     )
                 top, skipped, self.last_import = scan(progress)
                 top = place(top) if place else top
@@ -191,13 +192,17 @@ class Session:
         """The branch of that name, or a new one."""
         if name is not None and (row := self.store.refs.get(name)):
             if image and not settings_of(self.store.graph.trees, self.store.graph.get(row.head).root):
-                raise ShepherdError(f"The branch {name} exists, and has no image. Choose another name.")
+                raise ShepherdError(
+                    f"The branch {name} exists, and has no image.", hint="Choose another name."
+                )
             return self.reopen(row, model)
         if image is None and not project:
-            raise InvalidValue(f"There is no branch {name}, and no path or image to start it from. Give one.")
+            raise InvalidValue(
+                f"There is no branch {name}, and no path or image to start it from.", hint="Give one."
+            )
         first = await self.first_commit(image, project=project)
         await self.backends.get(first.snapshot)
-        branch = self.create(name, first, Controls(model))
+        branch = self.create(name, first, ScopePolicy(model))
         self.observer.commit(branch.name, first)
         await branch.prepare()
         return branch
@@ -206,12 +211,12 @@ class Session:
         """Fail before any work if an agent would have no model on the branch of that name."""
         if task.is_agent and "model" not in task.settings:
             row = self.store.refs.get(name or "")
-            self.models.get(Controls.stored(row.settings if row else {}, model).model)
+            self.models.get(ScopePolicy.stored(row.settings if row else {}, model).model)
 
     def reopen(self, row: Branch, model: ModelLike | None = None) -> LiveBranch:
-        branch = self.attach(row, controls := Controls.stored(row.settings, model))
+        branch = self.attach(row, policy := ScopePolicy.stored(row.settings, model))
         if isinstance(model, str):
-            self.store.refs.configure(row.id, {**row.settings, **controls.settings()})
+            self.store.refs.configure(row.id, {**row.settings, **policy.settings()})
         shell = branch.head.shell
         if changed := sorted(name for name, value in self.env.items() if shell.env.get(name) != value):
             shell = replace(shell, env=dict(sorted({**shell.env, **self.env}.items())))
@@ -228,7 +233,7 @@ class Session:
             recorded = str(getattr(calls[-1].event, "model", "")) if calls else ""
             settings = {"model": recorded if ":" in recorded else None}
         parent = source.name if source else commit.id[:10]
-        return self.create(name, commit, Controls.stored(settings, model), parent=parent)
+        return self.create(name, commit, ScopePolicy.stored(settings, model), parent=parent)
 
     @asynccontextmanager
     async def scratch(self, ref: Ref) -> AsyncIterator[LiveBranch]:
@@ -241,13 +246,13 @@ class Session:
 
     def _check_open(self) -> None:
         if self._closing:
-            raise ShepherdError("The sp.open block of this scope has ended. Open the project again.")
+            raise ShepherdError("The sp.open block of this scope has ended.", hint="Open the project again.")
 
-    def attach(self, row: Branch, controls: Controls) -> LiveBranch:
+    def attach(self, row: Branch, policy: ScopePolicy) -> LiveBranch:
         self._check_open()
         if (branch := self.live.get(row.id)) is not None:
-            controls.absorb(branch.controls)
-            branch.controls = controls
+            policy.absorb(branch.policy)
+            branch.policy = policy
             return branch
         row = self.store.refs.lock(row)
         try:
@@ -255,19 +260,19 @@ class Session:
         except ShepherdError:
             self.store.refs.unlock(row.id)
             raise
-        self.live[row.id] = branch = LiveBranch(self, row, head, controls)
+        self.live[row.id] = branch = LiveBranch(self, row, head, policy)
         return branch
 
     def create(
-        self, name: str | None, head: Commit, controls: Controls, parent: str | None = None
+        self, name: str | None, head: Commit, policy: ScopePolicy, parent: str | None = None
     ) -> LiveBranch:
         self._check_open()
-        settings = controls.settings()
+        settings = policy.settings()
         stem = "main" if parent is None else "fork-"
         row = self.store.refs.create(
             name, stem, head.seq, {**settings, **({"from": parent} if parent else {})}
         )
-        self.live[row.id] = branch = LiveBranch(self, row, head, controls)
+        self.live[row.id] = branch = LiveBranch(self, row, head, policy)
         return branch
 
 
@@ -291,18 +296,20 @@ async def open(
     """
     image = None if image is None else as_image(image)
     if path is None and image is None and branch is None:
-        raise InvalidValue("With no path there is nothing to open. Give a directory, an image or a branch.")
+        raise InvalidValue(
+            "With no path there is nothing to open.", hint="Give a directory, an image or a branch."
+        )
     if branch is not None:
         check_name(branch)
     registry.check(model)
     backend = chosen(backend, network)
     if not isinstance(limits, Limits | None):
-        raise InvalidValue(f"limits cannot be {limits!r}. Give an sp.Limits.")
+        raise InvalidValue(f"limits cannot be {limits!r}.", hint="Give an sp.Limits.")
     split_secrets(env or {})
     aliases.note(os.fsdecode(path or "."))
     opened = Store("." if path is None else path, store=store, create=True)
     async with Session(opened, network=network, env=env, backend=backend, limits=limits) as session:
-        with on_lane(None):
+        with in_context(None):
             live = await session.open(branch, model, image, project=path is not None)
             await session.backends.get(live.head.snapshot)
         yield live.scope

@@ -9,14 +9,14 @@ from collections.abc import Awaitable, Callable, Coroutine
 from functools import cache
 from typing import Any, Unpack, overload
 
+from shepherd.engine import failures, options
+from shepherd.engine.code import Definition
+from shepherd.engine.current import on_current
+from shepherd.engine.options import Options
+from shepherd.engine.run import Step
+from shepherd.engine.scheduler import TaskContext, in_context
 from shepherd.errors import InvalidValue
-from shepherd.runtime import failures, options
-from shepherd.runtime.code import Definition
-from shepherd.runtime.context import on_current
-from shepherd.runtime.lanes import Lane, on_lane
-from shepherd.runtime.options import Options
-from shepherd.runtime.references import Table
-from shepherd.runtime.run import Step
+from shepherd.runtime.references import ReferenceCodec
 from shepherd.runtime.tool import check_async, local_names
 from shepherd.runtime.values import Handle, Signature
 from shepherd.trace.events import TaskEnd, TaskStart
@@ -70,7 +70,7 @@ class Task(Definition, Handle):
 
         return subtask()
 
-    def _reference(self, table: Table) -> dict[str, Any]:
+    def _reference(self, table: ReferenceCodec) -> dict[str, Any]:
         return {
             "$handle": "task",
             **self._code(table),
@@ -78,7 +78,7 @@ class Task(Definition, Handle):
             "options": table.encode_options(self.settings),
         }
 
-    def _code(self, table: Table) -> dict[str, Any]:
+    def _code(self, table: ReferenceCodec) -> dict[str, Any]:
         """What finds the task's code again."""
         return {"ref": table.code(self)}
 
@@ -88,15 +88,15 @@ class Task(Definition, Handle):
         except OSError:
             return f"{self.__doc__}{self.function.__code__.co_code!r}"
 
-    async def perform(self, lane: Lane) -> Step:
+    async def perform(self, context: TaskContext) -> Step:
         """Run as the lane's next effect. The step's `value` is the result."""
-        run, top = lane.run, not lane.run.root
+        run, top = context.run, not context.run.root
         with run.references.table() as table:
             data, arguments = self.signature.record(self.arguments)
             start = TaskStart(self.name, data, table.encode_options(self.settings))
             info = {"task": self._code(table), **table.info()} if top else {}
         run.task_name = run.task_name or self.name
-        async with run.attempt(lane, start, info) as step:
+        async with run.attempt(context, start, info) as step:
             if top:
                 run.branch.session.started[step.commit.seq] = (self, table.objects)
                 for handle, scope in table.arguments.items():
@@ -106,11 +106,14 @@ class Task(Definition, Handle):
     async def carry_out(self, step: Step, arguments: dict[str, Any]) -> Step:
         """Everything after the task's start."""
         run = step.run
-        inner = Lane(
-            run, step.at, {**options.inherited(step.lane.options), **self.settings}, in_tool=step.lane.in_tool
+        inner = TaskContext(
+            run,
+            step.at,
+            {**options.inherited(step.context.options), **self.settings},
+            in_tool=step.context.in_tool,
         )
         try:
-            with on_lane(inner):
+            with in_context(inner):
                 result = await self._body(step, inner, arguments)
             with run.references.table() as table:
                 data, step.value = self.signature.result.record(result)
@@ -121,15 +124,15 @@ class Task(Definition, Handle):
         step.result = await run.end(step, TaskEnd(data), table.info())
         return step
 
-    async def _body(self, step: Step, lane: Lane, arguments: dict[str, Any]) -> object:
+    async def _body(self, step: Step, context: TaskContext, arguments: dict[str, Any]) -> object:
         if not self.is_agent:
             return await self.signature.call(self.function, arguments)
         from shepherd.runtime.agent.loop import run_agent
 
-        with lane.run.references.table():
+        with context.run.references.table():
             data = self.signature.record_each(arguments)[0]
         return await run_agent(
-            lane, inspect.cleandoc(self.__doc__ or ""), arguments, data, self.signature.result
+            context, inspect.cleandoc(self.__doc__ or ""), arguments, data, self.signature.result
         )
 
     def __repr__(self) -> str:
@@ -140,10 +143,12 @@ def as_task(value: object) -> Task:
     if inspect.iscoroutine(value):
         value.close()
         raise InvalidValue(
-            "That is a call, not a task. Pass the task and its arguments: run(task, argument)."
+            "That is a call, not a task.", hint="Pass the task and its arguments: run(task, argument)."
         )
     if not isinstance(value, Task):
-        raise InvalidValue(f"{getattr(value, '__name__', value)!r} is not a task. Decorate it with @sp.task.")
+        raise InvalidValue(
+            f"{getattr(value, '__name__', value)!r} is not a task.", hint="Decorate it with @sp.task."
+        )
     return value
 
 

@@ -8,16 +8,16 @@ from collections.abc import Awaitable, Callable, Coroutine
 from functools import cached_property
 from typing import Any, Generic, Literal, ParamSpec, TypeVar, get_args, overload
 
+from shepherd.engine.code import Definition
+from shepherd.engine.current import on_current
+from shepherd.engine.interception import maybe_await
+from shepherd.engine.run import Step
+from shepherd.engine.scheduler import TaskContext, in_context
 from shepherd.errors import InvalidValue, OutcomeUnknown, ShepherdError
-from shepherd.runtime.code import Definition
-from shepherd.runtime.context import on_current
-from shepherd.runtime.interception import settled
-from shepherd.runtime.lanes import Lane, on_lane
-from shepherd.runtime.references import Table
-from shepherd.runtime.run import Step
+from shepherd.presentation.summary import call
+from shepherd.runtime.references import ReferenceCodec
 from shepherd.runtime.values import Handle, Signature
 from shepherd.trace.events import ToolIntent, ToolOutcome
-from shepherd.trace.summary import call
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -38,7 +38,7 @@ def check_async(function: object, decorator: str) -> None:
     if not inspect.iscoroutinefunction(function):
         name = getattr(function, "__name__", repr(function))
         raise InvalidValue(
-            f"@sp.{decorator} needs an async function, and {name} is not one. Write `async def`."
+            f"@sp.{decorator} needs an async function, and {name} is not one.", hint="Write `async def`."
         )
 
 
@@ -59,15 +59,17 @@ class Tool(Definition, Handle, Generic[P, R]):
     def signature(self) -> Signature:
         return Signature(self.function, self._names)
 
-    def _reference(self, table: Table) -> dict[str, Any]:
+    def _reference(self, table: ReferenceCodec) -> dict[str, Any]:
         return {"$handle": "tool", "ref": table.code(self)}
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> ToolUse[R]:
         return ToolUse(self, self.signature.bind(args, kwargs, {}))
 
-    async def perform(self, lane: Lane, arguments: dict[str, Any], seconds: float | None = None) -> Step:
+    async def perform(
+        self, context: TaskContext, arguments: dict[str, Any], seconds: float | None = None
+    ) -> Step:
         """The step's `value` is the result."""
-        references = lane.run.references
+        references = context.run.references
         with references.table() as table:
             data, arguments = self.signature.record(arguments)
         intent = ToolIntent(self.name, data, self.tier)
@@ -76,11 +78,11 @@ class Tool(Definition, Handle, Generic[P, R]):
         async def act(step: Step) -> None:
             with references.table(table.objects):
                 given = arguments if step.intent.args == data else self.signature.decode(step.intent.args)
-            if not (self.tier == "pure" and lane.run.reuse(step)):
+            if not (self.tier == "pure" and context.run.reuse(step)):
                 await self._run(step, given, returned)
 
         info = {"ref": self.ref, "file": self.file} if self.compensate else {}
-        step = await lane.run.perform(lane, intent, act, seconds=seconds, info=info)
+        step = await context.run.perform(context, intent, act, seconds=seconds, info=info)
         assert step.result is not None
         with references.table(returned, step.result.info):
             step.value = self.signature.result.decode(step.outcome.result)
@@ -90,15 +92,17 @@ class Tool(Definition, Handle, Generic[P, R]):
         branch, took_effect = step.run.branch, False
         if self.tier in ("compensable", "irreversible"):
             ledger, intent = branch.store.ledger, step.commit.seq
-            step.also = lambda outcome: ledger.land(intent, branch.id, outcome if took_effect else None)
+            step.also = lambda outcome: ledger.mark_finished(
+                intent, branch.id, outcome if took_effect else None
+            )
             if step.resumed and ledger.lost(intent, branch.id):
                 self._settle_unknown(step)
             if self.tier == "irreversible":
                 await step.run.may_repeat(step)
             if self.compensate:
                 branch.session.called[intent] = self
-            ledger.launch(intent, branch.id)
-        with on_lane(Lane(step.run, step.at, step.lane.options, in_tool=True)):
+            ledger.mark_started(intent, branch.id)
+        with in_context(TaskContext(step.run, step.at, step.context.options, in_tool=True)):
             result = await self._call(arguments)
         took_effect = True
         with step.run.references.table() as table:
@@ -119,8 +123,9 @@ class Tool(Definition, Handle, Generic[P, R]):
         if step.run.unknown != "retry":
             raise OutcomeUnknown(
                 f"The outcome of {what} is unknown: it was started at step {step.commit.index}, and the run "
-                'ended before it did. Check whether it happened, then resume with unknown="retry" to call it '
-                'again or unknown="skip" to go on without it (--unknown on the command line).'
+                "ended before it did.",
+                hint='Check whether it happened, then resume with unknown="retry" to call it '
+                'again or unknown="skip" to go on without it (--unknown on the command line).',
             )
 
     async def undo(self, arguments: dict[str, Any], result: object) -> None:
@@ -139,7 +144,7 @@ class Tool(Definition, Handle, Generic[P, R]):
                 values[name] = arguments.get(name, result)
         bound = inspect.BoundArguments(signature, values)
         bound.apply_defaults()
-        await settled(self.compensate(*bound.args, **bound.kwargs))
+        await maybe_await(self.compensate(*bound.args, **bound.kwargs))
 
     def __repr__(self) -> str:
         return f"<Tool {self.name} ({self.tier})>"
@@ -156,7 +161,7 @@ class ToolUse(Coroutine[Any, Any, R]):
     def _coroutine(self) -> Coroutine[Any, Any, R]:
         async def use() -> R:
             step = await on_current(
-                f"The tool {self.tool.name}", lambda lane: self.tool.perform(lane, self.arguments)
+                f"The tool {self.tool.name}", lambda context: self.tool.perform(context, self.arguments)
             )
             return step.value  # type: ignore[no-any-return]
 
@@ -190,7 +195,7 @@ def tool(
     """
     tier = tier or ("compensable" if compensate else "irreversible")
     if tier not in get_args(Tier):
-        raise InvalidValue(f"There is no tier {tier!r}. Use one of: {', '.join(get_args(Tier))}.")
+        raise InvalidValue(f"There is no tier {tier!r}.", hint=f"Use one of: {', '.join(get_args(Tier))}.")
     if (tier == "compensable") != callable(compensate):
         raise InvalidValue('Give tier="compensable" and a function as compensate= together, or neither.')
     names = local_names(1)

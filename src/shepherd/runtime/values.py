@@ -123,8 +123,8 @@ class Type:
 
     def _unrecordable(self, why: str) -> InvalidValue:
         return InvalidValue(
-            f"{self.what} cannot be recorded: {why}. "
-            "Use JSON types, bytes, dataclasses or pydantic models, and annotate it with its type."
+            f"{self.what} cannot be recorded: {why}.",
+            hint="Use JSON types, bytes, dataclasses or pydantic models, and annotate it with its type.",
         )
 
     def _invalid(self, error: Any) -> InvalidValue:
@@ -133,7 +133,7 @@ class Type:
             for each in error.errors()[:5]
         )
         return InvalidValue(
-            f"{self.what} is not a valid {self._name}: {problems}. Give a value of that type."
+            f"{self.what} is not a valid {self._name}: {problems}.", hint="Give a value of that type."
         )
 
     def check(self) -> None:
@@ -209,7 +209,9 @@ def object_schema(fields: Mapping[str, Type], required: list[str]) -> dict[str, 
         )
     except PydanticUserError as error:
         places = ", ".join(kind.what for kind in fields.values())
-        raise InvalidValue(f"A model cannot be asked for one of: {places}. Use JSON types.") from error
+        raise InvalidValue(
+            f"A model cannot be asked for one of: {places}.", hint="Use JSON types."
+        ) from error
     properties = {name: schemas[name, "validation"]["prefixItems"][0] for name in fields}
     return {"type": "object", "properties": properties, "required": required, **shared}
 
@@ -224,7 +226,8 @@ class Signature:
             hints = typing.get_type_hints(function, localns=dict(local_names), include_extras=True)
         except NameError as error:
             raise InvalidValue(
-                f"The annotations of {self.name} cannot be read: {error}. Import that name at run time."
+                f"The annotations of {self.name} cannot be read: {error}.",
+                hint="Import that name at run time.",
             ) from None
         self.parameters: dict[str, Type] = {}
         for name, parameter in self._signature.parameters.items():

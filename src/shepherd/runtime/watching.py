@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Collection
 from typing import TYPE_CHECKING, Self
 
+from shepherd.engine.run import Step
+from shepherd.engine.scheduler import current_lane
 from shepherd.errors import ShepherdError
-from shepherd.runtime.branch import Feed
-from shepherd.runtime.lanes import current_lane
-from shepherd.runtime.operations import Done, operate, own_lane
-from shepherd.runtime.run import Step
+from shepherd.runtime.operations import OperationResult, operate, own_context
 from shepherd.trace.commits import Commit
+from shepherd.workspace.branch import Feed
 
 if TYPE_CHECKING:
     from shepherd.runtime.scope import Scope
@@ -20,16 +20,16 @@ class Watch:
     """Commits queue up from the moment of the call, so a slow watcher misses none and holds nothing up."""
 
     def __init__(self, scope: Scope, since: Commit, without: Collection[str] = ()) -> None:
-        if own_lane(scope) is not None:
+        if own_context(scope) is not None:
             raise ShepherdError(
-                "A task cannot watch its own scope: each look would be a commit. Watch a fork."
+                "A task cannot watch its own scope: each look would be a commit.", hint="Watch a fork."
             )
         self._scope = scope
         self._seen = since
         self._without = {without} if isinstance(without, str) else set(without)
-        lane = current_lane.get()
+        context = current_lane.get()
         self._feed: Feed | None = (
-            None if lane and not lane.run.record.exhausted else scope._branch.feed(since)
+            None if context and not context.run.record.exhausted else scope._branch.feed(since)
         )
 
     def __aiter__(self) -> Self:
@@ -42,9 +42,9 @@ class Watch:
         self._seen = done.head
         return done.head
 
-    async def _next(self, _: Step | None) -> Done:
+    async def _next(self, _: Step | None) -> OperationResult:
         if self._feed is None:
             self._feed = self._scope._branch.feed(self._seen)
         while (commit := await self._feed.next()) and commit.event.kind in self._without:
             pass
-        return Done(commit) if commit else Done(self._scope._branch.head, "closed")
+        return OperationResult(commit) if commit else OperationResult(self._scope._branch.head, "closed")

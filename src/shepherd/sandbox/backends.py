@@ -10,8 +10,8 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from shepherd.errors import InvalidValue, SandboxUnavailable
+from shepherd.sandbox.config import BackendConfig
 from shepherd.sandbox.protocol import Backend, Job
-from shepherd.sandbox.setting import Setting
 from shepherd.trace.images import Account, settings_of
 from shepherd.trace.layout import prefix_of
 
@@ -26,16 +26,16 @@ def chosen(backend: str, network: object) -> str:
     """The name of the backend to use, checked. SHEPHERD_BACKEND stands in for "auto"."""
     name = os.environ.get("SHEPHERD_BACKEND") or backend if backend == "auto" else backend
     if name not in NAMES:
-        raise InvalidValue(f"There is no backend {name!r}. Use one of: {', '.join(NAMES)}.")
+        raise InvalidValue(f"There is no backend {name!r}.", hint=f"Use one of: {', '.join(NAMES)}.")
     if not isinstance(network, bool) and network != "host":
-        raise InvalidValue(f'network cannot be {network!r}. Use False, True or "host".')
+        raise InvalidValue(f"network cannot be {network!r}.", hint='Use False, True or "host".')
     return name
 
 
 class Backends:
     """Those of one session: for the host's system and for images, with and without the network. Each starts once."""
 
-    def __init__(self, name: str, setting: Setting) -> None:
+    def __init__(self, name: str, setting: BackendConfig) -> None:
         self._name = name
         self._setting = setting
         self._starting = asyncio.Lock()
@@ -55,18 +55,18 @@ class Backends:
         if image is not None and (await self._owners()).flat:
             sole = Account((account := job.account or image.account).uid, account.gid)
         network = False if offline else self._setting.network
-        curfew = job.curfew and (bool(network) or self._name == "portable")
+        block_egress = job.block_egress and (bool(network) or self._name == "portable")
         expose = () if image else job.expose
         prefix = prefix_of(trees, trees.root(snapshot))
-        key = (image is None, sole, network, curfew, expose, prefix)
+        key = (image is None, sole, network, block_egress, expose, prefix)
         if key not in self._ready:
             async with self._starting:
                 if key not in self._ready:
                     setting = self._setting
                     setting.store.graph.database.check_in_place()
-                    if (network, curfew, expose, prefix) != (setting.network, False, (), ()):
+                    if (network, block_egress, expose, prefix) != (setting.network, False, (), ()):
                         setting = replace(
-                            setting, network=network, curfew=curfew, expose=expose, prefix=prefix
+                            setting, network=network, block_egress=block_egress, expose=expose, prefix=prefix
                         )
                     self._ready[key] = await (
                         self._for_images(setting, sole) if image else self._for_host(setting)
@@ -77,7 +77,7 @@ class Backends:
         if self._ownership is None:
             if self._name == "portable" or not sys.platform.startswith("linux"):
                 raise SandboxUnavailable(
-                    "Images need the overlay backend, on Linux. Choose that, or use no image."
+                    "Images need the overlay backend, on Linux.", hint="Choose that, or use no image."
                 )
             from shepherd.sandbox.overlay.ownership import ownership
 
@@ -85,20 +85,20 @@ class Backends:
                 self._ownership = self._ownership or await ownership(self._setting.warn)
         return self._ownership
 
-    async def _for_images(self, setting: Setting, sole: Account | None) -> Backend:
+    async def _for_images(self, setting: BackendConfig, sole: Account | None) -> Backend:
         from shepherd.sandbox.overlay.image import ImageBackend
 
         assert self._ownership is not None
         return await _started(ImageBackend(setting, self._ownership, sole))
 
-    def _overlay(self, setting: Setting) -> Backend | None:
+    def _overlay(self, setting: BackendConfig) -> Backend | None:
         if self._name == "portable" or not sys.platform.startswith("linux"):
             return None
         from shepherd.sandbox.overlay.backend import HostBackend
 
         return HostBackend(setting)
 
-    async def _for_host(self, setting: Setting) -> Backend:
+    async def _for_host(self, setting: BackendConfig) -> Backend:
         obstacle, overlay = SandboxUnavailable("Overlays need Linux."), None
         if setting is self._setting:
             overlay, self._early = self._early, None
@@ -114,8 +114,9 @@ class Backends:
         portable = PortableBackend(setting)
         if self._name == "auto" and not portable.confined:
             raise SandboxUnavailable(
-                f"{obstacle} Nor is there Landlock to fall back on. To let commands run unconfined, with all your "
-                'rights, choose backend="portable" (--backend portable, or SHEPHERD_BACKEND=portable).'
+                f"{obstacle} Nor is there Landlock to fall back on.",
+                hint="To let commands run unconfined, with all your "
+                'rights, choose backend="portable" (--backend portable, or SHEPHERD_BACKEND=portable).',
             )
         try:
             await portable.start()

@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
+from shepherd.trace.directory.scan import OPEN_DIR, Progress, Scanner, Stamp, check_depth, stamp
 from shepherd.trace.images import Account
-from shepherd.trace.scan import OPEN_DIR, Progress, Scanner, Stamp, check_depth, stamp
-from shepherd.trace.trees import EMPTY, Entry, Trees, as_dir
+from shepherd.trace.storage.trees import EMPTY, Entry, Trees, as_dir
 
 _BLOCK, _WEIGHT_BYTES = 4096, 1 << 16
 

@@ -27,5 +27,6 @@ class Limits(Struct, frozen=True, kw_only=True):
         for name, value in structs.asdict(self).items():
             if not isinstance(value, int) or not _LEAST[name] <= value < 1 << 60:
                 raise InvalidValue(
-                    f"The limit {name} cannot be {value!r}. Give a whole number from {_LEAST[name]} up."
+                    f"The limit {name} cannot be {value!r}.",
+                    hint=f"Give a whole number from {_LEAST[name]} up.",
                 )

@@ -10,7 +10,7 @@ from typing import Protocol
 from shepherd.trace.commits import Process, State
 from shepherd.trace.images import Account
 
-Nearby = Callable[[], Iterable[bytes]]
+BaseCandidates = Callable[[], Iterable[bytes]]
 """Gives snapshots that probably differ little from the one wanted, the likeliest first."""
 
 
@@ -60,7 +60,7 @@ class Job:
     secrets: Mapping[str, str] = field(default_factory=dict)
     """Variables for this command alone, which are never recorded."""
     service: Service | None = None
-    curfew: bool = False
+    block_egress: bool = False
     """Whether it may connect to nothing outside the sandbox, whatever the network, until its service says so."""
     expose: tuple[str, ...] = ()
     """More of the host's directories for it to read. In an image there are none."""
@@ -84,7 +84,7 @@ class Sandbox(Protocol):
     busy: bool
     """Whether any process may be running."""
 
-    async def run(self, state: State, nearby: Nearby, job: Job) -> Finished:
+    async def run(self, state: State, nearby: BaseCandidates, job: Job) -> Finished:
         """Run on `state`. If it raises or is cancelled, the command is killed and its changes are dropped."""
 
     async def stop(self) -> None:
@@ -95,7 +95,7 @@ class Backend(Protocol):
     async def start(self) -> None:
         """Raise SandboxUnavailable unless commands can run here."""
 
-    async def prepare(self, snapshot: bytes, nearby: Nearby) -> None:
+    async def prepare(self, snapshot: bytes, nearby: BaseCandidates) -> None:
         """Do ahead of time what the first command on this snapshot would have to."""
 
     def sandbox(self) -> Sandbox: ...

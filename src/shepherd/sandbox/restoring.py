@@ -6,7 +6,7 @@ import os
 import stat
 from collections.abc import Callable, Iterator
 
-from shepherd.trace.trees import Entry, Trees, as_dir
+from shepherd.trace.storage.trees import Entry, Trees, as_dir
 
 Path = tuple[bytes, ...]
 Edit = tuple[object, ...]

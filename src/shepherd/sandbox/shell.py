@@ -21,7 +21,7 @@ from shepherd.trace.images import Account, Settings
 from shepherd.trace.layout import is_within
 
 if TYPE_CHECKING:
-    from shepherd.sandbox.setting import Setting
+    from shepherd.sandbox.config import BackendConfig
 
 _INHERITED = re.compile(
     r"PATH|LANG|LANGUAGE|LC_[A-Z]+|TZ|USER|LOGNAME|LD_LIBRARY_PATH|VIRTUAL_ENV|CONDA_PREFIX|PYENV_(ROOT|VERSION)"
@@ -76,7 +76,7 @@ def split_secrets(env: Mapping[str, str]) -> tuple[dict[str, str], dict[str, str
     for name, value in env.items():
         if not (isinstance(name, str) and re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name)):
             raise ShepherdError(
-                f"{name!r} is not a variable name. Use letters, digits and underscores in env."
+                f"{name!r} is not a variable name.", hint="Use letters, digits and underscores in env."
             )
         if not isinstance(value, str) or "\0" in value or len(os.fsencode(value)) > _MAX_VARIABLE:
             raise ShepherdError(f"env[{name!r}] must be a string of up to {_MAX_VARIABLE} bytes without NUL.")
@@ -97,10 +97,10 @@ def _moved(text: str, places: Mapping[str, str]) -> str:
     return re.sub(f"(?<![^:])(?:{choices})(?![^/:])", lambda match: places[match[0]], text)
 
 
-def host_shell(setting: Setting, places: Mapping[str, str], git_config: str) -> Shell:
+def host_shell(setting: BackendConfig, places: Mapping[str, str], git_config: str) -> Shell:
     bash = shutil.which("bash", path="/usr/bin:/bin:/usr/local/bin") or shutil.which("bash")
     if bash is None:
-        raise SandboxUnavailable("Commands run in bash, which is not installed. Install it.")
+        raise SandboxUnavailable("Commands run in bash, which is not installed.", hint="Install it.")
     layout = setting.layout
     inherited = {name: value for name, value in os.environ.items() if _INHERITED.fullmatch(name)}
     own = {**_UNATTENDED, "GIT_CONFIG_SYSTEM": git_config, "HOME": layout.home, "TMPDIR": "/tmp"}
@@ -115,7 +115,7 @@ def host_shell(setting: Setting, places: Mapping[str, str], git_config: str) -> 
 
 
 def image_shell(
-    setting: Setting, bash: str, image: Settings, more: Mapping[str, str], *, switches: bool
+    setting: BackendConfig, bash: str, image: Settings, more: Mapping[str, str], *, switches: bool
 ) -> Shell:
     """It has nothing of the host's. `switches` says whether the sandbox has users to switch between."""
     defaults = {"PATH": _IMAGE_PATH, "HOME": image.account.home, **_UNATTENDED, **more, **image.env}
@@ -127,7 +127,7 @@ class Shell:
 
     def __init__(
         self,
-        setting: Setting,
+        setting: BackendConfig,
         bash: str,
         project: str,
         defaults: Mapping[str, str],

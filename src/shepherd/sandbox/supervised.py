@@ -11,20 +11,20 @@ from typing import Any
 from msgspec.structs import replace
 
 from shepherd.errors import SandboxUnavailable, ShepherdError, StorageError
-from shepherd.sandbox.attending import Attendant
 from shepherd.sandbox.background import Background
 from shepherd.sandbox.capture import Captured
 from shepherd.sandbox.channel import Channel
-from shepherd.sandbox.protocol import Finished, Job, Nearby
+from shepherd.sandbox.command_session import Attendant
+from shepherd.sandbox.config import BackendConfig
+from shepherd.sandbox.protocol import BaseCandidates, Finished, Job
 from shepherd.sandbox.restoring import Path, edits
-from shepherd.sandbox.setting import Setting
 from shepherd.sandbox.shell import Shell
 from shepherd.sandbox.threads import in_thread
 from shepherd.trace.causes import LIMITS, remedy
 from shepherd.trace.commits import ShellState, State
+from shepherd.trace.directory.scan import Progress
 from shepherd.trace.layout import PROJECT, shown
-from shepherd.trace.scan import Progress
-from shepherd.trace.trees import Entry
+from shepherd.trace.storage.trees import Entry
 
 _SERVICE_PORT = 47800
 """The same each time where the loopback is private, since a command may write its address into a file."""
@@ -36,7 +36,7 @@ class SupervisedSandbox(ABC):
     top: str
     """Where the helper finds the top directory of the snapshot."""
 
-    def __init__(self, setting: Setting) -> None:
+    def __init__(self, setting: BackendConfig) -> None:
         self.setting = setting
         self._showing = b""
         self._background: Background | None = None
@@ -46,7 +46,7 @@ class SupervisedSandbox(ABC):
 
     @abstractmethod
     async def _enter(
-        self, snapshot: bytes, nearby: Nearby, job: Job
+        self, snapshot: bytes, nearby: BaseCandidates, job: Job
     ) -> tuple[Channel, Shell, dict[str, Any]]:
         """Have a supervisor ready on these files. Also gives what to add to its request."""
 
@@ -65,7 +65,7 @@ class SupervisedSandbox(ABC):
     def _answered(self, shell: ShellState) -> None:  # noqa: B027 - optional
         """The command has ended, and left the shell like this."""
 
-    async def run(self, state: State, nearby: Nearby, job: Job) -> Finished:
+    async def run(self, state: State, nearby: BaseCandidates, job: Job) -> Finished:
         database = self.setting.store.graph.database
         try:
             database.check_in_place()
@@ -77,7 +77,7 @@ class SupervisedSandbox(ABC):
                 database.check_in_place()  # Whatever failed, the store's absence would be the cause.
             if isinstance(error, OSError) and error.errno in LIMITS:
                 raise SandboxUnavailable(
-                    f"The command could not be run: {error.strerror}. {remedy(error)}"
+                    f"The command could not be run: {error.strerror}.", hint=f"{remedy(error)}"
                 ) from error
             raise
 
@@ -101,10 +101,11 @@ class SupervisedSandbox(ABC):
         except OSError as error:
             raise StorageError(
                 f"The command's changes could not be recorded ({error}), so they were dropped and the branch "
-                f"has its files from before. {remedy(error)}"
+                f"has its files from before.",
+                hint=f"{remedy(error)}",
             ) from error
 
-    async def _run(self, state: State, nearby: Nearby, job: Job) -> Finished:
+    async def _run(self, state: State, nearby: BaseCandidates, job: Job) -> Finished:
         alive = self._background.running if self._background else ()
         if self._showing and (state.snapshot != self._showing or state.shell.processes != alive):
             await self.stop()
@@ -204,4 +205,6 @@ class _Running:
             await self._channel.send(edit=edit)
         if failure := (await self._report())["failure"]:
             error = OSError(*failure)
-            raise StorageError(f"The recorded files could not be put back ({error}). {remedy(error)}")
+            raise StorageError(
+                f"The recorded files could not be put back ({error}).", hint=f"{remedy(error)}"
+            )

@@ -10,7 +10,7 @@ from typing import TypeVar
 
 from shepherd.errors import SandboxUnavailable
 from shepherd.trace.causes import remedy
-from shepherd.trace.scan import Progress
+from shepherd.trace.directory.scan import Progress
 
 T = TypeVar("T")
 
@@ -34,7 +34,7 @@ async def in_thread(
     try:
         future = asyncio.get_running_loop().run_in_executor(pool, work, report)
     except RuntimeError as error:
-        raise SandboxUnavailable(f"Cannot start a thread: {error}. {remedy(error)}") from error
+        raise SandboxUnavailable(f"Cannot start a thread: {error}.", hint=f"{remedy(error)}") from error
     try:
         return await asyncio.shield(future)
     except asyncio.CancelledError:

@@ -11,22 +11,20 @@ from typing import Any
 
 import msgspec
 
+from shepherd.engine.code import Definition
 from shepherd.errors import BranchBusy, InvalidValue, explained
 from shepherd.meta.cases import for_branch
-from shepherd.meta.terms import check_count, key_of
-from shepherd.meta.together import all_of
+from shepherd.meta.concurrency import all_of
+from shepherd.meta.validation import check_count, key_of
 from shepherd.models import registry
 from shepherd.models.registry import ModelLike
-from shepherd.runtime.branch import LiveBranch
-from shepherd.runtime.code import Definition
-from shepherd.runtime.controls import Controls
 from shepherd.runtime.defined import prompted_agent
 from shepherd.runtime.executor import Executor
 from shepherd.runtime.session import Session
 from shepherd.runtime.task import Task, as_task
 from shepherd.sandbox.backends import chosen
+from shepherd.sandbox.config import Network
 from shepherd.sandbox.limits import Limits
-from shepherd.sandbox.setting import Network
 from shepherd.suites.example import Example, Suite, SuiteError, instructed
 from shepherd.suites.report import Report, Trial
 from shepherd.suites.trial import SCORED, SPENT, SPOILT, Agent, run_trial
@@ -35,6 +33,8 @@ from shepherd.trace.commits import Commit
 from shepherd.trace.layout import PathLike
 from shepherd.trace.messages import Usage
 from shepherd.trace.store import Store
+from shepherd.workspace.branch import LiveBranch
+from shepherd.workspace.policy import ScopePolicy
 
 _TERMS = "trial.terms"
 """On a trial's first commit, a digest of all that its result depends on."""
@@ -85,12 +85,12 @@ class Evaluation:
         name: str | None,
     ) -> None:
         if len({example.name for example in examples}) < len(examples):
-            raise SuiteError("Two examples of the suite have the same name. Give each its own.")
+            raise SuiteError("Two examples of the suite have the same name.", hint="Give each its own.")
         self._session = session
         self._examples = examples
         self._agent = agent
         self._model = model if isinstance(agent, Task) else None
-        settings, model = session.settings, Controls(model).model if isinstance(agent, Task) else None
+        settings, model = session.settings, ScopePolicy(model).model if isinstance(agent, Task) else None
         self._terms = _digest(agent, model, settings["network"], session.env)
         label = agent if isinstance(agent, str) else agent.name
         self.name = f"eval-{label}-{self._terms[:6]}" if name is None else name
@@ -131,13 +131,13 @@ class Evaluation:
                 self._stored[example.name] = asyncio.create_task(self._store(example))
             example = await asyncio.shield(self._stored[example.name])
             branch = await self._branch(example, attempt)
-            branch.controls.offline = example.offline
+            branch.policy.offline = example.offline
             if not (earlier := SCORED in self._labels(branch)):
                 await executor.run(branch.scope, run_trial, example, self._agent)
             trial = dataclasses.replace(trial, **self._labels(branch)[SCORED])
         except BranchBusy as error:
             raise BranchBusy(
-                f"The evaluation {self.name} is running already. Wait, or give another name."
+                f"The evaluation {self.name} is running already.", hint="Wait, or give another name."
             ) from error
         except Exception as error:
             trial = dataclasses.replace(trial, error=explained(error))
@@ -162,11 +162,11 @@ class Evaluation:
         for name in (stem if number == 1 else f"{stem}.{number}" for number in count(1)):
             if (row := session.store.refs.get(name)) is None:
                 graph.annotate(first.seq, {_TERMS: terms})
-                return session.create(name, first, Controls(self._model))
+                return session.create(name, first, ScopePolicy(self._model))
             if graph.annotations(row.start).get(_TERMS) == terms and SPOILT not in graph.annotations(
                 row.head
             ):
-                return session.attach(row, Controls(self._model))
+                return session.attach(row, ScopePolicy(self._model))
         raise AssertionError("the numbers never end")
 
 

@@ -61,7 +61,7 @@ class Example(ABC):
 
     async def solve(self, scope: Scope) -> None:
         """Do what the reference solution does."""
-        raise SuiteError(f"{self.name} has no reference solution. Evaluate another agent.")
+        raise SuiteError(f"{self.name} has no reference solution.", hint="Evaluate another agent.")
 
     @abstractmethod
     async def check(self, scratch: Scope) -> Score:
@@ -136,6 +136,6 @@ def read_text(path: Path) -> str:
     try:
         return path.read_bytes().decode("utf-8-sig")
     except UnicodeDecodeError:
-        raise SuiteError(f"{path} is not UTF-8 text. Save it as that.") from None
+        raise SuiteError(f"{path} is not UTF-8 text.", hint="Save it as that.") from None
     except OSError as error:
-        raise SuiteError(f"Cannot read {path}: {error.strerror}. Restore that file.") from None
+        raise SuiteError(f"Cannot read {path}: {error.strerror}.", hint="Restore that file.") from None

@@ -27,7 +27,7 @@ from shepherd.trace.commits import Commit
 from shepherd.trace.events import ShellOutcome
 from shepherd.trace.images import ROOT, settings_of
 from shepherd.trace.layout import PathLike, is_within
-from shepherd.trace.trees import EMPTY, Entry
+from shepherd.trace.storage.trees import EMPTY, Entry
 
 _CANARY = re.compile(r"\A(?:[ \t]*(?:<!--.*canary.*-->|#.*canary.*)[ \t]*\n)+\s*", re.IGNORECASE)
 _WORKDIR = re.compile(r"^[ \t]*WORKDIR[ \t]+(/[\w./-]*)[ \t\r]*$", re.I | re.M)
@@ -51,7 +51,7 @@ class ImageChoice:
         dockerfile = environment / "Dockerfile"
         if any((environment / f"docker-compose.{end}").exists() for end in ("yaml", "yml")):
             raise SuiteError(
-                f"{environment} has a Compose file, which Shepherd cannot run. Leave this task out."
+                f"{environment} has a Compose file, which Shepherd cannot run.", hint="Leave this task out."
             )
         source: PathLike | None = self.image
         if source is not None and dockerfile.is_file():
@@ -60,13 +60,15 @@ class ImageChoice:
             source = local if (local := environment.parent / prebuilt).exists() else prebuilt
             if is_within(os.path.realpath(Path.home()), os.path.realpath(os.path.expanduser(source))):
                 raise SuiteError(
-                    f"The docker_image of {environment.parent} holds your home directory. Name another."
+                    f"The docker_image of {environment.parent} holds your home directory.",
+                    hint="Name another.",
                 )
         elif source is None and dockerfile.is_file():
             source = dockerfile
         if source is None:
             raise SuiteError(
-                f"There is no {dockerfile}, and task.toml names no docker_image. Add one, or give --image."
+                f"There is no {dockerfile}, and task.toml names no docker_image.",
+                hint="Add one, or give --image.",
             )
         return Image(source, workdir=workdir, user=user, map=self.map or {})
 
@@ -87,7 +89,9 @@ class HarborSuite:
 
     def examples(self) -> list[Example]:
         if not self.directory.is_dir():
-            raise SuiteError(f"{self.directory} is not a directory. Give one that holds Harbor tasks.")
+            raise SuiteError(
+                f"{self.directory} is not a directory.", hint="Give one that holds Harbor tasks."
+            )
         if not (tasks := list(_task_directories(self.directory, set()))):
             older = any(self.directory.glob("*/task.yaml")) or (self.directory / "task.yaml").exists()
             advice = (
@@ -108,7 +112,7 @@ class HarborSuite:
         if not (
             instruction := _CANARY.sub("", re.sub(r"\r\n?", "\n", read_text(path / "instruction.md")))
         ).strip():
-            raise SuiteError(f"{path / 'instruction.md'} is empty. Write the task there.")
+            raise SuiteError(f"{path / 'instruction.md'} is empty.", hint="Write the task there.")
         if not (path / "tests" / "test.sh").is_file():
             raise SuiteError(f"There is no {path / 'tests' / 'test.sh'}. A Harbor task needs that file.")
         files = {"tests": str(path / "tests")}
@@ -158,7 +162,9 @@ class HarborTask(Example):
     async def setup(self, scope: Scope) -> None:
         environment, trees = self.config.environment, scope._session.store.graph.trees
         if (settings := settings_of(trees, scope.head.root)) is None:
-            raise SuiteError(f"{self.name} needs its image. Open it with sp.open(None, image=example.image).")
+            raise SuiteError(
+                f"{self.name} needs its image.", hint="Open it with sp.open(None, image=example.image)."
+            )
         files = (
             {settings.workdir: await self._directory(scope, "environment")}
             if "environment" in self.files
@@ -191,7 +197,9 @@ class HarborTask(Example):
 
     async def solve(self, scope: Scope) -> None:
         if "solution" not in self.files:
-            raise SuiteError(f"{self.name} has no solution/solve.sh. Add it, or evaluate another agent.")
+            raise SuiteError(
+                f"{self.name} has no solution/solve.sh.", hint="Add it, or evaluate another agent."
+            )
         await copying.copy_in(scope, {"/solution": await self._directory(scope, "solution", b"solve.sh")})
         variables = {
             "DEBIAN_FRONTEND": "noninteractive",

@@ -68,7 +68,7 @@ def read_config(path: Path) -> Config:
     try:
         config = msgspec.convert(tomllib.loads(read_text(path)), Config, strict=False)
     except (tomllib.TOMLDecodeError, msgspec.ValidationError) as error:
-        raise SuiteError(f"{path} is malformed: {error}. Mend it.") from None
+        raise SuiteError(f"{path} is malformed: {error}.", hint="Mend it.") from None
     environment, verifier = config.environment, config.verifier
     needs = {
         "several steps": config.steps,
@@ -80,7 +80,7 @@ def read_config(path: Path) -> Config:
     }
     if missing := [what for what, needed in needs.items() if needed]:
         raise SuiteError(
-            f"{path} asks for {missing[0]}, which Shepherd does not provide. Leave this task out."
+            f"{path} asks for {missing[0]}, which Shepherd does not provide.", hint="Leave this task out."
         )
     return config
 

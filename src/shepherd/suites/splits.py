@@ -32,7 +32,7 @@ def _marked(case: Any) -> str | None:
     if (mark := row.get("split")) in (None, ""):
         return None
     if (name := _SPELLINGS.get(str(mark).strip().casefold())) is None:
-        raise SuiteError(f"{_origin(case)} has the split {mark!r}. Write train, dev or test.")
+        raise SuiteError(f"{_origin(case)} has the split {mark!r}.", hint="Write train, dev or test.")
     return name
 
 
@@ -43,12 +43,16 @@ def divide(cases: Sequence[T], seed: int = 0, names: Sequence[str] = tuple(_SHAR
     if len(set(marks) - {None}) > 1:  # A file that is all one benchmark's test split is still to be divided.
         for case, mark in zip(cases, marks, strict=True):
             if mark not in splits:
-                raise SuiteError(f"{_origin(case)} is in none of the splits {', '.join(names)}. Give it one.")
+                raise SuiteError(
+                    f"{_origin(case)} is in none of the splits {', '.join(names)}.", hint="Give it one."
+                )
             splits[mark].append(case)
         return splits
     distinct = sorted({_name(case): case for case in reversed(cases)}.values(), key=_name)
     if len(distinct) < len(names):
-        raise SuiteError(f"{len(distinct)} examples cannot fill the splits {', '.join(names)}. Give more.")
+        raise SuiteError(
+            f"{len(distinct)} examples cannot fill the splits {', '.join(names)}.", hint="Give more."
+        )
     Random(seed).shuffle(distinct)
     for case in distinct:
         splits[min(names, key=lambda name: len(splits[name]) / _SHARES[name])].append(case)

@@ -35,10 +35,12 @@ def _text(path: Path) -> str:
     except UnicodeDecodeError as error:
         line = error.object.count(b"\n", 0, error.start) + 1
         raise SuiteError(
-            f"{path}, line {line} is not UTF-8 text. Save the file as CSV or JSON in UTF-8."
+            f"{path}, line {line} is not UTF-8 text.", hint="Save the file as CSV or JSON in UTF-8."
         ) from None
     except OSError as error:
-        raise SuiteError(f"Cannot read {path}: {error.strerror}. Give a JSONL, JSON or CSV file.") from None
+        raise SuiteError(
+            f"Cannot read {path}: {error.strerror}.", hint="Give a JSONL, JSON or CSV file."
+        ) from None
 
 
 def _json_values(path: Path, text: str) -> Iterator[tuple[str, Any]]:
@@ -50,7 +52,7 @@ def _json_values(path: Path, text: str) -> Iterator[tuple[str, Any]]:
             value, end = decoder.raw_decode(text, start)
         except json.JSONDecodeError as error:
             raise SuiteError(
-                f"{path}, line {error.lineno} is not valid JSON: {error.msg}. Correct it."
+                f"{path}, line {error.lineno} is not valid JSON: {error.msg}.", hint="Correct it."
             ) from None
         yield f"line {line}", value
         line += text.count("\n", start, end)
@@ -86,7 +88,7 @@ def _split(path: Path, text: str, delimiter: str, *, strict: bool) -> Iterator[t
                 yield number, cells
     except csv.Error as error:
         raise SuiteError(
-            f"{path}, row {number + 1} has a misplaced quotation mark ({error}). Correct it."
+            f"{path}, row {number + 1} has a misplaced quotation mark ({error}).", hint="Correct it."
         ) from None
 
 
@@ -106,19 +108,23 @@ def _csv_rows(path: Path, text: str, wanted: Collection[str]) -> Cells:
         if number == -first:
             header, named = cells, [_plain(cell) for cell in cells if cell]
             if twice := [name for name in wanted if named.count(name) > 1]:
-                raise SuiteError(f"{path}, row {number} has two columns called {twice[0]}. Rename one.")
+                raise SuiteError(
+                    f"{path}, row {number} has two columns called {twice[0]}.", hint="Rename one."
+                )
         elif header and cells != header:
             if any(cells[len(header) :]):
                 raise SuiteError(
-                    f"{path}, row {number} has more cells than the header's {len(header)}. Put quotation marks "
-                    f"around text that holds {delimiter!r}."
+                    f"{path}, row {number} has more cells than the header's {len(header)}.",
+                    hint=f"Put quotation marks around text that holds {delimiter!r}.",
                 )
             row = {
                 name: cell for name, cell in zip(header, [*cells, *[""] * len(header)], strict=False) if name
             }
             for name, cell in row.items():
                 if delimiter == ";" and _plain(name) in wanted and re.fullmatch(r"-?[\d.]+,\d+", cell):
-                    raise SuiteError(f"{path}, row {number} has the number {cell}. Write it as in 1234.5.")
+                    raise SuiteError(
+                        f"{path}, row {number} has the number {cell}.", hint="Write it as in 1234.5."
+                    )
             yield f"row {number}", row
 
 
@@ -148,8 +154,8 @@ def read_rows(
         for name in (*required, *optional):
             if name in required and name not in row:
                 raise SuiteError(
-                    f"{row.origin} has no column {name}. It has: {', '.join(cells):.300}. Rename one, or give "
-                    f"--column {name}=HEADING."
+                    f"{row.origin} has no column {name}. It has: {', '.join(cells):.300}.",
+                    hint=f"Rename one, or give --column {name}=HEADING.",
                 )
             if row.get(name) in (None, ""):
                 if name in required:
@@ -160,9 +166,11 @@ def read_rows(
                     row[name] = json.loads(row[name].lower() if row[name].isalpha() else row[name])
                 except ValueError:
                     raise SuiteError(
-                        f"{row.origin} has {row[name]!r:.40} for {name}. Write that as JSON."
+                        f"{row.origin} has {row[name]!r:.40} for {name}.", hint="Write that as JSON."
                     ) from None
         rows.append(row)
     if not rows:
-        raise SuiteError(f"{path} has no rows. Give a JSONL, JSON or CSV file with {', '.join(required)}.")
+        raise SuiteError(
+            f"{path} has no rows.", hint=f"Give a JSONL, JSON or CSV file with {', '.join(required)}."
+        )
     return rows

@@ -11,10 +11,10 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from shepherd.engine.interception import Answer, Rewrite
 from shepherd.errors import InvalidValue
 from shepherd.runtime.body import current
 from shepherd.runtime.defined import prompted_agent
-from shepherd.runtime.interception import Answer, Rewrite
 from shepherd.runtime.scope import Scope
 from shepherd.runtime.task import Task, task
 from shepherd.suites.example import Example, Score, SuiteError, instructed
@@ -144,7 +144,8 @@ class TerminalTask(Example):
             done := await scope.sh(f"rm -rf {place} && mkdir {place} && cd {place} && {self.script}")
         ).exit_code:
             raise SuiteError(
-                f"{self.name} cannot be set up: {done.stderr.strip()}. Check the sandbox with `shepherd doctor`."
+                f"{self.name} cannot be set up: {done.stderr.strip()}.",
+                hint="Check the sandbox with `shepherd doctor`.",
             )
 
     def task(self, agent: Task) -> Task:
@@ -170,7 +171,8 @@ class TerminalSuite:
     def __init__(self, level: int = 1, count: int = 100, seed: int | str = 0) -> None:
         if level not in LEVELS or not isinstance(count, int) or count < 1:
             raise InvalidValue(
-                f"There are no {count!r} tasks of level {level!r}. Give a count, and a level from 1 to 3."
+                f"There are no {count!r} tasks of level {level!r}.",
+                hint="Give a count, and a level from 1 to 3.",
             )
         self._level, self._count, self._seed = level, count, seed
 

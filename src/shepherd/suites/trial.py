@@ -10,8 +10,9 @@ from shepherd.errors import AgentFailed, LimitExceeded
 from shepherd.runtime.scope import Scope
 from shepherd.runtime.task import Task
 from shepherd.suites.example import Example, Spoilt
-from shepherd.trace import history, reach
+from shepherd.trace import history
 from shepherd.trace.messages import Usage
+from shepherd.trace.storage import reach
 
 Agent = Task | Literal["oracle", "nop"]
 

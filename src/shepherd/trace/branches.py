@@ -11,8 +11,8 @@ from msgspec import Struct
 
 from shepherd.errors import BranchBusy, ShepherdError
 from shepherd.trace import codec
-from shepherd.trace.database import Database, check_present
-from shepherd.trace.locks import Locks
+from shepherd.trace.storage.database import Database, check_present
+from shepherd.trace.storage.locks import Locks
 
 _NAME = re.compile(r"\w[\w./+-]{0,199}")
 
@@ -33,8 +33,8 @@ def check_name(name: str, *, numbered: bool = False) -> None:
         name[:-1] if numbered and name.endswith("-*") else name
     ):
         raise ShepherdError(
-            f"{name!r} is not a valid branch name. Use up to 200 letters, digits and _ . / + -, "
-            "starting with a letter or digit."
+            f"{name!r} is not a valid branch name.",
+            hint="Use up to 200 letters, digits and _ . / + -, starting with a letter or digit.",
         )
 
 
@@ -75,7 +75,9 @@ class Branches:
 
     def check_free(self, name: str) -> None:
         if self.get(name):
-            raise ShepherdError(f"The branch {name} exists already. Choose another name, or discard it.")
+            raise ShepherdError(
+                f"The branch {name} exists already.", hint="Choose another name, or discard it."
+            )
 
     def _free_name(self, stem: str) -> str:
         if not stem.endswith("-") and not self.get(stem):
@@ -122,12 +124,15 @@ class Branches:
         """Become the branch's writer, and give the branch as it stands then."""
         if branch.id in self._held or not self._locks.take(branch.id):
             raise BranchBusy(
-                f"The branch {branch.name} is open elsewhere, and a branch has one writer. Wait for it, or fork it."
+                f"The branch {branch.name} is open elsewhere, and a branch has one writer.",
+                hint="Wait for it, or fork it.",
             )
         self._held.add(branch.id)
         if not (current := self._select("WHERE id = ?", branch.id)):
             self.unlock(branch.id)
-            raise ShepherdError(f"The branch {branch.name} has just been discarded. See `shepherd ls`.")
+            raise ShepherdError(
+                f"The branch {branch.name} has just been discarded.", hint="See `shepherd ls`."
+            )
         return current[0]
 
     def unlock(self, id: int) -> None:

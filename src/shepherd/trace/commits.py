@@ -13,14 +13,14 @@ from msgspec import Struct
 
 from shepherd.errors import InvalidValue, StoreCorrupt
 from shepherd.trace import codec
-from shepherd.trace.database import Database, check_present
-from shepherd.trace.diff import Diff
 from shepherd.trace.events import AnyEvent, Event
 from shepherd.trace.layout import Layout, PathLike
+from shepherd.trace.merging.diff import Diff
 from shepherd.trace.messages import Usage
-from shepherd.trace.objects import Objects
-from shepherd.trace.trees import Entry, Trees
-from shepherd.trace.writers import LAST_EXECUTION
+from shepherd.trace.storage.database import Database, check_present
+from shepherd.trace.storage.objects import Objects
+from shepherd.trace.storage.trees import Entry, Trees
+from shepherd.trace.storage.writers import LAST_EXECUTION
 
 
 class Process(Struct, frozen=True, omit_defaults=True):
@@ -171,7 +171,7 @@ class Commit:
         return f"<Commit {self.id[:10]} {self.event.kind}>"
 
     def _repr_html_(self) -> str:
-        from shepherd.trace.notebook import commit_html
+        from shepherd.presentation.notebook import commit_html
 
         return commit_html(self, None if self.parent_seq is None else self._graph.get(self.parent_seq))
 
@@ -252,7 +252,8 @@ class Graph:
 
     def _missing(self, seq: int) -> StoreCorrupt:
         return StoreCorrupt(
-            f"Execution {seq} is missing from {self.database.path}. `shepherd fsck --repair` saves what is whole."
+            f"Execution {seq} is missing from {self.database.path}.",
+            hint="`shepherd fsck --repair` saves what is whole.",
         )
 
     def log(self, head: int, since: int = 0, kinds: str = "*") -> list[Commit]:
@@ -318,7 +319,9 @@ class Graph:
         try:
             rows = [(seq, name, codec.encode(value)) for name, value in values.items()]
         except TypeError as error:
-            raise InvalidValue(f"An annotation cannot be recorded: {error}. Give JSON values.") from error
+            raise InvalidValue(
+                f"An annotation cannot be recorded: {error}.", hint="Give JSON values."
+            ) from error
         with self.database.transaction() as db:
             db.executemany("INSERT OR REPLACE INTO annotations VALUES (?, ?, ?)", rows)
 

@@ -17,7 +17,7 @@ from msgspec.structs import replace
 
 from shepherd.errors import InvalidValue
 from shepherd.trace import codec
-from shepherd.trace.trees import EMPTY, Entry, Trees
+from shepherd.trace.storage.trees import EMPTY, Entry, Trees
 
 ROOT, IMAGE = b"root", b"image"
 MAX_ID = 0xFFFFFFFE
@@ -50,9 +50,11 @@ class Settings(Struct, frozen=True, omit_defaults=True):
         ids = (self.account.uid, self.account.gid, *self.account.groups)
         texts = (self.workdir, self.account.home, *self.env, *self.env.values())
         if self.workdir != "/" + os.path.normpath(self.workdir).lstrip("/") or "/../" in f"{self.workdir}/":
-            raise InvalidValue(f"The working directory cannot be {self.workdir!r}. Give an absolute path.")
+            raise InvalidValue(
+                f"The working directory cannot be {self.workdir!r}.", hint="Give an absolute path."
+            )
         if not all(0 <= id <= MAX_ID for id in ids) or any("\0" in text for text in texts):
-            raise InvalidValue("The image has an impossible user or variable. Build it again.")
+            raise InvalidValue("The image has an impossible user or variable.", hint="Build it again.")
 
     @property
     def project_path(self) -> tuple[bytes, ...]:
@@ -98,7 +100,7 @@ def account(trees: Trees, top: Entry, user: str) -> Account:
     row = next((row for row in table(b"passwd", slice(2, 4)) if name in (row[0], row[2])), None)
     if row is None and not (_is_id(name) or name == "root"):
         raise InvalidValue(
-            f"There is no user {name!r} in the image's /etc/passwd. Name another, or a number."
+            f"There is no user {name!r} in the image's /etc/passwd.", hint="Name another, or a number."
         )
     uid = int(row[2]) if row else 0 if name == "root" else int(name)
     home = (row and row[5]) or ("/" if uid else "/root")
@@ -109,7 +111,7 @@ def account(trees: Trees, top: Entry, user: str) -> Account:
     gid = next((each[2] for each in groups if each[0] == group), "0" if group == "root" else group)
     if not _is_id(gid):
         raise InvalidValue(
-            f"There is no group {group!r} in the image's /etc/group. Name another, or a number."
+            f"There is no group {group!r} in the image's /etc/group.", hint="Name another, or a number."
         )
     return Account(uid, int(gid), (), home)
 

@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from functools import cached_property
 
 from shepherd.errors import NoSuchFile, ShepherdError
-from shepherd.trace import aliases
+from shepherd.trace.directory import aliases
 from shepherd.trace.images import ROOT, Settings, settings_of
-from shepherd.trace.trees import Entry, Trees, as_dir
+from shepherd.trace.storage.trees import Entry, Trees, as_dir
 
 PROJECT, TMP, HOME = b"project", b"tmp", b"home"
 UNRECORDED = b"unrecorded"
@@ -118,7 +118,7 @@ class Layout:
         """
         name = os.fsdecode(path)
         if "\0" in name:
-            raise ShepherdError(f"The path {name!r} contains a NUL character. Remove it.")
+            raise ShepherdError(f"The path {name!r} contains a NUL character.", hint="Remove it.")
         todo = os.path.join(self.project, self.home + name[1:] if name[:2] == "~/" else name).split("/")[::-1]
         here, links = "/", 0
         while todo:
@@ -130,13 +130,13 @@ class Layout:
                 here = there
                 continue
             if (links := links + 1) > _MAX_LINKS:
-                raise ShepherdError(f"{name} is a loop of symbolic links. Name the file itself.")
+                raise ShepherdError(f"{name} is a loop of symbolic links.", hint="Name the file itself.")
             if entry.ref.startswith(b"/"):
                 here = "/"
             todo += os.fsdecode(entry.ref).split("/")[::-1]
         if (parts := self.locate(here)) is None:
             raise ShepherdError(
-                f"{name} leads to {here}, outside the branch. Use a path in the project, /tmp or ~."
+                f"{name} leads to {here}, outside the branch.", hint="Use a path in the project, /tmp or ~."
             )
         return here, trees.find(root, parts)
 
@@ -145,7 +145,7 @@ class Layout:
         for path in map(os.fsdecode, trees.content(listing).split(b"\0") if listing else ()):
             if is_within(target, os.path.join(self.project, path)):
                 raise ShepherdError(
-                    f"{path} is in .shepherdignore, so it is not recorded. Read it with a command."
+                    f"{path} is in .shepherdignore, so it is not recorded.", hint="Read it with a command."
                 )
 
     def file(self, trees: Trees, root: Entry, path: PathLike) -> Entry:
@@ -157,5 +157,5 @@ class Layout:
             raise NoSuchFile(f"There is no file {os.fsdecode(path)}. Relative paths start at the project.")
         if not entry.is_file:
             what = "directory" if entry.is_dir else "FIFO"
-            raise ShepherdError(f"{os.fsdecode(path)} is a {what}. Name a regular file.")
+            raise ShepherdError(f"{os.fsdecode(path)} is a {what}.", hint="Name a regular file.")
         return entry

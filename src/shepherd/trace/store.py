@@ -9,16 +9,17 @@ from typing import Any, Self
 from weakref import finalize
 
 from shepherd.errors import ShepherdError, StorageError, UnknownRef
-from shepherd.trace import datahome, history, inuse
+from shepherd.trace import history
 from shepherd.trace.branches import Branch, Branches
 from shepherd.trace.causes import LIMITS, remedy
 from shepherd.trace.commits import Commit, Graph
-from shepherd.trace.database import FILE_NAME, Database
-from shepherd.trace.diff import Diff
 from shepherd.trace.layout import Layout, PathLike, is_within
-from shepherd.trace.ledger import Ledger
-from shepherd.trace.location import STORE_NAME, Location, find_store, project_of_store
+from shepherd.trace.merging.diff import Diff
 from shepherd.trace.messages import Message, Usage
+from shepherd.trace.storage import datahome, inuse
+from shepherd.trace.storage.database import FILE_NAME, Database
+from shepherd.trace.storage.ledger import Ledger
+from shepherd.trace.storage.location import STORE_NAME, Location, find_store, project_of_store
 
 Ref = str | Commit
 """A branch name, a unique prefix of a commit id, `BRANCH@N`, or a commit."""
@@ -75,7 +76,9 @@ class Store:
         if isinstance(ref, Commit):
             return ref if self.graph.owns(ref) else self.commit(ref.id)
         if not isinstance(ref, str):
-            raise UnknownRef(f"{ref!r} is not a ref. Give a commit, an id, a branch name or BRANCH@N.")
+            raise UnknownRef(
+                f"{ref!r} is not a ref.", hint="Give a commit, an id, a branch name or BRANCH@N."
+            )
         if branch := self.refs.get(ref):
             return self.graph.get(branch.head)
         if step := re.fullmatch(r"([^@]+)@(-?[0-9]{1,18})", ref):
@@ -87,7 +90,7 @@ class Store:
         found = self.graph.starting_with(ref.lower()) if re.fullmatch(r"[0-9a-fA-F]{4,64}", ref) else []
         if len(found) > 1:
             options = ", ".join(self.graph.get(seq).id[:12] for seq in found)
-            raise UnknownRef(f"The id {ref} is ambiguous: it could be {options}. Give more digits.")
+            raise UnknownRef(f"The id {ref} is ambiguous: it could be {options}.", hint="Give more digits.")
         if not found:
             raise self._unknown("branch or commit", ref)
         return self.graph.get(found[0])
@@ -149,14 +152,15 @@ def is_store(directory: str) -> bool:
 
 def _create(project: str, chosen: PathLike | None) -> str:
     if not os.path.isdir(project):
-        raise ShepherdError(f"{project} is not a directory. Give the path of the project.")
+        raise ShepherdError(f"{project} is not a directory.", hint="Give the path of the project.")
     try:
         directory = (
             find_store(project, chosen) or datahome.create(project) or os.path.join(project, STORE_NAME)
         )
     except OSError as error:
         raise StorageError(
-            f"Cannot create a store in {datahome.stores_directory()}: {error.strerror}. {remedy(error)}"
+            f"Cannot create a store in {datahome.stores_directory()}: {error.strerror}.",
+            hint=f"{remedy(error)}",
         ) from error
     _initialise(directory, project)
     return directory
@@ -165,7 +169,7 @@ def _create(project: str, chosen: PathLike | None) -> str:
 def _initialise(directory: str, project: str) -> None:
     if is_within(project, directory):
         raise ShepherdError(
-            f"The store {directory} would contain the project. Give it a directory of its own."
+            f"The store {directory} would contain the project.", hint="Give it a directory of its own."
         )
     try:
         os.makedirs(directory, 0o700, exist_ok=True)
@@ -176,8 +180,8 @@ def _initialise(directory: str, project: str) -> None:
             present.discard(datahome.PROJECT_FILE)
         if present - {".gitignore"}:
             raise StorageError(
-                f"{directory} holds other files and is not a store of this program. "
-                "Set SHEPHERD_STORE to a new or empty directory."
+                f"{directory} holds other files and is not a store of this program.",
+                hint="Set SHEPHERD_STORE to a new or empty directory.",
             )
         # A group or default ACL inherited from the project would otherwise pass to every file in a sandbox.
         os.chown(directory, -1, os.getegid())

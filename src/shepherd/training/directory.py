@@ -20,7 +20,7 @@ class RunDirectory:
         self.path, self.latest, self.work = path, path / "latest", path / "rollouts"
         file, self._terms = self.latest / "run.json", json.loads(json.dumps(terms))
         if path.exists() and not self.work.is_dir() and (path.is_file() or any(path.iterdir())):
-            raise ShepherdError(f"{path} holds other files. Give the run a new or empty directory.")
+            raise ShepherdError(f"{path} holds other files.", hint="Give the run a new or empty directory.")
         self.work.mkdir(parents=True, exist_ok=True)
         # Otherwise a repository around the run would count as the rollouts' own, and they could read it.
         (path / ".gitignore").write_text(f"/{self.work.name}/\n")
@@ -32,13 +32,13 @@ class RunDirectory:
             )
         except (OSError, ValueError) as error:
             raise ShepherdError(
-                f"{file} is damaged ({error}). Restore it, or give another directory."
+                f"{file} is damaged ({error}).", hint="Restore it, or give another directory."
             ) from None
         for name, value in self._terms.items():
             if (earlier := saved["terms"].get(name)) != value:
                 raise ShepherdError(
-                    f"The run in {path} has {name} {earlier!r:.80}, not {value!r:.80}. Give that to carry it on, "
-                    "or another directory for a new run."
+                    f"The run in {path} has {name} {earlier!r:.80}, not {value!r:.80}.",
+                    hint="Give that to carry it on, or another directory for a new run.",
                 )
         self.history: list[Figures] = saved["history"]
 

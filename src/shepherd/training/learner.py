@@ -54,7 +54,7 @@ class Learner:
             norm = torch.nn.utils.clip_grad_norm_(self._weights, _MAX_NORM)
             if not norm.isfinite():
                 raise ShepherdError(
-                    "The gradients are not finite. Start a new run with a lower learning rate."
+                    "The gradients are not finite.", hint="Start a new run with a lower learning rate."
                 )
             figures["gradient_norm"] = float(norm)
             self._optimizer.step()

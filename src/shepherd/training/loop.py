@@ -20,7 +20,7 @@ from shepherd.runtime import session
 from shepherd.runtime.executor import Executor
 from shepherd.runtime.task import Task, as_task
 from shepherd.trace.layout import PathLike
-from shepherd.trace.objects import digest
+from shepherd.trace.storage.objects import digest
 from shepherd.training.curves import plot
 from shepherd.training.directory import Figures, RunDirectory
 from shepherd.training.export import to_parquet
@@ -111,15 +111,19 @@ async def train(
     provider, _, name = model.partition(":")
     if provider != "hf" or not name:
         raise InvalidValue(
-            f"{model!r} cannot be trained here. Give hf:NAME, or hand its batches to your own trainer."
+            f"{model!r} cannot be trained here.",
+            hint="Give hf:NAME, or hand its batches to your own trainer.",
         )
     if not tasks:
-        raise InvalidValue("There are no tasks to train on. Give at least one.")
+        raise InvalidValue("There are no tasks to train on.", hint="Give at least one.")
     if both := {case.name for case in tasks} & {case.name for case in held_out}:
-        raise InvalidValue(f"{min(both)} is both a training task and a held-out one. Keep it in one of them.")
+        raise InvalidValue(
+            f"{min(both)} is both a training task and a held-out one.", hint="Keep it in one of them."
+        )
     if "model" in agent.settings:
         raise InvalidValue(
-            f"{agent.name} names a model of its own. Remove that, so that it uses the one in training."
+            f"{agent.name} names a model of its own.",
+            hint="Remove that, so that it uses the one in training.",
         )
     refuse_canaries(tasks)
     for module in ("peft", "matplotlib", *["pyarrow"] * settings.parquet):

@@ -56,14 +56,15 @@ class Settings:
             value, kind = getattr(self, name), int if name in counts else int | float
             if not (isinstance(value, kind) and 0 < value < math.inf) and (value, name) not in _OPEN:
                 raise InvalidValue(
-                    f"{name} cannot be {value!r}. Give a {'whole ' * (name in counts)}number above 0."
+                    f"{name} cannot be {value!r}.",
+                    hint=f"Give a {'whole ' * (name in counts)}number above 0.",
                 )
         if self.roots < 2 and not self.branches:
             raise InvalidValue(
-                "One root with no branches has nothing to be compared with. Give more of either."
+                "One root with no branches has nothing to be compared with.", hint="Give more of either."
             )
         if self.dtype not in (None, "float32", "bfloat16"):
-            raise InvalidValue(f"dtype cannot be {self.dtype!r}. Give float32 or bfloat16.")
+            raise InvalidValue(f"dtype cannot be {self.dtype!r}.", hint="Give float32 or bfloat16.")
 
     def is_over(self, steps: int, tokens: int) -> bool:
         most = self.steps or (math.inf if self.tokens else 100)

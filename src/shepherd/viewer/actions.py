@@ -7,25 +7,25 @@ from contextlib import suppress
 
 from shepherd.errors import BranchBusy, InvalidValue, ShepherdError, explained
 from shepherd.models.registry import ModelLike
+from shepherd.presentation.overview import last_task
+from shepherd.presentation.summary import call
 from shepherd.runtime import directory, merging
-from shepherd.runtime.desk import Desk
+from shepherd.runtime.leases import BranchLeases
 from shepherd.sandbox.threads import in_thread
 from shepherd.trace import codec
-from shepherd.trace.apply import Source
 from shepherd.trace.commits import Commit
-from shepherd.trace.diff import Diff
-from shepherd.trace.merge import Merged
-from shepherd.trace.objects import digest
-from shepherd.trace.overview import last_task
-from shepherd.trace.summary import call
+from shepherd.trace.directory.apply import Source
+from shepherd.trace.merging.diff import Diff
+from shepherd.trace.merging.merge import Merged
+from shepherd.trace.storage.objects import digest
 from shepherd.viewer.details import diff_data
 from shepherd.viewer.outline import Json
 
 
 class Actions:
-    def __init__(self, desk: Desk, model: ModelLike | None = None) -> None:
+    def __init__(self, leases: BranchLeases, model: ModelLike | None = None) -> None:
         """`model` is for the branches that have none of their own."""
-        self._desk, self._store, self._model = desk, desk.store, model
+        self._leases, self._store, self._model = leases, leases.store, model
         self._running: dict[str, asyncio.Task[None]] = {}
         self._errors: dict[str, str] = {}
 
@@ -42,7 +42,7 @@ class Actions:
         ref: Commit | str = commit
         with suppress(ShepherdError):
             ref = place if self._store.commit(place := f"{branch}@{commit.index}").seq == seq else commit
-        made = await self._desk.fork(ref, name.strip() or None, model.strip() or None, note.strip() or None)
+        made = await self._leases.fork(ref, name.strip() or None, model.strip() or None, note.strip() or None)
         unfinished = last_task(self._store, made.head.seq)[1] in ("unfinished", "failed")
         if run and unfinished:
             await self.resume(made.name)
@@ -51,8 +51,8 @@ class Actions:
     async def resume(self, branch: str) -> Json:
         async def work() -> None:
             try:
-                async with self._desk.branch(branch) as live:
-                    live.controls.model = live.controls.model or self._model
+                async with self._leases.branch(branch) as live:
+                    live.policy.model = live.policy.model or self._model
                     await live.scope.resume()
             except Exception as error:
                 self._errors[branch] = explained(error)
@@ -71,7 +71,7 @@ class Actions:
 
     def _check_idle(self, branch: str) -> None:
         if branch in self._running:
-            raise BranchBusy(f"{branch} is running. Stop it, or wait for its end.")
+            raise BranchBusy(f"{branch} is running.", hint="Stop it, or wait for its end.")
 
     def _source(self, commit: Commit, branch: str) -> Source:
         return Source(commit, self._store.refs.get(branch))
@@ -80,7 +80,7 @@ class Actions:
         """`branch` is the one to be reverted, merged into or applied. `seal` stands for the change that is shown."""
         graph, source = self._store.graph, self._store.graph.get(seq)
         if action == "apply":
-            before, merged, *_ = await directory.preview(self._desk.session, self._source(source, branch))
+            before, merged, *_ = await directory.preview(self._leases.session, self._source(source, branch))
         elif action in ("merge", "revert"):
             head = graph.get(self._store.branch(branch).head)
             before, merged = head.root, Merged(source.root)
@@ -88,7 +88,7 @@ class Actions:
                 found = await in_thread(lambda _: merging.merged_into(self._store, head, source))
                 merged = found[0] if found else Merged(before)
         else:
-            raise InvalidValue(f"There is no action {action}. Use revert, merge or apply.")
+            raise InvalidValue(f"There is no action {action}.", hint="Use revert, merge or apply.")
 
         def describe(_: object) -> Json:
             diff = Diff(graph.trees, before, merged.root)
@@ -110,15 +110,15 @@ class Actions:
             self._check_idle(branch)
         if (await self.preview(action, seq, branch))["seal"] != seal:
             raise ShepherdError(
-                "The files have changed since that diff was made, so nothing was done. Look again."
+                "The files have changed since that diff was made, so nothing was done.", hint="Look again."
             )
         source = self._store.graph.get(seq)
         if action == "apply":
             applied = self._source(source, branch)
-            count = len((await directory.apply(self._desk.session, applied, directory.Options())).paths)
+            count = len((await directory.apply(self._leases.session, applied, directory.Options())).paths)
             name = applied.branch.name if applied.branch else source.id[:10]
             return {"done": f"Applied {count} changes. `shepherd apply {name} --undo` takes them back."}
-        async with self._desk.branch(branch) as live:
+        async with self._leases.branch(branch) as live:
             if action == "merge":
                 return {
                     "done": f"Merged {len((await live.scope.merge(source)).paths)} changes into {branch}."

@@ -10,16 +10,16 @@ import msgspec
 
 from shepherd.errors import InvalidValue
 from shepherd.meta.optimizer.records import patch
+from shepherd.presentation.overview import last_task, usage_data
+from shepherd.presentation.summary import summary
+from shepherd.presentation.text import shortened
 from shepherd.trace import codec, events, history
 from shepherd.trace.commits import Commit
-from shepherd.trace.diff import Diff
 from shepherd.trace.layout import project_of
+from shepherd.trace.merging.diff import Diff
 from shepherd.trace.messages import Message
-from shepherd.trace.overview import last_task, usage_data
+from shepherd.trace.storage.trees import Entry
 from shepherd.trace.store import Store
-from shepherd.trace.summary import summary
-from shepherd.trace.text import shortened
-from shepherd.trace.trees import Entry
 from shepherd.viewer.outline import Json, row_of
 
 PAGE = 50_000
@@ -197,7 +197,9 @@ class Details:
             each["number"]: each for name, each in labels.items() if name.startswith("candidate.") and each
         }
         if not found:
-            raise InvalidValue("This branch holds no search. Choose the one that `shepherd optimize` made.")
+            raise InvalidValue(
+                "This branch holds no search.", hint="Choose the one that `shepherd optimize` made."
+            )
         runs = [each for name, each in labels.items() if name.startswith("run.") and each]
         return [
             {

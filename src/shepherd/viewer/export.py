@@ -7,12 +7,13 @@ import re
 from itertools import permutations
 
 from shepherd.sandbox.shell import is_secret
-from shepherd.trace import codec, events, history, reach
-from shepherd.trace.byproducts import ByProducts, Path
+from shepherd.trace import codec, events, history
 from shepherd.trace.commits import Commit
 from shepherd.trace.layout import project_of
+from shepherd.trace.merging.byproducts import ByProducts, Path
+from shepherd.trace.storage import reach
+from shepherd.trace.storage.trees import Entry
 from shepherd.trace.store import Store
-from shepherd.trace.trees import Entry
 from shepherd.viewer.details import Details, message_data
 from shepherd.viewer.outline import Json, Outline
 from shepherd.viewer.page import document

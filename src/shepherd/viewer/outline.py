@@ -8,11 +8,11 @@ from functools import lru_cache
 from typing import Any
 
 from shepherd.errors import StoreCorrupt
+from shepherd.presentation.overview import went_wrong
+from shepherd.presentation.summary import summary
 from shepherd.trace import codec, events
 from shepherd.trace.commits import Commit
-from shepherd.trace.overview import went_wrong
 from shepherd.trace.store import Store
-from shepherd.trace.summary import summary
 
 Json = dict[str, Any]
 

@@ -14,7 +14,7 @@ from aiohttp import web
 
 from shepherd.errors import ShepherdError
 from shepherd.models.registry import ModelLike
-from shepherd.runtime.desk import Desk
+from shepherd.runtime.leases import BranchLeases
 from shepherd.trace import codec
 from shepherd.viewer.actions import Actions
 from shepherd.viewer.details import Details
@@ -38,11 +38,11 @@ def _reply(status: int, value: object) -> web.Response:
 
 
 class _Server:
-    def __init__(self, desk: Desk, model: ModelLike | None) -> None:
+    def __init__(self, leases: BranchLeases, model: ModelLike | None) -> None:
         self.token = secrets.token_urlsafe(24)
-        self.actions = actions = Actions(desk, model)
-        self._outline, self._project = Outline(desk.store), desk.store.graph.layout.project
-        outline, details = self._outline, Details(desk.store)
+        self.actions = actions = Actions(leases, model)
+        self._outline, self._project = Outline(leases.store), leases.store.graph.layout.project
+        outline, details = self._outline, Details(leases.store)
         reading: list[Callable[..., Any]] = [
             self.overview,
             outline.steps,
@@ -118,9 +118,9 @@ class _Server:
 
 
 @asynccontextmanager
-async def serving(desk: Desk, port: int = 0, model: ModelLike | None = None) -> AsyncIterator[str]:
+async def serving(leases: BranchLeases, port: int = 0, model: ModelLike | None = None) -> AsyncIterator[str]:
     """Gives the link. On leaving, the runs that were started from the page are stopped, and stay resumable."""
-    server = _Server(desk, model)
+    server = _Server(leases, model)
     runner = web.ServerRunner(web.Server(server.handle, access_log=None), shutdown_timeout=1)
     await runner.setup()
     try:
@@ -128,7 +128,7 @@ async def serving(desk: Desk, port: int = 0, model: ModelLike | None = None) -> 
             await web.TCPSite(runner, _LOOPBACK[0], port).start()
         except (OSError, OverflowError) as error:
             raise ShepherdError(
-                f"Cannot listen on port {port} ({error}). Give another, or leave --port out."
+                f"Cannot listen on port {port} ({error}).", hint="Give another, or leave --port out."
             ) from None
         yield f"http://{_LOOPBACK[0]}:{runner.addresses[0][1]}/?token={server.token}"
     finally:

@@ -9,10 +9,10 @@ from typing import Any
 from shepherd import __version__
 from shepherd.errors import ShepherdError
 from shepherd.models.wire import Json, parsed
+from shepherd.presentation.summary import summary
 from shepherd.trace import codec, events, history
 from shepherd.trace.commits import Commit
 from shepherd.trace.messages import Message, Usage
-from shepherd.trace.summary import summary
 
 
 def trajectory(log: Sequence[Commit], name: str) -> Json:
@@ -25,7 +25,8 @@ def trajectory(log: Sequence[Commit], name: str) -> Json:
             steps.end(intent.event, commit)
     if not steps.found:
         raise ShepherdError(
-            f"{name} has no model call or command, and a trajectory needs a step. Run something first."
+            f"{name} has no model call or command, and a trajectory needs a step.",
+            hint="Run something first.",
         )
     usage = sum((commit.usage for commit in log), Usage())
     tasks = history.tasks(log)

@@ -8,15 +8,15 @@ from collections.abc import Sequence
 import pygit2
 
 from shepherd.errors import ShepherdError
+from shepherd.presentation.summary import summary
 from shepherd.trace import history
-from shepherd.trace.byproducts import ByProducts
-from shepherd.trace.checkout import remove_tree
 from shepherd.trace.commits import Commit
-from shepherd.trace.diff import changed, git_mode
+from shepherd.trace.directory.checkout import remove_tree
 from shepherd.trace.layout import project_of
+from shepherd.trace.merging.byproducts import ByProducts
+from shepherd.trace.merging.diff import changed, git_mode
+from shepherd.trace.storage.trees import EMPTY, Entry, Trees
 from shepherd.trace.store import Store
-from shepherd.trace.summary import summary
-from shepherd.trace.trees import EMPTY, Entry, Trees
 
 _SUBJECT = 72
 
@@ -24,7 +24,7 @@ _SUBJECT = 72
 def write_repository(store: Store, log: Sequence[Commit], base: Commit, directory: str) -> int:
     """The first commit has the files of `base`. Gives the number of commits."""
     if os.path.lexists(directory) and not (os.path.isdir(directory) and not os.listdir(directory)):
-        raise ShepherdError(f"{directory} exists already. Name a new or empty directory.")
+        raise ShepherdError(f"{directory} exists already.", hint="Name a new or empty directory.")
     partial = f"{os.path.realpath(directory)}.{os.getpid()}.partial"
     try:
         writer = _Writer(store.graph.trees, pygit2.init_repository(partial, initial_head="main"))
@@ -36,7 +36,7 @@ def write_repository(store: Store, log: Sequence[Commit], base: Commit, director
         os.replace(partial, os.path.realpath(directory))
     except pygit2.GitError as error:
         raise ShepherdError(
-            f"Git cannot hold this branch ({error}). Export it as a patch or a bundle."
+            f"Git cannot hold this branch ({error}).", hint="Export it as a patch or a bundle."
         ) from None
     finally:
         remove_tree(partial)

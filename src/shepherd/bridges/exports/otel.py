@@ -7,12 +7,12 @@ from typing import Any
 
 from shepherd import __version__
 from shepherd.models.wire import Json, parsed
+from shepherd.presentation.overview import went_wrong
+from shepherd.presentation.summary import summary
 from shepherd.trace import codec, events, history
 from shepherd.trace.commits import Commit
 from shepherd.trace.messages import Message
-from shepherd.trace.objects import digest
-from shepherd.trace.overview import went_wrong
-from shepherd.trace.summary import summary
+from shepherd.trace.storage.objects import digest
 
 _INTERNAL, _CLIENT, _ERROR = 1, 3, 2
 

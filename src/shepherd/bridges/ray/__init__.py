@@ -6,7 +6,7 @@ from shepherd.errors import ShepherdError
 from shepherd.extras import advice
 
 if find_spec("ray") is None:
-    raise ShepherdError(f"Ray is not installed, and every node needs it. {advice('ray')}")
+    raise ShepherdError("Ray is not installed, and every node needs it.", hint=f"{advice('ray')}")
 
 from shepherd.bridges.ray.executor import RayExecutor
 

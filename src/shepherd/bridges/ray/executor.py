@@ -14,17 +14,17 @@ import ray
 from ray.exceptions import RayError, RayTaskError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from shepherd.bridges.ray import parcel
-from shepherd.bridges.ray.parcel import Parcel
+from shepherd.bridges.ray import payload
+from shepherd.bridges.ray.payload import Parcel
 from shepherd.bridges.ray.worker import Done, Worker
+from shepherd.engine.scheduler import current_lane
 from shepherd.errors import ShepherdError
 from shepherd.runtime.executor import Executor
-from shepherd.runtime.lanes import current_lane
 from shepherd.runtime.scope import Scope
 from shepherd.runtime.session import Session
 from shepherd.sandbox.threads import in_thread
-from shepherd.trace import transfer
-from shepherd.trace.transfer import Port
+from shepherd.trace.exchange import transfer
+from shepherd.trace.exchange.transfer import Port
 
 _TRIES = 4
 _SHUNNED_SECONDS = 60
@@ -89,8 +89,8 @@ class RayExecutor(Executor):
             ray.init(self._address, log_to_driver=False, logging_level=logging.ERROR)
         except (OSError, ValueError, RuntimeError) as error:
             raise ShepherdError(
-                f"Cannot reach Ray at {self._address}: {error}. Start a cluster with `ray start --head`, and give "
-                "the address that it prints."
+                f"Cannot reach Ray at {self._address}: {error}.",
+                hint="Start a cluster with `ray start --head`, and give the address that it prints.",
             ) from error
 
     async def __aexit__(self, *exception: object) -> None:
@@ -115,7 +115,9 @@ class RayExecutor(Executor):
         deadline = time.monotonic() + _PATIENCE_SECONDS
         while not (cores := await self._cores()):
             if time.monotonic() > deadline:
-                raise ShepherdError("The Ray cluster has no node with a CPU. Add one, and run this again.")
+                raise ShepherdError(
+                    "The Ray cluster has no node with a CPU.", hint="Add one, and run this again."
+                )
             await asyncio.sleep(1)
 
         def load(id: str) -> tuple[bool, float]:
@@ -128,18 +130,21 @@ class RayExecutor(Executor):
 
     async def _run(self, scope: Scope, work: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         branch = scope._branch
-        controls, session, head = branch.controls, branch.session, branch.head
+        controls, session, head = branch.policy, branch.session, branch.head
         if not ray.is_initialized():
-            raise ShepherdError("The executor is not connected. Use it as in `async with RayExecutor(...)`.")
+            raise ShepherdError(
+                "The executor is not connected.", hint="Use it as in `async with RayExecutor(...)`."
+            )
         if (
             current_lane.get()
             or controls.active_budgets()
             or any(each.active for each in controls.interceptors)
         ):
             raise ShepherdError(
-                "Interceptors, budgets and a calling task cannot follow work to another node. Set them up in the work."
+                "Interceptors, budgets and a calling task cannot follow work to another node.",
+                hint="Set them up in the work.",
             )
-        job = parcel.pack(
+        job = payload.pack(
             (head, (controls.named, controls.model), controls.offline, work, args, kwargs), modules=True
         )
         port = self._ports.setdefault(session, Port(session.store.graph))
@@ -156,7 +161,7 @@ class RayExecutor(Executor):
             fork = session.create(None, port.commit(start), controls.fork(None), parent=branch.name)
             await fork.follow(port.commit(end))
             await fork.close()
-        result, error = parcel.unpack(done.outcome, port.commit, job.files)
+        result, error = payload.unpack(done.outcome, port.commit, job.files)
         if error is not None:
             raise error
         return result
@@ -177,7 +182,8 @@ class RayExecutor(Executor):
             finally:
                 node.running -= 1
         raise ShepherdError(
-            f"The work was lost {_TRIES} times. Check that every node has this release of Shepherd. Ray said: {cause}"
+            f"The work was lost {_TRIES} times.",
+            hint=f"Check that every node has this release of Shepherd. Ray said: {cause}",
         )
 
     async def _on(self, node: _Node, port: Port, job: Parcel) -> Done:

@@ -9,15 +9,15 @@ from contextlib import AsyncExitStack, suppress
 from itertools import count
 from typing import Any, NamedTuple
 
-from shepherd.bridges.ray import parcel
-from shepherd.bridges.ray.parcel import Parcel
+from shepherd.bridges.ray import payload
+from shepherd.bridges.ray.payload import Parcel
 from shepherd.errors import ShepherdError
-from shepherd.runtime.controls import Controls
-from shepherd.runtime.observer import Observer
 from shepherd.runtime.session import Session
-from shepherd.trace.cache import lock_directory
+from shepherd.trace.exchange.transfer import Name, Port, name_of
+from shepherd.trace.storage.cache import lock_directory
 from shepherd.trace.store import Store
-from shepherd.trace.transfer import Name, Port, name_of
+from shepherd.workspace.observer import Observer
+from shepherd.workspace.policy import ScopePolicy
 
 
 class Done(NamedTuple):
@@ -71,15 +71,15 @@ class Worker:
         return await asyncio.to_thread(getattr(self._port, method), *args)
 
     async def install(self, job: Parcel) -> dict[str, str]:
-        return parcel.install(job, os.path.join(self._directory, "code"))
+        return payload.install(job, os.path.join(self._directory, "code"))
 
     async def run(self, job: Parcel, files: dict[str, str]) -> Done:
-        head, models, offline, work, args, kwargs = parcel.unpack(job, self._port.commit, files)
-        branch = self._session.create(None, head, Controls(*models))
-        branch.controls.offline = offline
+        head, models, offline, work, args, kwargs = payload.unpack(job, self._port.commit, files)
+        branch = self._session.create(None, head, ScopePolicy(*models))
+        branch.policy.offline = offline
         try:
             await branch.prepare()
-            outcome = parcel.pack((await work(branch.scope, *args, **kwargs), None), modules=False)
+            outcome = payload.pack((await work(branch.scope, *args, **kwargs), None), modules=False)
         except Exception as error:
             outcome = _failure(error)
         finally:
@@ -95,6 +95,6 @@ class Worker:
 
 def _failure(error: Exception) -> Parcel:
     try:
-        return parcel.pack((None, error), modules=False)
+        return payload.pack((None, error), modules=False)
     except ShepherdError:
-        return parcel.pack((None, ShepherdError(f"{type(error).__name__}: {error}")), modules=False)
+        return payload.pack((None, ShepherdError(f"{type(error).__name__}: {error}")), modules=False)

@@ -29,7 +29,9 @@ class Evidence:
     async def trace(self, run: Run) -> list[sp.Commit]:
         """The commits of a run, from the start of the workflow."""
         if self.runs.get(run.candidate, {}).get(run.example) != run:
-            raise sp.InvalidValue("A proposer can read only the training runs. Take one from evidence.runs.")
+            raise sp.InvalidValue(
+                "A proposer can read only the training runs.", hint="Take one from evidence.runs."
+            )
         return last_task(await log_of(self.scope, run.branch))
 
 

@@ -54,7 +54,8 @@ async def few_shot(evidence: Evidence) -> Edit | None:
     own, found = evidence.runs[parent.number], sites.find(parent.source)
     if not found:
         raise sp.ShepherdError(
-            "The few-shot proposer found no sp.ask and no docstring task in the workflow's file. Use another."
+            "The few-shot proposer found no sp.ask and no docstring task in the workflow's file.",
+            hint="Use another.",
         )
     failing = [name for name, run in own.items() if run.score < PASSING]
     for _ in range(_TRIES if passing and failing else 0):

@@ -83,7 +83,7 @@ async def reflective(evidence: Evidence) -> Edit | None:
     done = await desk.sh(f'cd "$SHEPHERD_PROJECT" && tar -xzmof {DIRECTORY}.tgz && rm {DIRECTORY}.tgz')
     if done.exit_code:
         raise sp.ShepherdError(
-            f"The proposer's files cannot be unpacked: {done.stderr.strip()}. Install tar."
+            f"The proposer's files cannot be unpacked: {done.stderr.strip()}.", hint="Install tar."
         )
     proposal: Proposal = await desk.run(propose, evidence.task, _overview(evidence))
     try:

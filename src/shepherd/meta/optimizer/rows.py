@@ -51,7 +51,8 @@ class Row:
 def chosen_metric(metric: Metric | str) -> Metric:
     if not callable(found := METRICS.get(metric) if isinstance(metric, str) else metric):
         raise sp.InvalidValue(
-            f"There is no metric {metric!r}. Give one of {', '.join(METRICS)}, or a function of the result and the row."
+            f"There is no metric {metric!r}.",
+            hint=f"Give one of {', '.join(METRICS)}, or a function of the result and the row.",
         )
     return found
 
@@ -60,16 +61,18 @@ def as_row(data: Mapping[str, Any], workflow: sp.Task, metric: Metric, origin: s
     open_names = [name for name in workflow.signature.parameters if name not in workflow.arguments]
     needed = [name for name in workflow.signature.required if name in open_names]
     if missing := [name for name in needed + [ANSWER] * (metric in METRICS.values()) if name not in data]:
-        raise sp.InvalidValue(f"{origin} has no {missing[0]}. It has: {', '.join(map(str, data))}. Add it.")
+        raise sp.InvalidValue(
+            f"{origin} has no {missing[0]}. It has: {', '.join(map(str, data))}.", hint="Add it."
+        )
     if not (inputs := {name: data[name] for name in open_names if name in data}):
         raise sp.InvalidValue(
-            f"{workflow.name} takes nothing from {origin}. Name a parameter after a column."
+            f"{workflow.name} takes nothing from {origin}.", hint="Name a parameter after a column."
         )
     if metric is number:
         try:
             number("", data)
         except ValueError as error:
-            raise sp.InvalidValue(f"In {origin}, {error}. Correct it.") from None
+            raise sp.InvalidValue(f"In {origin}, {error}.", hint="Correct it.") from None
     return Row(name_for(inputs), inputs, dict(data), metric, origin)
 
 
@@ -78,7 +81,7 @@ def as_splits(given: Mapping[Split, Data], workflow: sp.Task, metric: Metric) ->
     splits: Splits = {}
     for split, data in given.items():
         if isinstance(data, str | bytes | Mapping) or not isinstance(data, Iterable):
-            raise sp.InvalidValue(f"{split} cannot be {data!r:.60}. Give a list of rows or examples.")
+            raise sp.InvalidValue(f"{split} cannot be {data!r:.60}.", hint="Give a list of rows or examples.")
         cases: dict[str, Case] = {}
         for count, each in enumerate(data, 1):
             case = (
@@ -86,18 +89,18 @@ def as_splits(given: Mapping[Split, Data], workflow: sp.Task, metric: Metric) ->
             )
             if not hasattr(case, "verify"):
                 raise sp.InvalidValue(
-                    f"{split} row {count} is {each!r:.60}. Give a dict, or a suite's example."
+                    f"{split} row {count} is {each!r:.60}.", hint="Give a dict, or a suite's example."
                 )
             for other, earlier in splits.items():
                 if case.name in earlier:
                     places = (getattr(one, "origin", one.name) for one in (earlier[case.name], case))
                     raise sp.InvalidValue(
-                        f"The {other} and {split} splits overlap: {' and '.join(places)} are the same example. "
-                        "Keep it in one of them."
+                        f"The {other} and {split} splits overlap: {' and '.join(places)} are the same example.",
+                        hint="Keep it in one of them.",
                     )
             cases.setdefault(case.name, case)
         if not cases:
-            raise sp.InvalidValue(f"The {split} split is empty. Give it at least one example.")
+            raise sp.InvalidValue(f"The {split} split is empty.", hint="Give it at least one example.")
         splits[split] = cases
     return splits
 

@@ -9,10 +9,10 @@ from dataclasses import dataclass, field, replace
 
 import shepherd as sp
 from shepherd.meta.cases import NOT_ITS_FAULT, Case, described, for_branch, log_of
+from shepherd.meta.concurrency import all_of
 from shepherd.meta.optimizer.ledger import Ledger
 from shepherd.meta.optimizer.records import Candidate, Run, Split
 from shepherd.meta.optimizer.rows import Splits
-from shepherd.meta.together import all_of
 from shepherd.meta.transcripts import last_task, model_calls, shortened
 
 MAX_CALLS = 1000

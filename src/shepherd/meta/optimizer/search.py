@@ -15,7 +15,7 @@ from shepherd.meta.optimizer.evidence import Evidence, Proposer
 from shepherd.meta.optimizer.ledger import Ledger
 from shepherd.meta.optimizer.records import Candidate, Edit, Run, Split
 from shepherd.meta.optimizer.runner import Runner
-from shepherd.meta.terms import check_count
+from shepherd.meta.validation import check_count
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,8 @@ class Budget:
             return ""
         if (usage := ledger.usage).total_tokens and usage.cost is None:
             raise sp.LimitExceeded(
-                "A budget in dollars cannot be kept: the model has no known price. Limit candidates or time."
+                "A budget in dollars cannot be kept: the model has no known price.",
+                hint="Limit candidates or time.",
             )
         return "cost" if (usage.cost or 0) >= self.cost else ""
 
@@ -72,8 +73,8 @@ class Search:
         except _Spent:
             if ledger.candidates[0].status == "unfinished":
                 raise sp.LimitExceeded(
-                    f"The budget of {self.budget.spent(ledger)} ran out before the baseline was scored. Run this "
-                    "again with a larger one: nothing is done twice."
+                    f"The budget of {self.budget.spent(ledger)} ran out before the baseline was scored.",
+                    hint="Run this again with a larger one: nothing is done twice.",
                 ) from None
             return self.budget.spent(ledger)
         return "candidates"
@@ -104,7 +105,8 @@ class Search:
             raise sp.ShepherdError(
                 f"The workflow fails on each of its first {len(first)} examples. {run.error}\nCorrect it, or its "
                 f"metric; its run is {run.branch}. It runs in a sandbox, which has this Python's packages and the "
-                "project as it was when the search began. To take in later changes, start on a new branch."
+                "project as it was when the search began.",
+                hint="To take in later changes, start on a new branch.",
             )
         await self._runs(baseline, "train")
         await self._promote(baseline)
@@ -138,7 +140,7 @@ class Search:
             return False
         if not isinstance(edit, Edit):
             raise sp.InvalidValue(
-                f"The proposer gave {edit!r:.80}. Return an Edit, or None to end the search."
+                f"The proposer gave {edit!r:.80}.", hint="Return an Edit, or None to end the search."
             )
         parent = edit.parent if edit.parent in range(number) else None
         made = Candidate(number, parent, edit.source, edit.hypothesis, usage=budget.spent)
@@ -195,5 +197,5 @@ def checked_budget(candidates: int, cost: float | None, seconds: float | None) -
     check_count("max_candidates", candidates, 0)
     for name, value in (("max_cost", cost), ("max_seconds", seconds)):
         if value is not None and not (isinstance(value, int | float) and 0 < value <= math.inf):
-            raise sp.InvalidValue(f"{name} cannot be {value!r}. Give a positive number.")
+            raise sp.InvalidValue(f"{name} cannot be {value!r}.", hint="Give a positive number.")
     return Budget(candidates, cost, seconds)

@@ -22,7 +22,7 @@ from shepherd.meta.optimizer.report import OptimizationReport
 from shepherd.meta.optimizer.rows import Data, Row, Splits, as_splits, chosen_metric
 from shepherd.meta.optimizer.runner import Runner
 from shepherd.meta.optimizer.search import Search, checked_budget
-from shepherd.meta.terms import key_of
+from shepherd.meta.validation import key_of
 
 PROPOSERS: dict[str, Proposer] = {"reflective": reflective, "few-shot": few_shot}
 
@@ -31,11 +31,15 @@ def _source(workflow: sp.Task) -> tuple[str, Any]:
     """The text of the workflow's file, and the options that it was given apart from that."""
     if not isinstance(workflow, sp.Task):
         getattr(workflow, "close", str)()
-        raise sp.InvalidValue(f"{workflow!r:.60} is not a task. Give one made with @sp.task or sp.load_task.")
+        raise sp.InvalidValue(
+            f"{workflow!r:.60} is not a task.", hint="Give one made with @sp.task or sp.load_task."
+        )
     if not os.path.isfile(workflow.file):
         if re.search(r"^\s*(import|from) shepherd\b", source := workflow.source(), re.M):
             return source, workflow.settings
-        raise sp.InvalidValue(f"{workflow.name} has no file to edit. Put it in one, or use sp.load_task.")
+        raise sp.InvalidValue(
+            f"{workflow.name} has no file to edit.", hint="Put it in one, or use sp.load_task."
+        )
     declared = getattr(getattr(inspect.getmodule(workflow.function), workflow.name, None), "settings", {})
     options = {name: value for name, value in workflow.settings.items() if declared.get(name) != value}
     return Path(workflow.file).read_bytes().decode("utf-8-sig"), options
@@ -92,7 +96,8 @@ async def optimize(
     splits = as_splits({"train": train, "dev": dev, "test": test}, workflow, chosen_metric(metric))
     if not callable(propose := PROPOSERS.get(proposer) if isinstance(proposer, str) else proposer):
         raise sp.InvalidValue(
-            f"There is no proposer {proposer!r}. Give {' or '.join(PROPOSERS)}, or an async function of the evidence."
+            f"There is no proposer {proposer!r}.",
+            hint=f"Give {' or '.join(PROPOSERS)}, or an async function of the evidence.",
         )
     name = f"{scope.name}/{_key(source, workflow, options, splits, seed)}"
     path = path or (workspace.in_project(scope, workflow.file) if workflow.file else None)

@@ -26,7 +26,9 @@ async def _holding(scratch: sp.Scope, test: Iterable[Case]) -> list[str]:
         f'cd "$SHEPHERD_PROJECT"; grep -rFoHZa -f {_LIST} {_DATA} . | sort -u > {_LIST}.found'
     )
     if found.timed_out:
-        raise sp.ShepherdError("The project is too large to search for test data. Move its data files out.")
+        raise sp.ShepherdError(
+            "The project is too large to search for test data.", hint="Move its data files out."
+        )
     lines = (await scratch.read("/tmp/fingerprints.found")).split(b"\n")
     counts = Counter(os.fsdecode(line.partition(b"\0")[0]) for line in lines if line)
     return [os.path.normpath(path) for path, count in counts.items() if count * 2 >= len(marks)]
@@ -54,7 +56,7 @@ async def create(scope: sp.Scope, name: str, test: Iterable[Case], hide: Sequenc
     if left := await _readable(made, hidden):
         await made.discard()
         raise sp.ShepherdError(
-            f"{left[0]} holds test examples, and every sandbox can read it, so a proposer could too. Move it into "
-            "the project, to a path that is not in .shepherdignore."
+            f"{left[0]} holds test examples, and every sandbox can read it, so a proposer could too.",
+            hint="Move it into the project, to a path that is not in .shepherdignore.",
         )
     return made

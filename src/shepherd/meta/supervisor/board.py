@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import shepherd as sp
 from shepherd.meta.supervisor import records
-from shepherd.meta.supervisor.crew import Crew
+from shepherd.meta.supervisor.pool import Crew
 from shepherd.meta.supervisor.records import Check, Finding
 from shepherd.meta.supervisor.trials import Heads, Moment, Trials
 from shepherd.meta.supervisor.worker import Attempt

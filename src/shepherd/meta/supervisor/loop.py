@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 
 import shepherd as sp
 from shepherd.meta.supervisor.board import Board
-from shepherd.meta.supervisor.crew import Crew, Ended, Stepped, explained, spent
 from shepherd.meta.supervisor.policies import Policy, rules
+from shepherd.meta.supervisor.pool import Crew, Ended, Stepped, explained, spent
 from shepherd.meta.supervisor.records import (
     Action,
     Check,

@@ -139,12 +139,13 @@ def chosen_policy(policy: Policy | sp.Task | str | None, model: str | sp.Model |
     )
     if not isinstance(chosen, Policy) or not isinstance(chosen.decide, sp.Task):
         raise sp.InvalidValue(
-            f"{policy!r:.80} is not a policy. Give one of {', '.join(NAMED)}, a Policy, or an @sp.task that takes "
-            "a Situation and returns list[Action]."
+            f"{policy!r:.80} is not a policy.",
+            hint=f"Give one of {', '.join(NAMED)}, a Policy, or an @sp.task that takes "
+            "a Situation and returns list[Action].",
         )
     if (chosen.tick is not None and not chosen.tick > 0) or not chosen.cooldown >= 0:
         raise sp.InvalidValue(
-            "A policy's tick has to be above 0 or None, and its cooldown 0 or more. Change them."
+            "A policy's tick has to be above 0 or None, and its cooldown 0 or more.", hint="Change them."
         )
     if chosen.decide is ask_model:
         return replace(chosen, decide=ask_model.options(model=model, timeout=_ANSWER_SECONDS))

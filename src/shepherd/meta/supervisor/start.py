@@ -9,18 +9,20 @@ import shepherd as sp
 from shepherd.meta.supervisor.loop import Terms, supervisor
 from shepherd.meta.supervisor.policies import Policy, chosen_policy
 from shepherd.meta.supervisor.records import SupervisionReport
-from shepherd.meta.terms import check_command, key_of
+from shepherd.meta.validation import check_command, key_of
 
 
 def _check_workers(workers: Any) -> None:
     if not isinstance(workers, Mapping) or len(workers) < 2:
         raise sp.InvalidValue(
-            'Supervising takes two or more workers. Give them as in {"a": task.bind(...), "b": ...}.'
+            "Supervising takes two or more workers.", hint='Give them as in {"a": task.bind(...), "b": ...}.'
         )
     for name, task in workers.items():
         if not isinstance(name, str) or not name.strip() or not isinstance(task, sp.Task):
             getattr(task, "close", str)()  # A call that is never awaited would be warned of as well.
-            raise sp.InvalidValue(f"The worker {name!r} needs a name and a task. Write NAME: task.bind(...).")
+            raise sp.InvalidValue(
+                f"The worker {name!r} needs a name and a task.", hint="Write NAME: task.bind(...)."
+            )
 
 
 def _unfinished(scope: sp.Scope, key: str) -> bool:
@@ -64,7 +66,7 @@ async def supervise(
     }
     for name, value in limits.items():
         if not (isinstance(value, int | float) and 0 < value < float("inf")):
-            raise sp.InvalidValue(f"{name} is out of range. Give a positive number.")
+            raise sp.InvalidValue(f"{name} is out of range.", hint="Give a positive number.")
     terms = Terms(check, float(check_timeout), float(stall), restarts, max_calls, max_cost)
     named = [(name, task.name, task.arguments) for name, task in workers.items()]
     key = key_of((named, terms, policy))[:16]

@@ -31,7 +31,7 @@ def _checked(rewards: list[float]) -> list[float]:
     except TypeError:
         pass
     raise sp.InvalidValue(
-        f"{rewards!r:.80} is not a list of finite rewards. Leave out rollouts that have none."
+        f"{rewards!r:.80} is not a list of finite rewards.", hint="Leave out rollouts that have none."
     )
 
 
@@ -44,8 +44,8 @@ def advantages(
     """
     if len(roots) != len(branches):
         raise sp.InvalidValue(
-            f"There are {len(roots)} roots and {len(branches)} lists of branches. Give a list for each root, "
-            "an empty one if it has none."
+            f"There are {len(roots)} roots and {len(branches)} lists of branches.",
+            hint="Give a list for each root, an empty one if it has none.",
         )
     prefixes = _centred(rewards := _checked(roots), standardize)
     return [

@@ -12,8 +12,8 @@ from random import Random
 
 import shepherd as sp
 from shepherd.meta.cases import NOT_ITS_FAULT, Case, Score, described, for_branch
+from shepherd.meta.concurrency import all_of
 from shepherd.meta.scratch import scratch_fork
-from shepherd.meta.together import all_of
 from shepherd.meta.treerl.batch import Batch, Tree
 from shepherd.meta.treerl.choosers import CHOOSERS, Choice, Chooser, Root
 from shepherd.meta.treerl.rollout import TOKEN_IDS, Rollout, roll
@@ -33,7 +33,8 @@ def refuse_canaries(cases: Iterable[Case]) -> None:
         if place := getattr(case, "canary", None):
             raise sp.InvalidValue(
                 f"{case.name} carries a benchmark's canary, in {place}: its authors ask that nothing be trained on "
-                "it. Use it for testing only."
+                "it.",
+                hint="Use it for testing only.",
             )
 
 
@@ -61,22 +62,26 @@ class Sampler:
     def __post_init__(self) -> None:
         for name, least in (("roots", 1), ("branches", 0)):
             if not isinstance(value := getattr(self, name), int) or value < least:
-                raise sp.InvalidValue(f"{name} cannot be {value!r}. Give a whole number from {least} up.")
+                raise sp.InvalidValue(
+                    f"{name} cannot be {value!r}.", hint=f"Give a whole number from {least} up."
+                )
         if not isinstance(self.command_timeout, int | float) or not self.command_timeout > 0:
             raise sp.InvalidValue(
-                f"command_timeout cannot be {self.command_timeout!r}. Give seconds above 0."
+                f"command_timeout cannot be {self.command_timeout!r}.", hint="Give seconds above 0."
             )
         if not callable(self.choose) and self.choose not in CHOOSERS:
             raise sp.InvalidValue(
-                f"There is no chooser {self.choose!r}. Give one of {', '.join(CHOOSERS)}, or an async function."
+                f"There is no chooser {self.choose!r}.",
+                hint=f"Give one of {', '.join(CHOOSERS)}, or an async function.",
             )
         if self.choose == "model" and self.model is None:
             raise sp.InvalidValue(
-                "The chooser 'model' needs a meta-agent's model. Name one, or choose another way."
+                "The chooser 'model' needs a meta-agent's model.", hint="Name one, or choose another way."
             )
         if self.suggest and self.choose in ("entropy", "uniform", "progress"):
             raise sp.InvalidValue(
-                f"The chooser {self.choose!r} suggests no actions. Use 'model', or do not ask for them."
+                f"The chooser {self.choose!r} suggests no actions.",
+                hint="Use 'model', or do not ask for them.",
             )
 
     async def sample(self, cases: Sequence[Case], *, seed: int = 0) -> Batch:
@@ -99,7 +104,8 @@ class Sampler:
         if not info.get(TOKEN_IDS) or len(info.get("logprobs", ())) != len(info[TOKEN_IDS]):
             raise sp.ModelError(
                 f"{info.get('model')} gives no token ids with logprobs, and training on text that is encoded again "
-                "goes wrong. Use hf:NAME, or for a server vllm:NAME, sglang:NAME or llamacpp:NAME."
+                "goes wrong.",
+                hint="Use hf:NAME, or for a server vllm:NAME, sglang:NAME or llamacpp:NAME.",
             )
         self._probed = True
 
@@ -107,7 +113,7 @@ class Sampler:
         self, cases: Sequence[Case], agent: sp.Task, roots: int, branches: int, seed: int
     ) -> Batch:
         if not cases:
-            raise sp.InvalidValue("There are no tasks to sample. Give at least one.")
+            raise sp.InvalidValue("There are no tasks to sample.", hint="Give at least one.")
         places = asyncio.Semaphore(self.executor.jobs)  # So that only so many tasks are set up at a time.
 
         async def trees(number: int, case: Case) -> list[Tree]:
@@ -161,7 +167,8 @@ class Sampler:
             isinstance(choice, Choice) and choice.turn in range(len(root.rollout.turns))
         ):
             raise sp.InvalidValue(
-                f"The chooser gave {choice!r:.80}. Return a Choice of a turn below {len(root.rollout.turns)}, or None."
+                f"The chooser gave {choice!r:.80}.",
+                hint=f"Return a Choice of a turn below {len(root.rollout.turns)}, or None.",
             )
         return choice
 

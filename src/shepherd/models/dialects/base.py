@@ -13,7 +13,7 @@ from shepherd.models.protocol import Reply
 from shepherd.models.wire import Json
 from shepherd.trace import codec
 from shepherd.trace.messages import Message, ToolSpec
-from shepherd.trace.objects import digest
+from shepherd.trace.storage.objects import digest
 
 FIELD = "$field"
 """Marks an item that stands for a field of the request, such as its tools, which belongs to the prefix too."""

@@ -7,16 +7,16 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import Any
 
+from shepherd.engine.run import Step
+from shepherd.engine.scheduler import TaskContext
 from shepherd.errors import InvalidValue
+from shepherd.presentation.text import shortened
 from shepherd.runtime import effects
-from shepherd.runtime.lanes import Lane
-from shepherd.runtime.run import Step
 from shepherd.runtime.task import Task
 from shepherd.runtime.tool import Tool
 from shepherd.runtime.values import Signature, object_schema
 from shepherd.trace import codec, events
 from shepherd.trace.messages import ToolSpec
-from shepherd.trace.text import shortened
 
 _SHOWN_CHARACTERS = 20_000
 _SHOWN_LINES = 500
@@ -25,8 +25,8 @@ _SHOWN_LINES = 500
 class Turn:
     """What an action needs: where to perform its effects, and how much time is left for them."""
 
-    def __init__(self, lane: Lane, seconds: float | None) -> None:
-        self.lane = lane
+    def __init__(self, context: TaskContext, seconds: float | None) -> None:
+        self.context = context
         self.seconds = seconds
         self.spent = 0.0
 
@@ -37,7 +37,7 @@ class Turn:
 
     async def perform(self, intent: events.Intent) -> Any:
         left = None if self.seconds is None else self.seconds - self.spent
-        return self.count(await effects.perform(self.lane, intent, seconds=left)).outcome
+        return self.count(await effects.perform(self.context, intent, seconds=left)).outcome
 
 
 @dataclass(frozen=True)
@@ -116,7 +116,7 @@ def shown_output(done: events.ShellOutcome, timeout: int) -> str:
     "start_line:integer lines:integer",
 )
 async def read_file(turn: Turn, path: str, start_line: int = 1, lines: int = _SHOWN_LINES) -> str:
-    data = effects.content(turn.lane.run.branch, await turn.perform(events.ReadIntent(path)))
+    data = effects.content(turn.context.run.branch, await turn.perform(events.ReadIntent(path)))
     if b"\0" in data[:8000]:
         return f"[{path} is a binary file of {len(data)} bytes]"
     every = data.splitlines()
@@ -175,9 +175,9 @@ def from_user(tool: Tool[Any, Any] | Task) -> Action:
             raise InvalidValue("Arguments cannot hold references.")
         arguments = tool.signature.decode(data, bound)
         if isinstance(tool, Task):
-            step = await tool.with_arguments(arguments).perform(turn.lane)
+            step = await tool.with_arguments(arguments).perform(turn.context)
         else:
-            step = await tool.perform(turn.lane, arguments, turn.seconds)
+            step = await tool.perform(turn.context, arguments, turn.seconds)
         return as_text(turn.count(step).outcome.result)
 
     description = inspect.cleandoc(tool.__doc__ or "")

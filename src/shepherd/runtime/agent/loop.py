@@ -10,16 +10,16 @@ import asyncio
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from shepherd.engine import failures
+from shepherd.engine.options import Options
+from shepherd.engine.run import OUT_OF_TIME
+from shepherd.engine.scheduler import TaskContext, current_lane
 from shepherd.errors import InvalidValue, LimitExceeded, ShepherdError
-from shepherd.runtime import failures
 from shepherd.runtime.agent import actions, textmode
 from shepherd.runtime.agent.actions import Action, Turn
 from shepherd.runtime.agent.meta import MetaTools
 from shepherd.runtime.agent.results import FINISH, Expected
 from shepherd.runtime.conversation import Conversation, check_limits, upcoming_notes
-from shepherd.runtime.lanes import Lane, current_lane
-from shepherd.runtime.options import Options
-from shepherd.runtime.run import OUT_OF_TIME
 from shepherd.runtime.values import Type
 from shepherd.trace import codec
 from shepherd.trace.events import ModelOutcome
@@ -35,30 +35,34 @@ _MAX_CUTS = 3
 
 
 async def run_agent(
-    lane: Lane, instructions: str, arguments: dict[str, Any], data: dict[str, Any], result: Type
+    context: TaskContext, instructions: str, arguments: dict[str, Any], data: dict[str, Any], result: Type
 ) -> Any:
     """`data` is the arguments as JSON."""
     async with MetaTools(arguments, data) as meta:
-        tools = [*actions.STANDARD, *meta.actions(), *map(actions.from_user, lane.options.get("tools") or ())]
+        tools = [
+            *actions.STANDARD,
+            *meta.actions(),
+            *map(actions.from_user, context.options.get("tools") or ()),
+        ]
         parts = [f"<{name}>\n{actions.as_text(value)}\n</{name}>" for name, value in meta.shown.items()]
         if not instructions and len(parts) == 1:  # The argument is the whole prompt, and needs no label.
             parts = [actions.as_text(value) for value in meta.shown.values()]
         return await _Agent(
-            lane, tools, Expected(result), "\n\n".join(filter(None, [instructions, *parts]))
+            context, tools, Expected(result), "\n\n".join(filter(None, [instructions, *parts]))
         ).run()
 
 
-async def ask_once(lane: Lane, prompt: str, kind: Type, options: Options) -> Any:
+async def ask_once(context: TaskContext, prompt: str, kind: Type, options: Options) -> Any:
     expected, talk = Expected(kind), Conversation(options)
     if system := options.get("system"):
         talk.add(Message("system", system))
     talk.add(*_examples(options))
     talk.add(Message("user", f"{prompt}\n\n{expected.instruction()}" if expected.is_typed else prompt))
     while True:
-        reply = _accepted((await talk.send(lane, seconds=options.get("timeout"))).outcome)
+        reply = _accepted((await talk.send(context, seconds=options.get("timeout"))).outcome)
         if reply.stop == "length" and not options.get("max_output_tokens"):
             raise ShepherdError(
-                "The model's reply was cut off. Set max_output_tokens, higher or to accept that."
+                "The model's reply was cut off.", hint="Set max_output_tokens, higher or to accept that."
             )
         try:
             return expected.from_text(reply.message.content)
@@ -74,35 +78,37 @@ def _examples(options: Options) -> Iterator[Message]:
 def _accepted(reply: ModelOutcome) -> ModelOutcome:
     if reply.stop == "refusal":
         raise ShepherdError(
-            f"The model refused: {reply.message.content or 'no reason given'}. "
-            "Reword the task, or fork before that step with another model."
+            f"The model refused: {reply.message.content or 'no reason given'}.",
+            hint="Reword the task, or fork before that step with another model.",
         )
     return reply
 
 
 class _Agent:
-    def __init__(self, lane: Lane, tools: Sequence[Action], expected: Expected, prompt: str) -> None:
-        self._lane = lane
-        self._options = lane.options
+    def __init__(
+        self, context: TaskContext, tools: Sequence[Action], expected: Expected, prompt: str
+    ) -> None:
+        self._lane = context
+        self._options = context.options
         self._expected = expected
-        self._text_mode = bool(lane.options.get("text_mode"))
+        self._text_mode = bool(context.options.get("text_mode"))
         self._tools = {tool.spec.name: tool for tool in tools}
         if len(self._tools) < len(tools) or FINISH in self._tools:
             names = ", ".join([*(tool.spec.name for tool in tools), FINISH])
-            raise InvalidValue(f"Two tools have the same name, among: {names}. Rename yours.")
+            raise InvalidValue(f"Two tools have the same name, among: {names}.", hint="Rename yours.")
         self._seconds = 0.0
         self._result: list[Any] = []
         if self._text_mode:
             extra = [tool.spec for tool in tools if tool not in actions.STANDARD]
-            system = (lane.options.get("system") or textmode.SYSTEM) + textmode.describe(extra)
-            self._talk = Conversation(lane.options)
+            system = (context.options.get("system") or textmode.SYSTEM) + textmode.describe(extra)
+            self._talk = Conversation(context.options)
             ending = expected.instruction() if expected.is_typed else ""
         else:
-            system = lane.options.get("system") or SYSTEM
+            system = context.options.get("system") or SYSTEM
             finish = [expected.spec()] if expected.is_typed else []
-            self._talk = Conversation(lane.options, [*(tool.spec for tool in tools), *finish])
+            self._talk = Conversation(context.options, [*(tool.spec for tool in tools), *finish])
             ending = f"End by calling {FINISH} with the result." if finish else ""
-        self._talk.add(Message("system", system), *_examples(lane.options))
+        self._talk.add(Message("system", system), *_examples(context.options))
         self._talk.add(Message("user", f"{prompt}\n\n{ending}".strip()))
 
     async def run(self) -> Any:
@@ -116,7 +122,8 @@ class _Agent:
                 self._check_limits(turns)
                 if cuts > _MAX_CUTS and not self._talk.settings_changed:
                     raise LimitExceeded(
-                        f"{cuts} replies in a row were cut off. Resume with a higher max_output_tokens."
+                        f"{cuts} replies in a row were cut off.",
+                        hint="Resume with a higher max_output_tokens.",
                     )
             turn = self._turn()
             reply = _accepted(turn.count(await self._talk.send(self._lane, notes, turn.seconds)).outcome)
@@ -130,9 +137,9 @@ class _Agent:
 
     def _turn(self) -> Turn:
         """Time is the sum of the recorded durations, so a replay reaches the limit where the run did."""
-        lane, limit = current_lane.get(), self._options.get("timeout")
-        assert lane is not None
-        return Turn(lane, None if limit is None else limit - self._seconds)
+        context, limit = current_lane.get(), self._options.get("timeout")
+        assert context is not None
+        return Turn(context, None if limit is None else limit - self._seconds)
 
     async def _respond(self, reply: ModelOutcome) -> bool:
         """Act on a reply. False if it was cut off before anything in it could be used."""
@@ -206,5 +213,5 @@ def _arguments(call: ToolCall) -> dict[str, Any]:
     except ValueError:
         arguments = None
     if not isinstance(arguments, dict):
-        raise InvalidValue("The arguments are not a valid JSON object. Call the tool again.")
+        raise InvalidValue("The arguments are not a valid JSON object.", hint="Call the tool again.")
     return arguments

@@ -5,15 +5,15 @@ from __future__ import annotations
 import asyncio
 from typing import Any, Self
 
+from shepherd.engine.current import current_scope
 from shepherd.errors import InvalidValue, ShepherdError
+from shepherd.presentation.summary import summary
 from shepherd.runtime.agent.actions import Action, Turn, as_text, builtin, open_parameters, shown_output
-from shepherd.runtime.context import current_scope
 from shepherd.runtime.defined import TYPES, DefinedTask
 from shepherd.runtime.scope import Scope
 from shepherd.runtime.task import Task
 from shepherd.runtime.tool import Tool
 from shepherd.trace.commits import Commit
-from shepherd.trace.summary import summary
 
 _SHOWN_STEPS = 60
 _ACTIONS = ("shell.outcome", "tool.outcome", "write.outcome", "edit.outcome")
@@ -141,7 +141,7 @@ class MetaTools:
         if name not in self._scopes:
             raise InvalidValue(f"There is no scope {name}. The scopes are: {', '.join(self._scopes)}.")
         if other and name == "self":
-            raise InvalidValue("That cannot be done to self. Use a fork.")
+            raise InvalidValue("That cannot be done to self.", hint="Use a fork.")
         return self._scopes[name]
 
     def _step(self, scope: str, step: int) -> Commit:
@@ -165,7 +165,7 @@ class MetaTools:
         if task not in self._tasks and (task or not scope):
             raise InvalidValue(f"Name a task. The tasks are: {', '.join(self._tasks) or 'none; define one'}.")
         if scope in self._running and not self._running[scope].done():
-            raise InvalidValue(f"A task is running in {scope} already. Wait for it, or use a fork.")
+            raise InvalidValue(f"A task is running in {scope} already.", hint="Wait for it, or use a fork.")
         chosen = self._with_arguments(self._tasks[task], arguments or {}) if task else None
         scope = scope or await self._new("self", None)
         target = self._scope(scope, other=True)
@@ -261,6 +261,6 @@ class MetaTools:
         returns: str = "string",
     ) -> str:
         if name in self._tasks:
-            raise ShepherdError(f"There is a task {name} already. Choose another name.")
+            raise ShepherdError(f"There is a task {name} already.", hint="Choose another name.")
         self._tasks[name] = DefinedTask(name, instructions, parameters or {}, returns)
         return f"Defined the task {name}."

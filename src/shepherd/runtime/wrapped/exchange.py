@@ -127,7 +127,7 @@ def numbered(keys: Sequence[bytes]) -> list[tuple[bytes, int]]:
     return found
 
 
-class Threads:
+class ConversationMatcher:
     """Finds which earlier exchange a request goes on from."""
 
     def __init__(self) -> None:
@@ -176,10 +176,10 @@ def _continuation(base: Exchange, new: Exchange, matches: list[int | None]) -> i
         return None
     while end < len(new.items) - 1 and all(m.role == "assistant" for m in dialect.read_item(new.items[end])):
         end += 1
-    echoes = [gist(message) for message in dialect.messages(new.items[start:end])]
-    return end if echoes == [gist(dialect.message(base.response))] else None
+    echoes = [reply_key(message) for message in dialect.messages(new.items[start:end])]
+    return end if echoes == [reply_key(dialect.message(base.response))] else None
 
 
-def gist(reply: Message) -> object:
+def reply_key(reply: Message) -> object:
     """What an agent keeps of a reply, however it spells the rest when it sends that back."""
     return reply.content.strip(), [(call.name, call.id) for call in reply.tool_calls]

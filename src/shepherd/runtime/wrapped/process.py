@@ -11,16 +11,16 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from shepherd.engine import failures
+from shepherd.engine.run import Step
 from shepherd.errors import ModelError
-from shepherd.runtime import failures
-from shepherd.runtime.branch import LiveBranch
-from shepherd.runtime.run import Step
-from shepherd.runtime.wrapped.past import Past
+from shepherd.runtime.wrapped.recorded import RecordedCalls
 from shepherd.runtime.wrapped.recorder import Recorder
 from shepherd.sandbox import hostview
 from shepherd.sandbox.protocol import Finished, Job
 from shepherd.trace.commits import State
 from shepherd.trace.events import WrapOutcome
+from shepherd.workspace.branch import LiveBranch
 
 
 class _Output:
@@ -48,8 +48,8 @@ async def run_agent(task: str, reopening: bool, step: Step) -> None:
     branch, position = step.run.branch, step.at.rpartition(".")[0]
     warn, words = branch.session.observer.warn, _words(step.intent.command)
     async with branch.files:
-        past = Past(branch.log()[int(step.run.root) :], position, warn)
-        branch.controls.check_requirements(past.requires)
+        past = RecordedCalls(branch.log()[int(step.run.root) :], position, warn)
+        branch.policy.check_requirements(past.requires)
         head, first = branch.head.state, past.first_files()
         if first and branch.session.settings["network"] and not sys.platform.startswith("linux"):
             warn(
@@ -61,7 +61,7 @@ async def run_agent(task: str, reopening: bool, step: Step) -> None:
                 None,
                 console=_Output(branch),
                 service=recorder,
-                curfew=first is not None,
+                block_egress=first is not None,
                 expose=hostview.environments(branch.store.graph.layout, words),
             )
             start = replace(first, shell=replace(first.shell, env=head.shell.env)) if first else head
@@ -70,7 +70,7 @@ async def run_agent(task: str, reopening: bool, step: Step) -> None:
             last = done.stderr.decode(errors="replace").strip().rpartition("\n")[2]
             raise past.divergence(None, f"it ended with status {done.exit_code}. {last}".strip())
         if not recorder.count:
-            warn(_silence(branch, words, job, done.exit_code))
+            warn(_no_calls_warning(branch, words, job, done.exit_code))
         if done.skipped:
             warn(f"Not kept: {', '.join(done.skipped)}")
         state = replace(done.state, shell=replace(branch.head.shell, processes=done.state.shell.processes))
@@ -101,7 +101,7 @@ async def _execute(branch: LiveBranch, job: Job, start: State, recorder: Recorde
         branch.files.refusal = ""
 
 
-def _silence(branch: LiveBranch, words: list[str], job: Job, exit_code: int) -> str:
+def _no_calls_warning(branch: LiveBranch, words: list[str], job: Job, exit_code: int) -> str:
     """A warning for an agent that made no call, with the likely cause."""
     outside = hostview.unseen(branch.store.graph.layout, words)
     outside = [path for path in outside if not path.startswith(job.expose)]

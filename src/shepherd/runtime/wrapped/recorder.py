@@ -11,16 +11,16 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from shepherd.engine import failures
+from shepherd.engine.run import Step
 from shepherd.errors import Denied, LimitExceeded
 from shepherd.models.wire import Json, parsed
-from shepherd.runtime import failures
 from shepherd.runtime.agent.actions import as_text
 from shepherd.runtime.conversation import check_limits, notes_of
-from shepherd.runtime.run import Step
-from shepherd.runtime.wrapped.asking import Asker, recorded_answer
-from shepherd.runtime.wrapped.exchange import Exchange, Recorded, Threads, numbered
+from shepherd.runtime.wrapped.exchange import ConversationMatcher, Exchange, Recorded, numbered
 from shepherd.runtime.wrapped.gateway import MALFORMED, Call, Gateway
-from shepherd.runtime.wrapped.past import REQUEST, SNAPSHOT, UNDELIVERED, Past
+from shepherd.runtime.wrapped.recorded import REQUEST, SNAPSHOT, UNDELIVERED, RecordedCalls
+from shepherd.runtime.wrapped.routing import ModelRouter, recorded_answer
 from shepherd.runtime.wrapped.upstream import Answer
 from shepherd.sandbox.protocol import CommandEnded, Running
 from shepherd.trace import events
@@ -39,13 +39,13 @@ class Recorder:
 
     _running: Running
 
-    def __init__(self, step: Step, past: Past, env: Mapping[str, str], *, reopening: bool) -> None:
+    def __init__(self, step: Step, past: RecordedCalls, env: Mapping[str, str], *, reopening: bool) -> None:
         self._step, self._run, self._branch = step, step.run, step.run.branch
         self._past = past
         self._env = env
         self._reopening = reopening
-        self._threads = Threads()
-        self._asker = Asker(step.lane.options, self._branch)
+        self._threads = ConversationMatcher()
+        self._asker = ModelRouter(step.context.options, self._branch)
         self.gateway = Gateway(self._serve, self._branch.session.observer.warn)
         self.count = past.count
         self.is_live = past.first_files() is None
@@ -129,7 +129,8 @@ class Recorder:
             denials += bool(attempt and not exchange.recorded)
             if denials > _MOST_WITHHELD:
                 raise LimitExceeded(
-                    f"{_MOST_WITHHELD} replies in a row were denied, and the model keeps trying. Resume with a note."
+                    f"{_MOST_WITHHELD} replies in a row were denied, and the model keeps trying.",
+                    hint="Resume with a note.",
                 )
             answer = await self._ask(exchange, call, has_tools, first=not attempt)
             self.problem = answer.problem
@@ -196,11 +197,11 @@ class Recorder:
     ) -> Step:
         intent = intent.replace(at=f"{self._step.at}.{exchange.number}.{exchange.effects}")
         exchange.effects += 1
-        commit = self._run.commit(intent, state, info={**info, **self._branch.controls.requirements()})
-        return Step(self._step.lane, commit, resumed=False)
+        commit = self._run.commit(intent, state, info={**info, **self._branch.policy.requirements()})
+        return Step(self._step.context, commit, resumed=False)
 
     def _resumed(self, recorded: Recorded) -> Step:
-        step = Step(self._step.lane, recorded.intent, resumed=True)
+        step = Step(self._step.context, recorded.intent, resumed=True)
         step.result, step.decided = recorded.outcome, recorded.decided
         step.intent = (recorded.decided and recorded.decided.rewritten) or step.intent
         return step
@@ -218,8 +219,8 @@ class Recorder:
             and (not step.resumed or self._past.is_current(exchange))
         ):
             await self._go_live(call)
-            await self._branch.controls.review(step)
-            await self._run.ready(step.lane)
+            await self._branch.policy.review(step)
+            await self._run.ready(step.context)
         if step.result is None:
             self._open[step] = asked.id
         return step
@@ -236,21 +237,21 @@ class Recorder:
             if recorded.is_reply or (is_given_up and step.result and step.outcome.error):
                 return recorded_answer(step, call)
         await self._go_live(call)
-        await self._run.ready(self._step.lane)
+        await self._run.ready(self._step.context)
         # A call on the side, as for a title, would waste the notes.
         takes_notes = has_tools or not (self._offers_tools and first)
         if step and step.result is None and takes_notes and self._branch.notes():
             step.finish(events.Aborted())
         if step is None or step.result is not None:
-            check_limits(self._step.lane.options, self._turns, self._usage)
+            check_limits(self._step.context.options, self._turns, self._usage)
             step = await self._arrive(exchange, call, takes_notes, look=first)
         self._open[step] = ""
         asked = step.intent
-        if await self._branch.controls.review(step):
+        if await self._branch.policy.review(step):
             if step.intent.messages != asked.messages:
                 exchange.rewrite(step.intent.messages)
-            await self._run.ready(step.lane)
-            with self._branch.controls.acting(step):
+            await self._run.ready(step.context)
+            with self._branch.policy.acting(step):
                 answer = await self._asker.ask(step, exchange, call, relay=first)
         else:
             answer = recorded_answer(step, call)

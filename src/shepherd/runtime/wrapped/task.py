@@ -6,10 +6,10 @@ import shlex
 from collections.abc import Sequence
 from functools import partial
 
+from shepherd.engine.scheduler import current_lane
 from shepherd.errors import AgentFailed, InvalidValue
 from shepherd.models import registry
 from shepherd.runtime.conversation import upcoming_notes
-from shepherd.runtime.lanes import current_lane
 from shepherd.runtime.task import Task
 from shepherd.runtime.task import task as as_a_task
 from shepherd.trace.events import WrapIntent
@@ -28,28 +28,28 @@ async def wrapped(command: list[str], task: str = "") -> str:
     """Run a program that calls a model, and give what it printed."""
     from shepherd.runtime.wrapped.process import run_agent
 
-    lane = current_lane.get()
-    assert lane is not None
-    if own := sorted(lane.options.keys() & {"system", "examples", "tools"}):
+    context = current_lane.get()
+    assert context is not None
+    if own := sorted(context.options.keys() & {"system", "examples", "tools"}):
         raise InvalidValue(
-            f"A wrapped agent has its own prompt and tools, so {own[0]} cannot be set. Leave it out."
+            f"A wrapped agent has its own prompt and tools, so {own[0]} cannot be set.", hint="Leave it out."
         )
     if "\0" in task or len(task.encode(errors="replace")) > _LONGEST_TASK:
         raise InvalidValue(
-            "The task is too long for a variable, or holds a NUL. Put it in a file, and name that."
+            "The task is too long for a variable, or holds a NUL.", hint="Put it in a file, and name that."
         )
-    model = registry.name_of(lane.options.get("model") or lane.run.branch.controls.named)
+    model = registry.name_of(context.options.get("model") or context.run.branch.policy.named)
     reopening = False
     while True:
         intent = WrapIntent(script_of(command), model)
         act = partial(run_agent, task, reopening)
-        step = await lane.run.perform(lane, intent, act, seconds=lane.options.get("timeout"))
+        step = await context.run.perform(context, intent, act, seconds=context.options.get("timeout"))
         done = step.outcome
         if done.exit_code:
             last = done.stderr.strip().rpartition("\n")[2][:300]
             raise AgentFailed(f"The agent ended with status {done.exit_code}. {last}".strip(), done.exit_code)
         assert step.result is not None
-        notes, is_recorded = await upcoming_notes(lane)
+        notes, is_recorded = await upcoming_notes(context)
         if not (reopening := (is_recorded or bool(notes)) and bool(step.result.info.get("replies"))):
             return str(done.stdout)
 
@@ -61,5 +61,7 @@ def wrap(command: str | Sequence[str]) -> Task:
     """
     words = [command] if isinstance(command, str) else list(command) if isinstance(command, Sequence) else []
     if not all(isinstance(word, str) and "\0" not in word for word in words) or not "".join(words).strip():
-        raise InvalidValue(f"{command!r:.80} is not a command. Give a bash script, or a list of words.")
+        raise InvalidValue(
+            f"{command!r:.80} is not a command.", hint="Give a bash script, or a list of words."
+        )
     return wrapped.bind(words)

@@ -11,7 +11,7 @@ import errno
 import os
 import stat
 
-from shepherd.sandbox.helper import linux, traps
+from shepherd.sandbox.helper import linux, seccomp_notify
 
 CALLS = [number for name, number in linux.CALLS.items() if name.startswith("rename")]
 _EXCHANGE = 2
@@ -31,7 +31,7 @@ def prepare(pid: int, number: int, arguments: list[int], device: int | None) -> 
 
 
 def _path(pid: int, directory: int, address: int) -> bytes:
-    path = traps.peek(pid, address, 4096).partition(b"\0")[0]
+    path = seccomp_notify.peek(pid, address, 4096).partition(b"\0")[0]
     start = b"/proc/%d/cwd" % pid if directory == linux.AT_FDCWD else b"/proc/%d/fd/%d" % (pid, directory)
     return os.path.join(start, path).rstrip(b"/")
 
@@ -58,7 +58,7 @@ def _spare_name() -> bytes:
 
 
 def _rename(source: int, old: bytes, target: int, new: bytes) -> None:
-    linux.syscall("rename", linux.CALLS["renameat2"], source, old, target, new, 0, traps.OWN_CALL)
+    linux.syscall("rename", linux.CALLS["renameat2"], source, old, target, new, 0, seccomp_notify.OWN_CALL)
 
 
 def _move(source: int, old: bytes, target: int, new: bytes) -> None:

@@ -13,7 +13,7 @@ from shepherd.sandbox.helper import editing, hardlinks, processes, wire
 from shepherd.sandbox.helper.command import Acting, Command, spawn
 
 if sys.platform.startswith("linux"):
-    from shepherd.sandbox.helper import curfew, linux, traps
+    from shepherd.sandbox.helper import egress, linux, seccomp_notify
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -33,7 +33,9 @@ _QUICK_LOOKS = 4
 class Supervisor:
     """It must be the reaper of its orphans. Subclasses say what happens to the files around a command."""
 
-    def __init__(self, channel: int, plan: dict[str, Any], trapped: dict[int, traps.Handler]) -> None:
+    def __init__(
+        self, channel: int, plan: dict[str, Any], trapped: dict[int, seccomp_notify.Handler]
+    ) -> None:
         """`trapped` says what to do before some system calls."""
         self._channel = channel
         self._limits: dict[str, int] = plan["limits"]
@@ -61,11 +63,14 @@ class Supervisor:
         self._notes: list[str] = []
         self._next_patrol = 0.0
         self._holds = 0
-        self._curfew = curfew.Curfew(own_loopback=plan["network"] != "host") if plan["curfew"] else None
+        self._curfew = egress.Curfew(own_loopback=plan["network"] != "host") if plan["curfew"] else None
         if self._curfew:
             trapped = {**trapped, linux.CALLS["connect"]: self._curfew.check}
         if trapped:
-            self.on_readable(traps.install(list(trapped)), lambda listener: traps.serve(listener, trapped))
+            self.on_readable(
+                seccomp_notify.install(list(trapped)),
+                lambda listener: seccomp_notify.serve(listener, trapped),
+            )
 
     def before(self, request: dict[str, Any]) -> None:
         """Make the files ready."""

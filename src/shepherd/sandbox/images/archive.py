@@ -21,9 +21,9 @@ import zstandard
 from msgspec import Struct
 
 from shepherd.sandbox.images.unpack import Unfit, parts_of
+from shepherd.trace.directory.scan import Progress
 from shepherd.trace.images import Settings
-from shepherd.trace.scan import Progress
-from shepherd.trace.trees import Entry, Trees
+from shepherd.trace.storage.trees import Entry, Trees
 
 _ARCHITECTURE = {"x86_64": "amd64", "aarch64": "arm64"}.get(platform.machine(), platform.machine())
 _MAX_JSON = 16 << 20

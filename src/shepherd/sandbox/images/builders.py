@@ -11,7 +11,7 @@ import time
 from collections.abc import Iterator
 
 from shepherd.errors import ImageError
-from shepherd.trace.scan import Progress
+from shepherd.trace.directory.scan import Progress
 
 NAMES = ("buildah", "podman", "docker")
 _LAST_WORDS = 1500
@@ -105,7 +105,7 @@ def _end(process: subprocess.Popen[bytes]) -> None:
 def installed(progress: Progress) -> list[Builder]:
     """SHEPHERD_BUILDER names the only one to try."""
     if (chosen := os.environ.get("SHEPHERD_BUILDER")) and chosen not in NAMES:
-        raise ImageError(f"SHEPHERD_BUILDER cannot be {chosen!r}. Use one of: {', '.join(NAMES)}.")
+        raise ImageError(f"SHEPHERD_BUILDER cannot be {chosen!r}.", hint=f"Use one of: {', '.join(NAMES)}.")
     return [Builder(name, progress) for name in ([chosen] if chosen else NAMES) if shutil.which(name)]
 
 

@@ -10,10 +10,10 @@ from collections.abc import Collection
 from blake3 import blake3
 from msgspec.structs import replace
 
+from shepherd.trace.directory.scan import OPEN_DIR, TICK_NS, Progress, Scanner, check_depth, stamp
 from shepherd.trace.images import Owner, text_file
-from shepherd.trace.location import STORE_NAME
-from shepherd.trace.scan import OPEN_DIR, TICK_NS, Progress, Scanner, check_depth, stamp
-from shepherd.trace.trees import EMPTY, Entry, Trees
+from shepherd.trace.storage.location import STORE_NAME
+from shepherd.trace.storage.trees import EMPTY, Entry, Trees
 
 
 def fingerprint(path: str, passed_over: Collection[str]) -> str:

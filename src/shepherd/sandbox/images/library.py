@@ -27,18 +27,18 @@ from shepherd.sandbox.images.directory import DirectoryReader, fingerprint
 from shepherd.sandbox.images.source import Image
 from shepherd.sandbox.images.unpack import Unfit, Unpacker
 from shepherd.trace import images
-from shepherd.trace.cache import Cache
 from shepherd.trace.causes import remedy
 from shepherd.trace.commits import Commit, State
+from shepherd.trace.directory.scan import Progress
 from shepherd.trace.events import Imported
 from shepherd.trace.images import ROOT, Settings
 from shepherd.trace.layout import PathLike, is_within
-from shepherd.trace.location import STORE_NAME
-from shepherd.trace.locks import Locks
-from shepherd.trace.objects import digest
-from shepherd.trace.scan import Progress
+from shepherd.trace.storage.cache import Cache
+from shepherd.trace.storage.location import STORE_NAME
+from shepherd.trace.storage.locks import Locks
+from shepherd.trace.storage.objects import digest
+from shepherd.trace.storage.trees import EMPTY, Entry, as_dir
 from shepherd.trace.store import Store
-from shepherd.trace.trees import EMPTY, Entry, as_dir
 
 _REFERENCE = re.compile(r"[A-Za-z0-9][\w.:/@-]*", re.ASCII)
 _ARCHIVE_NAME = re.compile(r"\.(tar|tgz|tar\.\w+)$")
@@ -98,15 +98,17 @@ class Library:
             yield
         except (Unfit, InvalidValue) as problem:
             raise ImageError(
-                f"{name} is refused: {str(problem).rstrip('.')}. Make the image again."
+                f"{name} is refused: {str(problem).rstrip('.')}.", hint="Make the image again."
             ) from None
         except _UNREADABLE as error:
             raise ImageError(
-                f"{name} is not a whole OCI, Docker or tar archive, nor a Dockerfile ({str(error).splitlines()[0]}). "
-                "Save or download it again."
+                f"{name} is not a whole OCI, Docker or tar archive, nor a Dockerfile ({str(error).splitlines()[0]}).",
+                hint="Save or download it again.",
             ) from None
         except OSError as error:
-            raise ImageError(f"Cannot import {name}: {error}. {remedy(error, 'Check it.')}") from error
+            raise ImageError(
+                f"Cannot import {name}: {error}.", hint=f"{remedy(error, 'Check it.')}"
+            ) from error
 
     def _known(self, key: str) -> Commit | None:
         rows = self._graph.database.rows("SELECT seq FROM images WHERE key = ?", (key,))
@@ -209,7 +211,8 @@ class Library:
             return self.get(Image(local))
         if not _REFERENCE.fullmatch(name) or _ARCHIVE_NAME.search(name) or _is_dockerfile(name):
             raise ImageError(
-                f"There is no {name}. Give a root directory, an archive, a Dockerfile or a reference."
+                f"There is no {name}.",
+                hint="Give a root directory, an archive, a Dockerfile or a reference.",
             )
         key = f"name:{name}"
         try:

@@ -33,10 +33,13 @@ class Image:
                 or b"\0" in os.fsencode(each)
             ):
                 raise InvalidValue(
-                    f"{each!r:.80} is not an image. Give a root directory, an archive, a Dockerfile or a reference."
+                    f"{each!r:.80} is not an image.",
+                    hint="Give a root directory, an archive, a Dockerfile or a reference.",
                 )
         if self.workdir is not None and not str(self.workdir).startswith("/"):
-            raise InvalidValue(f"The working directory cannot be {self.workdir!r}. Give an absolute path.")
+            raise InvalidValue(
+                f"The working directory cannot be {self.workdir!r}.", hint="Give an absolute path."
+            )
 
 
 ImageLike = Image | PathLike
@@ -51,6 +54,8 @@ def parse_map(pairs: list[str]) -> dict[str, str]:
     for pair in pairs:
         name, _, local = pair.partition("=")
         if not name or not local:
-            raise InvalidValue(f"Cannot map images with {pair!r}. Write NAME=IMAGE, as in 'ubuntu:*=./root'.")
+            raise InvalidValue(
+                f"Cannot map images with {pair!r}.", hint="Write NAME=IMAGE, as in 'ubuntu:*=./root'."
+            )
         found[name] = os.path.expanduser(local)
     return found

@@ -12,7 +12,7 @@ from shepherd.sandbox.images.source import Image
 from shepherd.trace import images
 from shepherd.trace.images import ROOT, Settings
 from shepherd.trace.layout import UNRECORDED, Layout, is_within, project_of
-from shepherd.trace.trees import EMPTY, Entry, Trees, as_dir
+from shepherd.trace.storage.trees import EMPTY, Entry, Trees, as_dir
 
 _PROJECT_PLACE = "/workspace"
 """Where a project goes in an image that names no working directory."""
@@ -32,13 +32,16 @@ def first_snapshot(trees: Trees, top: Entry, label: str, image: Image, project: 
     """`top` is the image as it was imported, and `project` the snapshot of the user's directory, if there is one."""
     given = images.settings_of(trees, top)
     if given is None or bash_in(trees, top) is None:
-        raise ImageError(f"Commands run in bash, and the image {label} has none. Add it to the image.")
+        raise ImageError(
+            f"Commands run in bash, and the image {label} has none.", hint="Add it to the image."
+        )
     account = given.account if image.user is None else images.account(trees, top, str(image.user))
     wanted = image.workdir or (_PROJECT_PLACE if project and given.workdir == "/" else given.workdir)
     workdir, present = Layout("/", given).resolve(trees, top, wanted)
     if (present and not present.is_dir) or (project and any(is_within(path, workdir) for path in _SYSTEM)):
         raise ImageError(
-            f"{wanted} cannot be the working directory in {label}. Give another with sp.Image(workdir=)."
+            f"{wanted} cannot be the working directory in {label}.",
+            hint="Give another with sp.Image(workdir=).",
         )
     content = project_of(trees, project) if project else EMPTY
     settings = Settings(workdir, account, given.env, project is not None, account.owner and content.owner)

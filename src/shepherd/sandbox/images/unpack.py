@@ -9,9 +9,9 @@ from typing import IO
 
 from msgspec.structs import replace
 
+from shepherd.trace.directory.scan import MAX_DEPTH, Progress
 from shepherd.trace.images import MAX_ID
-from shepherd.trace.scan import MAX_DEPTH, Progress
-from shepherd.trace.trees import EMPTY, Entry, Trees
+from shepherd.trace.storage.trees import EMPTY, Entry, Trees
 
 _WHITEOUT, _OPAQUE = b".wh.", b".wh..wh..opq"
 _XATTR = "SCHILY.xattr."

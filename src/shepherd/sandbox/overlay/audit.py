@@ -7,15 +7,15 @@ import stat
 from contextlib import suppress
 
 from shepherd.errors import StoreCorrupt
-from shepherd.sandbox.overlay.shelf import Shelf
-from shepherd.trace.scan import OPEN_DIR, Progress, Scanner
-from shepherd.trace.trees import EMPTY, Entry, Trees, as_dir
+from shepherd.sandbox.overlay.layer_cache import LayerCache
+from shepherd.trace.directory.scan import OPEN_DIR, Progress, Scanner
+from shepherd.trace.storage.trees import EMPTY, Entry, Trees, as_dir
 
 _COMPARED_MODE = ~(stat.S_ISUID | stat.S_ISGID)
 """The kernel drops those bits where it cannot give a file its owner."""
 
 
-class Audit(Shelf):
+class Audit(LayerCache):
     """What the user may not read is passed over, since their commands cannot have rewritten it either."""
 
     def __init__(self, trees: Trees, cache: str, scratch: str, name: str) -> None:

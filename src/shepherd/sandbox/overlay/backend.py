@@ -13,20 +13,20 @@ from typing import Any
 
 from shepherd.errors import StorageError
 from shepherd.sandbox.channel import Channel, Helper
+from shepherd.sandbox.config import BackendConfig
 from shepherd.sandbox.helper import wire
 from shepherd.sandbox.overlay import network
+from shepherd.sandbox.overlay.layer_cache import Layer
 from shepherd.sandbox.overlay.layers import Layers
 from shepherd.sandbox.overlay.plan import GIT_CONFIG, host_plan
 from shepherd.sandbox.overlay.sandbox import OverlaySandbox
-from shepherd.sandbox.overlay.shelf import Layer
-from shepherd.sandbox.protocol import Nearby
-from shepherd.sandbox.setting import Setting
+from shepherd.sandbox.protocol import BaseCandidates
 from shepherd.sandbox.shell import Shell, host_shell
 from shepherd.sandbox.threads import in_thread
 from shepherd.trace.causes import remedy
 from shepherd.trace.commits import ShellState
+from shepherd.trace.directory.scan import Progress
 from shepherd.trace.images import Account
-from shepherd.trace.scan import Progress
 
 _SPARES = 2
 _SOCKET_BYTES = 1 << 15
@@ -37,7 +37,7 @@ class OverlayBackend(ABC):
     sole: Account | None = None
     """In an image, the one user that its sandboxes have, if owners are flattened."""
 
-    def __init__(self, setting: Setting) -> None:
+    def __init__(self, setting: BackendConfig) -> None:
         if setting.network is True:
             network.program()
         self.setting = setting
@@ -100,7 +100,7 @@ class OverlayBackend(ABC):
             self.refill()
         return self._spares.popleft()
 
-    async def layer(self, snapshot: bytes, nearby: Nearby) -> Layer:
+    async def layer(self, snapshot: bytes, nearby: BaseCandidates) -> Layer:
         """The snapshot's layer, held until it is released."""
         made: list[Layer] = []
 
@@ -114,13 +114,13 @@ class OverlayBackend(ABC):
             return made.pop()
         except OSError as error:
             raise StorageError(
-                f"Cannot write the commit's files under {self.cache.path}: {error}. {remedy(error)}"
+                f"Cannot write the commit's files under {self.cache.path}: {error}.", hint=f"{remedy(error)}"
             ) from error
         finally:
             for abandoned in made:
                 self.layers.release(abandoned)
 
-    async def prepare(self, snapshot: bytes, nearby: Nearby) -> None:
+    async def prepare(self, snapshot: bytes, nearby: BaseCandidates) -> None:
         self.layers.release(await self.layer(snapshot, nearby))
 
     def sandbox(self) -> OverlaySandbox:
@@ -138,7 +138,7 @@ class OverlayBackend(ABC):
 class HostBackend(OverlayBackend):
     """A project on the host's own system."""
 
-    def __init__(self, setting: Setting) -> None:
+    def __init__(self, setting: BackendConfig) -> None:
         self._shell = host_shell(setting, {}, GIT_CONFIG)
         super().__init__(setting)
 

@@ -5,19 +5,19 @@ from __future__ import annotations
 from functools import lru_cache
 from typing import Any
 
+from shepherd.sandbox.config import BackendConfig
 from shepherd.sandbox.images.start import bash_in
 from shepherd.sandbox.overlay.backend import OverlayBackend
 from shepherd.sandbox.overlay.layers import Layers
 from shepherd.sandbox.overlay.ownership import Ownership
 from shepherd.sandbox.overlay.plan import APT_CONFIG, IMAGE_GIT_CONFIG, image_plan
-from shepherd.sandbox.setting import Setting
 from shepherd.sandbox.shell import Shell, image_shell
 from shepherd.trace.images import IMAGE, Account, settings_of
-from shepherd.trace.trees import Entry
+from shepherd.trace.storage.trees import Entry
 
 
 class ImageBackend(OverlayBackend):
-    def __init__(self, setting: Setting, ownership: Ownership, sole: Account | None) -> None:
+    def __init__(self, setting: BackendConfig, ownership: Ownership, sole: Account | None) -> None:
         self.sole = sole
         self._ownership = ownership
         self._trees = setting.store.graph.trees
@@ -32,7 +32,7 @@ class ImageBackend(OverlayBackend):
     def _layers(self) -> Layers:
         if self._ownership.subordinate is None:
             return super()._layers()
-        from shepherd.sandbox.overlay.clerk import MappedLayers
+        from shepherd.sandbox.overlay.userns_worker import MappedLayers
 
         return MappedLayers(self.setting.store, self.cache.path, self.scratch, self._ownership.subordinate)
 

@@ -14,12 +14,12 @@ from typing import NamedTuple
 from shepherd.errors import StoreCorrupt
 from shepherd.sandbox.capture import Capture, Captured, Cost, Known
 from shepherd.sandbox.helper import hardlinks
-from shepherd.sandbox.overlay.shelf import Layer, Shelf
-from shepherd.sandbox.protocol import Nearby
-from shepherd.trace.checkout import remove_tree, set_attributes, write_leaf
+from shepherd.sandbox.overlay.layer_cache import Layer, LayerCache
+from shepherd.sandbox.protocol import BaseCandidates
+from shepherd.trace.directory.checkout import remove_tree, set_attributes, write_leaf
+from shepherd.trace.directory.scan import OPEN_DIR, Progress
 from shepherd.trace.images import Account
-from shepherd.trace.scan import OPEN_DIR, Progress
-from shepherd.trace.trees import Entry, Trees, as_dir
+from shepherd.trace.storage.trees import Entry, Trees, as_dir
 
 _FAN = 8
 
@@ -53,13 +53,13 @@ class Upper(NamedTuple):
     sole: Account | None
 
 
-class Layers(Shelf):
+class Layers(LayerCache):
     def __init__(self, trees: Trees, cache: str, scratch: str, name: str = "layers") -> None:
         super().__init__(cache, scratch, name)
         self.trees = trees
         self._building = threading.Lock()
 
-    def obtain(self, snapshot: bytes, nearby: Nearby, progress: Progress) -> Layer:
+    def obtain(self, snapshot: bytes, nearby: BaseCandidates, progress: Progress) -> Layer:
         """Hold the layer for a snapshot, written on top of the nearest cached one if there is none yet."""
         with self._building:
             if (found := self.hold(snapshot)) is not None:

@@ -20,7 +20,7 @@ _OTHERWISE = 'or share the host\'s whole network with network="host" (--host-net
 
 def program() -> str:
     if (path := shutil.which("slirp4netns")) is None:
-        raise SandboxUnavailable(f"Outbound access needs slirp4netns. Install it, {_OTHERWISE}.")
+        raise SandboxUnavailable("Outbound access needs slirp4netns.", hint=f"Install it, {_OTHERWISE}.")
     if not os.access("/dev/net/tun", os.R_OK | os.W_OK):
         raise SandboxUnavailable(
             f"Outbound access needs /dev/net/tun. Have it made usable by all, {_OTHERWISE}."
@@ -51,7 +51,9 @@ async def outbound(pid: int) -> AsyncIterator[None]:
             while not said.endswith(b"1") or said[-2:-1] not in (b"", b"\n"):
                 if not (more := await asyncio.get_running_loop().sock_recv(ours, 4096)):
                     reason = os.pread(log.fileno(), 500, 0).decode(errors="replace").strip()
-                    raise SandboxUnavailable(f"slirp4netns failed ({reason}). Mend that, {_OTHERWISE}.")
+                    raise SandboxUnavailable(
+                        f"slirp4netns failed ({reason}).", hint=f"Mend that, {_OTHERWISE}."
+                    )
                 said += more
             yield
         finally:

@@ -9,11 +9,11 @@ from typing import Any
 from msgspec import structs
 
 from shepherd.errors import ShepherdError
-from shepherd.git.travelling import CONFIG_FILE
+from shepherd.git.sandbox_config import CONFIG_FILE
 from shepherd.sandbox import hostview
+from shepherd.sandbox.config import BackendConfig
 from shepherd.sandbox.overlay.network import RESOLVER
-from shepherd.sandbox.setting import Setting
-from shepherd.trace import unrecorded
+from shepherd.trace.directory import excluded
 from shepherd.trace.layout import HOME, PROJECT, TMP, is_within
 
 _GIT_FILES, _IMAGE_GIT_FILES = "/run/shepherd/git", "/dev/.shepherd/git"
@@ -21,19 +21,19 @@ GIT_CONFIG, IMAGE_GIT_CONFIG = f"{_GIT_FILES}/{CONFIG_FILE}", f"{_IMAGE_GIT_FILE
 APT_CONFIG, _IMAGE_RESOLVER = "/dev/.shepherd/apt.conf", "/dev/.shepherd/resolv.conf"
 
 
-def _common(setting: Setting, scratch: str) -> dict[str, Any]:
+def _common(setting: BackendConfig, scratch: str) -> dict[str, Any]:
     project = setting.store.graph.layout.project
     return {
         "cache": setting.cache.path,
         "scratch": scratch,
-        "real": project if os.path.exists(os.path.join(project, unrecorded.FILE_NAME)) else "",
+        "real": project if os.path.exists(os.path.join(project, excluded.FILE_NAME)) else "",
         "network": setting.network,
-        "curfew": setting.curfew,
+        "curfew": setting.block_egress,
         "limits": structs.asdict(setting.limits),
     }
 
 
-def image_plan(setting: Setting, scratch: str, ids: dict[str, Any] | None) -> dict[str, Any]:
+def image_plan(setting: BackendConfig, scratch: str, ids: dict[str, Any] | None) -> dict[str, Any]:
     # apt checks that it has really become another user, unless it is told to stay root.
     files = {
         **setting.git_files(_IMAGE_GIT_FILES, hostview.SYSTEM),
@@ -56,11 +56,13 @@ def image_plan(setting: Setting, scratch: str, ids: dict[str, Any] | None) -> di
     return {**_common(setting, scratch), **nothing_of_the_host, **own}
 
 
-def host_plan(setting: Setting, scratch: str) -> dict[str, Any]:
+def host_plan(setting: BackendConfig, scratch: str) -> dict[str, Any]:
     """Also fills the skeleton: the lowest layer, which holds the mount points that lie inside the branch."""
     layout, cache = setting.layout, setting.cache.path
     if any(is_within(path, layout.project) for path in ("/usr", "/etc", "/dev", "/proc", "/run")):
-        raise ShepherdError(f"{layout.project} holds the system itself. Give the directory of a project.")
+        raise ShepherdError(
+            f"{layout.project} holds the system itself.", hint="Give the directory of a project."
+        )
     skeleton = os.path.join(cache, scratch, "skeleton")
     for part in (PROJECT, TMP, HOME):
         os.makedirs(os.path.join(skeleton, part.decode()))

@@ -8,7 +8,7 @@ import sys
 
 from shepherd.sandbox.helper.ids import enter_user_namespace
 from shepherd.sandbox.overlay.ownership import subordinate_ids
-from shepherd.trace.checkout import remove_tree
+from shepherd.trace.directory.checkout import remove_tree
 
 
 def remove_with_layers(path: str) -> None:

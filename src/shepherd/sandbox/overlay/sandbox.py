@@ -8,14 +8,14 @@ from typing import TYPE_CHECKING, Any
 
 from shepherd.sandbox.capture import Captured, Known
 from shepherd.sandbox.channel import Channel
+from shepherd.sandbox.overlay.layer_cache import Layer
 from shepherd.sandbox.overlay.layers import Upper
 from shepherd.sandbox.overlay.network import outbound
-from shepherd.sandbox.overlay.shelf import Layer
-from shepherd.sandbox.protocol import Job, Nearby
+from shepherd.sandbox.protocol import BaseCandidates, Job
 from shepherd.sandbox.shell import Shell
 from shepherd.sandbox.supervised import SupervisedSandbox
 from shepherd.trace.commits import ShellState
-from shepherd.trace.scan import Progress
+from shepherd.trace.directory.scan import Progress
 
 if TYPE_CHECKING:
     from shepherd.sandbox.overlay.backend import OverlayBackend
@@ -40,7 +40,7 @@ class OverlaySandbox(SupervisedSandbox):
         self._known: Known = {}
 
     async def _enter(
-        self, snapshot: bytes, nearby: Nearby, job: Job
+        self, snapshot: bytes, nearby: BaseCandidates, job: Job
     ) -> tuple[Channel, Shell, dict[str, Any]]:
         backend, shell = self._backend, self._backend.shell(snapshot)
         mounts: dict[str, Any] = {"layers": None}

@@ -9,19 +9,19 @@ from typing import Any
 from msgspec import structs
 
 from shepherd.errors import SandboxUnavailable, StorageError
-from shepherd.git.travelling import CONFIG_FILE
+from shepherd.git.sandbox_config import CONFIG_FILE
 from shepherd.sandbox import hostview
 from shepherd.sandbox.capture import Captured
 from shepherd.sandbox.channel import Channel, Helper
+from shepherd.sandbox.config import BackendConfig
 from shepherd.sandbox.portable.slots import Pool, Slot
-from shepherd.sandbox.protocol import Job, Nearby
-from shepherd.sandbox.setting import Setting
+from shepherd.sandbox.protocol import BaseCandidates, Job
 from shepherd.sandbox.shell import Shell, host_shell
 from shepherd.sandbox.supervised import SupervisedSandbox
 from shepherd.sandbox.threads import in_thread
 from shepherd.trace.causes import remedy
+from shepherd.trace.directory.scan import Progress
 from shepherd.trace.layout import is_within
-from shepherd.trace.scan import Progress
 
 _SPARE_HELPERS = 4
 _DEVICES = [f"/dev/{name}" for name in ("null", "zero", "full", "random", "urandom", "tty")]
@@ -44,7 +44,7 @@ class Seat:
 
 
 class PortableBackend:
-    def __init__(self, setting: Setting) -> None:
+    def __init__(self, setting: BackendConfig) -> None:
         self.setting = setting
         self._landlock = landlock_version()
         self.confined = bool(self._landlock)
@@ -74,14 +74,15 @@ class PortableBackend:
     async def start(self) -> None:
         if self.setting.network is True:
             raise SandboxUnavailable(
-                'The portable backend cannot filter the network. Share it whole with network="host" (--host-network).'
+                "The portable backend cannot filter the network.",
+                hint='Share it whole with network="host" (--host-network).',
             )
         for path, text in self.setting.git_files(self._git_files, self._exposed).items():
             os.makedirs(os.path.dirname(path), exist_ok=True)
             with open(os.open(path, os.O_WRONLY | os.O_CREAT, 0o700), "wb") as file:
                 file.write(text)
 
-    async def prepare(self, snapshot: bytes, nearby: Nearby) -> None:
+    async def prepare(self, snapshot: bytes, nearby: BaseCandidates) -> None:
         await self.give_back(await self.take(snapshot, terminal=False), clean=True)
 
     def sandbox(self) -> PortableSandbox:
@@ -104,7 +105,7 @@ class PortableBackend:
             await self.give_back(seat, clean=False)
             if isinstance(error, OSError):
                 raise StorageError(
-                    f"Cannot write files in {seat.slot.path}: {error}. {remedy(error)}"
+                    f"Cannot write files in {seat.slot.path}: {error}.", hint=f"{remedy(error)}"
                 ) from error
             raise
         return seat
@@ -134,13 +135,13 @@ class PortableBackend:
                 layout.project,
             ],
             "network": setting.network or "host" * (not self.confined),
-            "curfew": setting.curfew and sys.platform.startswith("linux"),
+            "curfew": setting.block_egress and sys.platform.startswith("linux"),
             "limits": structs.asdict(setting.limits),
         }
         shell = host_shell(
             setting, {**places, **{path: path for path in system}}, f"{self._git_files}/{CONFIG_FILE}"
         )
-        return Seat(slot, Helper("keeper", plan), shell, (shown, terminal))
+        return Seat(slot, Helper("reaper", plan), shell, (shown, terminal))
 
     async def give_back(self, seat: Seat, *, clean: bool) -> None:
         if clean:
@@ -169,7 +170,7 @@ class PortableSandbox(SupervisedSandbox):
         self._seat: Seat | None = None
 
     async def _enter(
-        self, snapshot: bytes, nearby: Nearby, job: Job
+        self, snapshot: bytes, nearby: BaseCandidates, job: Job
     ) -> tuple[Channel, Shell, dict[str, Any]]:
         if self._seat is None:
             self._seat = await self._backend.take(snapshot, terminal=bool(job.console and job.console.size))
@@ -180,7 +181,8 @@ class PortableSandbox(SupervisedSandbox):
         if self._backend.confined and not self.setting.network:
             raise SandboxUnavailable(
                 "A wrapped agent needs a socket to reach the gateway, and the portable backend allows none while the "
-                'network is off. Use the overlay backend, or share the network with network="host" (--host-network).'
+                "network is off.",
+                hint='Use the overlay backend, or share the network with network="host" (--host-network).',
             )
         return False
 

@@ -13,11 +13,11 @@ from itertools import count
 from shepherd.errors import StorageError
 from shepherd.sandbox.capture import Capture, Captured, Known
 from shepherd.sandbox.portable import clones
-from shepherd.trace.cache import lock_directory
-from shepherd.trace.checkout import remove_tree, set_attributes, write_leaf
+from shepherd.trace.directory.checkout import remove_tree, set_attributes, write_leaf
+from shepherd.trace.directory.scan import OPEN_DIR, Progress, Scanner, stamp
 from shepherd.trace.layout import HOME, PROJECT, TMP
-from shepherd.trace.scan import OPEN_DIR, Progress, Scanner, stamp
-from shepherd.trace.trees import EMPTY, Entry, Trees
+from shepherd.trace.storage.cache import lock_directory
+from shepherd.trace.storage.trees import EMPTY, Entry, Trees
 
 _KEPT = 4
 """How many slots outlast a session, so that the next one has less to write."""

@@ -56,7 +56,8 @@ class Scorer:
         found = await self._scope.sh("test -e /usr/local/bin/runner.sh && git rev-parse HEAD", user="")
         if found.exit_code:
             raise SuiteError(
-                "The image lacks /usr/local/bin/runner.sh or its repository. Use the task's own image."
+                "The image lacks /usr/local/bin/runner.sh or its repository.",
+                hint="Use the task's own image.",
             )
         self._base, patches = found.stdout.strip(), [without_tests(each, self._rule) for each in patches]
         files = {"patch": patches, "tests": self._tests, "gold": [self._gold]}

@@ -107,7 +107,9 @@ class CooperSuite:
     ) -> None:
         for value, kind in ((setting, Setting), (rule, Rule)):
             if value not in get_args(kind):
-                raise InvalidValue(f"CooperBench has no {value!r}. Use one of: {', '.join(get_args(kind))}.")
+                raise InvalidValue(
+                    f"CooperBench has no {value!r}.", hint=f"Use one of: {', '.join(get_args(kind))}."
+                )
         top = Path(os.path.abspath(os.fsdecode(directory)))
         self.directory = top / "dataset" if (top / "dataset").is_dir() else top
         self._pairs, self._image, self._map, self._build = pairs, image, map or {}, build
@@ -123,7 +125,8 @@ class CooperSuite:
     def examples(self) -> list[Example]:
         if not any(self.directory.glob("*/task*/feature*")):
             raise SuiteError(
-                f"{self.directory} has no REPO/taskID/featureN. Give CooperBench's dataset directory."
+                f"{self.directory} has no REPO/taskID/featureN.",
+                hint="Give CooperBench's dataset directory.",
             )
         return [self._example(pair) for pair in dict.fromkeys(self._listed())]
 
@@ -131,7 +134,7 @@ class CooperSuite:
         try:
             return msgspec.json.decode(read_text(self.directory / name), type=kind)
         except msgspec.DecodeError as error:
-            raise SuiteError(f"{self.directory / name} is malformed: {error}. Mend it.") from None
+            raise SuiteError(f"{self.directory / name} is malformed: {error}.", hint="Mend it.") from None
 
     def _listed(self) -> Iterator[Pair]:
         if self._pairs == "conflicting":

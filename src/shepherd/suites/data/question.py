@@ -10,7 +10,7 @@ from importlib import resources
 from typing import Any, ClassVar
 
 from shepherd.meta.cases import ending, name_for
-from shepherd.runtime.loaded.task import load_task
+from shepherd.runtime.isolated.task import load_task
 from shepherd.runtime.scope import Scope
 from shepherd.runtime.task import Task
 from shepherd.suites.example import Example, Score, SuiteError
@@ -73,7 +73,7 @@ class DataSuite:
                 fields = {"instruction": str(row[self._required[0]]), "data": dict(row), **self._fields(row)}
             except (ValueError, LookupError, TypeError) as error:
                 raise SuiteError(
-                    f"{row.origin} is not in {self.name}'s format: {error}. Correct it."
+                    f"{row.origin} is not in {self.name}'s format: {error}.", hint="Correct it."
                 ) from None
             found.append(
                 self._question(name=name_for({"": fields["instruction"]}), origin=row.origin, **fields)

@@ -7,8 +7,8 @@ import stat
 from contextlib import suppress
 
 from shepherd.errors import StoreCorrupt
-from shepherd.trace.objects import Objects, digest, put_stream
-from shepherd.trace.scan import Progress
+from shepherd.trace.directory.scan import Progress
+from shepherd.trace.storage.objects import Objects, digest, put_stream
 
 
 def refill_from(cache: str, objects: Objects, progress: Progress) -> None:

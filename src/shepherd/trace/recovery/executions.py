@@ -14,7 +14,7 @@ from shepherd.trace import codec
 from shepherd.trace.commits import FOREIGN, Graph
 from shepherd.trace.images import ROOT
 from shepherd.trace.layout import PROJECT
-from shepherd.trace.trees import tree_id
+from shepherd.trace.storage.trees import tree_id
 
 _MAX_TOP_BYTES = 4096
 """The top directory of a snapshot has only a few entries."""

@@ -12,8 +12,8 @@ from shepherd.errors import StoreCorrupt
 from shepherd.trace.branches import Branch
 from shepherd.trace.commits import Commit, ShellState, State
 from shepherd.trace.events import Copied, Imported
+from shepherd.trace.exchange.verify import Verifier
 from shepherd.trace.store import Store
-from shepherd.trace.verify import Verifier
 
 _TIPS = """
 SELECT seq FROM executions EXCEPT SELECT parent FROM executions EXCEPT SELECT head FROM branches

@@ -16,21 +16,22 @@ from contextlib import closing
 from msgspec import Struct
 
 from shepherd.errors import StorageError, StoreCorrupt
-from shepherd.trace import codec, inuse
-from shepherd.trace.adoption import force_to_disk
-from shepherd.trace.cache import forget_imports
+from shepherd.trace import codec
 from shepherd.trace.causes import remedy
-from shepherd.trace.checkout import remove_tree
 from shepherd.trace.commits import Graph
-from shepherd.trace.database import APPLICATION_ID, FILE_NAME
-from shepherd.trace.fsck import Checker, fsck
-from shepherd.trace.location import Location
+from shepherd.trace.directory.checkout import remove_tree
+from shepherd.trace.directory.scan import Progress
+from shepherd.trace.exchange.verify import Verifier
 from shepherd.trace.recovery import executions
 from shepherd.trace.recovery.heads import Fate, Heads
 from shepherd.trace.recovery.salvage import Salvage, create_tables
-from shepherd.trace.scan import Progress
+from shepherd.trace.storage import inuse
+from shepherd.trace.storage.adoption import force_to_disk
+from shepherd.trace.storage.cache import forget_imports
+from shepherd.trace.storage.database import APPLICATION_ID, FILE_NAME
+from shepherd.trace.storage.fsck import Checker, fsck
+from shepherd.trace.storage.location import Location
 from shepherd.trace.store import Store
-from shepherd.trace.verify import Verifier
 
 _EXECUTION_COLUMNS = ("seq", "source", "head", "intent", "outcome")
 _SNAPSHOT_COLUMNS = ("snapshot", "before", "after", "undo_from", "undo_to")
@@ -88,7 +89,8 @@ def repair(location: Location, refill: Callable[[Store], None], progress: Progre
                 remove_tree(draft)
     except (OSError, sqlite3.Error) as error:
         raise StorageError(
-            f"Cannot repair {location.store}: {error}. It takes as much free space as the store. {remedy(error)}"
+            f"Cannot repair {location.store}: {error}. It takes as much free space as the store.",
+            hint=f"{remedy(error)}",
         ) from error
 
 

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 from shepherd.errors import StorageError
 from shepherd.trace.recovery.pages import CHILD, ROOT, TABLE_INTERIOR, TABLE_LEAF, Pages, Row
-from shepherd.trace.schema import FORMAT, UPGRADES
+from shepherd.trace.storage.schema import FORMAT, UPGRADES
 
 _TYPES: dict[str, type | tuple[type, ...]] = {
     "INTEGER": int,
@@ -95,7 +95,7 @@ class Salvage:
         if self.format > FORMAT:
             self.close()
             raise StorageError(
-                f"{path} has format {self.format}, which is newer than this release. Upgrade it."
+                f"{path} has format {self.format}, which is newer than this release.", hint="Upgrade it."
             )
         self.tables = tables_of(self.format)
         self.unreadable: dict[int, str] = {}

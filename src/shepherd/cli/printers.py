@@ -1,0 +1,176 @@
+"""Telling the user what a session is doing, as it happens."""
+
+from __future__ import annotations
+
+import codecs
+import os
+import sys
+import time
+from collections.abc import Callable
+
+from shepherd.cli import terminal
+from shepherd.cli.terminal import paint
+from shepherd.presentation import overview
+from shepherd.presentation.summary import spending, summary
+from shepherd.presentation.text import excerpt, one_line, safe
+from shepherd.trace import events
+from shepherd.trace.commits import Commit
+from shepherd.workspace.observer import Observer
+
+_PATIENCE_SECONDS = 0.5
+_OUTPUT_LINES = 10
+
+
+class Output:
+    """Passes a command's output on as it comes: exactly into a pipe, and as text to a terminal."""
+
+    size: tuple[int, int] | None = None
+
+    def __init__(self) -> None:
+        decoder = codecs.getincrementaldecoder("utf-8")
+        self._decoders = {stream: decoder("backslashreplace") for stream in (1, 2) if os.isatty(stream)}
+
+    def attach(self, type_in: Callable[[bytes], None], resize: Callable[[int, int], None]) -> None:
+        """The command gets no input, which a trace could not repeat."""
+
+    def show(self, stream: int, data: bytes) -> None:
+        if decoder := self._decoders.get(stream):
+            data = "\r".join(map(safe, decoder.decode(data).split("\r"))).encode()
+        file = (sys.stdout if stream == 1 else sys.stderr).buffer
+        try:
+            file.write(data)
+            file.flush()
+        except BrokenPipeError:  # The reader has seen enough, but the step is still recorded.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), stream)
+
+
+class Reporter(Observer):
+    """Shows the progress of long file work, and what an import left out, on standard error."""
+
+    def __init__(self) -> None:
+        self._stage = ""
+        self._due = self._quiet_until = 0.0
+        self._born = time.monotonic()
+        self._drawn = False
+
+    def progress(self, stage: str, files: int) -> None:
+        now = time.monotonic()
+        if stage != self._stage:
+            self._stage, self._due = stage, now + _PATIENCE_SECONDS
+        elif now >= self._due:
+            self._drawn = sys.stderr.isatty()
+            self._due = now + (0.1 if self._drawn else 2)
+            if not self._drawn:  # A log gets a line at ever longer intervals.
+                if now < self._quiet_until:
+                    return
+                self._quiet_until = now + min((now - self._born) / 4, 60)
+            line = f"{stage[0].upper()}{stage[1:]}: {files:,}"
+            print(f"\r{line}\x1b[K" if self._drawn else f"{line}\n", end="", file=sys.stderr, flush=True)
+
+    def clear(self) -> None:
+        if self._drawn:
+            print("\r\x1b[K", end="", file=sys.stderr, flush=True)
+        self._stage, self._drawn = "", False
+
+    def close(self) -> None:
+        self.clear()
+
+    def warn(self, message: str) -> None:
+        self.clear()
+        terminal.warn(f"warning: {message}")
+
+    def commit(self, branch: str, commit: Commit) -> None:
+        self.clear()
+        super().commit(branch, commit)
+
+
+class PassthroughPrinter(Reporter):
+    """A wrapped agent tells its own story."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._output = Output()
+
+    def output(self, branch: str, stream: int, data: bytes) -> None:
+        self.clear()
+        self._output.show(stream, data)
+
+
+class JsonLines(PassthroughPrinter):
+    def output(self, branch: str, stream: int, data: bytes) -> None:
+        super().output(branch, 2, data)
+
+    def commit(self, branch: str, commit: Commit) -> None:
+        super().commit(branch, commit)
+        terminal.say_json({**overview.commit_data(commit), "branch": branch})
+        sys.stdout.flush()
+
+
+class StepPrinter(Reporter):
+    """Prints each step under the name that forks it. One reply at a time is shown as it is written."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.last_reply = ""
+        self._asking: dict[str, set[str]] = {}
+        self._streaming: str | None = None
+        """The branch whose reply is being written on the current line."""
+        self._streamed: dict[str, str] = {}
+
+    def text(self, branch: str, piece: str) -> None:
+        if len(self._asking.get(branch, ())) != 1 or self._streaming not in (None, branch):
+            return
+        if self._streaming is None:
+            if branch in self._streamed:
+                return
+            self._streaming = branch
+            print(paint(f"{branch:<14}", "dim"), end=" ")
+        self._streamed[branch] = self._streamed.get(branch, "") + piece
+        print(safe(piece).replace("\n", "\n" + " " * 15), end="", flush=True)
+
+    def clear(self) -> None:
+        super().clear()
+        if self._streaming is not None:
+            self._streaming = None
+            print()
+
+    def commit(self, branch: str, commit: Commit) -> None:
+        super().commit(branch, commit)
+        event, asking = commit.event, self._asking.setdefault(branch, set())
+        if isinstance(event, events.ModelIntent):
+            asking.add(event.at)
+        elif isinstance(event, events.Outcome):
+            asking.discard(event.at)
+        label = f"{branch}@{commit.index}"
+        for line in self._lines(branch, commit):
+            print(paint(f"{label:<14}", "dim"), line)
+            label = ""
+        sys.stdout.flush()
+
+    def _lines(self, branch: str, commit: Commit) -> list[str]:
+        event, width = commit.event, max(40, terminal.columns() - 15)
+        if isinstance(event, events.Outcome) and event.error:
+            return [paint(one_line(str(event.error), width), "red")]
+        match event:
+            case events.ModelOutcome(message=message):
+                self.last_reply = message.content
+                shown = self._streamed.pop(branch, "") == message.content
+                spent = spending(commit.usage)
+                return ([] if shown else excerpt(message.content, 200)) + [paint(f"[{spent}]", "dim")] * bool(
+                    spent
+                )
+            case events.ShellIntent() | events.WrapIntent():
+                return [paint(line, "cyan") for line in excerpt(f"$ {event.command}", _OUTPUT_LINES)]
+            case events.ShellOutcome():
+                lines = [paint(line, "dim") for line in excerpt(event.stdout + event.stderr, _OUTPUT_LINES)]
+                status = one_line(summary(event.replace(stdout="", stderr="")), width)
+                return lines + [paint(status, "red")] * bool(event.exit_code or event.skipped)
+            case events.ModelIntent() | events.Observed() | events.Imported() | events.Detached():
+                return []
+            case events.ScopeIntent(op="watch") | events.ToolOutcome(result=None):
+                return []
+            case events.ReadOutcome() | events.WriteOutcome() | events.EditOutcome() | events.ScopeOutcome():
+                return []
+            case events.TaskEnd() if "." not in event.at:
+                return [paint("done", "green")]
+        return [paint(one_line(f"{event.kind.partition('.')[0]} {summary(event)}", width), "blue")]

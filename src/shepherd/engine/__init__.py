@@ -1,0 +1,1 @@
+"""The one path of every effect: match, commit, intercept, act, commit."""

@@ -1,0 +1,79 @@
+"""How a task runs, as opposed to what it is asked."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, TypedDict, cast
+
+from shepherd.engine.code import Definition
+from shepherd.errors import InvalidValue
+from shepherd.models import registry
+from shepherd.models.registry import ModelLike
+
+if TYPE_CHECKING:
+    from shepherd.runtime.task import Task
+    from shepherd.runtime.tool import Tool
+
+
+class Options(TypedDict, total=False):
+    """Subtasks inherit all but `system`, `examples` and `tools`. The three limits bound each agent loop."""
+
+    model: ModelLike | None
+    system: str | None
+    examples: Sequence[tuple[str, str]] | None
+    tools: Sequence[Tool[Any, Any] | Task] | None
+    temperature: float | None
+    seed: int | None
+    max_output_tokens: int | None
+    text_mode: bool | None
+    max_turns: int | None
+    max_tokens: int | None
+    timeout: float | None
+
+
+def _is_pair(value: object) -> bool:
+    return (
+        isinstance(value, list | tuple) and len(value) == 2 and all(isinstance(each, str) for each in value)
+    )
+
+
+_POSITIVE = "a positive number", lambda value: isinstance(value, int | float) and value > 0
+_COUNT = "a positive integer", lambda value: isinstance(value, int) and value > 0
+_RULES: dict[str, Any] = {
+    "system": ("a string", lambda value: isinstance(value, str)),
+    "examples": (
+        "a list of pairs of a prompt and its reply",
+        lambda value: isinstance(value, list | tuple) and all(map(_is_pair, value)),
+    ),
+    "tools": (
+        "a list of functions made with @sp.tool or @sp.task",
+        lambda value: isinstance(value, list | tuple) and all(isinstance(each, Definition) for each in value),
+    ),
+    "temperature": ("a number from 0 up", lambda value: isinstance(value, int | float) and value >= 0),
+    "seed": ("an integer", lambda value: isinstance(value, int)),
+    "text_mode": ("True or False", lambda value: isinstance(value, bool)),
+    "max_output_tokens": _COUNT,
+    "max_turns": _COUNT,
+    "max_tokens": _COUNT,
+    "timeout": _POSITIVE,
+}
+
+
+def combine(base: Options, changes: Options) -> Options:
+    """`base` with these changes, checked. None leaves an option as it is."""
+    given: Any = {name: value for name, value in changes.items() if value is not None}
+    for name, value in given.items():
+        if name == "model":
+            registry.check(value)
+        elif name not in _RULES:
+            raise InvalidValue(f"There is no option {name}. The options are: model, {', '.join(_RULES)}.")
+        elif not _RULES[name][1](value):
+            raise InvalidValue(f"The option {name} cannot be {value!r}.", hint=f"Give {_RULES[name][0]}.")
+    return {**base, **given}
+
+
+def inherited(options: Options) -> Options:
+    kept: Any = {
+        name: value for name, value in options.items() if name not in ("system", "examples", "tools")
+    }
+    return cast(Options, kept)

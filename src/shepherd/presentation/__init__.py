@@ -1,0 +1,1 @@
+"""Commits and logs as text and HTML, for people and for models."""

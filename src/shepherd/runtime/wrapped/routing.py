@@ -1,0 +1,146 @@
+"""Getting the answer to one of a wrapped agent's model calls: from its own provider, another model, or the record."""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import Any
+
+import msgspec
+
+from shepherd.engine import failures
+from shepherd.engine.options import Options
+from shepherd.engine.run import Step
+from shepherd.errors import ModelError
+from shepherd.models import registry
+from shepherd.models.prices import priced
+from shepherd.models.protocol import Reply
+from shepherd.models.registry import ModelLike
+from shepherd.runtime import conversation
+from shepherd.runtime.wrapped.exchange import Exchange
+from shepherd.runtime.wrapped.gateway import DIALECTS, Call
+from shepherd.runtime.wrapped.upstream import Answer, Upstream
+from shepherd.trace import codec, events, history
+from shepherd.trace.messages import Message
+from shepherd.workspace.branch import LiveBranch
+
+_ECHOED = ("instructions", "tools")
+"""Parts of the request that a response repeats, which are not stored again."""
+_KEPT_BYTES = 1 << 16
+
+
+def recorded_answer(step: Step, call: Call) -> Answer:
+    """What the agent is to get for an outcome that is in the log."""
+    assert step.result is not None
+    outcome, info = step.outcome, step.result.info
+    if outcome.error is None:
+        reply = Reply(outcome.message, step.result.usage, outcome.stop)
+        made = partial(call.dialect.response, reply, str(call.parameters.get("model")), step.commit.id[:24])
+        echoed = {name: call.body.get(name) or empty for name, empty in info.get("echoed", {}).items()}
+        return Answer(200, response={**info["response"], **echoed} if "response" in info else made())
+    if "status" in info:
+        kind = {"content-type": info.get("type", "application/json")}
+        return Answer(
+            info["status"], kind, info["body"].encode(errors="replace"), problem=outcome.error.message
+        )
+    is_denied = any(name.endswith(":Denied") for name in outcome.error.types)
+    return Answer.refusal(
+        403 if is_denied else 502, str(outcome.error) if is_denied else outcome.error.message
+    )
+
+
+class ModelRouter:
+    def __init__(self, options: Options, branch: LiveBranch) -> None:
+        self._options: dict[str, Any] = dict(options)
+        self._branch = branch
+        self._model = options.get("model") or branch.policy.named
+        self._upstream = Upstream()
+
+    async def close(self) -> None:
+        await self._upstream.close()
+
+    def name(self, call: Call) -> str:
+        return registry.name_of(self._model) or f"{call.dialect.name}:{call.parameters.get('model')}"
+
+    def _own_settings(self, call: Call) -> dict[str, Any]:
+        given = {"max_output_tokens": call.parameters.get("max_tokens")}
+        given |= {
+            name: call.parameters[key]
+            for name, key in call.dialect.settings.items()
+            if key in call.parameters
+        }
+        return {name: value for name, value in given.items() if isinstance(value, int | float)}
+
+    def settings(self, call: Call) -> dict[str, Any]:
+        """The agent's own, unless the task's options say otherwise."""
+        chosen = {name: self._options[name] for name in conversation.SETTINGS if name in self._options}
+        return dict(sorted({**self._own_settings(call), **chosen}.items()))
+
+    async def ask(self, step: Step, exchange: Exchange, call: Call, *, relay: bool) -> Answer:
+        """Finishes the step. With `relay`, a stream may reach the agent as it comes."""
+        asked: Any = step.commit.event
+        model: ModelLike = (
+            step.intent.model if step.intent.model != asked.model else self._model or self.name(call)
+        )
+        settings = step.intent.settings if step.intent.settings != asked.settings else self.settings(call)
+        other = DIALECTS.get(model.partition(":")[0]) if isinstance(model, str) else None
+        if isinstance(model, str) and other and other.api.variables == call.dialect.api.variables:
+            return await self._forward(step, call, model, self._body(exchange, call, model, settings), relay)
+        earlier, tools = history.conversation(self._branch.log(), asked.after) if asked.after else ([], ())
+        try:
+            await conversation.complete(model, settings, earlier, tools, step)
+        except ModelError as error:
+            step.fail(error)
+        return recorded_answer(step, call)
+
+    def _body(self, exchange: Exchange, call: Call, model: str, settings: dict[str, Any]) -> bytes:
+        """The agent's own bytes, unless something has to differ."""
+        dialect, own = call.dialect, self._own_settings(call)
+        parameters = dict(dialect.metered(call.parameters))
+        if model != f"{dialect.name}:{parameters.get('model')}":
+            parameters["model"] = model.partition(":")[2]
+        for name, key in dialect.settings.items():
+            if settings.get(name) != own.get(name):
+                key = "max_tokens" if name == "max_output_tokens" and "max_tokens" in parameters else key
+                parameters[key] = settings.get(name)
+        items = exchange.upstream(call.items)
+        if parameters == call.parameters and items == call.items:
+            return call.data
+        return codec.encode(codec.encodable(dialect.join(items, parameters)))
+
+    async def _forward(self, step: Step, call: Call, model: str, body: bytes, relay: bool) -> Answer:
+        branch = self._branch
+        with branch.policy.spending(model) as spent:
+            answer = await self._upstream.send(
+                call,
+                body,
+                relay=relay and not any(each.active for each in branch.policy.interceptors),
+                on_text=partial(branch.session.observer.text, branch.name),
+            )
+            spent += [priced(model, answer.reply.usage)] if answer.reply else []
+        info: dict[str, Any] = {"model": model, **({"usage": msgspec.to_builtins(spent[0])} if spent else {})}
+        if answer.reply and call.gone:
+            answer.reply, answer.cut, answer.problem = None, True, "The reply was cut (the agent hung up)."
+        if answer.reply:
+            response = {name: value for name, value in answer.response.items() if name not in _ECHOED}
+            echoed: dict[str, Any] = {
+                name: [] if name == "tools" else None for name in _ECHOED if name in answer.response
+            }
+            info |= {
+                "response": response,
+                "response_id": response.get("id"),
+                **({"echoed": echoed} if echoed else {}),
+            }
+            step.finish(events.ModelOutcome(answer.reply.message, answer.reply.stop), **info)
+            return answer
+        if not answer.cut:
+            body_text = answer.data[:_KEPT_BYTES].decode(errors="replace")
+            info |= {
+                "status": answer.status,
+                "body": body_text,
+                "type": answer.headers.get("content-type", ""),
+            }
+        error = failures.describe(ModelError(answer.problem))
+        step.finish(
+            events.ModelOutcome(Message("assistant", answer.text), "cut" * answer.cut, error=error), **info
+        )
+        return answer

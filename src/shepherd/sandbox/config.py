@@ -1,0 +1,58 @@
+"""All that a backend is told: the store, and what the user chose."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
+from typing import Literal
+
+from shepherd.git import sandbox_config
+from shepherd.sandbox.limits import Limits
+from shepherd.trace.directory import excluded
+from shepherd.trace.directory.scan import Progress
+from shepherd.trace.layout import UNRECORDED, Layout, Path
+from shepherd.trace.storage.cache import Cache
+from shepherd.trace.storage.trees import Entry
+from shepherd.trace.store import Store
+
+Network = bool | Literal["host"]
+
+
+@dataclass(frozen=True)
+class BackendConfig:
+    store: Store
+    cache: Cache
+    secrets: Mapping[str, str]
+    network: Network
+    limits: Limits
+    progress: Progress
+    warn: Callable[[str], None]
+    block_egress: bool = False
+    expose: tuple[str, ...] = ()
+    """Those two are as in `Job`."""
+    prefix: Path = ()
+    """That of the snapshots which it runs, as in `Layout`."""
+
+    @cached_property
+    def layout(self) -> Layout:
+        return self.store.graph.layout.with_prefix(self.prefix)
+
+    def git_files(self, directory: str, visible: list[str]) -> dict[str, bytes]:
+        """The user's Git settings, by their paths under a directory of the sandbox."""
+        return sandbox_config.files(self.store.graph.layout.project, directory, visible)
+
+    def unrecorded(self, snapshot: bytes) -> list[str]:
+        """The project's real paths that a sandbox on this snapshot shows read-only."""
+        trees = self.store.graph.trees
+        listing = trees.get(trees.root(snapshot), UNRECORDED)
+        return self._shown(listing) if listing else []
+
+    @cached_property
+    def _shown(self) -> Callable[[Entry], list[str]]:
+        graph = self.store.graph
+
+        def shown(listing: Entry) -> list[str]:
+            return excluded.still_named(graph.layout.project, self.store.path, graph.trees.content(listing))
+
+        return lru_cache(maxsize=16)(shown)

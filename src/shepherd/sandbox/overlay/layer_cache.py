@@ -1,0 +1,191 @@
+"""The cached layers on disk: finding, holding, publishing and evicting them, among many processes.
+
+The link `layers/KEY` publishes a directory for a snapshot. Its text gives the directory, the layer's cost, and the
+key and directory below; its time is that of the last use. A layer in use has a shared lock, numbered like its name.
+"""
+
+from __future__ import annotations
+
+import os
+import threading
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from shepherd.errors import InvalidValue
+from shepherd.sandbox.capture import Cost
+from shepherd.trace.directory.checkout import remove_tree
+from shepherd.trace.storage.locks import Locks
+from shepherd.trace.storage.sizes import parse_size
+
+_KEY_BYTES, _NAME_BYTES = 16, 6
+_TALLY_BYTES = 1 << 14
+_DEFAULT_LIMIT = "8G"
+
+
+@dataclass(frozen=True, slots=True)
+class Layer:
+    snapshot: bytes
+    """The start of the snapshot's id."""
+    directory: str
+    cost: Cost
+    below: Layer | None
+
+    def stack(self) -> Iterator[Layer]:
+        layer: Layer | None = self
+        while layer is not None:
+            yield layer
+            layer = layer.below
+
+
+class _Link(NamedTuple):
+    directory: str
+    cost: Cost
+    below: bytes
+    below_directory: str
+
+
+def cache_limit() -> int:
+    try:
+        return parse_size(os.environ.get("SHEPHERD_CACHE_LIMIT") or _DEFAULT_LIMIT)
+    except InvalidValue as error:
+        raise InvalidValue(f"SHEPHERD_CACHE_LIMIT: {error}") from None
+
+
+class LayerCache:
+    def __init__(self, cache: str, scratch: str, name: str = "layers") -> None:
+        self.name = name
+        self._limit = cache_limit()
+        self._root = os.path.join(cache, name)
+        self._scratch = os.path.join(cache, scratch)
+        self._tally = os.path.join(cache, f"{name}.added")
+        os.makedirs(self._root, exist_ok=True)
+        self._locks = Locks(os.path.join(cache, f"{name}.locks"))
+        self._holders = Counter[str]()
+        self._mutex = threading.RLock()
+
+    def _link(self, snapshot: bytes) -> str:
+        return f"{self._root}/{snapshot[:_KEY_BYTES].hex()}"
+
+    def _read(self, snapshot: bytes) -> _Link | None:
+        try:
+            directory, weight, size, below, below_directory = os.readlink(self._link(snapshot)).split(":")
+        except FileNotFoundError:
+            return None
+        return _Link(directory, Cost(int(weight), int(size)), bytes.fromhex(below), below_directory)
+
+    def _links(self, names: list[str]) -> dict[bytes, _Link]:
+        keys = (bytes.fromhex(name) for name in names if len(name) == 2 * _KEY_BYTES)
+        return {key: link for key in keys if (link := self._read(key))}
+
+    def _grip(self, directory: str) -> bool:
+        with self._mutex:
+            held = self._holders[directory] > 0 or self._locks.take(int(directory, 16), shared=True)
+            self._holders[directory] += held
+            return held
+
+    def _let_go(self, directory: str) -> None:
+        with self._mutex:
+            self._holders[directory] -= 1
+            if not self._holders[directory]:
+                del self._holders[directory]
+                self._locks.release(int(directory, 16))
+
+    def hold(self, snapshot: bytes, directory: str | None = None) -> Layer | None:
+        """The snapshot's layer, if it and all under it are cached. None is evicted before `release`."""
+        link = self._read(snapshot)
+        if link is None or directory not in (None, link.directory) or not self._grip(link.directory):
+            return None
+        below = None
+        if self._read(snapshot) != link or (
+            link.below and not (below := self.hold(link.below, link.below_directory))
+        ):
+            self._let_go(link.directory)
+            return None
+        if directory is None:
+            with suppress(FileNotFoundError):
+                os.utime(self._link(snapshot), follow_symlinks=False)
+        return Layer(snapshot[:_KEY_BYTES], link.directory, link.cost, below)
+
+    def release(self, layer: Layer) -> None:
+        for each in layer.stack():
+            self._let_go(each.directory)
+
+    def publish(self, source: str, snapshot: bytes, below: Layer | None, cost: Cost) -> Layer:
+        """Move a directory in, as the snapshot's layer on top of one that is held. The result is held too."""
+        if (first := self.hold(snapshot)) is not None:
+            remove_tree(source)
+            return first
+        layer = Layer(snapshot[:_KEY_BYTES], os.urandom(_NAME_BYTES).hex(), cost, below)
+        for each in layer.stack():
+            self._grip(each.directory)
+        try:
+            os.rename(source, f"{self._root}/{layer.directory}")
+            under = f"{below.snapshot.hex()}:{below.directory}" if below else ":"
+            os.symlink(f"{layer.directory}:{cost.weight}:{cost.size}:{under}", source)
+            os.replace(source, self._link(snapshot))  # What it displaces goes with the next eviction.
+            self._count(cost.size)
+        except BaseException:
+            self.release(layer)
+            raise
+        return layer
+
+    def _count(self, size: int) -> None:
+        """The length of one file says how much all processes have added since the last eviction."""
+        fd = os.open(self._tally, os.O_WRONLY | os.O_CREAT, 0o600)
+        try:
+            added = os.fstat(fd).st_size + size // _TALLY_BYTES + 1
+            due = added * _TALLY_BYTES > self._limit // 10
+            os.ftruncate(fd, 0 if due else added)
+        finally:
+            os.close(fd)
+        if due:
+            self.evict(self._limit * 9 // 10)
+
+    def evict(self, limit: int) -> None:
+        """Remove what is of no use, then the layers that were used longest ago, until `limit` bytes are left."""
+        names = os.listdir(self._root)
+        links = self._links(names)
+        used, broken = dict.fromkeys(links, 0.0), set()
+        for top, link in links.items():
+            with suppress(FileNotFoundError):
+                when = os.lstat(self._link(top)).st_mtime
+                used[top] = max(used[top], when)
+                while (lower := links.get(link.below)) and lower.directory == link.below_directory:
+                    used[link.below] = max(used[link.below], when := when + 1e-6)  # It outlasts those above.
+                    link = lower
+                if link.below:
+                    broken.add(top)
+        total = sum(link.cost.size for link in links.values())
+        for key in sorted(links, key=lambda key: (key not in broken, used[key])):
+            if (key in broken or total > limit) and self._remove(links[key].directory, key):
+                total -= links[key].cost.size
+        linked = {link.directory for link in links.values()}
+        for name in names:
+            if len(name) == 2 * _NAME_BYTES and name not in linked:
+                self._remove(name, None)
+
+    def _remove(self, directory: str, key: bytes | None) -> bool:
+        with self._mutex:
+            if self._holders[directory] or not self._locks.take(int(directory, 16)):
+                return False
+            try:
+                if key is None and self._is_linked(directory):
+                    return False
+                if key is not None and (link := self._read(key)) and link.directory == directory:
+                    os.unlink(self._link(key))
+                with suppress(FileNotFoundError):
+                    os.rename(f"{self._root}/{directory}", f"{self._scratch}/{directory}")
+            finally:
+                self._locks.release(int(directory, 16))
+        remove_tree(f"{self._scratch}/{directory}")
+        return True
+
+    def _is_linked(self, directory: str) -> bool:
+        """It may have been published since the listing was made."""
+        return any(link.directory == directory for link in self._links(os.listdir(self._root)).values())
+
+    def close(self) -> None:
+        self._locks.close()

@@ -1,0 +1,137 @@
+"""Layers whose files belong to subordinate ids.
+
+Outside a user namespace, their owner can neither write, read nor remove such files. So a clerk does: a process
+that is root in a namespace with the sandboxes' ids, and has the store open too.
+"""
+
+from __future__ import annotations
+
+import os
+import sys
+import threading
+from contextlib import closing, suppress
+from multiprocessing.connection import Connection
+from typing import Any
+
+from shepherd.errors import SandboxUnavailable
+from shepherd.sandbox.capture import Captured, Known
+from shepherd.sandbox.channel import start_python
+from shepherd.sandbox.helper.ids import enter_user_namespace
+from shepherd.sandbox.overlay.layer_cache import Layer
+from shepherd.sandbox.overlay.layers import Layers, Upper
+from shepherd.sandbox.protocol import BaseCandidates
+from shepherd.trace.directory.checkout import remove_tree
+from shepherd.trace.directory.scan import Progress
+from shepherd.trace.storage.cache import sweep
+from shepherd.trace.store import Store
+
+SHELF = "mapped"
+_CLERKS = 4
+
+
+class _Clerk:
+    def __init__(self, terms: tuple[object, ...]) -> None:
+        start = f"import sys; sys.path[:] = {sys.path!a}; from {__name__} import main; main()"
+        self._process, ours = start_python(
+            ["-B", "-c", start], kept=("LD_LIBRARY_PATH", "SHEPHERD_CACHE_LIMIT")
+        )
+        self._connection = Connection(ours.detach())
+        self._connection.send(terms)
+
+    def ask(self, progress: Progress, *request: object) -> Any:
+        try:
+            self._connection.send(request)
+            while (reply := self._connection.recv())[0] == "progress":
+                progress(*reply[1])
+        except (EOFError, ConnectionError):
+            raise SandboxUnavailable(
+                "The process that handles an image's files died, perhaps for lack of memory. Nothing recorded is "
+                "lost: run the command again."
+            ) from None
+        if reply[0] == "error":
+            raise reply[1]
+        return reply[1]
+
+    def close(self) -> None:
+        """It stops at its next report."""
+        self._connection.close()
+        self._process.wait()
+
+
+class MappedLayers(Layers):
+    """Finding and holding layers needs no rights, and is done here."""
+
+    def __init__(self, store: Store, cache: str, scratch: str, ids: dict[str, Any]) -> None:
+        super().__init__(store.graph.trees, cache, scratch, SHELF)
+        self._terms = (ids, store.path, cache, scratch)
+        self._idle = [_Clerk(self._terms)]
+        self._turns = threading.Semaphore(_CLERKS)
+
+    def _ask(self, progress: Progress, *request: object) -> Any:
+        self.trees.objects.flush()
+        with self._turns:
+            with self._mutex:
+                clerk = self._idle.pop() if self._idle else _Clerk(self._terms)
+            try:
+                answer = clerk.ask(progress, *request)
+            except BaseException:
+                clerk.close()
+                raise
+            self._idle.append(clerk)
+            return answer
+
+    def obtain(self, snapshot: bytes, nearby: BaseCandidates, progress: Progress) -> Layer:
+        with self._building:
+            while (found := self.hold(snapshot)) is None:
+                below = next(filter(None, map(self.hold, nearby())), None)
+                try:
+                    self._ask(progress, "obtain", snapshot, [below.snapshot] if below else [])
+                finally:
+                    if below is not None:
+                        self.release(below)
+            return found
+
+    def capture(self, upper: Upper, progress: Progress) -> tuple[Captured, Known]:
+        captured: tuple[Captured, Known] = self._ask(progress, "capture", upper)
+        return captured
+
+    def evict(self, limit: int) -> None:
+        self._ask(lambda *_: None, "evict", limit)
+
+    def close(self) -> None:
+        with suppress(SandboxUnavailable, OSError):  # The next clerk tries again.
+            self._ask(lambda *_: None, "tidy")
+        while self._idle:
+            self._idle.pop().close()
+        super().close()
+
+
+def main() -> None:
+    with suppress(EOFError, ConnectionError), Connection(0) as connection:
+        ids, path, cache, scratch = connection.recv()
+        enter_user_namespace(ids)
+        with Store(path) as store, closing(Layers(store.graph.trees, cache, scratch, SHELF)) as layers:
+            while request := connection.recv():
+                try:
+                    reply = "done", _serve(layers, cache, scratch, connection, request)
+                    store.graph.objects.flush()
+                except Exception as error:
+                    reply = "error", error
+                connection.send(reply)
+
+
+def _serve(layers: Layers, cache: str, scratch: str, connection: Connection, request: Any) -> Any:
+    def progress(*report: object) -> None:
+        connection.send(("progress", report))
+
+    match request:
+        case "obtain", snapshot, nearby:
+            layers.release(layers.obtain(snapshot, lambda: nearby, progress))
+        case "capture", upper:
+            return layers.capture(upper, progress)
+        case "evict", limit:
+            layers.evict(limit)
+        case ("tidy",):
+            remove_tree(os.path.join(cache, scratch))
+            sweep(cache)
+    return None

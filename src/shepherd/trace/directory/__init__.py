@@ -1,0 +1,1 @@
+"""Reading and writing the user's real directory, and its place in history."""

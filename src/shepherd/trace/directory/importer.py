@@ -1,0 +1,235 @@
+"""Importing the user's directory. It is only read, and a stat cache spares the files that did not change."""
+
+from __future__ import annotations
+
+import os
+import stat
+from collections.abc import Callable
+from contextlib import suppress
+from typing import NamedTuple
+
+import msgspec
+from msgspec import Struct
+
+from shepherd.errors import LimitExceeded, StorageError
+from shepherd.trace.causes import remedy
+from shepherd.trace.directory import excluded
+from shepherd.trace.directory.scan import OPEN_DIR, Progress, Scanner, Stamp, check_depth, stamp
+from shepherd.trace.images import text_file
+from shepherd.trace.layout import HOME, PREFIX, PROJECT, TMP, UNRECORDED, Path
+from shepherd.trace.storage.cache import STAT_CACHE
+from shepherd.trace.storage.location import STORE_NAME, Location
+from shepherd.trace.storage.objects import digest
+from shepherd.trace.storage.trees import EMPTY, Entry, Trees
+
+Filter = Callable[[str], bool]
+"""Says whether a path, from the top of what is being read, is wanted."""
+
+_AROUND = {TMP: Entry(stat.S_IFDIR | 0o1777), HOME: Entry(stat.S_IFDIR | 0o700)}
+
+
+class _Listing(Struct, array_like=True, gc=False):
+    """A directory as last seen: its names, the stamp of each (encoded, to compare at once), its content."""
+
+    names: bytes
+    stamps: bytes
+    subdirectories: dict[bytes, Entry]
+    """With them, the stand-ins for unrecorded paths."""
+    content: Entry
+
+
+class _Cache(Struct, array_like=True):
+    snapshot: bytes = b""
+    listings: dict[bytes, _Listing] = {}
+
+
+class Import(NamedTuple):
+    root: Entry
+    skipped: tuple[str, ...]
+    previous: bytes
+    """The snapshot of the import before this one, if any."""
+
+
+class WorkTree(NamedTuple):
+    """The project, or the Git work tree in which `prefix` leads to it."""
+
+    top: Entry
+    prefix: Path = ()
+
+
+def without_project(trees: Trees) -> Entry:
+    return trees.update(EMPTY, {PROJECT: EMPTY, **_AROUND})
+
+
+def import_project(
+    trees: Trees,
+    project: str,
+    location: Location,
+    cache_directory: str,
+    read: Callable[[Reader], WorkTree],
+    progress: Progress | None = None,
+) -> Import:
+    if not os.path.isdir(project):
+        raise StorageError(
+            f"The project {project} has been moved or removed.", hint="Open it again where it is now."
+        )
+    path = os.path.join(cache_directory, STAT_CACHE + digest(os.fsencode(project)).hex()[:20])
+    try:
+        with open(path, "rb") as file:
+            cache = msgspec.msgpack.decode(file.read(), type=_Cache)
+    except (FileNotFoundError, msgspec.DecodeError):
+        cache = _Cache()
+    # The cache vouches for objects, so gc has to know of it. If gc has been first, those may be gone.
+    with trees.objects.transaction() as db:
+        writer = trees.objects.writers.own
+        keep = "UPDATE imports SET writer = max(writer, ?) WHERE snapshot = ?"
+        cache = cache if db.execute(keep, (writer, cache.snapshot)).rowcount else _Cache()
+    reader = Reader(trees, project, location, progress, cache.listings)
+    try:
+        with trees.objects.batch():
+            top, prefix = read(reader)
+        parts = {PROJECT: top, **_AROUND}
+        if prefix:
+            parts[PREFIX] = text_file(trees, b"/".join(prefix), 0o600)
+        if reader.left_out:
+            parts[UNRECORDED] = text_file(trees, excluded.listing(reader.left_out), 0o600)
+        root = trees.update(EMPTY, parts)
+        with trees.objects.transaction() as db:
+            db.execute("INSERT OR IGNORE INTO imports VALUES (?, ?)", (root.ref, writer))
+            db.execute(keep, (writer, root.ref))
+        if reader.listings != cache.listings:
+            with open(scratch := f"{path}.{os.urandom(4).hex()}", "wb") as file:
+                file.write(msgspec.msgpack.encode(_Cache(root.ref, reader.listings)))
+            os.replace(scratch, path)
+    except OSError as error:
+        raise StorageError(
+            f"Cannot import {os.path.join(project, reader.current)}: {error.strerror}.",
+            hint=f"{remedy(error)} To leave a path out, name it in .shepherdignore.",
+        ) from error
+    return Import(root, tuple(sorted(reader.skipped)), cache.snapshot)
+
+
+class Reader(Scanner):
+    """Reads real directories. A directory called .git is left to the caller, since it may hold logins."""
+
+    def __init__(
+        self,
+        trees: Trees,
+        project: str,
+        location: Location,
+        progress: Progress | None,
+        old: dict[bytes, _Listing],
+    ) -> None:
+        super().__init__(trees, progress)
+        self.project = project
+        self.listings: dict[bytes, _Listing] = {}
+        self.current = ""
+        self.left_out: list[str] = []
+        self.repositories: list[str] = []
+        """The directories of the project that have a .git of any kind, each as a prefix of paths."""
+        self._old = old
+        self._private = {
+            (status.st_dev, status.st_ino) for status in map(os.stat, filter(os.path.isdir, location.private))
+        }
+        self._leaves_out = excluded.rule(project, location.store)
+        self._elsewhere = ""
+        self._wanted: Filter | None = None
+
+    def read_project(self) -> Entry:
+        self._elsewhere, self._wanted = "", None
+        return self._walk(None, self.project, "")
+
+    def read(self, directory: str, wanted: Filter) -> Entry:
+        """Any other directory, by its real path."""
+        self._elsewhere, self._wanted = f"{directory}/".removeprefix(f"{self.project}/"), wanted
+        return self._walk(None, directory, self._elsewhere)
+
+    def _walk(self, parent: int | None, name: str, prefix: str) -> Entry:
+        check_depth(prefix)
+        self.current = prefix
+        fd = os.open(name, OPEN_DIR, dir_fd=parent)
+        try:
+            return self.directory(fd, self._content(fd, prefix))
+        finally:
+            os.close(fd)
+
+    def _content(self, fd: int, prefix: str) -> Entry:
+        stamps: dict[str, Stamp] = {}
+        subdirectories: dict[bytes, Entry] = {}
+        names_here = os.listdir(fd)
+        if self._wanted:
+            above = prefix.removeprefix(self._elsewhere)
+            names_here = [name for name in names_here if self._wanted(above + name)]
+        elif ".git" in names_here:
+            self.repositories.append(prefix)
+        for name in names_here:
+            try:
+                status = os.lstat(name, dir_fd=fd)
+                is_dir = stat.S_ISDIR(status.st_mode)
+                if is_dir and (name == STORE_NAME or (status.st_dev, status.st_ino) in self._private):
+                    continue
+                if self._leaves_out and (stand_in := self._stand_in(prefix + name, status.st_mode)):
+                    subdirectories[os.fsencode(name)] = stand_in
+                elif not is_dir:
+                    stamps[name] = stamp(status)
+                elif name == ".git":
+                    continue
+                elif os.access(name, os.R_OK | os.X_OK, dir_fd=fd):
+                    subdirectories[os.fsencode(name)] = self._walk(fd, name, f"{prefix}{name}/")
+                else:
+                    self.skipped.append(f"{prefix}{name} (unreadable directory)")
+            except FileNotFoundError:
+                continue
+        key = os.fsencode(prefix)
+        names = os.fsencode("/".join(stamps))
+        old = self._old.get(key)
+        now = _Listing(names, msgspec.msgpack.encode(list(stamps.values())), subdirectories, EMPTY)
+        if old is not None and (old.names, old.stamps, old.subdirectories) == (
+            names,
+            now.stamps,
+            subdirectories,
+        ):
+            now = old
+        else:
+            entries, trusted = self._leaves(fd, prefix, stamps, old)
+            now.stamps = msgspec.msgpack.encode(trusted)
+            now.content = self.trees.update(EMPTY, {**entries, **subdirectories})
+        self.listings[key] = now
+        return now.content
+
+    def _stand_in(self, path: str, mode: int) -> Entry | None:
+        assert self._leaves_out is not None
+        if os.path.isabs(path) or not (stat.S_ISDIR(mode) or stat.S_ISREG(mode)):
+            return None
+        if not self._leaves_out(path, stat.S_ISDIR(mode)):
+            return None
+        self.left_out.append(path)
+        if len(self.left_out) > excluded.MAX_PATHS:
+            raise LimitExceeded(
+                f"{excluded.FILE_NAME} matches over {excluded.MAX_PATHS:,} paths.",
+                hint="Name their directories.",
+            )
+        return EMPTY if stat.S_ISDIR(mode) else Entry(stat.S_IFREG | 0o444, ref=self.trees.objects.put(b""))
+
+    def _leaves(
+        self, fd: int, prefix: str, stamps: dict[str, Stamp], old: _Listing | None
+    ) -> tuple[dict[bytes, Entry | None], list[Stamp | None]]:
+        """The entries of these files, and the stamps that can vouch for them next time."""
+        known: dict[bytes, Stamp | None] = {}
+        before: dict[bytes, Entry] = {}
+        if old is not None:
+            old_stamps = msgspec.msgpack.decode(old.stamps, type=list[Stamp | None])
+            known = dict(zip(old.names.split(b"/"), old_stamps, strict=False))
+            before = self.trees.entries(old.content)
+        entries: dict[bytes, Entry | None] = {}
+        trusted: list[Stamp | None] = []
+        for name, seen in stamps.items():
+            raw = os.fsencode(name)
+            entry = before.get(raw) if known.get(raw) == seen else None
+            if entry is None:
+                self.current = prefix + name
+                with suppress(FileNotFoundError):
+                    entry = self.leaf(fd, name, seen[4], prefix)
+            entries[raw] = entry
+            trusted.append(seen if entry is not None and self.settled(seen) else None)
+        return entries, trusted

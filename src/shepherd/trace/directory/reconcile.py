@@ -1,0 +1,143 @@
+"""The merges between a branch and the real directory: `apply` goes one way, and `sync` the other."""
+
+from __future__ import annotations
+
+from functools import cached_property
+
+from shepherd.trace.branches import Branch
+from shepherd.trace.commits import Commit
+from shepherd.trace.directory.timeline import Apply, Node
+from shepherd.trace.layout import UNRECORDED, Path, project_of, project_path
+from shepherd.trace.merging.bases import Bases
+from shepherd.trace.merging.gitdir import GIT
+from shepherd.trace.merging.merge import Merged, merge_trees, transplant
+from shepherd.trace.merging.textmerge import Side
+from shepherd.trace.storage.location import STORE_NAME
+from shepherd.trace.storage.trees import Entry
+from shepherd.trace.store import Store
+
+_NEVER_WRITTEN = (GIT, STORE_NAME.encode())
+
+
+class Reconciler:
+    """`branch` is the one that `head` was reached by, if any. With `again`, earlier applies do not count.
+
+    The directory is taken as it is now, or as it was at the import `until`.
+    """
+
+    def __init__(
+        self,
+        store: Store,
+        head: Commit,
+        branch: Branch | None,
+        *,
+        again: bool = False,
+        until: Commit | None = None,
+    ) -> None:
+        self._store = store
+        self._graph, self._trees = store.graph, store.graph.trees
+        self._head = head
+        self._branch = branch
+        self._again = again
+        self.bases = Bases(store, until)
+
+    @cached_property
+    def base(self) -> Entry:
+        """What the directory and the head have in common."""
+        return self.bases.of_directory(self._head, again=self._again)
+
+    @cached_property
+    def applies(self) -> list[Apply]:
+        """The standing applies of the branch, or of a bare commit, oldest first."""
+        return list(filter(self.is_own, self.bases.timeline.standing))
+
+    def is_own(self, apply: Apply) -> bool:
+        if self._branch is None:
+            return self._graph.get(apply.source) == self._head
+        return apply.source in self._own_commits if apply.branch is None else apply.branch == self._branch.id
+
+    @cached_property
+    def _own_commits(self) -> set[int]:
+        """Those made on the branch, reverted ones included."""
+        assert self._branch is not None
+        first = self._graph.depth(self._branch.start) + 1
+        heads = (self._head.seq, *self._store.refs.former_heads(self._branch.id))
+        return {seq for head in heads for seq, _ in self._graph.line(head, first, self._graph.depth(head))}
+
+    @cached_property
+    def reverted(self) -> list[Apply]:
+        """The applies of commits that the branch has since gone back on."""
+        head = Node(self._head.seq)
+        applies = self.applies if self._branch else []
+        return [each for each in applies if not self.bases.ancestry.includes(head, Node(each.source))]
+
+    @property
+    def is_in_directory(self) -> bool:
+        """Whether history says already that the directory has the head."""
+        tip = self.bases.timeline.nodes[-1:]
+        return not self.reverted and any(
+            self.bases.ancestry.includes(node, Node(self._head.seq)) for node in tip
+        )
+
+    def into_directory(self, directory: Entry, prefer: Side | None, *, ignored: bool) -> Merged:
+        directory, base, conflicts = self._follow_reverts(directory, prefer, ignored=ignored)
+        merged = self._write(base, directory, self._head.root, prefer, ignored=ignored)
+        merged.conflicts = conflicts | merged.conflicts
+        return merged
+
+    def into_branch(self, directory: Entry, prefer: Side | None) -> tuple[Entry, Merged] | None:
+        """The base and the merge. None if the directory has nothing new."""
+        flipped: Side | None = prefer and ("ours" if prefer == "theirs" else "theirs")
+        without_reverted, base, conflicts = self._follow_reverts(directory, flipped, ignored=True)
+        ours = self._head.root
+        base, theirs = (transplant(self._trees, root, ours) for root in (base, without_reverted))
+        theirs = self._trees.update(theirs, {UNRECORDED: self._trees.get(directory, UNRECORDED)})
+        if theirs.tree == base.tree and not conflicts:
+            return None
+        merged = merge_trees(self._trees, base, ours, theirs, prefer)
+        merged.conflicts = conflicts | merged.conflicts
+        return base, merged
+
+    def _follow_reverts(
+        self, directory: Entry, prefer: Side | None, *, ignored: bool
+    ) -> tuple[Entry, Entry, dict[str, str]]:
+        """The directory less the reverted work, the base for it and the head, and the conflicts on the way.
+
+        Where one step ends at the tree that the next starts from, the two are one merge, and cannot conflict
+        over lines that are first taken back and then made again.
+        """
+        steps: list[tuple[Entry, Entry]] = []
+        for old, new in [*map(self._taking_back, reversed(self.reverted)), (self.base, self._head.root)]:
+            if steps and project_of(self._trees, steps[-1][1]).tree == project_of(self._trees, old).tree:
+                old = steps.pop()[0]
+            steps.append((old, new))
+        conflicts: dict[str, str] = {}
+        for old, new in steps[:-1]:
+            merged = self._write(old, directory, new, prefer, ignored=ignored)
+            directory, conflicts = merged.root, conflicts | merged.conflicts
+        return directory, steps[-1][0], conflicts
+
+    def _taking_back(self, apply: Apply) -> tuple[Entry, Entry]:
+        """What the directory got, and the part of it that stays: what it had before, and what the head still has."""
+        earlier = self.bases.ancestry.links(apply.node).previous
+        keepers = [Node(self._head.seq), *filter(None, [earlier])]
+        got = self._graph.get(apply.source).root
+        stays = self.bases.tree(keepers, [Node(apply.source)]) or self._graph.ancestor(apply.source, 0).root
+        for path in self.bases.left_out(apply.node):
+            got, stays = (self.bases.with_path(root, path, self.base) for root in (got, stays))
+        return got, stays
+
+    def _write(
+        self, base: Entry, directory: Entry, theirs: Entry, prefer: Side | None, *, ignored: bool
+    ) -> Merged:
+        project = project_path(self._trees, directory)
+        layout = self._graph.layout.of(self._trees, directory)
+        private = [tuple(layout.locate(path) or ()) for path in self._store.location.private]
+
+        def leave_out(path: Path, by_product: bool) -> bool:
+            is_outside = path[: len(project)] != project[: len(path)]
+            is_barred = path[-1].lower() in _NEVER_WRITTEN or path in private
+            return is_outside or is_barred or (by_product and not ignored)
+
+        base, theirs = (transplant(self._trees, root, directory) for root in (base, theirs))
+        return merge_trees(self._trees, base, directory, theirs, prefer, leave_out, "directory")

@@ -1,0 +1,1 @@
+"""Comparing and merging trees, and finding the base for a merge."""

@@ -1,0 +1,154 @@
+"""The tree to merge against, for two branches, or for a branch and the real directory.
+
+Ancestry alone overstates what two sides share, in two ways: a merge or apply may have left paths out, and an
+apply may have been undone. A base that held such changes would make their absence look like a deletion.
+"""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from functools import cache
+from typing import NamedTuple
+
+from shepherd.trace import codec
+from shepherd.trace.commits import Commit
+from shepherd.trace.directory.timeline import Apply, Node, Timeline
+from shepherd.trace.layout import Path, is_within, project_path, work_tree_path
+from shepherd.trace.merging.ancestry import Ancestry, Meeting
+from shepherd.trace.merging.merge import merge_trees, transplant
+from shepherd.trace.storage.trees import EMPTY, Entry
+from shepherd.trace.store import Store
+
+Nodes = frozenset[Node]
+
+
+class Base(NamedTuple):
+    root: Entry
+    is_graft: bool = False
+    """Whether the two histories have no true base, so that theirs is taken from its start or the last such merge."""
+    brings_directory: bool = False
+    """Whether theirs has seen a later state of the real directory than ours."""
+
+
+class Bases:
+    def __init__(self, store: Store, until: Commit | None = None) -> None:
+        self._graph, self._trees = store.graph, store.graph.trees
+        self.timeline = Timeline(store, until)
+        self.ancestry = Ancestry(store.graph, self.timeline)
+        self.left_out = cache(self._load_left_out)
+
+    def of_branches(self, ours: Commit, theirs: Commit) -> Base | None:
+        """None if ours has theirs already."""
+        left, right = [Node(ours.seq)], [Node(theirs.seq)]
+        meeting = self.ancestry.meet(left, right)
+        one_sided = meeting.only_left | meeting.only_right
+        if all(self.ancestry.links(node, directory=False).previous for node in one_sided):
+            return None if meeting.bases == right else Base(self.tree(left, right) or EMPTY)
+        # They began apart. What lies around the project is then no part of the directory's history.
+        own = self.ancestry.meet(left, right, directory=False, grafts=True).bases
+        if own == right:
+            return None
+        around = self._merged(own, frozenset()) if own else self._graph.ancestor(theirs.seq, 0).root
+        if (shared := self.tree(left, right)) is None:
+            return Base(around, is_graft=True)
+        is_later = any(node in self.ancestry.directory for node in meeting.only_right)
+        return Base(transplant(self._trees, shared, around), brings_directory=is_later)
+
+    def of_directory(self, head: Commit, *, again: bool = False) -> Entry:
+        """With `again`, as though nothing had ever been applied."""
+        applies = frozenset(each.node for each in self.timeline.applies) if again else frozenset()
+        root = self.tree(self.timeline.nodes[-1:], [Node(head.seq)], applies)
+        if root is None:
+            return self._graph.ancestor(head.seq, 0).root
+        if again:  # The branch may have seen its own work come back, in a sync.
+            unseen = self.ancestry.meet(self.timeline.nodes[-1:], [Node(head.seq)], without=applies).only_left
+            for each in reversed(self.timeline.standing):
+                if each.node not in unseen and self._is_own_work([Node(head.seq)], each):
+                    root = self._less(root, each)
+        return root
+
+    def tree(self, left: Sequence[Node], right: Sequence[Node], without: Nodes = frozenset()) -> Entry | None:
+        """What both sides have. None if they never met."""
+
+        @cache
+        def meet(without: Nodes) -> tuple[Meeting, Entry | None]:
+            meeting = self.ancestry.meet(left, right, without=without)
+            return meeting, self._merged(meeting.bases, without) if meeting.bases else None
+
+        meeting, root = meet(without)
+        if root is None:
+            return None
+        for path in sorted({path for paths in self._omissions(meeting).values() for path in paths}):
+            dropped = without
+            while more := self._omitting(meet(dropped)[0], path) - dropped:
+                dropped |= more
+            earlier = meet(dropped)[1] or self._graph.ancestor(right[0].seq, 0).root
+            root = self.with_path(root, path, earlier)
+        for each in self._undone_on_one_side(meeting, left, right):
+            root = self._less(root, each)
+        return root
+
+    def with_path(self, root: Entry, path: str, donor: Entry) -> Entry:
+        """`root`, with what `donor` has at a path that starts at the project."""
+        target, source = self._locate(root, path), self._locate(donor, path)
+        entry = source and self._trees.find(donor, source)
+        if target is None or self._trees.find(root, target) == entry:
+            return root
+        return self._trees.put(root, target, entry or None, None)
+
+    def _locate(self, root: Entry, path: str) -> Path | None:
+        way = os.path.normpath(os.path.join(*project_path(self._trees, root), os.fsencode(path)))
+        parts, top = tuple(way.split(b"/")), work_tree_path(self._trees, root)
+        return parts if parts[: len(top)] == top and parts != top else None
+
+    def _merged(self, bases: list[Node], without: Nodes) -> Entry:
+        """Where histories cross, the base is itself a merge, of their several meeting points."""
+        root = self._graph.get(bases[0].seq).root
+        for count, node in enumerate(bases[1:], 1):
+            below = self.tree(bases[:count], [node], without) or EMPTY
+            root = merge_trees(self._trees, below, root, self._graph.get(node.seq).root, target="base").root
+        return root
+
+    def _omissions(self, meeting: Meeting) -> dict[Node, list[str]]:
+        """The paths left out by each merge and apply that only one side includes."""
+        found = {node: self.left_out(node) for node in meeting.only_left | meeting.only_right}
+        return {node: paths for node, paths in found.items() if paths}
+
+    def _omitting(self, meeting: Meeting, path: str) -> Nodes:
+        omissions = self._omissions(meeting).items()
+        return frozenset(node for node, paths in omissions if any(is_within(path, each) for each in paths))
+
+    def _load_left_out(self, node: Node) -> list[str]:
+        if not node.apply:
+            return list(self.ancestry.links(node, directory=False).info.get("left_out", ()))
+        row = next((each for each in self.timeline.standing if each.node == node), None)
+        if row is None or row.left_out is not None:
+            return codec.decode(row.left_out) if row and row.left_out else []
+        after = self._trees.root(row.after)
+        source = transplant(self._trees, self._graph.get(row.source).root, after)
+        merged = merge_trees(
+            self._trees, after, after, source, None, lambda _, by_product: by_product, "base"
+        )
+        return merged.kept
+
+    def _undone_on_one_side(
+        self, meeting: Meeting, left: Sequence[Node], right: Sequence[Node]
+    ) -> list[Apply]:
+        """Those whose branch saw them in the directory, and has not seen them undone. It keeps its work."""
+        one_sided = meeting.only_left | meeting.only_right
+        found = []
+        for each in reversed(self.timeline.applies) if any(node.is_undo for node in one_sided) else ():
+            if each.undo_node in one_sided and each.node not in one_sided:
+                knowing, other = (left, right) if each.undo_node in meeting.only_left else (right, left)
+                has_it_again = any(self.ancestry.includes(node, Node(each.source)) for node in knowing)
+                if self._is_own_work(other, each) and not has_it_again:
+                    found.append(each)
+        return found
+
+    def _is_own_work(self, side: Sequence[Node], apply: Apply) -> bool:
+        return any(self.ancestry.includes(node, Node(apply.source), directory=False) for node in side)
+
+    def _less(self, root: Entry, apply: Apply) -> Entry:
+        after, before = self._trees.root(apply.after), self._trees.root(apply.before)
+        return merge_trees(self._trees, after, root, before, "ours", target="base").root

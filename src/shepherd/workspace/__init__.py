@@ -1,0 +1,1 @@
+"""Open branches, and the store, sandboxes and model clients that they share."""

@@ -1,0 +1,240 @@
+"""A branch that this process has open for writing."""
+
+from __future__ import annotations
+
+import asyncio
+import dataclasses
+import shlex
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+from weakref import WeakSet
+
+from msgspec.structs import replace
+
+from shepherd.errors import BranchBusy, ShepherdError
+from shepherd.sandbox.protocol import Backend, Finished, Job, Sandbox
+from shepherd.trace import history
+from shepherd.trace.branches import Branch
+from shepherd.trace.commits import Commit, ShellState, State
+from shepherd.trace.events import Event, Restarted
+from shepherd.workspace.policy import ScopePolicy
+
+if TYPE_CHECKING:
+    from shepherd.engine.run import Run
+    from shepherd.runtime.scope import Scope
+    from shepherd.runtime.session import Session
+
+
+class Feed:
+    """The commits that one watcher has yet to see. The branch only ever appends to it."""
+
+    def __init__(self, backlog: list[Commit], ended: bool) -> None:
+        self._commits = deque(backlog)
+        self._ended = ended
+        self._arrival = asyncio.Event()
+
+    def push(self, commit: Commit | None) -> None:
+        if commit is None:
+            self._ended = True
+        else:
+            self._commits.append(commit)
+        self._arrival.set()
+
+    async def next(self) -> Commit | None:
+        while not self._commits and not self._ended:
+            self._arrival.clear()
+            await self._arrival.wait()
+        return self._commits.popleft() if self._commits else None
+
+
+class WorkspaceLock(asyncio.Lock):
+    refusal = ""
+    """Set by a holder that waits for interceptors and pauses, and so must not be waited for."""
+
+    async def __aenter__(self) -> None:
+        if self.refusal:
+            raise BranchBusy(self.refusal)
+        await self.acquire()
+
+
+class LiveBranch:
+    def __init__(self, session: Session, row: Branch, head: Commit, policy: ScopePolicy) -> None:
+        self.session = session
+        self.store = session.store
+        self.row = row
+        """As it was when the branch was opened."""
+        self.id, self.name, self.start = row.id, row.name, row.start
+        self.head = head
+        self.policy = policy
+        self.runs: set[Run] = set()
+        self.files = WorkspaceLock()
+        """Held from reading the head's state until the commit that follows from it."""
+        self.closed = ""
+        """Why the branch can no longer be written through this object, if so."""
+        self._feeds: WeakSet[Feed] = WeakSet()
+        self._sandbox: Sandbox | None = None
+        self._backend: Backend | None = None
+        self._log: list[Commit] | None = None
+        self._notes: list[str] | None = None
+
+    @cached_property
+    def scope(self) -> Scope:
+        from shepherd.runtime.scope import Scope
+
+        return Scope(self.session, self.policy, self)
+
+    @cached_property
+    def first(self) -> Commit:
+        return self.store.graph.ancestor(self.head.seq, 0)
+
+    def check_open(self) -> None:
+        if self.closed:
+            raise ShepherdError(self.closed)
+
+    def append(
+        self,
+        event: Event,
+        state: State | None = None,
+        *,
+        info: Mapping[str, Any] | None = None,
+        other: Commit | None = None,
+        also: Callable[[int], None] | None = None,
+    ) -> Commit:
+        self.check_open()
+        graph = self.store.graph
+        self.head = commit = graph.append(
+            self.head, event, state, info=info, other=other, branch=self.id, also=also
+        )
+        if self._log is not None:
+            self._log.append(commit)
+        if self._notes is not None:
+            history.track_notes(self._notes, event)
+        for feed in self._feeds or ():  # Walking a weak set is slow even when it is empty.
+            feed.push(commit)
+        self.session.observer.commit(self.name, commit)
+        return commit
+
+    def move(self, head: Commit, *, remember: bool = True) -> None:
+        """Without `remember`, the move is forward along a record, and so no revert."""
+        (self.store.refs.move if remember else self.store.refs.advance)(self.id, head.seq)
+        self.head, self._log, self._notes = head, None, None
+        vars(self).pop("first", None)
+
+    async def follow(self, head: Commit) -> None:
+        """Move on to a later commit that was made elsewhere, as if those up to it had been made here."""
+        await self.halt("moved")
+        new = self.store.graph.log(head.seq, self.head.index + 1)
+        is_forward = head.seq == self.head.seq or (new and new[0].parent_seq == self.head.seq)
+        self.move(head, remember=not is_forward)
+        for feed in self._feeds:
+            for commit in new:
+                feed.push(commit)
+
+    def with_forks(self) -> list[LiveBranch]:
+        """Itself, and the open branches that were forked from it, or from those."""
+        return [
+            self,
+            *(each for each in self.session.live.values() if each.policy.descends_from(self.policy)),
+        ]
+
+    def log(self) -> list[Commit]:
+        if self._log is None:
+            self._log = self.store.graph.log(self.head.seq)
+        return self._log
+
+    def notes(self) -> list[str]:
+        """The injected notes that no model call has carried yet."""
+        if self._notes is None:
+            self._notes = []
+            for commit in self.log():
+                history.track_notes(self._notes, commit.event)
+        return self._notes
+
+    def feed(self, since: Commit) -> Feed:
+        """The commits after `since`; if that is not in the log, those after the point where the two part."""
+        backlog = (
+            [] if since.seq == self.head.seq else history.after(self.log(), self.store.graph.log(since.seq))
+        )
+        self._feeds.add(feed := Feed(backlog, bool(self.closed)))
+        return feed
+
+    def _image_snapshots(self) -> list[bytes]:
+        """That of the image which the branch began from, then those of its layers."""
+        image = self.first.other_seq
+        return [] if image is None else list(self.store.graph.snapshots(image))
+
+    def _nearby(self) -> Iterator[bytes]:
+        yield from self.store.graph.snapshots(self.head.seq)
+        yield from self._image_snapshots()
+        if self.session.last_import:
+            yield self.session.last_import
+
+    async def prepare(self) -> None:
+        """An image and its lowest layer are written out apart, so that other branches and images share them."""
+        backend = await self.session.backends.get(self.head.snapshot, offline=self.policy.offline)
+        image = self._image_snapshots()
+        for snapshot in (*image[-1:], *image[:1]):
+            await backend.prepare(snapshot, lambda: image)
+        await backend.prepare(self.head.snapshot, self._nearby)
+
+    @property
+    def has_processes(self) -> bool:
+        return self._sandbox is not None and self._sandbox.busy
+
+    async def execute(
+        self, job: Job, *, fresh_shell: ShellState | None = None, on: State | None = None
+    ) -> Finished:
+        """Run a command on the head's state, or `on` another. The caller holds `files`.
+
+        With `fresh_shell`, it starts from that shell, and the branch keeps its own.
+        """
+        state = own = on or self.head.state
+        backend = await self.session.backends.get(state.snapshot, job, offline=self.policy.offline)
+        if self._sandbox is None or backend is not self._backend:
+            former, self._sandbox, self._backend = self._sandbox, backend.sandbox(), backend
+            if former is not None:
+                await former.stop()
+        if fresh_shell is not None:
+            state = replace(state, shell=replace(fresh_shell, processes=own.shell.processes))
+        done = await self._sandbox.run(state, self._nearby, job)
+        if done.restarted:
+            self.append(Restarted(tuple(shlex.join(process.argv) for process in done.restarted)))
+        if fresh_shell is None:
+            return done
+        shell = replace(own.shell, processes=done.state.shell.processes)
+        return dataclasses.replace(done, state=replace(done.state, shell=shell))
+
+    async def halt(self, why: str) -> None:
+        """Stop every task, which stays resumable, and end every process."""
+        while self.runs or self._sandbox:
+            for run in list(self.runs):
+                await run.stop(
+                    ShepherdError(f"The task was stopped, because its scope {self.name} was {why}.")
+                )
+            sandbox, self._sandbox = self._sandbox, None
+            if sandbox is not None:
+                await sandbox.stop()
+
+    def release(self, why: str) -> None:
+        self.closed = self.closed or why
+        self._log = None
+        self.store.refs.unlock(self.id)
+        self.session.live.pop(self.id, None)
+        for feed in self._feeds:
+            feed.push(None)
+
+    async def drop(self) -> None:
+        """Close it and remove it, with nothing compensated."""
+        await self.halt("closed")
+        self.store.refs.move(self.id, None)
+        await self.close()
+
+    async def close(self) -> None:
+        try:
+            await self.halt("closed")
+        finally:
+            self.release(
+                f"The scope {self.name} is closed. Open it again with sp.open(branch={self.name!r})."
+            )

@@ -1,0 +1,126 @@
+"""What a scope imposes on its effects: a model, interceptors, pauses and budgets."""
+
+from __future__ import annotations
+
+import asyncio
+import os
+from collections.abc import AsyncIterator, Iterator, Mapping
+from contextlib import asynccontextmanager, contextmanager
+from typing import TYPE_CHECKING, Any
+
+from shepherd.engine import interception
+from shepherd.engine.interception import Interceptor
+from shepherd.errors import ShepherdError
+from shepherd.models.registry import ModelLike
+from shepherd.trace.events import ScopeIntent, WrapIntent
+from shepherd.trace.messages import Usage
+from shepherd.workspace.budget import Budget
+
+if TYPE_CHECKING:
+    from shepherd.engine.run import Step
+
+
+class ScopePolicy:
+    """A fork inherits all but the pauses. Interceptors and budgets lapse everywhere when their block ends."""
+
+    def __init__(self, named: ModelLike | None, default: ModelLike | None = None) -> None:
+        self.named = named
+        """The model, if the user named it for this scope. Only then does it replace a wrapped agent's own."""
+        self.model = named or default or os.environ.get("SHEPHERD_MODEL")
+        self.offline = False
+        """Whether commands go without the network that the session allows."""
+        self.interceptors: list[Interceptor] = []
+        self.budgets: list[Budget] = []
+        self._ancestors: set[ScopePolicy] = set()
+        self._pauses = 0
+        self._acting = 0
+        self._changed = asyncio.Event()
+
+    @classmethod
+    def stored(cls, settings: Mapping[str, Any], named: ModelLike | None) -> ScopePolicy:
+        model = settings.get("model")
+        return cls(named or (model if settings.get("named") else None), model)
+
+    def settings(self) -> dict[str, Any]:
+        """What a branch keeps of them."""
+        return {"model": self.model, "named": bool(self.named)} if isinstance(self.model, str) else {}
+
+    def fork(self, model: ModelLike | None) -> ScopePolicy:
+        child = ScopePolicy(model or self.named, self.model)
+        child.offline = self.offline
+        child.absorb(self)
+        return child
+
+    def absorb(self, other: ScopePolicy) -> None:
+        self.interceptors += [
+            each for each in other.interceptors if each.active and each not in self.interceptors
+        ]
+        self._ancestors |= {*other._ancestors, other}
+
+    def descends_from(self, other: ScopePolicy) -> bool:
+        return other in self._ancestors
+
+    def active_budgets(self) -> list[Budget]:
+        """A budget also covers the forks that were made before it."""
+        return [budget for each in {self, *self._ancestors} for budget in each.budgets if budget.active]
+
+    @contextmanager
+    def spending(self, model: str) -> Iterator[list[Usage]]:
+        """Around a live model call, whose usage is to be added to the list."""
+        budgets, spent = self.active_budgets(), list[Usage]()
+        for budget in budgets:
+            budget.check()
+        for budget in budgets:
+            budget.start()
+        try:
+            yield spent
+        finally:
+            for budget in budgets:
+                budget.settle(model, sum(spent, Usage()))
+
+    def requirements(self) -> dict[str, Any]:
+        names = [each.name for each in self.interceptors if each.active and each.required]
+        return {"requires": names} if names else {}
+
+    def check_requirements(self, names: list[str]) -> None:
+        if missing := set(names) - {each.name for each in self.interceptors if each.active}:
+            raise ShepherdError(
+                f"This task ran under the required interceptor {', '.join(sorted(missing))}.",
+                hint="Install it with scope.intercept before going on.",
+            )
+
+    async def review(self, step: Step) -> bool:
+        """Whether the effect is to happen. If not, the step has been given its outcome."""
+        if step.decided is None and self.interceptors:
+            step.decided = await interception.consult(list(self.interceptors), step)
+        return step.decided is None or interception.enact(step.decided, step)
+
+    def _notify(self) -> None:
+        self._changed.set()
+        self._changed.clear()
+
+    async def unpaused(self) -> None:
+        while self._pauses:
+            await self._changed.wait()
+
+    @contextmanager
+    def acting(self, step: Step) -> Iterator[None]:
+        """An operation on another scope, or a wrapped agent, can last a whole run, so a pause does not wait for it."""
+        counted = not isinstance(step.intent, ScopeIntent | WrapIntent)
+        self._acting += counted
+        try:
+            yield
+        finally:
+            self._acting -= counted
+            self._notify()
+
+    @asynccontextmanager
+    async def paused(self) -> AsyncIterator[None]:
+        self._pauses += 1
+        try:
+            while self._acting:
+                await self._changed.wait()
+            yield
+        finally:
+            self._pauses -= 1
+            self._notify()
