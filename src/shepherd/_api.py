@@ -12,6 +12,7 @@ from shepherd.errors import (
     MergeConflict,
     ModelError,
     OutcomeUnknown,
+    ReplayStalled,
     SandboxUnavailable,
     ShepherdError,
     StorageError,
@@ -20,12 +21,13 @@ from shepherd.errors import (
 )
 from shepherd.models.protocol import Model, Reply, Request
 from shepherd.models.scripted import ScriptedModel
-from shepherd.runtime.body import ask, current, now, random, sh
+from shepherd.runtime.body import ask, current, now, random, sh, sleep
 from shepherd.runtime.executor import Executor
 from shepherd.runtime.isolated.task import load_task
 from shepherd.runtime.scope import Scope
 from shepherd.runtime.session import open
-from shepherd.runtime.task import Task, task
+from shepherd.runtime.task import Task
+from shepherd.runtime.agent.task import task
 from shepherd.runtime.tool import Tool, tool
 from shepherd.runtime.wrapped.task import wrap
 from shepherd.sandbox.images.source import Image
@@ -54,6 +56,7 @@ __all__ = [
     "Model",
     "ModelError",
     "OutcomeUnknown",
+    "ReplayStalled",
     "Reply",
     "Request",
     "Rewrite",
@@ -78,6 +81,7 @@ __all__ = [
     "open",
     "random",
     "sh",
+    "sleep",
     "task",
     "tool",
     "wrap",

@@ -6,19 +6,18 @@ import inspect
 from collections.abc import Awaitable, Callable
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from io import BytesIO
+from typing import Any
 
 import msgspec
 
 from shepherd.engine import failures
-from shepherd.errors import Denied, InvalidValue
+from shepherd.errors import InvalidValue
 from shepherd.models.scripted import as_reply
 from shepherd.trace import codec, events
 from shepherd.trace.events import Decision, Intent, Intercepted, Outcome
-
-if TYPE_CHECKING:
-    from shepherd.engine.run import Step
-    from shepherd.runtime.scope import Scope
+from shepherd.workspace.branch import LiveBranch
+from shepherd.workspace.policy import Interceptor
 
 
 @dataclass(frozen=True)
@@ -50,18 +49,8 @@ Verdict = Deny | Rewrite | Answer | None
 Handler = Callable[[Any], Awaitable[Verdict] | Verdict]
 
 
-@dataclass(eq=False)
-class Interceptor:
-    handler: Handler
-    name: str
-    required: bool
-    owner: Scope | None
-    """The scope of the task that installed it, in which the handler's own effects happen."""
-    active: bool = True
-
-
-handling: ContextVar[tuple[tuple[Interceptor, Scope], ...]] = ContextVar("handling", default=())
-"""The handlers that the running code is inside, each with its current scope."""
+handling: ContextVar[tuple[tuple[Interceptor, LiveBranch], ...]] = ContextVar("handling", default=())
+"""The handlers that the running code is inside, each with the branch on which its own effects happen."""
 
 
 class Approval:
@@ -87,47 +76,31 @@ async def maybe_await(value: Any) -> Any:
     return await value if inspect.isawaitable(value) else value
 
 
-async def consult(interceptors: list[Interceptor], step: Step) -> Intercepted | None:
-    """Ask each handler in turn, and record what they did. If all let it pass, nothing is recorded."""
+async def consult(branch: LiveBranch, intent: Intent, index: int) -> tuple[Intercepted | None, bool]:
+    """What the handlers did, or None if all let it pass; and whether one of those was an approval."""
     decisions: list[Decision] = []
-    intent, inside = step.intent, handling.get()
-    for each in interceptors:
-        if not each.active or any(
-            each is outer for outer, _ in inside
-        ):  # It is not asked about its own effects.
-            continue
-        token = handling.set((*inside, (each, each.owner or step.run.branch.scope)))
+    inside, approved = handling.get(), False
+    for each in list(branch.policy.interceptors):
+        if not each.active or any(each is outer for outer, _ in inside):
+            continue  # A handler is not asked about its own effects.
+        token = handling.set((*inside, (each, each.owner if isinstance(each.owner, LiveBranch) else branch)))
         try:
-            decision = _decision(each.name, await maybe_await(each.handler(intent)), intent, step)
+            decision = _decision(each.name, await maybe_await(each.handler(intent)), intent, branch, index)
         except Exception as error:
             raise failures.interrupting(error) from error.__cause__
         finally:
             handling.reset(token)
         if decision is None:
-            step.approved |= isinstance(each.handler, Approval)
+            approved |= isinstance(each.handler, Approval)
             continue
         decisions.append(decision)
-        if decision.action != "rewrite":
+        if not isinstance(decision.event, Intent):
             break
         intent = decision.event
-    if not decisions:
-        return None
-    step.run.commit(decided := Intercepted(tuple(decisions), at=step.at))
-    return decided
+    return (Intercepted(tuple(decisions), at=intent.at) if decisions else None), approved
 
 
-def enact(decided: Intercepted, step: Step) -> bool:
-    """Apply recorded decisions to a step, and say whether the effect is still to happen."""
-    step.intent = decided.rewritten or step.intent
-    last = decided.decisions[-1]
-    if last.action == "deny":
-        step.fail(Denied(last.reason))
-    elif isinstance(last.event, Outcome):
-        step.finish(last.event)
-    return not decided.prevents
-
-
-def _decision(by: str, verdict: object, intent: Intent, step: Step) -> Decision | None:
+def _decision(by: str, verdict: object, intent: Intent, branch: LiveBranch, index: int) -> Decision | None:
     if verdict is None:
         return None
     if isinstance(verdict, Deny):
@@ -142,7 +115,7 @@ def _decision(by: str, verdict: object, intent: Intent, step: Step) -> Decision 
         )
     if isinstance(verdict, Answer):
         return Decision(
-            by, "answer", event=_checked(by, _outcome(verdict.outcome, intent, step), intent.outcome)
+            by, "answer", event=_checked(by, _outcome(verdict.outcome, intent, branch, index), intent.outcome)
         )
     rewritten = _checked(by, verdict.intent, type(intent)).replace(at=intent.at)
     if any(
@@ -164,7 +137,7 @@ def _checked(by: str, event: object, kind: type) -> Any:
         raise InvalidValue(f"The interceptor {by} gave an invalid {kind.__name__}: {error}.") from None
 
 
-def _outcome(value: Any, intent: Intent, step: Step) -> object:
+def _outcome(value: Any, intent: Intent, branch: LiveBranch, index: int) -> object:
     if isinstance(value, Outcome):
         return value
     if isinstance(intent, events.ToolIntent):
@@ -172,13 +145,11 @@ def _outcome(value: Any, intent: Intent, step: Step) -> object:
 
         return events.ToolOutcome(to_jsonable_python(value, bytes_mode="base64"))
     if isinstance(intent, events.ModelIntent):
-        return events.ModelOutcome(as_reply(value, step.commit.index).message)
+        return events.ModelOutcome(as_reply(value, index).message)
     if isinstance(intent, events.ShellIntent) and isinstance(value, str):
         return events.ShellOutcome(stdout=value)
     if isinstance(intent, events.ReadIntent) and isinstance(value, str | bytes):
-        from io import BytesIO
-
         content = BytesIO(value.encode() if isinstance(value, str) else value)
-        blob, size = step.run.branch.store.graph.objects.put_file(content.read)
+        blob, size = branch.store.graph.objects.put_file(content.read)
         return events.ReadOutcome(blob.hex(), size)
     return intent.outcome() if value is None else value

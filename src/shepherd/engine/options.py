@@ -3,16 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, TypedDict, cast
+from typing import Any, TypedDict, cast
 
 from shepherd.engine.code import Definition
 from shepherd.errors import InvalidValue
 from shepherd.models import registry
 from shepherd.models.registry import ModelLike
-
-if TYPE_CHECKING:
-    from shepherd.runtime.task import Task
-    from shepherd.runtime.tool import Tool
 
 
 class Options(TypedDict, total=False):
@@ -21,7 +17,7 @@ class Options(TypedDict, total=False):
     model: ModelLike | None
     system: str | None
     examples: Sequence[tuple[str, str]] | None
-    tools: Sequence[Tool[Any, Any] | Task] | None
+    tools: Sequence[Definition] | None
     temperature: float | None
     seed: int | None
     max_output_tokens: int | None

@@ -1,121 +1,182 @@
-"""One top-level task or effect on a branch: the machine that records, replays and delivers its effects."""
+"""One top-level task or effect on a branch, and the path of each effect: match, commit, intercept, act, commit."""
 
 from __future__ import annotations
 
 import asyncio
 import time
 from collections import Counter
-from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Mapping, Sequence
-from contextlib import asynccontextmanager, nullcontext
-from functools import partial
-from typing import TYPE_CHECKING, Any, TypeVar
+from collections.abc import Awaitable, Callable, Coroutine
+from contextlib import nullcontext, suppress
+from enum import Enum, auto
+from typing import Any, Generic, TypeVar
 
-from shepherd.engine import failures
-from shepherd.engine.journal import Record
-from shepherd.engine.scheduler import TaskContext, in_context
-from shepherd.errors import Diverged, LimitExceeded, ShepherdError
-from shepherd.presentation.summary import contrast
-from shepherd.runtime.references import References
+from shepherd.engine import failures, interception
+from shepherd.engine.journal import Entry, Journal, is_cancellation
+from shepherd.engine.matchers import ByContent, Matcher, inputs_key
+from shepherd.engine.options import Options
+from shepherd.engine.replayer import Replayer
+from shepherd.engine.scheduler import InContext, Scheduler, TaskNode, current_node
+from shepherd.errors import Denied, Diverged, Interruption, LimitExceeded, ReplayStalled, ShepherdError
+from shepherd.presentation.summary import contrast, summary
 from shepherd.trace.commits import Commit, State
-from shepherd.trace.events import Aborted, Event, Intent, Intercepted, Observed, Outcome, TaskEnd
-
-if TYPE_CHECKING:
-    from shepherd.workspace.branch import LiveBranch
+from shepherd.trace.events import (
+    Aborted,
+    Event,
+    Intent,
+    Intercepted,
+    Observed,
+    Outcome,
+    ShellIntent,
+    TaskEnd,
+    ToolIntent,
+)
+from shepherd.trace.info import Info
+from shepherd.workspace.branch import LiveBranch
+from shepherd.workspace.handles import ScopeHandles
 
 T = TypeVar("T")
-E = TypeVar("E", bound=Event)
+AnIntent = TypeVar("AnIntent", bound=Intent)
+AnOutcome = TypeVar("AnOutcome", bound=Outcome)
+Approve = Callable[[ToolIntent], Awaitable[bool] | bool]
 
-OUT_OF_TIME = "The task has used up its time. Resume it with a higher timeout."
-SETTLE_TURNS = 24
-"""Turns of the event loop that a body gets to react to one outcome before the next is handed over."""
+VERSION = 2
+"""Recorded with each task's start. Version 1 recorded no wakes, and `runtime.agent.prompts` has its texts."""
+_YIELD_SECONDS = 0.002
 
 
-class Step:
-    """An effect under way. `intent` is what is to happen, after any rewrite; `commit` holds what was asked."""
+def out_of_time() -> LimitExceeded:
+    return LimitExceeded("The task has used up its time.", hint="Resume it with a higher timeout.")
 
-    def __init__(self, context: TaskContext, commit: Commit, *, resumed: bool) -> None:
-        self.resumed = resumed
-        """Whether the intent was in the record already."""
+
+class Mode(Enum):
+    RESUME = auto()
+    """The body has to follow the record, which is empty for a new run, and then goes on live."""
+    REPLAY = auto()
+    """The body may leave the record. Its branch waits at the task's start until then."""
+    CHECK = auto()
+    """The body has to follow the record, and nothing is performed."""
+
+
+class TaskContext(TaskNode):
+    """Where running code stands in a run, and the options that hold there."""
+
+    def __init__(
+        self, run: Run, position: str, options: Options, version: int = VERSION, *, is_ordered: bool = True
+    ) -> None:
+        """The position is empty for the context that starts the run."""
+        super().__init__(run.scheduler, position, is_ordered=is_ordered)
+        self.run = run
+        self.options = options
+        self.version = version
+
+
+def current_context() -> TaskContext | None:
+    node = current_node.get()
+    return node if isinstance(node, TaskContext) else None
+
+
+class Step(Generic[AnIntent]):
+    """An effect under way. `asked` is what its commit holds, and `intent` what is to happen after any rewrite."""
+
+    def __init__(self, context: TaskContext, entry: Entry, *, resumed: bool) -> None:
         self.context = context
         self.run = context.run
-        self.commit = commit
-        self.intent: Any = commit.event
-        self.at = commit.event.at
-        self.decided: Intercepted | None = None
-        """What the interceptors did, once they have done anything."""
+        self.branch = context.run.branch
+        self.resumed = resumed
+        """Whether the intent was in the record already."""
+        self.take(entry)
         self.approved = False
         self.also: Callable[[int], None] | None = None
         """To be done in the transaction that records the outcome."""
-        self.result: Commit | None = None
+        self.ended: Commit | None = None
         self.value: Any = None
         """For a task or tool, the result as the caller gets it."""
         self.error: BaseException | None = None
         self.started = time.perf_counter()
 
-    def finish(
-        self, outcome: Outcome, state: State | None = None, *, other: Commit | None = None, **info: Any
-    ) -> None:
-        info["seconds"] = round(time.perf_counter() - self.started, 6)
-        self.result = self.run.commit(
-            outcome.replace(at=self.at), state, info=info, other=other, also=self.also
-        )
+    def take(self, entry: Entry) -> None:
+        asked: Any = entry.request.event
+        performed: Any = entry.performed
+        self.commit = entry.request
+        self.at: str = asked.at
+        self.asked: AnIntent = asked
+        self.intent: AnIntent = performed
+        self.decided: Intercepted | None = entry.decided
 
-    def fail(self, error: Exception, *, other: Commit | None = None) -> None:
+    def finish(
+        self, outcome: Outcome, state: State | None = None, info: Info | None = None, other: Commit | None = None
+    ) -> None:
+        timed: Info = {**(info or {}), "seconds": round(time.perf_counter() - self.started, 6)}
+        self.ended = self.run.commit(outcome.replace(at=self.at), state, timed, other, self.also)
+
+    def fail(self, error: Exception, other: Commit | None = None) -> None:
         self.error = error
         self.finish(self.intent.outcome(error=failures.describe(error)), other=other)
 
     @property
-    def outcome(self) -> Any:
-        assert self.result is not None
-        return self.result.event
+    def result(self) -> Commit:
+        assert self.ended is not None, "the effect has not ended"
+        return self.ended
 
-
-Act = Callable[[Step], Awaitable[None]]
-"""Does the effect for real, and ends with `step.finish`."""
+    def outcome(self, kind: type[AnOutcome]) -> AnOutcome:
+        assert isinstance(event := self.result.event, kind)
+        return event
 
 
 class Run:
-    is_replay = False
-    """Whether the run may leave the record, as opposed to having to follow it."""
-    is_check = False
-    """Whether it only compares the body with the record, and so performs nothing."""
-
     def __init__(
-        self, branch: LiveBranch, record: Sequence[Commit] = (), *, origin: int | None = None
+        self,
+        branch: LiveBranch,
+        journal: Journal | None = None,
+        mode: Mode = Mode.RESUME,
+        *,
+        origin: int | None = None,
+        unknown: str | None = None,
+        reuse: bool = False,
+        approve: Approve | None = None,
     ) -> None:
-        """`origin` is the execution of the meta-agent's intent, if one asked for this run."""
+        """`origin` is the meta-agent's intent that asked for this run. The rest are as in `resume` and `replay`."""
         self.branch = branch
-        self.root = record[0].event.at if record else ""
-        self.record = Record(record, lambda: self._lanes, self.diverge, exact=self.is_replay)
-        self.references = References(self)
+        self.journal = journal = journal or Journal()
+        self.mode, self.unknown, self.approve = mode, unknown, approve
+        self.root = journal.start.event.at if journal.commits else ""
+        self.scheduler = Scheduler()
+        self.replayer = Replayer(journal, self.scheduler, self._diverge, self._stall, exact=mode is not Mode.RESUME)
+        self.handles = ScopeHandles(branch, lambda: self.root)
         self.last = branch.head
         """The head as the body knows it, which is the same live and in replay."""
         self.task_name = ""
         """Empty if the run is a single effect."""
-        self.unknown: str | None = None
-        """What to do about a tool whose outcome was lost: "retry" or "skip"."""
-        self.next_info: dict[str, Any] = {} if origin is None else {"origin": origin}
-        """To be kept with the next commit."""
-        self.replacement: object = None
-        """The task, if it is not the recorded one."""
-        self._lanes = 1
-        self._turnstile = asyncio.Lock()
-        self._abandoned: list[Aborted] = []
+        self.diverged_at: Commit | None = None
+        self.reused = 0
+        self._wants_reuse = reuse
+        self._reusable: Matcher[bytes, Commit] | None = None
+        self._catch_up_with = None if mode is Mode.RESUME else journal.commits[-1]
+        self._next_info: Info = {} if origin is None else {"origin": origin}
+        self._on_next_commit: Callable[[Commit], None] | None = None
+        self._abandoned: list[tuple[Aborted, list[str]]] = []
+        self._open: dict[str, Step[Any]] = {}
         self._inside: Counter[asyncio.Task[Any] | None] = Counter()
         self._task: asyncio.Task[Any] | None = None
-        self._stopping = False
+        self._is_stopping = False
         self._fatal: ShepherdError | None = None
+        self._next_yield = 0.0
+
+    # Starting and stopping
 
     async def drive(self, work: Callable[[TaskContext], Coroutine[Any, Any, T]]) -> T:
         """Do the work in an asyncio task of its own, so that stopping it differs from a body's own cancelling."""
         self.branch.check_open()
-        with in_context(None):
-            self._task = task = asyncio.create_task(work(TaskContext(self, None, {})))
+        with InContext(None):
+            self._task = task = asyncio.create_task(work(TaskContext(self, "", {})))
         self.branch.runs.add(self)
         try:
             await asyncio.wait([task])
         finally:
+            is_whole = self.replayer.is_done
             await self.stop()
+            if is_whole and not self.branch.closed:
+                self._catch_up()
         if self._fatal is not None:
             raise self._fatal
         return task.result()
@@ -123,16 +184,8 @@ class Run:
     async def stop(self, reason: ShepherdError | None = None) -> None:
         """End it as a crash would: nothing more is asked for, and it can be resumed."""
         assert self._task is not None
-        if not self._task.done():
-            self._fatal = self._fatal or reason
-        left = {task for task in (self._task, *self._inside) if task and not task.done()}
-        if not self._stopping:
-            self._stopping = True
-            self.record.stop_watching()
-            for task in left:
-                task.cancel()
         try:
-            if left:
+            if left := self._cancel(reason):
                 await asyncio.wait(left)
         finally:
             if self._task.done():
@@ -140,169 +193,326 @@ class Run:
                 if not self._task.cancelled():
                     self._task.exception()  # Whoever wants it has it; asyncio need not complain.
 
-    def count_lane(self, task: asyncio.Future[Any]) -> None:
-        def ended(_: object) -> None:
-            self._lanes -= 1
-
-        self._lanes += 1
-        task.add_done_callback(ended)
-
-    def diverge(self, recorded: Commit, instead: Event | None) -> None:
-        self._fatal = self._fatal or Diverged(
-            f"The task no longer does what was recorded at step {recorded.index}.\n"
-            f"{contrast(recorded.event, instead)}\n"
-            "Restore its code, fork before that step, or use replay to go on from the difference."
-        )
-        raise self._fatal
+    def _cancel(self, reason: ShepherdError | None, spared: object = None) -> set[asyncio.Task[Any]]:
+        assert self._task is not None
+        if not self._task.done():
+            self._fatal = self._fatal or reason
+        left = {task for task in (self._task, *self._inside) if task and not task.done()}
+        if not self._is_stopping:
+            self._is_stopping = True
+            for task in left:
+                if task is not spared:
+                    task.cancel()
+            self.scheduler.close()
+            self.replayer.stop_clock()
+        return left
 
     def _check(self) -> None:
-        if self._stopping:
+        if self._is_stopping:
             raise asyncio.CancelledError
-        if self._fatal is not None:  # The body caught it, but must not go on.
-            raise self._fatal
+
+    # Leaving the record
+
+    def _diverge(self, recorded: Commit, instead: Event | None) -> None:
+        if self.mode is not Mode.REPLAY:
+            cause = f"The task no longer does what was recorded at step {recorded.index}.\n"
+            hint = "Restore its code, fork before that step, or use replay to go on from the difference."
+            self._cancel(Diverged(f"{cause}{contrast(recorded.event, instead)}\n", hint=hint))
+            return
+        graph = self.branch.store.graph
+        self.diverged_at = first = self.replayer.next_commit
+        made_early = self.replayer.cut()
+        self._catch_up_with = graph.get(first.parent_seq or first.seq)
+        self._catch_up()
+        for at, step in self._open.items():
+            if entry := self.replayer.entries.get(at):
+                step.take(entry)
+        for commit in made_early:  # The new branch has to have these too.
+            other = graph.get(commit.other_seq) if commit.other_seq else None
+            again = self.commit(commit.event, None, {**commit.info, "wakes": []}, other)
+            self.replayer.entries[again.event.at] = Entry(again)
+            if early := self._open.get(again.event.at):
+                early.take(Entry(again))
+                early.resumed = False
+        if self._wants_reuse:
+            self._reusable = ByContent(graph, self.journal, first.seq)
+        self.replayer.finish()
+
+    def _stall(self, expected: Commit, seconds: float) -> None:
+        cause = (
+            f"For {seconds:.0f} s the task has waited for something other than its own effects, timers and threads, "
+            f"and has not asked for step {expected.index} ({summary(expected.event)[:200]}). Nothing ran again."
+        )
+        self._cancel(ReplayStalled(cause, hint="Move that wait into a tool, or raise SHEPHERD_REPLAY_TIMEOUT."))
+
+    def _catch_up(self) -> None:
+        if self._catch_up_with is not None:
+            head, self._catch_up_with = self._catch_up_with, None
+            self.branch.move(head, remember=False)
+
+    def reuse(self, step: Step[Any], conversation: bytes = b"") -> bool:
+        """Give the step an outcome that the replayed run had for the same inputs, if there is one."""
+        found = self._reusable and self._reusable.match(inputs_key(step.intent, self.branch.head, conversation))
+        if found and isinstance(found.event, Outcome):
+            own = ("usage", "task", "options", "origin", "wakes")
+            info: Any = {name: value for name, value in found.info.items() if name not in own}
+            step.finish(found.event, found.state if isinstance(step.intent, ShellIntent) else None, info | {"reused": True})
+            self.reused += 1
+        return bool(found)
+
+    @property
+    def can_reuse(self) -> bool:
+        return self._reusable is not None
+
+    def would_repeat(self, tool: str) -> bool:
+        """Whether the replayed run called this tool in the part of its record that was not followed."""
+        since = self.diverged_at.seq if self.diverged_at else self.last.seq + 1
+        return self.mode is Mode.REPLAY and tool in self.journal.tools_called_after(since)
+
+    # Committing
+
+    def add_to_next_commit(self, info: Info, then: Callable[[Commit], None]) -> None:
+        self._next_info |= info
+        self._on_next_commit = then
 
     def commit(
-        self, event: Event, state: State | None = None, *, info: Mapping[str, Any] = {}, **links: Any
+        self,
+        event: Event,
+        state: State | None = None,
+        info: Info | None = None,
+        other: Commit | None = None,
+        also: Callable[[int], None] | None = None,
     ) -> Commit:
+        self._catch_up()
         # An abandoned effect is recorded only now that the body has carried on. Had the run ended with that
         # error instead, resuming would try the effect again.
-        while self._abandoned and not self._stopping:
-            self.branch.append(self._abandoned.pop(0))
-        commit = self.branch.append(event, state, info={**self.next_info, **info}, **links)
-        if "task" in self.next_info:
-            self.branch.session.started[commit.seq] = (self.replacement, ())
-        self.next_info = {}
+        while self._abandoned and not self._is_stopping:
+            aborted, wakes = self._abandoned.pop(0)
+            self.branch.append(aborted, info={"wakes": wakes} if wakes else None)
+        whole: Info = {**self._next_info, **(info or {})}
+        whole.pop("wakes", None)
+        if self.scheduler.notes:
+            whole["wakes"] = self.scheduler.notes
+        commit = self.branch.append(event, state, info=whole, other=other, also=also)
+        if self._on_next_commit is not None:
+            self._on_next_commit(commit)
+        self.scheduler.notes, self._next_info, self._on_next_commit = [], {}, None
         return commit
 
-    async def ready(self, context: TaskContext) -> None:
-        """Return when the lane may do something new: the record has run out, and the scope is not paused."""
-        await self.record.end()
-        if self.task_name and not context.in_tool:
-            await self.branch.policy.unpaused()
-        self._check()
-
-    def _place(self, context: TaskContext, event: E) -> E:
-        self._check()
-        return event.replace(
-            at=context.claim(None if self.record.exhausted else partial(self.record.fits, event))
-        )
-
-    @asynccontextmanager
-    async def attempt(
-        self, context: TaskContext, intent: Intent, info: Mapping[str, Any] = {}
-    ) -> AsyncIterator[Step]:
-        """Record the intent, or meet it in the record. The block then brings about the outcome."""
-        intent = self._place(context, intent)
-        task, step = asyncio.current_task(), None
-        self._inside[task] += 1
-        try:
-            recorded = await self.record.match(intent)
-            if recorded is None:
-                await self.ready(context)
-                if not self.root:
-                    self.root = str(self.branch.head.index + 1)
-                    intent = intent.replace(at=self.root)
-            self.last = recorded or self.commit(intent, info={**info, **self.branch.policy.requirements()})
-            yield (step := Step(context, self.last, resumed=recorded is not None))
-        except BaseException as error:
-            if failures.interrupts(error) and not self._stopping:
-                self.record.skip(intent.at)
-                if step is not None and self.record.peek(step.at, outcome=True) is None:
-                    cause = failures.describe(error) if isinstance(error, Exception) else None
-                    self._abandoned.append(Aborted(at=step.at, error=cause))
-            raise
-        finally:
-            self._inside[task] -= 1
-            if not self._inside[task]:
-                del self._inside[task]
-
-    async def end(self, step: Step, outcome: TaskEnd, info: Mapping[str, Any] = {}) -> Commit:
-        """Record how a task ended, or check that against the record."""
-        self._check()
-        outcome = outcome.replace(at=step.at)
-        await self.record.cancellation(step.at)
-        recorded = await self.record.match(outcome)
-        self._check()
-        ended = recorded or self.commit(outcome, info=info)
-        if step.at != self.root:  # A subtask's result is an outcome like any other, and may be in a race.
-            await self._pass_turnstile()
-        self.last = ended
-        return ended
-
-    def observe(
-        self, context: TaskContext, what: Observed, look: Callable[[], tuple[Any, Commit | None]]
-    ) -> Commit:
-        """Record what a body sees without awaiting. `look` gives the value, and a commit that it refers to."""
-        what = self._place(context, what)
-        if (commit := self.record.match_now(what)) is None:
-            self.record.insist(what)
-            value, other = look()
-            commit = self.commit(what.replace(value=value), other=other)
-        self.references.saw(what, commit)
-        return commit
+    # The path of an effect
 
     async def perform(
         self,
         context: TaskContext,
-        intent: Intent,
-        act: Act,
+        intent: AnIntent,
+        act: Callable[[Step[AnIntent]], Awaitable[None]],
         *,
         seconds: float | None = None,
-        info: Mapping[str, Any] = {},
-    ) -> Step:
-        """One whole effect; its error, if any, is raised. Past `seconds`, it is given up with LimitExceeded."""
-        async with self.attempt(context, intent, info) as step:
-            step.result = await self.record.outcome(step.at)
-            step.decided = decided = self.record.decisions(step.at)
-            step.intent = (decided and decided.rewritten) or step.intent
-            if step.result is None:
-                with in_context(None):
-                    await asyncio.sleep(0)  # Effects that never wait must not starve the loop, or Ctrl-C.
-                    if step.resumed:  # A replay's branch must be at the intent before a handler looks at it.
-                        await self.ready(context)
-                    if await self.branch.policy.review(step):
-                        await self.ready(context)
-                        await self._act_within(seconds, step, act)
-            await self._pass_turnstile()
-        assert step.result is not None
-        self.record.consume(step.at)
-        self.last = step.result
-        self.references.saw(step.commit.event, step.result)
-        if step.outcome.error is None:
-            return step
-        error = step.error or failures.rebuild(step.outcome.error)
-        raise failures.interrupting(error) if isinstance(step.outcome, Aborted) else error
+        info: Info | None = None,
+    ) -> Step[AnIntent]:
+        """One whole effect; its error, if any, is raised. `act` does it for real, and ends with `step.finish`."""
 
-    async def _act_within(self, seconds: float | None, step: Step, act: Act) -> None:
+        async def work(step: Step[AnIntent]) -> None:
+            recorded = self._recorded_outcome(step)
+            # An effect that was cancelled waits to be cancelled again.
+            await self._wait(context, None if recorded and is_cancellation(recorded.event) else recorded)
+            if recorded := self._recorded_outcome(step):
+                step.ended = recorded
+                return
+            with InContext(None):
+                if (now := time.monotonic()) > self._next_yield:
+                    await asyncio.sleep(0)  # Effects that never wait must not starve the loop, or Ctrl-C.
+                    self._next_yield = now + _YIELD_SECONDS
+                if await self.review(step):
+                    await self._act(step, act, seconds)
+            await self._take_turn(context)
+
+        step = await self.attempt(context, intent, work, info)
+        self.last = step.result
+        self.handles.track_head(step.asked, step.result)
+        outcome = step.outcome(Outcome)
+        if outcome.error is None:
+            return step
+        error = step.error or failures.rebuild(outcome.error)
+        raise failures.interrupting(error) if isinstance(outcome, Aborted) else error
+
+    async def attempt(
+        self,
+        context: TaskContext,
+        intent: AnIntent,
+        work: Callable[[Step[AnIntent]], Awaitable[None]],
+        info: Info | None = None,
+    ) -> Step[AnIntent]:
+        """Match the intent or commit it, and have `work` bring about its outcome."""
+        self._check()
+        self._inside[task := asyncio.current_task()] += 1
+        step = None
+        try:
+            if entry := self._match(context, intent):
+                step = Step[AnIntent](context, entry, resumed=True)
+            else:
+                if self.replayer.expects_requests:
+                    await self._wait(context, instead=intent.replace(at=self._position(context)))
+                await self._unpaused(context)
+                self._catch_up()
+                self.root = self.root or str(self.branch.head.index + 1)
+                step = self.begin(context, intent.replace(at=self._claim(context)), info=info)
+            self.last, self._open[step.at] = step.commit, step
+            await work(step)
+            return step
+        except BaseException as error:
+            if step is not None and failures.interrupts(error) and context.position:
+                await self._abandon(step, error)
+            raise
+        finally:
+            self._open.pop(step.at if step else "", None)
+            self._inside[task] -= 1
+            if not self._inside[task]:
+                del self._inside[task]
+
+    def begin(
+        self, context: TaskContext, intent: AnIntent, state: State | None = None, info: Info | None = None
+    ) -> Step[AnIntent]:
+        """Commit a new intent, which has its position."""
+        commit = self.commit(intent, state, {**(info or {}), **self.branch.policy.requirements()})
+        return Step(context, Entry(commit), resumed=False)
+
+    async def review(self, step: Step[Any]) -> bool:
+        """Ask the interceptors, and wait out any pause. If the effect is not to happen, it gets its outcome here."""
+        self._check()
+        self._catch_up()  # A replay's branch has to be at the intent before a handler looks at it.
+        if step.decided is None and self.branch.policy.interceptors:
+            step.decided, step.approved = await interception.consult(self.branch, step.intent, step.commit.index)
+            if step.decided is not None:
+                self.commit(step.decided)
+        if (decided := step.decided) is not None:
+            step.intent, last = decided.rewritten or step.intent, decided.decisions[-1]
+            if last.action == "deny":
+                step.fail(Denied(last.reason))
+            elif isinstance(last.event, Outcome):
+                step.finish(last.event)
+            if decided.prevents:
+                return False
+        await self._unpaused(step.context)
+        return True
+
+    async def _act(
+        self, step: Step[AnIntent], act: Callable[[Step[AnIntent]], Awaitable[None]], seconds: float | None
+    ) -> None:
+        if self.mode is Mode.CHECK:
+            cause = "The task matches the record as far as that goes, but is unfinished."
+            self._cancel(Interruption(cause, hint="Resume it."))
+            raise asyncio.CancelledError
         step.started = time.perf_counter()
         limit = None if seconds is None else asyncio.timeout(seconds)
         try:
             async with limit or nullcontext():
-                with self.branch.policy.acting(step):
+                with self.branch.policy.acting(step.intent):
                     await act(step)
         except Exception as error:
             if limit and limit.expired():
-                raise LimitExceeded(OUT_OF_TIME) from None
+                raise out_of_time() from None
             if failures.interrupts(error):
                 raise
             step.fail(error)
 
-    def reuse(self, step: Step, *inputs: Any) -> bool:
-        """Give the step an earlier run's outcome for the same inputs, if there is one. Only a replay has any."""
-        return False
+    async def end(self, step: Step[Any], outcome: TaskEnd, info: Info | None = None) -> None:
+        """Record how a task ended, or match that. A subtask's result is delivered like any outcome."""
+        self._check()
+        context, outcome = step.context, outcome.replace(at=step.at)
+        recorded = self._recorded_outcome(step)
+        if recorded and (not context.is_ordered or self.replayer.match_end(self.replayer.entries[step.at], outcome)):
+            await self._wait(context, recorded)
+        elif recorded or self.replayer.expects_requests:
+            await self._wait(context, instead=outcome)
+        step.ended = self._recorded_outcome(step)
+        if step.ended is None:
+            await self._wait(context)  # Its outcome goes after all that are recorded.
+            step.ended = self.commit(outcome, info=info)
+            await self._take_turn(context)
+        self.last = step.ended
+        if not context.position:  # What the body has left running must record nothing after the end.
+            self._cancel(None, spared=asyncio.current_task())
 
-    async def may_repeat(self, step: Step) -> None:
-        """Raise if an irreversible tool must not run. Only a replay objects."""
+    def observe(self, context: TaskContext, what: Observed, look: Callable[[], tuple[Any, Commit | None]]) -> Commit:
+        """Record what a body sees without awaiting. `look` gives the value, and a commit that it refers to."""
+        self._check()
+        if entry := self._match(context, what):
+            commit = entry.request
+        else:
+            if self.replayer.expects_requests and (self.scheduler.is_sequential or self.journal.is_finished):
+                self._diverge(self.replayer.next_commit, what)
+                self._check()
+            value, other = look()
+            commit = self.commit(what.replace(at=self._claim(context), value=value), other=other)
+        self.handles.track_head(what, commit)
+        return commit
 
-    async def _pass_turnstile(self) -> None:
-        """Outcomes go to a concurrent body one at a time, live and in replay alike, so a race ends the same."""
-        if self._lanes > 1 or self._turnstile.locked():
-            await self._turnstile.acquire()
-            _after_turns(SETTLE_TURNS, self._turnstile.release)
+    async def ready(self, context: TaskContext) -> None:
+        """Return when the context may do something new: the record has run out, and the scope is not paused."""
+        await self._wait(context)
+        await self._unpaused(context)
+        self._catch_up()
 
+    def _position(self, context: TaskContext) -> str:
+        return context.upcoming if context.position else self.root
 
-def _after_turns(turns: int, callback: Callable[[], None]) -> None:
-    if turns:
-        asyncio.get_running_loop().call_soon(_after_turns, turns - 1, callback)
-    else:
-        callback()
+    def _match(self, context: TaskContext, request: Event) -> Entry | None:
+        context.count_request()
+        if not self.journal.commits:
+            return None
+        request = request.replace(at=self._position(context))
+        if context.is_ordered:
+            entry = self.replayer.match(context, request)
+        else:
+            entry = self.replayer.match_in_tool(request)
+        if entry is not None and entry.request.event.at == request.at:
+            context.effects += 1
+        return entry
+
+    def _claim(self, context: TaskContext) -> str:
+        """The next position that the record has not used."""
+        while context.position and context.is_ordered and context.upcoming in self.replayer.entries:
+            context.effects += 1
+        position = self._position(context)
+        context.effects += 1
+        return position
+
+    def _recorded_outcome(self, step: Step[Any]) -> Commit | None:
+        entry = self.replayer.entries.get(step.at) if step.resumed else None
+        return entry.outcome if entry else None
+
+    async def _wait(self, context: TaskContext, outcome: Commit | None = None, instead: Event | None = None) -> None:
+        if not self.replayer.is_done:
+            await self.replayer.wait(context, outcome, instead)
+            self._check()
+
+    async def _unpaused(self, context: TaskContext) -> None:
+        if self.task_name and context.is_ordered:
+            await self.branch.policy.unpaused()
+        self._check()
+
+    async def _take_turn(self, context: TaskContext) -> None:
+        if context.is_ordered and context.position and (turn := self.scheduler.take_turn()):
+            await turn
+
+    async def _abandon(self, step: Step[Any], error: BaseException) -> None:
+        """The body hears that an effect was cancelled or interrupted in its turn, however long the stopping took."""
+        if self._is_stopping or isinstance(error, KeyboardInterrupt | SystemExit | GeneratorExit):
+            return
+        recorded = self._recorded_outcome(step)
+        if recorded is not None and not isinstance(recorded.event, Aborted):
+            self.replayer.give_up(recorded)  # The record ends between the outcome and its cancellation.
+            return
+        while not (self.replayer.is_done or self._is_stopping or (recorded and self.replayer.has_delivered(recorded))):
+            with suppress(asyncio.CancelledError):
+                await self.replayer.wait(step.context, recorded)
+        if self._is_stopping or self._recorded_outcome(step):
+            return
+        cause = failures.describe(error) if isinstance(error, Exception) else None
+        self._abandoned.append((Aborted(at=step.at, error=cause), self.scheduler.notes))
+        self.scheduler.notes = []
+        turn = self.scheduler.take_turn() if step.context.is_ordered else None
+        while turn is not None and not turn.done():
+            with suppress(asyncio.CancelledError):
+                await asyncio.shield(turn)

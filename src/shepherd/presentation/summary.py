@@ -83,6 +83,8 @@ def summary(event: Event) -> str:
         case events.ModelOutcome(message=message):
             calls = [f"{each.name} {each.arguments}" for each in message.tool_calls]
             return " ".join(filter(None, [event.stop and f"[{event.stop}]", message.content, *calls]))
+        case events.SleepIntent():
+            return f"{event.seconds:g} s"
         case events.ScopeIntent():
             return call(f"{event.scope}.{event.op}", event.args)
         case events.ScopeOutcome():

@@ -4,20 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Awaitable, Callable
 from itertools import pairwise
-from typing import TYPE_CHECKING
+from typing import Any
 
 from shepherd.errors import ShepherdError
 from shepherd.trace.commits import Commit
 
-if TYPE_CHECKING:
-    from shepherd.runtime.scope import Scope
-
-Check = str | Callable[["Scope"], Awaitable[bool]]
+Check = str | Callable[[Any], Awaitable[bool]]
+"""A command, or a function of a scope."""
 
 
-async def bisect(scope: Scope, check: Check, good: Commit | None, timeout: float | None) -> Commit | None:
+async def bisect(scope: Any, check: Check, good: Commit | None, timeout: float | None) -> Commit | None:
     """Like Git's, it finds a step from passing to failing, which is the first if there is only one."""
-    log = scope.log()
+    log: list[Commit] = scope.log()
     if good is not None and good not in log:
         raise ShepherdError(
             f"{good.id[:10]} is not in the branch's log.", hint="Give an earlier step of that branch."
@@ -30,7 +28,7 @@ async def bisect(scope: Scope, check: Check, good: Commit | None, timeout: float
         try:
             if isinstance(check, str):
                 # From the project's root, wherever the shell was at that step.
-                return (await scratch.sh(f'cd "$SHEPHERD_PROJECT"\n{check}', timeout=timeout)).exit_code == 0
+                return not (await scratch.sh(f'cd "$SHEPHERD_PROJECT"\n{check}', timeout=timeout)).exit_code
             return bool(await check(scratch))
         finally:
             await scratch.discard()

@@ -6,30 +6,36 @@ import os
 import time
 from datetime import UTC, datetime
 from random import Random
-from typing import TYPE_CHECKING, Any, Literal, TypeVar, Unpack, overload
+from typing import Any, Literal, TypeVar, Unpack, overload
 
 from shepherd.engine import options
-from shepherd.engine.current import current_scope, on_current
+from shepherd.engine.current import current_branch, on_current
 from shepherd.engine.options import Options
-from shepherd.engine.scheduler import TaskContext, current_lane
+from shepherd.engine.run import TaskContext, current_context
 from shepherd.errors import InvalidValue, ShepherdError
+from shepherd.runtime.agent.loop import ask_once
+from shepherd.runtime.scope import Scope, scope_of
 from shepherd.runtime.values import Type
-from shepherd.trace.events import Observed, ShellOutcome
-
-if TYPE_CHECKING:
-    from shepherd.runtime.scope import Scope
+from shepherd.trace.events import Observed, ShellOutcome, SleepIntent
 
 T = TypeVar("T")
 
 
 def current() -> Scope:
     """The scope of the running task."""
-    return current_scope("sp.current()")
+    return scope_of(current_branch("sp.current()"))
 
 
 async def sh(command: str, *, timeout: float | None = 600) -> ShellOutcome:
     """Run bash in the scope of the running task."""
-    return await current_scope("sp.sh()").sh(command, timeout=timeout)
+    return await scope_of(current_branch("sp.sh()")).sh(command, timeout=timeout)
+
+
+async def sleep(seconds: float) -> None:
+    """A recorded wait, which takes no time in a replay."""
+    if not isinstance(seconds, int | float) or not 0 <= seconds < float("inf"):
+        raise InvalidValue(f"Cannot sleep for {seconds!r}.", hint="Give a number of seconds from 0 up.")
+    await scope_of(current_branch("sp.sleep()")).emit(SleepIntent(float(seconds)))
 
 
 @overload
@@ -38,8 +44,6 @@ async def ask(prompt: str, /, **given: Unpack[Options]) -> str: ...
 async def ask(prompt: str, /, returns: type[T], **given: Unpack[Options]) -> T: ...
 async def ask(prompt: str, /, returns: Any = str, **given: Unpack[Options]) -> Any:
     """One model call. With `returns`, the reply is validated as that type, and asked for again if invalid."""
-    from shepherd.runtime.agent.loop import ask_once
-
     if not isinstance(prompt, str):
         raise InvalidValue(f"The prompt is a {type(prompt).__name__}.", hint="Give text.")
     if given.get("tools"):
@@ -57,7 +61,7 @@ async def ask(prompt: str, /, returns: Any = str, **given: Unpack[Options]) -> A
 
 def observed(name: Literal["now", "random"]) -> Any:
     value = time.time() if name == "now" else os.urandom(16).hex()
-    if (context := current_lane.get()) is None:
+    if (context := current_context()) is None:
         raise ShepherdError(
             f"sp.{name}() works only inside a task.", hint="Elsewhere, use the standard library."
         )

@@ -7,7 +7,8 @@ from typing import Any
 from msgspec import Struct
 
 from shepherd.engine import code
-from shepherd.engine.run import Run
+from shepherd.runtime.references import ReferenceCodec
+from shepherd.workspace.handles import ScopeHandles
 from shepherd.runtime.tool import Tool
 from shepherd.trace.commits import Commit
 from shepherd.trace.events import ToolIntent, ToolOutcome
@@ -108,12 +109,12 @@ class _Undoing:
         outcome = self._graph.get(each.outcome)
         assert isinstance(intent.event, ToolIntent) and isinstance(outcome.event, ToolOutcome)
         try:
-            tool = self._branch.session.called.get(intent.seq) or code.find(
+            tool = self._branch.session.objects.get((intent.seq, "tool")) or code.find(
                 intent.info["ref"], intent.info["file"]
             )
             if not isinstance(tool, Tool) or tool.compensate is None:
                 raise TypeError(f"{tool.name} has no compensation any more")
-            with Run(self._branch).references.table():
+            with ReferenceCodec(ScopeHandles(self._branch, str)):
                 arguments = tool.signature.decode(outcome.info.get("args", intent.event.args))
                 result = None if outcome.event.error else tool.signature.result.decode(outcome.event.result)
             await tool.undo(arguments, result)

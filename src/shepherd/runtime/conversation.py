@@ -11,8 +11,8 @@ from msgspec.structs import replace
 
 from shepherd.engine import failures
 from shepherd.engine.options import Options
-from shepherd.engine.run import Step
-from shepherd.engine.scheduler import TaskContext
+from shepherd.engine.matchers import conversation_key
+from shepherd.engine.run import Step, TaskContext
 from shepherd.errors import InvalidValue, LimitExceeded, ModelError
 from shepherd.models import registry
 from shepherd.models.caching import family_key
@@ -44,7 +44,7 @@ class Conversation:
 
     async def send(
         self, context: TaskContext, notes: Sequence[str] = (), seconds: float | None = None
-    ) -> Step:
+    ) -> Step[ModelIntent]:
         model = self._options.get("model") or context.run.branch.policy.model
         intent = ModelIntent(
             registry.name_of(model),
@@ -56,13 +56,11 @@ class Conversation:
         )
         act = partial(complete, model, intent.settings, self._sent, self._tools)
         step = await context.run.perform(context, intent, act, seconds=seconds)
-        assert step.result is not None
         self._tools = self._tools if self._after else step.intent.tools
-        self._sent += (*step.intent.messages, step.outcome.message)
+        self._sent += (*step.intent.messages, step.outcome(ModelOutcome).message)
         self._unsent, self._after = [], step.at
         self.usage += step.result.usage
-        asked: Any = step.commit.event
-        self.settings_changed = step.result.info.get("settings", asked.settings) != self._settings
+        self.settings_changed = step.result.info.get("settings", step.asked.settings) != self._settings
         return step
 
 
@@ -73,9 +71,10 @@ def notes_of(intent: ModelIntent) -> list[str]:
 async def upcoming_notes(context: TaskContext) -> tuple[list[str], bool]:
     """The injected notes that the lane's next request is to carry, and whether its next effect is in the record."""
     run = context.run
-    if commit := run.record.peek(context.upcoming):
-        return notes_of(commit.event) if isinstance(commit.event, ModelIntent) else [], True
-    if run.record.peek(context.prefix, outcome=True):  # It ended here, without another request.
+    entries = run.replayer.entries
+    if entry := entries.get(context.upcoming):
+        return notes_of(entry.request.event) if isinstance(entry.request.event, ModelIntent) else [], True
+    if (own := entries.get(context.position)) and own.outcome:  # It ended here, without another request.
         return [], False
     await run.ready(context)
     return list(run.branch.notes()), False
@@ -94,7 +93,7 @@ def check_limits(options: Options, turns: int, usage: Usage) -> None:
         )
 
 
-async def emit(context: TaskContext, intent: ModelIntent) -> Step:
+async def emit(context: TaskContext, intent: ModelIntent) -> Step[ModelIntent]:
     """Perform a model intent that was made elsewhere."""
     branch = context.run.branch
     earlier, tools = history.conversation(branch.log(), intent.after) if intent.after else ([], ())
@@ -114,11 +113,10 @@ async def complete(
     settings: dict[str, Any],
     earlier: list[Message],
     tools: tuple[ToolSpec, ...],
-    step: Step,
+    step: Step[ModelIntent],
 ) -> None:
     """`model` and `settings` are those in force, which a resumed run may have changed since the intent."""
-    branch, intent, asked = step.run.branch, step.intent, step.commit.event
-    assert isinstance(asked, ModelIntent)
+    branch, intent, asked = step.branch, step.intent, step.asked
     if intent.model != asked.model:  # An interceptor chose another.
         model = intent.model
     changed = (
@@ -129,7 +127,7 @@ async def complete(
         raise InvalidValue(f"A model call has no setting {min(unknown)}.", hint=f"Use {', '.join(SETTINGS)}.")
     name, messages = registry.name_of(model), (*earlier, *intent.messages)
     tools = tools if intent.after else intent.tools
-    if step.run.reuse(step, messages, tools):
+    if step.run.can_reuse and step.run.reuse(step, conversation_key(messages, conversation_key(tools))):
         return
     request = Request(
         messages,
@@ -152,4 +150,4 @@ async def complete(
         raise ModelError(
             f"The reply of {name} cannot be recorded: {error}.", hint="Use JSON values in it."
         ) from None
-    step.finish(ModelOutcome(message, reply.stop), **info)
+    step.finish(ModelOutcome(message, reply.stop), info=info)

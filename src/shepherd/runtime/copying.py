@@ -5,27 +5,25 @@ from __future__ import annotations
 import os
 from collections.abc import Mapping
 from time import time_ns
-from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
 from shepherd.engine.run import Step
 from shepherd.errors import ShepherdError
-from shepherd.runtime.operations import OperationResult, operate
+from shepherd.runtime.operations import Caller, OperationResult, operate
 from shepherd.trace.commits import Commit
 from shepherd.trace.events import Copied
 from shepherd.trace.images import ROOT
 from shepherd.trace.storage.trees import Entry, Trees, as_dir
 
-if TYPE_CHECKING:
-    from shepherd.runtime.scope import Scope
+from shepherd.runtime.scope import Scope, ref_of
 
 
 async def copy_in(scope: Scope, entries: Mapping[str, Entry], *, keep: bool = False) -> None:
     """Set each path, in one commit. With `keep`, links lead on and what else is in a directory stays."""
 
-    async def action(_: Step | None) -> OperationResult:
-        branch = scope._branch
+    async def action(_: Caller) -> OperationResult:
+        branch = ref_of(scope).branch
         async with branch.files:
             graph, head = branch.store.graph, branch.head
             top, layout = head.root, graph.layout.of(graph.trees, head.root)
@@ -41,7 +39,7 @@ async def copy_in(scope: Scope, entries: Mapping[str, Entry], *, keep: bool = Fa
             return OperationResult(branch.append(Copied(", ".join(entries)), state))
 
     await operate(
-        scope, "copy", {path: (entry.tree or entry.ref).hex() for path, entry in entries.items()}, action
+        ref_of(scope), "copy", {path: (entry.tree or entry.ref).hex() for path, entry in entries.items()}, action
     )
 
 

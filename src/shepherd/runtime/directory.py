@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, NamedTuple
+from typing import Any, NamedTuple
 
 import msgspec
 
@@ -26,11 +26,8 @@ from shepherd.trace.merging.merge import Merged
 from shepherd.trace.merging.textmerge import Side
 from shepherd.trace.store import Store
 from shepherd.workspace import repository
-from shepherd.workspace.branch import LiveBranch
+from shepherd.workspace.branch import LiveBranch, OpenBranches
 
-if TYPE_CHECKING:
-    from shepherd.runtime.scope import Scope
-    from shepherd.runtime.session import Session
 
 _HAD_BEFORE = (
     "The directory got these changes from an earlier apply, and they have been removed or changed there since. "
@@ -54,31 +51,17 @@ class Options(NamedTuple):
         if self.undo and self.again:
             raise InvalidValue("An apply cannot be undone and done again at once.", hint="Choose one.")
 
+    def recorded(self) -> dict[str, Any]:
+        """The first three always, and the others only if given, so that earlier runs replay."""
+        return {name: value for name, value in self._asdict().items() if value or name in self._fields[:3]}
+
 
 def source_of(store: Store, ref: str) -> Source:
     """A ref that goes through a branch, such as BRANCH@2, is applied as that branch."""
     return Source(store.commit(ref), store.refs.get(ref.partition("@")[0]))
 
 
-async def apply_scope(scope: Scope, options: Options) -> MergeReport:
-    options.check()
-
-    async def action(_: Step | None) -> OperationResult:
-        branch = scope._branch
-        head = branch.head
-        report = await apply(scope._session, Source(head, branch.row), options)
-        return OperationResult(head, msgspec.to_builtins(report))
-
-    # The first three are always recorded, and the others only if given, so that earlier runs replay.
-    args = {
-        name: value
-        for name, value in options._asdict().items()
-        if value or name in ("on_conflict", "ignored", "undo")
-    }
-    return msgspec.convert((await operate(scope, "apply", args, action)).result, MergeReport)
-
-
-async def apply(session: Session, source: Source, options: Options) -> MergeReport:
+async def apply(session: OpenBranches, source: Source, options: Options) -> MergeReport:
     options.check()
     if options.undo:
         return await undo(session, source, options.on_conflict)
@@ -93,13 +76,13 @@ async def apply(session: Session, source: Source, options: Options) -> MergeRepo
     )
 
 
-async def undo(session: Session, source: Source | str, on_conflict: str) -> MergeReport:
+async def undo(session: OpenBranches, source: Source | str, on_conflict: str) -> MergeReport:
     """A branch that has been discarded is given by its name."""
     prefer = merging.preferred_side(on_conflict)
     return await _write(session, on_conflict, lambda applier: applier.undo(source, prefer))
 
 
-async def preview(session: Session, source: Source) -> Applied:
+async def preview(session: OpenBranches, source: Source) -> Applied:
     """The directory's tree, and what `apply` would make of it."""
     merging.refuse_markers(session.store.graph, source.head)
     scan = session.scanner()
@@ -108,7 +91,7 @@ async def preview(session: Session, source: Source) -> Applied:
     )
 
 
-async def _write(session: Session, on_conflict: str, change: Callable[[Applier], Applied]) -> MergeReport:
+async def _write(session: OpenBranches, on_conflict: str, change: Callable[[Applier], Applied]) -> MergeReport:
     scan = session.scanner()
 
     def decide(merged: Merged) -> None:
@@ -134,7 +117,7 @@ async def _write(session: Session, on_conflict: str, change: Callable[[Applier],
     return await in_thread(work, session.observer.progress)
 
 
-async def _make_git_branch(session: Session, source: Source, name: str) -> MergeReport:
+async def _make_git_branch(session: OpenBranches, source: Source, name: str) -> MergeReport:
     store = session.store
     check_has_project(store, source.head)
     branch = await in_thread(lambda _: NewBranch(store.graph.layout.project, name))
@@ -148,18 +131,9 @@ async def _make_git_branch(session: Session, source: Source, name: str) -> Merge
     return MergeReport(list(done.changes), done.submodules, changes=done.changes, notes=notes)
 
 
-async def sync(scope: Scope, on_conflict: str) -> MergeReport:
-    prefer = merging.preferred_side(on_conflict)
-
-    async def action(_: Step | None) -> OperationResult:
-        branch = scope._branch
-        async with branch.files:
-            report = await _sync(branch, prefer, on_conflict)
-        return OperationResult(branch.head, msgspec.to_builtins(report))
-
-    return msgspec.convert(
-        (await operate(scope, "sync", {"on_conflict": on_conflict}, action)).result, MergeReport
-    )
+async def sync(on_conflict: str, branch: LiveBranch) -> MergeReport:
+    async with branch.files:
+        return await _sync(branch, merging.preferred_side(on_conflict), on_conflict)
 
 
 async def _sync(branch: LiveBranch, prefer: Side | None, on_conflict: str) -> MergeReport:

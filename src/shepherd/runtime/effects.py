@@ -1,14 +1,16 @@
-"""Performing the effects that touch a branch's files: commands, reads, writes and edits."""
+"""Performing commands, reads, writes, edits and sleeps."""
 
 from __future__ import annotations
 
+import asyncio
 import os
+import re
 import shlex
+import time
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
-from shepherd.engine.run import Step
-from shepherd.engine.scheduler import TaskContext
+from shepherd.engine.run import Step, TaskContext
 from shepherd.errors import InvalidValue, ShepherdError
 from shepherd.sandbox.protocol import Job
 from shepherd.trace import events, images
@@ -18,6 +20,9 @@ from shepherd.trace.images import ROOT, Account
 from shepherd.trace.layout import HOME, PROJECT, TMP
 from shepherd.workspace.branch import LiveBranch
 
+AnIntent = TypeVar("AnIntent", bound=Intent)
+
+_ESCAPED_BYTE = re.compile(rb"\\x([89a-f][0-9a-f])")
 _PLACES = {PROJECT: "$SHEPHERD_PROJECT", TMP: "$TMPDIR", HOME: "$HOME", ROOT: ""}
 
 
@@ -43,11 +48,9 @@ def check(intent: object) -> None:
         )
 
 
-async def perform(
-    context: TaskContext, intent: Intent, *, seconds: float | None = None, **unrecorded: Any
-) -> Step:
+async def perform(context: TaskContext, intent: AnIntent, *, seconds: float | None = None, **unrecorded: Any) -> Step[AnIntent]:
     """A command can be given what else a `Job` has, such as a console or secrets."""
-    act = partial(_shell, **unrecorded) if unrecorded else _ACTS[type(intent)]
+    act: Any = partial(_shell, **unrecorded) if unrecorded else _ACTS[type(intent)]
     return await context.run.perform(context, intent, act, seconds=seconds)
 
 
@@ -67,8 +70,8 @@ def _apart(branch: LiveBranch, user: str) -> tuple[Account | None, ShellState]:
     return account, ShellState(env={"HOME": image.env.get("HOME", account.home), **env})
 
 
-async def _shell(step: Step, **unrecorded: Any) -> None:
-    branch, intent = step.run.branch, shell_intent(step.intent.command, step.intent.timeout, step.intent.user)
+async def _shell(step: Step[events.ShellIntent], **unrecorded: Any) -> None:
+    branch, intent = step.branch, shell_intent(step.intent.command, step.intent.timeout, step.intent.user)
     async with branch.files:
         if step.run.reuse(step):
             return
@@ -76,27 +79,36 @@ async def _shell(step: Step, **unrecorded: Any) -> None:
         done = await branch.execute(
             Job(intent.command, intent.timeout, account=account, **unrecorded), fresh_shell=fresh_shell
         )
-        output = (done.stdout.decode(errors="replace"), done.stderr.decode(errors="replace"))
-        step.finish(events.ShellOutcome(done.exit_code, *output, done.timed_out, done.skipped), done.state)
+        printed = events.Printed.fields(done.stdout, done.stderr)
+        outcome = events.ShellOutcome(done.exit_code, timed_out=done.timed_out, skipped=done.skipped, **printed)
+        step.finish(outcome, done.state)
 
 
-async def _read(step: Step) -> None:
-    branch = step.run.branch
+async def _sleep(step: Step[events.SleepIntent]) -> None:
+    """A sleep that was cut short lasts only until the time at which it would have ended."""
+    await asyncio.sleep(min(step.commit.time - time.time(), 0) + step.intent.seconds)
+    step.finish(events.SleepOutcome())
+
+
+async def _read(step: Step[events.ReadIntent]) -> None:
+    branch = step.branch
     async with branch.files:
         graph = branch.store.graph
         entry = graph.layout.file(graph.trees, branch.head.root, step.intent.path)
         step.finish(events.ReadOutcome(entry.ref.hex(), entry.size))
 
 
-async def _write(step: Step) -> None:
-    async with step.run.branch.files:
-        step.finish(events.WriteOutcome(), await _store(step.run.branch, step.intent.path, step.intent.data))
+async def _write(step: Step[events.WriteIntent]) -> None:
+    async with step.branch.files:
+        step.finish(events.WriteOutcome(), await _store(step.branch, step.intent.path, step.intent.data))
 
 
-async def _edit(step: Step) -> None:
-    branch, intent = step.run.branch, step.intent
+async def _edit(step: Step[events.EditIntent]) -> None:
+    branch, intent = step.branch, step.intent
     async with branch.files:
         text, old, new = branch.head.read(intent.path), os.fsencode(intent.old), os.fsencode(intent.new)
+        if old not in text and _ESCAPED_BYTE.sub(_unescaped, old) in text:  # As `read_file` shows such bytes.
+            old, new = (_ESCAPED_BYTE.sub(_unescaped, part) for part in (old, new))
         if old not in text and b"\r\n" in text:  # A model writes plain newlines, whatever the file has.
             old, new = (part.replace(b"\r\n", b"\n").replace(b"\n", b"\r\n") for part in (old, new))
         count = text.count(old) if old else 0
@@ -112,6 +124,10 @@ async def _edit(step: Step) -> None:
         step.finish(
             events.EditOutcome(line, count), await _store(branch, intent.path, text.replace(old, new))
         )
+
+
+def _unescaped(match: re.Match[bytes]) -> bytes:
+    return bytes.fromhex(match[1].decode())
 
 
 async def _store(branch: LiveBranch, path: str, data: bytes) -> State:
@@ -140,6 +156,7 @@ async def _store(branch: LiveBranch, path: str, data: bytes) -> State:
 
 _ACTS: dict[type, Any] = {
     events.ShellIntent: _shell,
+    events.SleepIntent: _sleep,
     events.ReadIntent: _read,
     events.WriteIntent: _write,
     events.EditIntent: _edit,

@@ -5,12 +5,11 @@ from __future__ import annotations
 import asyncio
 import os
 from collections.abc import Awaitable, Callable
-from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, Self, TypeVar
+from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 
 from shepherd.errors import InvalidValue
 
-if TYPE_CHECKING:
-    from shepherd.runtime.scope import Scope
+from shepherd.runtime.scope import Scope
 
 P = ParamSpec("P")
 T = TypeVar("T")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable, Mapping
-from typing import TYPE_CHECKING, Any
+from shepherd.trace.info import Info
 
 import msgspec
 from msgspec import Struct
@@ -23,8 +23,6 @@ from shepherd.trace.merging.textmerge import Side
 from shepherd.trace.store import Store
 from shepherd.workspace.branch import LiveBranch
 
-if TYPE_CHECKING:
-    from shepherd.runtime.scope import Scope
 
 _MARKER = re.compile(rb"^(<<<<<<< ours|>>>>>>> theirs)\r?$", re.MULTILINE)
 
@@ -89,22 +87,9 @@ def refuse_markers(graph: Graph, source: Commit) -> None:
         raise conflict(left, "Edit the marked lines in that scope first.", MergeConflict)
 
 
-async def merge(target: Scope, source: Commit, on_conflict: str) -> MergeReport:
-    prefer = preferred_side(on_conflict)
-
-    async def action(_: Step | None) -> OperationResult:
-        branch = target._branch
-        async with branch.files:
-            report = await _merge(branch, source, prefer, on_conflict)
-        return OperationResult(branch.head, msgspec.to_builtins(report))
-
-    done = await operate(target, "merge", {"source": source.id, "on_conflict": on_conflict}, action)
-    return msgspec.convert(done.result, MergeReport)
-
-
 def merged_into(
     store: Store, head: Commit, source: Commit, prefer: Side | None = None
-) -> tuple[Merged, dict[str, Any]] | None:
+) -> tuple[Merged, Info] | None:
     """The merge, and what later ones must know of it to find their base. None if `head` has `source` already."""
     if (base := Bases(store).of_branches(head, source)) is None:
         return None
@@ -115,16 +100,21 @@ def merged_into(
     return merged, omissions(merged) if base.brings_directory else {}
 
 
-def omissions(merged: Merged) -> dict[str, Any]:
+def omissions(merged: Merged) -> Info:
     """Without this, the user's changes to a by-product that was left out would later look undone by the branch."""
     return {"left_out": merged.kept_in_work_tree} if merged.kept_in_work_tree else {}
+
+
+async def merge(source: Commit, on_conflict: str, branch: LiveBranch) -> MergeReport:
+    async with branch.files:
+        return await _merge(branch, source, preferred_side(on_conflict), on_conflict)
 
 
 async def _merge(branch: LiveBranch, source: Commit, prefer: Side | None, on_conflict: str) -> MergeReport:
     store, head = branch.store, branch.head
     branch.check_open()
 
-    def compute(_: Progress) -> tuple[Merged, dict[str, Any], MergeReport] | None:
+    def compute(_: Progress) -> tuple[Merged, Info, MergeReport] | None:
         if (found := merged_into(store, head, source, prefer)) is None:
             return None
         return *found, report_of(Diff(store.graph.trees, head.root, found[0].root).own, found[0])
@@ -152,7 +142,7 @@ def commit_merge(
     report: MergeReport,
     on_conflict: str,
     source: Commit,
-    info: Mapping[str, Any],
+    info: Info,
 ) -> None:
     """`head` is the commit that the merge was computed for."""
     if branch.head.snapshot != head.snapshot:

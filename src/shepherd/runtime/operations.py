@@ -2,21 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Awaitable, Callable, Coroutine
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any, TypeVar
+
+import msgspec
 
 from shepherd.engine import failures
-from shepherd.engine.run import Run, Step
-from shepherd.engine.scheduler import TaskContext, current_lane
-from shepherd.runtime.references import SELF
-from shepherd.runtime.resume import record_of, started_for
+from shepherd.engine.run import Step, TaskContext, current_context
 from shepherd.trace.commits import Commit
 from shepherd.trace.events import Observed, ScopeIntent, ScopeOutcome
-from shepherd.workspace.branch import LiveBranch
+from shepherd.workspace.branch import BranchRef, LiveBranch
+from shepherd.workspace.handles import SELF
 
-if TYPE_CHECKING:
-    from shepherd.runtime.scope import Scope
+Report = TypeVar("Report", bound=msgspec.Struct)
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,70 +24,78 @@ class OperationResult:
 
     head: Commit
     result: Any = None
-    step: Step | None = None
+    step: Step[Any] | None = None
 
 
-Action = Callable[[Step | None], Awaitable[OperationResult]]
-"""Does the operation for real. It gets the calling task's step, if there is one."""
+Caller = Step[ScopeIntent] | None
+"""The step of the task that asked for an operation, if a task did."""
 
 
-def own_context(scope: Scope) -> TaskContext | None:
-    """The running body's lane, if that body belongs to this scope."""
-    context = current_lane.get()
-    return context if context is not None and context.run.branch is scope._attached else None
+def own_context(ref: BranchRef) -> TaskContext | None:
+    """The running body's context, if that body belongs to this scope."""
+    context = current_context()
+    return context if context is not None and context.run.branch is ref.attached else None
 
 
 async def operate(
-    scope: Scope, op: str, args: dict[str, Any], action: Action, *, version: str = ""
+    ref: BranchRef,
+    op: str,
+    args: dict[str, Any],
+    action: Callable[[Caller], Awaitable[OperationResult]],
+    *,
+    version: str = "",
 ) -> OperationResult:
-    if (context := current_lane.get()) is None:
+    """`action` does the operation for real."""
+    if (context := current_context()) is None:
         return await action(None)
 
-    async def act(step: Step) -> None:
+    async def act(step: Step[ScopeIntent]) -> None:
         try:
             step.value = done = await action(step)
         except Exception as error:
-            if failures.interrupts(error) or op == "fork" or scope._attached is None:
+            if failures.interrupts(error) or ref.attached is None:
                 raise
-            step.fail(error, other=scope._attached.head)
+            step.fail(error, ref.attached.head)
         else:
             step.finish(ScopeOutcome(done.head.id, done.result), other=done.head)
 
-    intent = ScopeIntent(op, context.run.references.handle(scope), args, version)
-    step = await context.run.perform(context, intent, act)
-    assert step.result is not None and step.result.other_seq is not None
-    return step.value or OperationResult(
-        scope._session.store.graph.get(step.result.other_seq), step.outcome.result
-    )
+    step = await context.run.perform(context, ScopeIntent(op, context.run.handles.handle(ref), args, version), act)
+    return step.value or OperationResult(_other(ref, step.result), step.outcome(ScopeOutcome).result)
 
 
-def observe(scope: Scope, name: str, look: Callable[[LiveBranch], Any]) -> tuple[Any, Commit]:
+async def report(
+    ref: BranchRef, op: str, args: dict[str, Any], kind: type[Report], work: Callable[[LiveBranch], Awaitable[Report]]
+) -> Report:
+    """An operation whose result is a report."""
+
+    async def action(_: Caller) -> OperationResult:
+        result = msgspec.to_builtins(await work(ref.branch))
+        return OperationResult(ref.branch.head, result)
+
+    return msgspec.convert((await operate(ref, op, args, action)).result, kind)
+
+
+def observe(ref: BranchRef, name: str, look: Callable[[LiveBranch], Any]) -> tuple[Any, Commit]:
     """A value read from a scope, and its head. A body gets both as they were when it first looked."""
-    context = current_lane.get()
-    if context is None:
-        return look(scope._branch), scope._branch.head
-    if (handle := context.run.references.handle(scope)) == SELF:
-        return look(scope._branch), context.run.last
-    commit = context.run.observe(
-        context, Observed(name, handle), lambda: (look(scope._branch), scope._branch.head)
-    )
-    assert isinstance(commit.event, Observed) and commit.other_seq is not None
-    return commit.event.value, scope._session.store.graph.get(commit.other_seq)
+    if (context := current_context()) is None:
+        return look(ref.branch), ref.branch.head
+    if (handle := context.run.handles.handle(ref)) == SELF:
+        return look(ref.branch), context.run.last
+    commit = context.run.observe(context, Observed(name, handle), lambda: (look(ref.branch), ref.branch.head))
+    return getattr(commit.event, "value", None), _other(ref, commit)
 
 
-def start(scope: Scope, work: Callable[[TaskContext], Coroutine[Any, Any, Step]]) -> Action:
-    """The action that does `work` as a run of its own. Asked again after a crash, it carries that run on."""
+def start_of(ref: BranchRef) -> Commit:
+    """The commit that the branch began at. A body records even its own, since that differs after a fork."""
 
-    async def action(caller: Step | None) -> OperationResult:
-        branch, origin = scope._branch, caller.commit.seq if caller else None
-        begun = started_for(branch, origin) if caller and caller.resumed else None
-        run = Run(branch, record_of(branch, begun) if begun else (), origin=origin)
-        run.unknown = caller.run.unknown if caller else None
-        return finished(await run.drive(work))
+    def look() -> tuple[str, Commit]:
+        start = ref.session.store.graph.get(ref.branch.start)
+        return start.id, start
 
-    return action
+    context = current_context()
+    return _other(ref, context.run.observe(context, Observed("start"), look)) if context else look()[1]
 
 
-def finished(step: Step) -> OperationResult:
-    assert step.result is not None
-    return OperationResult(step.result, step=step)
+def _other(ref: BranchRef, commit: Commit) -> Commit:
+    assert commit.other_seq is not None
+    return ref.session.store.graph.get(commit.other_seq)

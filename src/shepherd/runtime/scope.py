@@ -5,44 +5,66 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Collection, Iterator
 from contextlib import AbstractAsyncContextManager, contextmanager
-from typing import TYPE_CHECKING, Any, Literal
-
-import msgspec
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Literal, TypeVar
 
 from shepherd.engine.current import actor
-from shepherd.engine.interception import Handler, Interceptor
-from shepherd.engine.run import Step
-from shepherd.engine.scheduler import current_lane
+from shepherd.engine.interception import Handler
+from shepherd.engine.run import Approve, current_context
 from shepherd.errors import InvalidValue, ShepherdError
 from shepherd.models import registry
 from shepherd.models.registry import ModelLike
-from shepherd.runtime import compensation, directory, dispatch, effects, forking, merging
+from shepherd.presentation.notebook import log_html
+from shepherd.runtime import compensation, directory, effects, forking, merging, running
 from shepherd.runtime.bisect import Check, bisect
 from shepherd.runtime.compensation import UndoReport
 from shepherd.runtime.merging import MergeReport
-from shepherd.runtime.operations import OperationResult, observe, operate, own_context
+from shepherd.runtime.operations import Caller, OperationResult, observe, operate, own_context, report, start_of
 from shepherd.runtime.references import ReferenceCodec
-from shepherd.runtime.replay import Approve, Replayed
+from shepherd.runtime.resume import last_task
 from shepherd.runtime.task import Task, as_task
 from shepherd.runtime.tool import ToolUse
-from shepherd.runtime.values import Handle
+from shepherd.runtime.values import REFERENCE, Handle
 from shepherd.runtime.watching import Watch
 from shepherd.trace import events, history
 from shepherd.trace.commits import Commit
+from shepherd.trace.directory.apply import Source
 from shepherd.trace.history import Divergence
+from shepherd.trace.info import Info
 from shepherd.trace.layout import PathLike
 from shepherd.trace.merging.diff import Diff
 from shepherd.trace.messages import Message, Usage
 from shepherd.trace.store import Ref
-from shepherd.workspace.branch import LiveBranch
+from shepherd.workspace.branch import BranchRef, LiveBranch
 from shepherd.workspace.budget import Budget
-from shepherd.workspace.policy import ScopePolicy
+from shepherd.workspace.policy import Interceptor
 
-if TYPE_CHECKING:
-    from shepherd.runtime.session import Session
-
-
+R = TypeVar("R")
 OnConflict = Literal["raise", "ours", "theirs", "mark"]
+
+
+def scope_of(source: LiveBranch | BranchRef) -> Scope:
+    """With `ref_of`, this is the one way between the public object and what lies behind it."""
+    ref = source.ref if isinstance(source, LiveBranch) else source
+    if not isinstance(ref.scope, Scope):
+        ref.scope = Scope(ref)
+    return ref.scope
+
+
+def ref_of(scope: Scope) -> BranchRef:
+    return scope._ref
+
+
+@dataclass(frozen=True)
+class Replayed:
+    """`scope` is a new branch. `diverged_at` is the first recorded commit that the task did not repeat."""
+
+    scope: Scope
+    result: Any
+    diverged_at: Commit | None
+    reused: int = 0
+    """How many effects after that took a recorded outcome."""
 
 
 class Scope(Handle):
@@ -51,62 +73,43 @@ class Scope(Handle):
     Inside a task, every use of another scope is recorded as an effect of that task, reads included.
     """
 
-    def __init__(
-        self, session: Session, policy: ScopePolicy, branch: LiveBranch | Callable[[], LiveBranch]
-    ) -> None:
-        self._session = session
-        self._first_controls = policy
-        self._source = branch
+    def __init__(self, ref: BranchRef) -> None:
+        self._ref = ref
+        self._store = ref.session.store
 
-    @property
-    def _attached(self) -> LiveBranch | None:
-        return self._source if isinstance(self._source, LiveBranch) else None
-
-    @property
-    def _branch(self) -> LiveBranch:
-        if not isinstance(self._source, LiveBranch):
-            self._source = self._source()
-        return self._source
-
-    @property
-    def _controls(self) -> ScopePolicy:
-        return self._attached.policy if self._attached else self._first_controls
-
-    def _reference(self, table: ReferenceCodec) -> dict[str, Any]:
-        return {"$handle": "scope", "scope": table.scope_handle(self)}
+    def _reference(self, codec: ReferenceCodec) -> dict[str, Any]:
+        return {REFERENCE: "scope", "scope": codec.scope_handle(self._ref)}
 
     def _commit(self, ref: Ref | Scope) -> Commit:
-        return self._session.store.commit(ref.head if isinstance(ref, Scope) else ref)
+        return self._store.commit(ref.head if isinstance(ref, Scope) else ref)
 
     def __repr__(self) -> str:
-        return f"<Scope {self._attached.name}>" if self._attached else "<Scope>"
+        return f"<Scope {self._ref.attached.name}>" if self._ref.attached else "<Scope>"
 
     def _repr_html_(self) -> str:
-        from shepherd.presentation.notebook import log_html
-
-        return log_html(self._branch.name, self._session.store.graph, self._branch.head)
+        return log_html(self._ref.branch.name, self._store.graph, self._ref.branch.head)
 
     # Reading
 
     @property
     def name(self) -> str:
-        return str(observe(self, "name", lambda branch: branch.name)[0])
+        return str(observe(self._ref, "name", lambda branch: branch.name)[0])
 
     @property
     def path(self) -> str:
         """The project's real directory."""
-        return self._session.store.graph.layout.project
+        return self._store.graph.layout.project
 
     @property
     def head(self) -> Commit:
-        return observe(self, "head", lambda branch: branch.head.id)[1]
+        return observe(self._ref, "head", lambda branch: branch.head.id)[1]
 
     def log(self, start: int = 0) -> list[Commit]:
         """The commits that lead to the head by first parents, inherited ones included, from step `start` on."""
-        head, branch = self.head, self._attached
+        head, branch = self.head, self._ref.attached
         if branch and head.seq == branch.head.seq:
             return branch.log()[max(start, 0) :]
-        return self._session.store.graph.log(head.seq, max(start, 0))
+        return self._store.graph.log(head.seq, max(start, 0))
 
     def messages(self) -> list[Message]:
         """The latest conversation, up to the last request or reply."""
@@ -115,23 +118,23 @@ class Scope(Handle):
     @property
     def usage(self) -> Usage:
         """Tokens and cost over the whole log."""
-        return self._session.store.usage(self.head)
+        return self._store.usage(self.head)
 
     def annotate(self, **values: object) -> None:
         """Label the head, with a score for example. Labels are not hashed; see `Commit.annotations`."""
-        self._session.store.graph.annotate(self.head.seq, values)
+        self._store.graph.annotate(self.head.seq, values)
 
     async def diff(self, other: Ref | Scope | None = None) -> Diff:
         """The changes to the project since the branch's start, or those that lead here from `other`."""
-        start, head = forking.start_of(self) if other is None else (self._commit(other), self.head)
-        return head.diff(start)
+        start = start_of(self._ref) if other is None else self._commit(other)
+        return self.head.diff(start)
 
     def watch(self, *, since: Ref | None = None, without: Collection[str] = ()) -> Watch:
         """An async iterator over the commits after `since` (by default, from now) until the scope closes.
 
         Events of the kinds in `without` are passed over, which spares a watching task from recording them.
         """
-        return Watch(self, self.head if since is None else self._commit(since), without)
+        return Watch(self._ref, self.head if since is None else self._commit(since), without)
 
     # Acting
 
@@ -148,9 +151,9 @@ class Scope(Handle):
 
     async def read(self, path: PathLike) -> bytes:
         """A file's bytes. A relative path starts at the project, wherever the shell is."""
-        if own_context(self) is None:
+        if own_context(self._ref) is None:
             return self.head.read(path)
-        return effects.content(self._branch, await self.emit(events.ReadIntent(os.fsdecode(path))))
+        return effects.content(self._ref.branch, await self.emit(events.ReadIntent(os.fsdecode(path))))
 
     async def write(self, path: PathLike, data: bytes | str) -> None:
         """Create or replace a file, and the directories above it."""
@@ -163,11 +166,12 @@ class Scope(Handle):
 
     async def emit(self, effect: events.Intent | ToolUse[Any]) -> Any:
         """Perform an intent and give its outcome, or the call of a tool and give its result."""
-        return await dispatch.emit(self, effect)
+        return await running.emit(self._ref, effect)
 
-    async def run(self, task: Task, /, *args: Any, **kwargs: Any) -> Any:
+    async def run(self, task: Task[R], /, *args: Any, **kwargs: Any) -> R:
         """Run a task to its validated result."""
-        return await dispatch.run(self, as_task(task).bind(*args, **kwargs))
+        result: R = await running.run(self._ref, as_task(task).bind(*args, **kwargs))
+        return result
 
     async def resume(
         self, task: Task | None = None, *, unknown: Literal["retry", "skip"] | None = None
@@ -177,7 +181,7 @@ class Scope(Handle):
         `task` supplies the code or new options. `unknown` settles a tool call whose outcome was lost.
         """
         self._refuse_own("resume")
-        return await dispatch.resume(self, None if task is None else as_task(task), unknown)
+        return await running.resume(self._ref, None if task is None else as_task(task), unknown)
 
     # Branching
 
@@ -197,7 +201,7 @@ class Scope(Handle):
         if isinstance(without, str | bytes | os.PathLike):
             raise InvalidValue("without takes a list of paths.", hint=f"Write [{without!r}].")
         paths = None if without is None else [os.fsdecode(path) for path in without]
-        return await forking.fork(self, at, name, model, paths)
+        return scope_of(await forking.fork(self._ref, at, name, model, paths))
 
     async def replay(
         self,
@@ -222,17 +226,23 @@ class Scope(Handle):
                 "With of=, the replay runs on this scope.", hint="Give model and name to its fork."
             )
         source = None if of is None else self._commit(of)
-        return await dispatch.replay(
-            self, None if task is None else as_task(task), reuse, approve, model, name, source
-        )
+        edited = None if task is None else as_task(task)
+        journal = last_task(log := self._store.graph.log((source or self.head).seq))
+        fork = self if source else await self.fork(journal.start, name=name, model=model)
+        return Replayed(fork, *await running.replay(fork._ref, log, journal, edited, reuse, approve, source))
 
     async def merge(self, child: Scope | Ref, *, on_conflict: OnConflict = "raise") -> MergeReport:
         """Take in another scope's changes: three-way, line by line, whole or not at all."""
-        return await merging.merge(self, self._commit(child), on_conflict)
+        merging.preferred_side(on_conflict)
+        source = self._commit(child)
+        args = {"source": source.id, "on_conflict": on_conflict}
+        return await report(self._ref, "merge", args, MergeReport, partial(merging.merge, source, on_conflict))
 
     async def sync(self, *, on_conflict: OnConflict = "raise") -> MergeReport:
         """Merge in what has been edited, pulled or committed in the real directory since the branch last saw it."""
-        return await directory.sync(self, on_conflict)
+        merging.preferred_side(on_conflict)
+        args = {"on_conflict": on_conflict}
+        return await report(self._ref, "sync", args, MergeReport, partial(directory.sync, on_conflict))
 
     async def apply(
         self,
@@ -248,9 +258,13 @@ class Scope(Handle):
         Nothing is written into `.git`, nor to ignored paths unless `ignored` is set. With `again`, what an earlier
         apply wrote is written again. With `git_branch`, no file is written: the changes become that Git branch.
         """
-        return await directory.apply_scope(
-            self, directory.Options(on_conflict, ignored, undo, git_branch, again)
-        )
+        options = directory.Options(on_conflict, ignored, undo, git_branch, again)
+        options.check()
+
+        async def work(branch: LiveBranch) -> MergeReport:
+            return await directory.apply(branch.session, Source(branch.head, branch.row), options)
+
+        return await report(self._ref, "apply", options.recorded(), MergeReport, work)
 
     async def bisect(
         self, check: Check, *, good: Ref | None = None, timeout: float | None = 600
@@ -263,35 +277,30 @@ class Scope(Handle):
 
     def divergence(self, other: Scope | Ref) -> Divergence | None:
         """Where this log and another part, or None if they are the same."""
-        return self._session.store.divergence(self.head, self._commit(other))
+        return self._store.divergence(self.head, self._commit(other))
 
     async def revert(self, to: Ref) -> UndoReport:
         """Move files, shell and agent to a commit together. Reverting to the old head undoes it."""
         self._refuse_own("revert")
-        return await self._undo(
-            "revert", {"to": forking.ref_to_str(to)}, lambda: forking.own_commit(self._branch, to)
-        )
+
+        async def work(branch: LiveBranch) -> UndoReport:
+            return await compensation.undo(branch, forking.own_commit(branch, to))
+
+        return await report(self._ref, "revert", {"to": forking.ref_to_str(to)}, UndoReport, work)
 
     async def discard(self) -> UndoReport:
         """Stop the scope's task and processes, run compensations, and drop the branch."""
         self._refuse_own("discard")
-        return await self._undo("discard", {}, lambda: None)
-
-    async def _undo(self, op: str, args: dict[str, Any], target: Callable[[], Commit | None]) -> UndoReport:
-        async def action(_: Step | None) -> OperationResult:
-            report = await compensation.undo(self._branch, target())
-            return OperationResult(self._branch.head, msgspec.to_builtins(report))
-
-        return msgspec.convert((await operate(self, op, args, action)).result, UndoReport)
+        return await report(self._ref, "discard", {}, UndoReport, partial(compensation.undo, to=None))
 
     async def close(self) -> None:
         """Stop the scope's task and processes, and let others open the branch, which stays in the store."""
         self._refuse_own("close")
-        if self._attached is not None:
-            await self._attached.close()
+        if self._ref.attached is not None:
+            await self._ref.attached.close()
 
     def _refuse_own(self, verb: str) -> None:
-        if own_context(self) is not None:
+        if own_context(self._ref) is not None:
             raise ShepherdError(
                 f"A task cannot {verb} its own scope.", hint=f"Do the work in a fork, and {verb} that."
             )
@@ -309,10 +318,10 @@ class Scope(Handle):
         """
         if not callable(handler):
             raise InvalidValue(f"{handler!r} is not a handler.", hint="Give an async function of the intent.")
-        context, policy = current_lane.get(), self._controls
+        context, policy = current_context(), self._ref.policy
         name = name or getattr(handler, "__name__", type(handler).__name__)
         policy.interceptors.append(
-            entry := Interceptor(handler, str(name), required, context.run.branch.scope if context else None)
+            entry := Interceptor(handler, str(name), required, context.run.branch if context else None)
         )
         try:
             yield
@@ -326,22 +335,23 @@ class Scope(Handle):
             raise InvalidValue(f"Cannot inject {text!r}.", hint="Give the note as text.")
         by = actor()
 
-        async def action(caller: Step | None) -> OperationResult:
-            branch, info = self._branch, {"origin": caller.commit.seq} if caller else {}
+        async def action(caller: Caller) -> OperationResult:
+            branch = self._ref.branch
+            info: Info = {"origin": caller.commit.seq} if caller else {}
             if caller and caller.resumed and any(commit.info == info for commit in branch.log()):
                 return OperationResult(branch.head)
             return OperationResult(branch.append(events.Injected(text, by), info=info))
 
-        await operate(self, "inject", {"text": text}, action)
+        await operate(self._ref, "inject", {"text": text}, action)
 
     def paused(self) -> AbstractAsyncContextManager[None]:
         """Hold the scope's tasks between effects. Entering waits for the effects that are under way."""
         self._refuse_own("pause")
-        return self._controls.paused()
+        return self._ref.policy.paused()
 
     def budget(
         self, *, cost: float | None = None, tokens: int | None = None, calls: int | None = None
     ) -> Budget:
         """A context manager that limits what this scope and its forks spend on models, all together."""
-        self._controls.budgets.append(budget := Budget(cost=cost, tokens=tokens, calls=calls))
+        self._ref.policy.budgets.append(budget := Budget(cost=cost, tokens=tokens, calls=calls))
         return budget

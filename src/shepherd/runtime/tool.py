@@ -11,13 +11,14 @@ from typing import Any, Generic, Literal, ParamSpec, TypeVar, get_args, overload
 from shepherd.engine.code import Definition
 from shepherd.engine.current import on_current
 from shepherd.engine.interception import maybe_await
-from shepherd.engine.run import Step
-from shepherd.engine.scheduler import TaskContext, in_context
-from shepherd.errors import InvalidValue, OutcomeUnknown, ShepherdError
+from shepherd.engine.run import Step, TaskContext
+from shepherd.engine.scheduler import InContext
+from shepherd.errors import Denied, InvalidValue, OutcomeUnknown, ShepherdError
 from shepherd.presentation.summary import call
 from shepherd.runtime.references import ReferenceCodec
-from shepherd.runtime.values import Handle, Signature
+from shepherd.runtime.values import REFERENCE, Handle, Signature
 from shepherd.trace.events import ToolIntent, ToolOutcome
+from shepherd.trace.info import Info
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -59,62 +60,69 @@ class Tool(Definition, Handle, Generic[P, R]):
     def signature(self) -> Signature:
         return Signature(self.function, self._names)
 
-    def _reference(self, table: ReferenceCodec) -> dict[str, Any]:
-        return {"$handle": "tool", "ref": table.code(self)}
+    def _reference(self, codec: ReferenceCodec) -> dict[str, Any]:
+        return {REFERENCE: "tool", "ref": codec.code(self)}
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> ToolUse[R]:
         return ToolUse(self, self.signature.bind(args, kwargs, {}))
 
     async def perform(
         self, context: TaskContext, arguments: dict[str, Any], seconds: float | None = None
-    ) -> Step:
+    ) -> Step[ToolIntent]:
         """The step's `value` is the result."""
-        references = context.run.references
-        with references.table() as table:
+        run = context.run
+        with ReferenceCodec(run.handles) as asked:
             data, arguments = self.signature.record(arguments)
-        intent = ToolIntent(self.name, data, self.tier)
         returned: list[Handle] = []
 
-        async def act(step: Step) -> None:
-            with references.table(table.objects):
-                given = arguments if step.intent.args == data else self.signature.decode(step.intent.args)
-            if not (self.tier == "pure" and context.run.reuse(step)):
+        async def act(step: Step[ToolIntent]) -> None:
+            given = arguments
+            if step.intent.args != data:
+                with ReferenceCodec(run.handles, asked.objects):
+                    given = self.signature.decode(step.intent.args)
+            if not (self.tier == "pure" and run.reuse(step)):
                 await self._run(step, given, returned)
 
-        info = {"ref": self.ref, "file": self.file} if self.compensate else {}
-        step = await context.run.perform(context, intent, act, seconds=seconds, info=info)
-        assert step.result is not None
-        with references.table(returned, step.result.info):
-            step.value = self.signature.result.decode(step.outcome.result)
+        info: Info = {"ref": self.ref, "file": self.file} if self.compensate else {}
+        step = await run.perform(context, ToolIntent(self.name, data, self.tier), act, seconds=seconds, info=info)
+        with ReferenceCodec(run.handles, returned, step.result.info):
+            step.value = self.signature.result.decode(step.outcome(ToolOutcome).result)
         return step
 
-    async def _run(self, step: Step, arguments: dict[str, Any], returned: list[Handle]) -> None:
-        branch, took_effect = step.run.branch, False
+    async def _run(self, step: Step[ToolIntent], arguments: dict[str, Any], returned: list[Handle]) -> None:
+        branch, took_effect = step.branch, False
         if self.tier in ("compensable", "irreversible"):
             ledger, intent = branch.store.ledger, step.commit.seq
-            step.also = lambda outcome: ledger.mark_finished(
-                intent, branch.id, outcome if took_effect else None
-            )
+            step.also = lambda outcome: ledger.mark_finished(intent, branch.id, outcome if took_effect else None)
             if step.resumed and ledger.lost(intent, branch.id):
                 self._settle_unknown(step)
-            if self.tier == "irreversible":
-                await step.run.may_repeat(step)
+            if self.tier == "irreversible" and not step.approved and step.run.would_repeat(self.name):
+                await self._require_approval(step)
             if self.compensate:
-                branch.session.called[intent] = self
+                branch.session.objects[intent, "tool"] = self
             ledger.mark_started(intent, branch.id)
-        with in_context(TaskContext(step.run, step.at, step.context.options, in_tool=True)):
+        with InContext(TaskContext(step.run, step.at, step.context.options, is_ordered=False)):
             result = await self._call(arguments)
         took_effect = True
-        with step.run.references.table() as table:
+        with ReferenceCodec(step.run.handles) as codec:
             data, _ = self.signature.result.record(result)
-        returned += table.objects
-        rewritten = {} if step.intent is step.commit.event else {"args": step.intent.args}
-        step.finish(ToolOutcome(data), **table.info(), **rewritten)
+        returned += codec.objects
+        info = codec.info()
+        if step.intent is not step.asked:
+            info["args"] = step.intent.args
+        step.finish(ToolOutcome(data), info=info)
+
+    async def _require_approval(self, step: Step[ToolIntent]) -> None:
+        if step.run.approve is None or not await maybe_await(step.run.approve(step.intent)):
+            raise Denied(
+                f"{call(self.name, step.intent.args)} is irreversible, and the recorded run called that tool already.",
+                hint="Pass approve= to replay to allow it.",
+            )
 
     async def _call(self, arguments: dict[str, Any]) -> object:
         return await self.signature.call(self.function, arguments)
 
-    def _settle_unknown(self, step: Step) -> None:
+    def _settle_unknown(self, step: Step[ToolIntent]) -> None:
         what = call(self.name, step.intent.args)
         if step.run.unknown == "skip":
             raise ShepherdError(

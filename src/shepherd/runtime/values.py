@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import inspect
+import os
+import re
 import typing
 from collections.abc import Callable, Mapping
 from contextvars import ContextVar
@@ -18,18 +20,29 @@ if TYPE_CHECKING:
 _EXACT = (str, int, bool, type(None))
 
 
+REFERENCE = "$handle"
+_MARK = f"handle {os.urandom(8).hex()}"
+"""In stored JSON a reference has the key REFERENCE, and a user's key like it gets one more dollar sign.
+In memory a reference lies under this key instead, which no user's data has."""
+_LIKE_A_REFERENCE = re.compile(r"\$+handle")
+
+
 class Handle:
     """A task, tool or scope. It is recorded as a reference, which the context's `Handles` makes and follows."""
 
-    def _reference(self, table: Any) -> dict[str, Any]:
+    def _reference(self, codec: Any) -> dict[str, Any]:
         raise NotImplementedError
+
+    def _restored(self, reference: Mapping[str, Any], codec: Any) -> Handle:
+        """This, with whatever else its reference holds, such as a task's bound arguments."""
+        return self
 
     @classmethod
     def __get_pydantic_core_schema__(cls, source: object, handler: object) -> Any:
         from pydantic_core import core_schema
 
         def validate(value: object) -> object:
-            found = handles.get().follow(value) if isinstance(value, dict) and _is_reference(value) else value
+            found = handles.get().follow(value[_MARK]) if isinstance(value, dict) and _MARK in value else value
             if not isinstance(found, cls):
                 raise ValueError(f"expected a {cls.__name__}")
             return found
@@ -50,25 +63,47 @@ class Handles(Protocol):
 handles: ContextVar[Handles] = ContextVar("handles")
 
 
+def marked(reference: dict[str, Any]) -> dict[str, Any]:
+    return {_MARK: reference}
+
+
 def _refer(value: object) -> dict[str, Any]:
     if not isinstance(value, Handle):
         raise TypeError(f"{type(value).__name__} is not a JSON type")
-    return handles.get().refer(value)
+    return marked(handles.get().refer(value))
 
 
-def _is_reference(value: dict[Any, Any]) -> bool:
-    return "$handle" in value
+def stored(data: Any) -> Any:
+    """JSON as it is recorded. From a model's JSON, which has no marks, this makes data that cannot be a reference."""
+    if type(data) is list:
+        return [stored(item) for item in data]
+    if type(data) is not dict:
+        return data
+    if _MARK in data:
+        return data[_MARK]
+    return {f"${key}" if _LIKE_A_REFERENCE.fullmatch(key) else key: stored(item) for key, item in data.items()}
+
+
+def parsed(data: Any) -> Any:
+    """The inverse of `stored`."""
+    if type(data) is list:
+        return [parsed(item) for item in data]
+    if type(data) is not dict:
+        return data
+    if REFERENCE in data:
+        return marked(data)
+    return {key[1:] if _LIKE_A_REFERENCE.fullmatch(key) else key: parsed(item) for key, item in data.items()}
 
 
 def revive(value: Any, table: Handles | None = None) -> Any:
-    """Follow the references that no annotation asked for."""
+    """Follow the marked references that no annotation asked for."""
     if type(value) is list:
         return [revive(item, table) for item in value]
-    if type(value) is dict and _is_reference(value):
-        return (table or handles.get()).follow(value)
-    if type(value) is dict:
-        return {key: revive(item, table) for key, item in value.items()}
-    return value
+    if type(value) is not dict:
+        return value
+    if _MARK in value:
+        return (table or handles.get()).follow(value[_MARK])
+    return {key: revive(item, table) for key, item in value.items()}
 
 
 def _same(one: Any, other: Any) -> bool:
@@ -113,9 +148,7 @@ class Type:
             # Inside a tuple, the configuration is accepted for dataclasses and models too.
             return TypeAdapter(tuple[self.annotation], config=config)  # type: ignore[name-defined]
         except (PydanticUserError, TypeError) as error:
-            raise self._unrecordable(
-                f"its type is {self._name}: {str(error).splitlines()[0].split('. ')[0]}"
-            ) from None
+            raise self._unrecordable(f"its type is {self._name}, which has no JSON form") from error
 
     @property
     def _name(self) -> str:
@@ -162,12 +195,12 @@ class Type:
             text = self._adapter.dump_json(
                 valid, fallback=_refer, round_trip=True, by_alias=True, warnings=False
             )
-            data = _sort_sets(valid[0], codec.decode(text)[0])
+            data = stored(_sort_sets(valid[0], codec.decode(text)[0]))
             again = self.decode(data)
         except InvalidValue as error:
             raise self._unrecordable(f"it would not be valid when read back ({error})") from None
         except (ValueError, TypeError) as error:
-            raise self._unrecordable(str(error).rpartition("Error: ")[2]) from None
+            raise self._unrecordable(str(error.__cause__ or error)) from None
         if not _same(valid[0], again):
             raise self._unrecordable(f"{valid[0]!r:.80} would come back as {again!r:.80}")
         return data, again
@@ -178,7 +211,7 @@ class Type:
         from pydantic import ValidationError
 
         try:
-            return revive(self._adapter.validate_json(codec.encode([data]))[0])
+            return revive(self._adapter.validate_json(codec.encode([parsed(data)]))[0])
         except ValidationError as error:
             raise self._invalid(error) from None
 
@@ -241,6 +274,7 @@ class Signature:
             self.parameters[name] = Type(hint, f"The argument {name} of {self.name}")
         self.result = Type(hints.get("return", Any), f"The result of {self.name}")
         self.result.check()
+        self._is_plain = all(each.kind is each.POSITIONAL_OR_KEYWORD for each in self._signature.parameters.values())
 
     @property
     def required(self) -> list[str]:
@@ -254,6 +288,8 @@ class Signature:
         self, args: tuple[Any, ...], kwargs: Mapping[str, Any], given: Mapping[str, Any]
     ) -> dict[str, Any]:
         """The arguments by name. Positional ones go to the parameters that `given` leaves open."""
+        if self._is_plain and not given and not kwargs and len(args) == len(self.parameters):
+            return dict(zip(self.parameters, args, strict=True))
         left = [
             each for name, each in self._signature.parameters.items() if name not in given or name in kwargs
         ]
@@ -296,5 +332,7 @@ class Signature:
         return self._complete({**decoded, **given})
 
     def call(self, function: Callable[..., Any], values: dict[str, Any]) -> Any:
+        if self._is_plain:
+            return function(**values)
         bound = inspect.BoundArguments(self._signature, values)
         return function(*bound.args, **bound.kwargs)

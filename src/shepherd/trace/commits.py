@@ -14,6 +14,7 @@ from msgspec import Struct
 from shepherd.errors import InvalidValue, StoreCorrupt
 from shepherd.trace import codec
 from shepherd.trace.events import AnyEvent, Event
+from shepherd.trace.info import Info
 from shepherd.trace.layout import Layout, PathLike
 from shepherd.trace.merging.diff import Diff
 from shepherd.trace.messages import Usage
@@ -103,7 +104,7 @@ class Commit:
         index: int,
         snapshot: bytes,
         when: float,
-        info: Mapping[str, Any],
+        info: Info,
     ) -> None:
         self._graph = graph
         self._body = body
@@ -195,7 +196,7 @@ class Graph:
         event: Event,
         state: State | None = None,
         *,
-        info: Mapping[str, Any] | None = None,
+        info: Info | None = None,
         other: Commit | None = None,
         branch: int | None = None,
         also: Callable[[int], None] | None = None,

@@ -45,6 +45,8 @@ class Intent(Event, frozen=True, kw_only=True):
     """An action, recorded before it happens."""
 
     outcome: ClassVar[type[Outcome]]
+    is_open_ended: ClassVar[bool] = False
+    """Whether it can last as long as a whole run, so that a pause does not wait for it."""
 
 
 class Imported(Event, frozen=True, tag="import"):
@@ -137,7 +139,34 @@ class TaskStart(Intent, frozen=True, tag="task.start"):
     options: dict[str, Any] = {}
 
 
-class ShellOutcome(Outcome, frozen=True, tag="shell.outcome"):
+class Printed:
+    """The output of a program. In the text, a byte that is not UTF-8 is U+FFFD; the exact bytes are kept beside it."""
+
+    __slots__ = ()
+    stdout: str
+    stderr: str
+    raw_stdout: bytes | None
+    raw_stderr: bytes | None
+    """None where the text is exact."""
+
+    @staticmethod
+    def fields(stdout: bytes, stderr: bytes) -> dict[str, Any]:
+        found: dict[str, Any] = {}
+        for name, data in (("stdout", stdout), ("stderr", stderr)):
+            found[name] = text = data.decode(errors="replace")
+            found[f"raw_{name}"] = None if text.encode() == data else data
+        return found
+
+    @property
+    def stdout_bytes(self) -> bytes:
+        return self.raw_stdout or self.stdout.encode(errors="surrogateescape")
+
+    @property
+    def stderr_bytes(self) -> bytes:
+        return self.raw_stderr or self.stderr.encode(errors="surrogateescape")
+
+
+class ShellOutcome(Printed, Outcome, frozen=True, tag="shell.outcome"):
     """A finished command. `skipped` names what it left behind that a tree cannot hold, such as a socket."""
 
     exit_code: int = 0
@@ -145,6 +174,8 @@ class ShellOutcome(Outcome, frozen=True, tag="shell.outcome"):
     stderr: str = ""
     timed_out: bool = False
     skipped: tuple[str, ...] = ()
+    raw_stdout: bytes | None = None
+    raw_stderr: bytes | None = None
 
 
 class ShellIntent(Intent, frozen=True, tag="shell.intent"):
@@ -229,18 +260,31 @@ class ToolIntent(Intent, frozen=True, tag="tool.intent"):
     tier: str = "irreversible"
 
 
-class WrapOutcome(Outcome, frozen=True, tag="wrap.outcome"):
+class WrapOutcome(Printed, Outcome, frozen=True, tag="wrap.outcome"):
     exit_code: int = 0
     stdout: str = ""
     stderr: str = ""
+    raw_stdout: bytes | None = None
+    raw_stderr: bytes | None = None
 
 
 class WrapIntent(Intent, frozen=True, tag="wrap.intent"):
     """Run a program that is an agent. Its calls lie under this position; `model` answers them, if there is one."""
 
     outcome = WrapOutcome
+    is_open_ended = True
     command: str
     model: str = ""
+
+
+class SleepOutcome(Outcome, frozen=True, tag="sleep.outcome"):
+    pass
+
+
+class SleepIntent(Intent, frozen=True, tag="sleep.intent"):
+    outcome = SleepOutcome
+    is_open_ended = True
+    seconds: float
 
 
 class ScopeOutcome(Outcome, frozen=True, tag="scope.outcome"):
@@ -254,6 +298,7 @@ class ScopeIntent(Intent, frozen=True, tag="scope.intent"):
     """A task's operation on a scope, which it names by a positional handle."""
 
     outcome = ScopeOutcome
+    is_open_ended = True
     op: str
     scope: str = ""
     args: dict[str, Any] = {}
@@ -288,6 +333,8 @@ AnyEvent = (
     | ToolOutcome
     | WrapIntent
     | WrapOutcome
+    | SleepIntent
+    | SleepOutcome
     | ScopeIntent
     | ScopeOutcome
 )

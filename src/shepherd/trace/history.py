@@ -19,6 +19,7 @@ from shepherd.trace.events import (
     TaskStart,
 )
 from shepherd.trace.messages import Message, ToolSpec
+from shepherd.trace.position import Position
 
 
 def conversation(log: Sequence[Commit], at: str | None = None) -> tuple[list[Message], tuple[ToolSpec, ...]]:
@@ -47,13 +48,13 @@ def tasks(log: Sequence[Commit]) -> list[tuple[Commit, TaskEnd | None]]:
     found: dict[str, tuple[Commit, TaskEnd | None]] = {}
     for commit in log:
         event = commit.event
-        root, _, rest = event.at.partition(".")
+        root, is_root = Position(event.at).root, Position(event.at).is_root
         if isinstance(event, Detached):
             found.clear()
-        elif isinstance(event, TaskStart) and not rest:
+        elif isinstance(event, TaskStart) and is_root:
             found[root] = (commit, None)
         elif root in found:  # A failed task that was resumed is under way again.
-            found[root] = (found[root][0], event if isinstance(event, TaskEnd) and not rest else None)
+            found[root] = (found[root][0], event if isinstance(event, TaskEnd) and is_root else None)
     return list(found.values())
 
 

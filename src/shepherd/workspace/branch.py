@@ -1,4 +1,4 @@
-"""A branch that this process has open for writing."""
+"""The branches that this process has open for writing."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ import shlex
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 from weakref import WeakSet
 
 from msgspec.structs import replace
@@ -19,12 +19,19 @@ from shepherd.trace import history
 from shepherd.trace.branches import Branch
 from shepherd.trace.commits import Commit, ShellState, State
 from shepherd.trace.events import Event, Restarted
+from shepherd.trace.info import Info
+from shepherd.trace.store import Store
 from shepherd.workspace.policy import ScopePolicy
+from shepherd.workspace.resources import Resources
 
-if TYPE_CHECKING:
-    from shepherd.engine.run import Run
-    from shepherd.runtime.scope import Scope
-    from shepherd.runtime.session import Session
+
+
+class Stoppable(Protocol):
+    """A run on a branch."""
+
+    root: str
+
+    async def stop(self, reason: ShepherdError | None = None) -> None: ...
 
 
 class Feed:
@@ -60,7 +67,7 @@ class WorkspaceLock(asyncio.Lock):
 
 
 class LiveBranch:
-    def __init__(self, session: Session, row: Branch, head: Commit, policy: ScopePolicy) -> None:
+    def __init__(self, session: OpenBranches, row: Branch, head: Commit, policy: ScopePolicy) -> None:
         self.session = session
         self.store = session.store
         self.row = row
@@ -68,7 +75,7 @@ class LiveBranch:
         self.id, self.name, self.start = row.id, row.name, row.start
         self.head = head
         self.policy = policy
-        self.runs: set[Run] = set()
+        self.runs: set[Stoppable] = set()
         self.files = WorkspaceLock()
         """Held from reading the head's state until the commit that follows from it."""
         self.closed = ""
@@ -80,10 +87,8 @@ class LiveBranch:
         self._notes: list[str] | None = None
 
     @cached_property
-    def scope(self) -> Scope:
-        from shepherd.runtime.scope import Scope
-
-        return Scope(self.session, self.policy, self)
+    def ref(self) -> BranchRef:
+        return BranchRef(self.session, self.policy, self)
 
     @cached_property
     def first(self) -> Commit:
@@ -98,7 +103,7 @@ class LiveBranch:
         event: Event,
         state: State | None = None,
         *,
-        info: Mapping[str, Any] | None = None,
+        info: Info | None = None,
         other: Commit | None = None,
         also: Callable[[int], None] | None = None,
     ) -> Commit:
@@ -238,3 +243,77 @@ class LiveBranch:
             self.release(
                 f"The scope {self.name} is closed. Open it again with sp.open(branch={self.name!r})."
             )
+
+
+class BranchRef:
+    """What a scope stands for: a branch, or for a replayed body the way to get one when it is first needed."""
+
+    def __init__(
+        self, session: OpenBranches, policy: ScopePolicy, source: LiveBranch | Callable[[], LiveBranch]
+    ) -> None:
+        self.session = session
+        self.scope: object = None
+        """The one public object for it, once there is one."""
+        self._first_policy = policy
+        self._source = source
+
+    @property
+    def attached(self) -> LiveBranch | None:
+        return self._source if isinstance(self._source, LiveBranch) else None
+
+    @property
+    def branch(self) -> LiveBranch:
+        if not isinstance(self._source, LiveBranch):
+            self._source = self._source()
+        return self._source
+
+    @property
+    def policy(self) -> ScopePolicy:
+        return self.attached.policy if self.attached else self._first_policy
+
+
+class OpenBranches(Resources):
+    def __init__(self, store: Store, loaders: Mapping[str, Callable[..., Any]], **settings: Any) -> None:
+        """`loaders` make the objects of the layers above from what a trace holds of them."""
+        super().__init__(store, **settings)
+        self.loaders = loaders
+        self.live: dict[int, LiveBranch] = {}
+        self.objects: dict[tuple[int, str], Any] = {}
+        """By execution and role, the tasks, tools and arguments that it was given. They may have no importable name."""
+        self._closing = False
+
+    def _check_open(self) -> None:
+        if self._closing:
+            raise ShepherdError("The sp.open block of this scope has ended.", hint="Open the project again.")
+
+    def attach(self, row: Branch, policy: ScopePolicy) -> LiveBranch:
+        self._check_open()
+        if (branch := self.live.get(row.id)) is not None:
+            policy.absorb(branch.policy)
+            branch.policy = policy
+            return branch
+        row = self.store.refs.lock(row)
+        try:
+            head = self.store.graph.get(row.head)
+        except ShepherdError:
+            self.store.refs.unlock(row.id)
+            raise
+        self.live[row.id] = branch = LiveBranch(self, row, head, policy)
+        return branch
+
+    def create(
+        self, name: str | None, head: Commit, policy: ScopePolicy, parent: str | None = None
+    ) -> LiveBranch:
+        self._check_open()
+        settings = policy.settings()
+        stem = "main" if parent is None else "fork-"
+        row = self.store.refs.create(
+            name, stem, head.seq, {**settings, **({"from": parent} if parent else {})}
+        )
+        self.live[row.id] = branch = LiveBranch(self, row, head, policy)
+        return branch
+
+    async def close_branches(self) -> None:
+        self._closing = True
+        while self.live:  # Oldest first, so that a meta-agent stops before it can see its workers stop.
+            await next(iter(self.live.values())).close()

@@ -4,20 +4,27 @@ from __future__ import annotations
 
 import asyncio
 import os
-from collections.abc import AsyncIterator, Iterator, Mapping
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping
 from contextlib import asynccontextmanager, contextmanager
-from typing import TYPE_CHECKING, Any
+from dataclasses import dataclass
+from typing import Any
 
-from shepherd.engine import interception
-from shepherd.engine.interception import Interceptor
 from shepherd.errors import ShepherdError
 from shepherd.models.registry import ModelLike
-from shepherd.trace.events import ScopeIntent, WrapIntent
+from shepherd.trace.events import Intent
+from shepherd.trace.info import Info
 from shepherd.trace.messages import Usage
 from shepherd.workspace.budget import Budget
 
-if TYPE_CHECKING:
-    from shepherd.engine.run import Step
+
+@dataclass(eq=False)
+class Interceptor:
+    handler: Callable[[Any], Any]
+    name: str
+    required: bool
+    owner: object
+    """The branch of the task that installed it, if one did. The handler's own effects happen there."""
+    active: bool = True
 
 
 class ScopePolicy:
@@ -78,7 +85,7 @@ class ScopePolicy:
             for budget in budgets:
                 budget.settle(model, sum(spent, Usage()))
 
-    def requirements(self) -> dict[str, Any]:
+    def requirements(self) -> Info:
         names = [each.name for each in self.interceptors if each.active and each.required]
         return {"requires": names} if names else {}
 
@@ -89,12 +96,6 @@ class ScopePolicy:
                 hint="Install it with scope.intercept before going on.",
             )
 
-    async def review(self, step: Step) -> bool:
-        """Whether the effect is to happen. If not, the step has been given its outcome."""
-        if step.decided is None and self.interceptors:
-            step.decided = await interception.consult(list(self.interceptors), step)
-        return step.decided is None or interception.enact(step.decided, step)
-
     def _notify(self) -> None:
         self._changed.set()
         self._changed.clear()
@@ -104,9 +105,9 @@ class ScopePolicy:
             await self._changed.wait()
 
     @contextmanager
-    def acting(self, step: Step) -> Iterator[None]:
-        """An operation on another scope, or a wrapped agent, can last a whole run, so a pause does not wait for it."""
-        counted = not isinstance(step.intent, ScopeIntent | WrapIntent)
+    def acting(self, intent: Intent) -> Iterator[None]:
+        """Around an effect that a pause has to wait for."""
+        counted = 0 if intent.is_open_ended else 1
         self._acting += counted
         try:
             yield

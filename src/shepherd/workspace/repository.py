@@ -10,7 +10,7 @@ import re
 import shlex
 from collections.abc import Mapping
 from importlib.resources import files
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from shepherd.errors import ShepherdError
 from shepherd.git.handover import NewBranch
@@ -24,8 +24,7 @@ from shepherd.trace.merging.gitdir import GIT
 from shepherd.trace.merging.merge import transplant
 from shepherd.trace.storage.trees import EMPTY, Entry, Trees, as_dir
 
-if TYPE_CHECKING:
-    from shepherd.runtime.session import Session
+from shepherd.workspace.branch import OpenBranches
 
 _TIMEOUT = 3600
 _GIT_DIR = (PROJECT, GIT)
@@ -47,7 +46,7 @@ def git_dir_of(trees: Trees, root: Entry) -> Entry | None:
     return entry if entry and entry.is_dir and trees.get(entry, b"HEAD") else None
 
 
-async def with_users_commits(session: Session, merged: Entry, base: Entry, theirs: Entry) -> Entry | None:
+async def with_users_commits(session: OpenBranches, merged: Entry, base: Entry, theirs: Entry) -> Entry | None:
     """A sync's result with the two sides' Git directories merged. None if one of the three has none."""
     trees = session.store.graph.trees
     root, base, theirs = (_on_host(trees, each) for each in (merged, base, theirs))
@@ -78,7 +77,7 @@ def _merge_files(trees: Trees, base: Entry, ours: Entry, theirs: Entry, *, in_ob
 
 
 async def hand_over(
-    session: Session, branch: NewBranch, head: Entry, seen: Entry, message: str
+    session: OpenBranches, branch: NewBranch, head: Entry, seen: Entry, message: str
 ) -> HandedOver:
     """`seen` is the user's directory as the head last saw it, whose uncommitted work is not the agent's."""
     trees = session.store.graph.trees
@@ -154,7 +153,7 @@ def _on_host(trees: Trees, root: Entry) -> Entry:
 
 
 async def _run(
-    session: Session,
+    session: OpenBranches,
     script: str,
     root: Entry,
     git_dirs: Mapping[bytes, Entry],

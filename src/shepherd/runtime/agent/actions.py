@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import inspect
+import re
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import Any
 
-from shepherd.engine.run import Step
-from shepherd.engine.scheduler import TaskContext
+from shepherd.engine.code import Definition
+from shepherd.engine.run import Step, TaskContext
+from shepherd.runtime.agent.prompts import prompts_of
 from shepherd.errors import InvalidValue
 from shepherd.presentation.text import shortened
 from shepherd.runtime import effects
@@ -29,15 +31,15 @@ class Turn:
         self.context = context
         self.seconds = seconds
         self.spent = 0.0
+        self.prompts = prompts_of(context.version)
 
-    def count(self, step: Step) -> Step:
-        assert step.result is not None
+    def count(self, step: Step[Any]) -> Step[Any]:
         self.spent += step.result.info.get("seconds", 0.0)
         return step
 
     async def perform(self, intent: events.Intent) -> Any:
         left = None if self.seconds is None else self.seconds - self.spent
-        return self.count(await effects.perform(self.context, intent, seconds=left)).outcome
+        return self.count(await effects.perform(self.context, intent, seconds=left)).result.event
 
 
 @dataclass(frozen=True)
@@ -54,7 +56,8 @@ def shorten(text: str) -> str:
 
 
 def as_text(data: object) -> str:
-    return data if isinstance(data, str) else codec.encode(data).decode()
+    """Recorded JSON as a model is shown it: a key that had to be escaped is as the user wrote it."""
+    return data if isinstance(data, str) else re.sub(r'([{,]")\$(\$+handle":)', r"\1\2", codec.encode(data).decode())
 
 
 def builtin(
@@ -124,7 +127,7 @@ async def read_file(turn: Turn, path: str, start_line: int = 1, lines: int = _SH
     shown: list[str] = []
     room = _SHOWN_CHARACTERS - 100
     for number, line in enumerate(every[first - 1 : first - 1 + max(lines, 1)], first):
-        text = f"{number}\t{line.decode(errors='replace')}"
+        text = f"{number}\t{line.decode(errors=turn.prompts.undecodable)}"
         if (room := room - len(text) - 1) < 0 and shown:
             break
         shown.append(text)
@@ -166,19 +169,19 @@ def open_parameters(signature: Signature, bound: dict[str, Any]) -> dict[str, An
     return object_schema(fields, [name for name in signature.required if name in fields])
 
 
-def from_user(tool: Tool[Any, Any] | Task) -> Action:
+def from_user(tool: Definition) -> Action:
     """A user's tool, or a task to be run as a subtask."""
+    assert isinstance(tool, Tool | Task)
     bound = tool.arguments if isinstance(tool, Task) else {}
 
     async def run(turn: Turn, data: dict[str, Any]) -> str:
-        if "$handle" in as_text(data):
-            raise InvalidValue("Arguments cannot hold references.")
-        arguments = tool.signature.decode(data, bound)
+        arguments = tool.signature.decode(turn.prompts.data(data, "Arguments cannot hold references."), bound)
+        step: Step[Any]
         if isinstance(tool, Task):
             step = await tool.with_arguments(arguments).perform(turn.context)
         else:
             step = await tool.perform(turn.context, arguments, turn.seconds)
-        return as_text(turn.count(step).outcome.result)
+        return as_text(getattr(turn.count(step).result.event, "result", None))
 
     description = inspect.cleandoc(tool.__doc__ or "")
     return Action(

@@ -1,7 +1,7 @@
 """The loop: ask the model, run what it calls, and go on until it gives a result.
 
-It is an ordinary body, so it resumes by replay. That makes its prompts and the text of its tool results part
-of the store's format: a recorded run diverges if they change.
+It is an ordinary body, so it resumes by replay. What it tells the model therefore goes by the version that the run
+was recorded with: see `prompts`.
 """
 
 from __future__ import annotations
@@ -12,12 +12,11 @@ from typing import Any
 
 from shepherd.engine import failures
 from shepherd.engine.options import Options
-from shepherd.engine.run import OUT_OF_TIME
-from shepherd.engine.scheduler import TaskContext, current_lane
+from shepherd.engine.run import TaskContext, current_context, out_of_time
 from shepherd.errors import InvalidValue, LimitExceeded, ShepherdError
 from shepherd.runtime.agent import actions, textmode
 from shepherd.runtime.agent.actions import Action, Turn
-from shepherd.runtime.agent.meta import MetaTools
+from shepherd.runtime.agent.prompts import prompts_of
 from shepherd.runtime.agent.results import FINISH, Expected
 from shepherd.runtime.conversation import Conversation, check_limits, upcoming_notes
 from shepherd.runtime.values import Type
@@ -26,40 +25,17 @@ from shepherd.trace.events import ModelOutcome
 from shepherd.trace.messages import Message, ToolCall
 
 MAX_TURNS = 100
-SYSTEM = """\
-You are a software engineer working on a project in a Linux sandbox. The shell starts at the project's root.
-Look at the code before you change it, make focused edits, and check your work by running it.
-Nobody can answer questions, so decide for yourself. When the task is done, reply without calling a tool."""
-_CUT_OFF = "Your reply was cut off at the output limit, and nothing in it was run. Reply again, more briefly."
 _MAX_CUTS = 3
 
 
-async def run_agent(
-    context: TaskContext, instructions: str, arguments: dict[str, Any], data: dict[str, Any], result: Type
-) -> Any:
-    """`data` is the arguments as JSON."""
-    async with MetaTools(arguments, data) as meta:
-        tools = [
-            *actions.STANDARD,
-            *meta.actions(),
-            *map(actions.from_user, context.options.get("tools") or ()),
-        ]
-        parts = [f"<{name}>\n{actions.as_text(value)}\n</{name}>" for name, value in meta.shown.items()]
-        if not instructions and len(parts) == 1:  # The argument is the whole prompt, and needs no label.
-            parts = [actions.as_text(value) for value in meta.shown.values()]
-        return await _Agent(
-            context, tools, Expected(result), "\n\n".join(filter(None, [instructions, *parts]))
-        ).run()
-
-
 async def ask_once(context: TaskContext, prompt: str, kind: Type, options: Options) -> Any:
-    expected, talk = Expected(kind), Conversation(options)
+    expected, talk = Expected(kind, context.version), Conversation(options)
     if system := options.get("system"):
         talk.add(Message("system", system))
     talk.add(*_examples(options))
     talk.add(Message("user", f"{prompt}\n\n{expected.instruction()}" if expected.is_typed else prompt))
     while True:
-        reply = _accepted((await talk.send(context, seconds=options.get("timeout"))).outcome)
+        reply = _accepted((await talk.send(context, seconds=options.get("timeout"))).outcome(ModelOutcome))
         if reply.stop == "length" and not options.get("max_output_tokens"):
             raise ShepherdError(
                 "The model's reply was cut off.", hint="Set max_output_tokens, higher or to accept that."
@@ -84,13 +60,14 @@ def _accepted(reply: ModelOutcome) -> ModelOutcome:
     return reply
 
 
-class _Agent:
+class Agent:
     def __init__(
         self, context: TaskContext, tools: Sequence[Action], expected: Expected, prompt: str
     ) -> None:
         self._lane = context
         self._options = context.options
         self._expected = expected
+        self._prompts = prompts_of(context.version)
         self._text_mode = bool(context.options.get("text_mode"))
         self._tools = {tool.spec.name: tool for tool in tools}
         if len(self._tools) < len(tools) or FINISH in self._tools:
@@ -104,7 +81,7 @@ class _Agent:
             self._talk = Conversation(context.options)
             ending = expected.instruction() if expected.is_typed else ""
         else:
-            system = context.options.get("system") or SYSTEM
+            system = context.options.get("system") or self._prompts.system
             finish = [expected.spec()] if expected.is_typed else []
             self._talk = Conversation(context.options, [*(tool.spec for tool in tools), *finish])
             ending = f"End by calling {FINISH} with the result." if finish else ""
@@ -126,18 +103,18 @@ class _Agent:
                         hint="Resume with a higher max_output_tokens.",
                     )
             turn = self._turn()
-            reply = _accepted(turn.count(await self._talk.send(self._lane, notes, turn.seconds)).outcome)
+            reply = _accepted(turn.count(await self._talk.send(self._lane, notes, turn.seconds)).outcome(ModelOutcome))
             self._seconds += turn.spent
             turns, cuts = turns + 1, 0 if await self._respond(reply) else cuts + 1
 
     def _check_limits(self, turns: int) -> None:
         check_limits({"max_turns": MAX_TURNS, **self._options}, turns, self._talk.usage)
         if (left := self._turn().seconds) is not None and left <= 0:
-            raise LimitExceeded(OUT_OF_TIME)
+            raise out_of_time()
 
     def _turn(self) -> Turn:
         """Time is the sum of the recorded durations, so a replay reaches the limit where the run did."""
-        context, limit = current_lane.get(), self._options.get("timeout")
+        context, limit = current_context(), self._options.get("timeout")
         assert context is not None
         return Turn(context, None if limit is None else limit - self._seconds)
 
@@ -146,8 +123,8 @@ class _Agent:
         text = reply.message.content
         calls = textmode.calls(text, list(self._tools)) if self._text_mode else list(reply.message.tool_calls)
         if reply.stop == "length" and not (self._text_mode and calls):  # A closed block is whole.
-            refusals = [Message("tool", _CUT_OFF, tool_call_id=call.id, is_error=True) for call in calls]
-            self._talk.add(*refusals or [Message("user", _CUT_OFF)])
+            refusals = [Message("tool", self._prompts.cut_off, tool_call_id=call.id, is_error=True) for call in calls]
+            self._talk.add(*refusals or [Message("user", self._prompts.cut_off)])
             return False
         if calls:
             results = await self._call_all(calls)
@@ -178,12 +155,12 @@ class _Agent:
         if len(groups) == 1:
             self._seconds += await in_order(groups[0])
         else:
-            strands = [asyncio.ensure_future(in_order(group)) for group in groups]
+            tasks = [asyncio.ensure_future(in_order(group)) for group in groups]
             try:
-                self._seconds += max(await asyncio.gather(*strands))
+                self._seconds += max(await asyncio.gather(*tasks))
             finally:
-                for strand in strands:
-                    strand.cancel()
+                for task in tasks:
+                    task.cancel()
         return [results[number] for number in range(len(calls))]
 
     async def _call(self, turn: Turn, call: ToolCall) -> Message:

@@ -3,18 +3,27 @@
 from __future__ import annotations
 
 import asyncio
+from collections.abc import Callable
 from typing import Any, Self
 
-from shepherd.engine.current import current_scope
+from shepherd.engine.current import current_branch
 from shepherd.errors import InvalidValue, ShepherdError
 from shepherd.presentation.summary import summary
 from shepherd.runtime.agent.actions import Action, Turn, as_text, builtin, open_parameters, shown_output
-from shepherd.runtime.defined import TYPES, DefinedTask
-from shepherd.runtime.scope import Scope
+from shepherd.runtime.scope import Scope, scope_of
 from shepherd.runtime.task import Task
 from shepherd.runtime.tool import Tool
 from shepherd.trace.commits import Commit
 
+TYPES: dict[str, Any] = {
+    "string": str,
+    "integer": int,
+    "number": float,
+    "boolean": bool,
+    "array": list[Any],
+    "object": dict[str, Any],
+}
+"""Those that a task made at run time can take and return."""
 _SHOWN_STEPS = 60
 _ACTIONS = ("shell.outcome", "tool.outcome", "write.outcome", "edit.outcome")
 
@@ -94,7 +103,8 @@ class MetaTools:
     Branch names and commit ids stay out of the conversation, so that it is the same in every fork.
     """
 
-    def __init__(self, arguments: dict[str, Any], recorded: dict[str, Any]) -> None:
+    def __init__(self, arguments: dict[str, Any], recorded: dict[str, Any], define: Callable[..., Task]) -> None:
+        self._new_task = define
         self._scopes: dict[str, Scope] = {}
         self._tasks: dict[str, Task] = {}
         self._running: dict[str, asyncio.Future[Any]] = {}
@@ -134,7 +144,7 @@ class MetaTools:
     def actions(self) -> list[Action]:
         if not self._scopes and not self._tasks:
             return []
-        self._scopes.setdefault("self", current_scope("An agent"))
+        self._scopes.setdefault("self", scope_of(current_branch("An agent")))
         return [builtin(*tool)(getattr(self, f"_{method}")) for method, tool in _TOOLS.items()]
 
     def _scope(self, name: str, *, other: bool = False) -> Scope:
@@ -166,7 +176,10 @@ class MetaTools:
             raise InvalidValue(f"Name a task. The tasks are: {', '.join(self._tasks) or 'none; define one'}.")
         if scope in self._running and not self._running[scope].done():
             raise InvalidValue(f"A task is running in {scope} already.", hint="Wait for it, or use a fork.")
-        chosen = self._with_arguments(self._tasks[task], arguments or {}) if task else None
+        chosen = None
+        if task:
+            data = turn.prompts.data(arguments or {}, "Give a task or scope by its name.")
+            chosen = self._with_arguments(self._tasks[task], data)
         scope = scope or await self._new("self", None)
         target = self._scope(scope, other=True)
         self._running[scope] = future = asyncio.ensure_future(
@@ -176,8 +189,6 @@ class MetaTools:
         return f"Started in {scope}."
 
     def _with_arguments(self, task: Task, data: dict[str, Any]) -> Task:
-        if "$handle" in as_text(data):
-            raise InvalidValue("Give a task or scope by its name.")
         known: dict[str, Any] = {**self._scopes, **self._tasks}
         kinds = task.signature.parameters
         named = {
@@ -262,5 +273,5 @@ class MetaTools:
     ) -> str:
         if name in self._tasks:
             raise ShepherdError(f"There is a task {name} already.", hint="Choose another name.")
-        self._tasks[name] = DefinedTask(name, instructions, parameters or {}, returns)
+        self._tasks[name] = self._new_task(name, instructions, parameters or {}, returns)
         return f"Defined the task {name}."

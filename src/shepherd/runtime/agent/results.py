@@ -6,6 +6,7 @@ import re
 from typing import Any
 
 from shepherd.errors import InvalidValue
+from shepherd.runtime.agent.prompts import prompts_of
 from shepherd.runtime.values import Type, object_schema
 from shepherd.trace import codec
 from shepherd.trace.messages import ToolSpec
@@ -17,7 +18,8 @@ RETRIES = 3
 class Expected:
     """The result that a conversation has to end with. Text needs no particular form."""
 
-    def __init__(self, kind: Type) -> None:
+    def __init__(self, kind: Type, version: int) -> None:
+        self._prompts = prompts_of(version)
         self._kind = kind
         self._nothing = kind.annotation in (None, type(None))
         self.is_typed = not self._nothing and kind.annotation not in (str, Any)
@@ -37,9 +39,7 @@ class Expected:
         return f"Give the result as JSON alone, to this schema: {codec.encode(shown).decode()}"
 
     def from_json(self, data: Any) -> Any:
-        if "$handle" in codec.encode(data).decode():
-            raise InvalidValue("A result cannot hold references.")
-        return self._kind.decode(data)
+        return self._kind.decode(self._prompts.data(data, "A result cannot hold references."))
 
     def from_text(self, text: str) -> Any:
         """The value in a reply: JSON, bare or fenced or within prose, perhaps wrapped as `finish` takes it."""

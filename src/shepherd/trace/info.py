@@ -1,0 +1,66 @@
+"""What an execution records beside its commit. None of it is hashed, and all of it is part of the store's format."""
+
+from __future__ import annotations
+
+from typing import Any, TypedDict
+
+
+class Info(TypedDict, total=False):
+    """A model's own `Reply.info` may add keys to these."""
+
+    # On any commit of a run
+    origin: int
+    """The execution of the meta-agent's intent that started or resumed the run."""
+    wakes: list[str]
+    """The body's own timers and threads that ended since the commit before, in the order that it heard of them."""
+    task: dict[str, Any]
+    options: dict[str, Any]
+    """The run's code and options from here on: at its start, and wherever a resume replaced them."""
+    files: dict[str, str]
+    """The file of each task or tool that the event refers to."""
+    scopes: dict[str, int]
+    """The head of each scope that the event refers to."""
+
+    # On an intent
+    version: int
+    """For a task's start, the version of the engine and of the built-in agent's prompts. It is absent for 1."""
+    requires: list[str]
+    """The interceptors without which the task may not be resumed."""
+    ref: str
+    file: str
+    """Where to find a compensable tool again."""
+
+    # On an outcome
+    seconds: float
+    reused: bool
+    args: dict[str, Any]
+    """A tool's arguments, if an interceptor rewrote them."""
+    branch: str
+    """The name of a new fork."""
+    usage: dict[str, Any]
+    model: str
+    settings: dict[str, Any]
+    """The settings of a model call, if a resume changed them after its intent."""
+    response_id: str | None
+
+    # In a wrapped agent's run
+    request: dict[str, Any]
+    """What is new in a request that arrived."""
+    snapshot: bool
+    """Whether the agent's files were read for this commit."""
+    undelivered: bool
+    """Whether an answer never reached the agent."""
+    response: dict[str, Any]
+    echoed: dict[str, Any]
+    """The provider's response, and the parts of the request that it repeated."""
+    status: int
+    body: str
+    type: str
+    """A provider's refusal, as HTTP had it."""
+    replies: int
+    """How many replies the agent had had when it ended."""
+
+    # On a merge
+    graft: bool
+    """Whether the two sides had no true base."""
+    left_out: list[str]
