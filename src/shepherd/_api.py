@@ -21,13 +21,13 @@ from shepherd.errors import (
 )
 from shepherd.models.protocol import Model, Reply, Request
 from shepherd.models.scripted import ScriptedModel
+from shepherd.runtime.agent.task import task
 from shepherd.runtime.body import ask, current, now, random, sh, sleep
 from shepherd.runtime.executor import Executor
 from shepherd.runtime.isolated.task import load_task
 from shepherd.runtime.scope import Scope
 from shepherd.runtime.session import open
 from shepherd.runtime.task import Task
-from shepherd.runtime.agent.task import task
 from shepherd.runtime.tool import Tool, tool
 from shepherd.runtime.wrapped.task import wrap
 from shepherd.sandbox.images.source import Image

@@ -18,7 +18,9 @@ def current_branch(what: str) -> LiveBranch:
         return context.run.branch
     if inside := handling.get():
         return inside[-1][1]
-    raise ShepherdError(f"{what} works only inside a task.", hint="Start one with `await scope.run(task, ...)`.")
+    raise ShepherdError(
+        f"{what} works only inside a task.", hint="Start one with `await scope.run(task, ...)`."
+    )
 
 
 async def on_current(what: str, work: Callable[[TaskContext], Coroutine[Any, Any, T]]) -> T:

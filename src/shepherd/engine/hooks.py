@@ -51,7 +51,9 @@ class _Hooks:
         if context is not None:
             options["context"] = context
         task: asyncio.Task[Any] = (
-            self.factory(loop, coroutine, **options) if self.factory else asyncio.Task(coroutine, loop=loop, **options)
+            self.factory(loop, coroutine, **options)
+            if self.factory
+            else asyncio.Task(coroutine, loop=loop, **options)
         )
         if node is not None and node is not parent:
             node.task = task
@@ -75,7 +77,13 @@ class _Hooks:
         return self._timer("call_later", delay, delay, callback, args, context)
 
     def _timer(
-        self, method: str, time: float, seconds: float, callback: Any, args: tuple[Any, ...], context: Context | None
+        self,
+        method: str,
+        time: float,
+        seconds: float,
+        callback: Any,
+        args: tuple[Any, ...],
+        context: Context | None,
     ) -> Any:
         if (node := _node_of(context)) is None or not node.is_ordered:
             return self._own[method](time, callback, *args, context=context)
@@ -89,7 +97,9 @@ class _Hooks:
         is_sleep = getattr(callback, "__name__", "") == "_set_result_unless_cancelled"
         kind: WakeKind = "sleep" if is_sleep else "timer"
         wake = Wake(node, node.wake_id(kind), kind, seconds, fire, lambda: handle.cancelled())
-        handle: asyncio.TimerHandle = self._own[method](time, node.scheduler.due, wake, context=node.scheduler.outside)
+        handle: asyncio.TimerHandle = self._own[method](
+            time, node.scheduler.due, wake, context=node.scheduler.outside
+        )
         node.scheduler.expect(wake)
         return handle
 

@@ -17,7 +17,7 @@ from shepherd.models.scripted import as_reply
 from shepherd.trace import codec, events
 from shepherd.trace.events import Decision, Intent, Intercepted, Outcome
 from shepherd.workspace.branch import LiveBranch
-from shepherd.workspace.policy import Interceptor
+from shepherd.workspace.policy import UNTRUSTED, Interceptor
 
 
 @dataclass(frozen=True)
@@ -80,7 +80,7 @@ async def consult(branch: LiveBranch, intent: Intent, index: int) -> tuple[Inter
     """What the handlers did, or None if all let it pass; and whether one of those was an approval."""
     decisions: list[Decision] = []
     inside, approved = handling.get(), False
-    for each in list(branch.policy.interceptors):
+    for each in sorted(branch.policy.interceptors, key=lambda each: not each.name.startswith(UNTRUSTED)):
         if not each.active or any(each is outer for outer, _ in inside):
             continue  # A handler is not asked about its own effects.
         token = handling.set((*inside, (each, each.owner if isinstance(each.owner, LiveBranch) else branch)))

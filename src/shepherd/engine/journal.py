@@ -93,7 +93,9 @@ class Journal:
                 while kept and _is_failure(kept[-1].event):
                     kept.pop()
         journal, every = cls(), entries(kept)
-        opaque = {at: each for at, each in every.items() if isinstance(each.request.event, ToolIntent | WrapIntent)}
+        opaque = {
+            at: each for at, each in every.items() if isinstance(each.request.event, ToolIntent | WrapIntent)
+        }
         for commit in kept:
             journal.script += commit.info.get("wakes", ())
             event, entry = commit.event, every.get(commit.event.at)

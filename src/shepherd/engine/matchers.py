@@ -53,7 +53,9 @@ def is_same(recorded: Event, asked: Event, *, exact: bool) -> bool:
 def _is_same_version(recorded: Event, asked: events.ScopeIntent) -> bool:
     """The source of Shepherd's own tasks does not count, as it changes from one release to the next."""
     assert isinstance(recorded, events.ScopeIntent)
-    (old_code, _, old_model), (code, slash, model) = (each.version.partition("/") for each in (recorded, asked))
+    (old_code, _, old_model), (code, slash, model) = (
+        each.version.partition("/") for each in (recorded, asked)
+    )
     is_own = str(asked.args.get("task", {}).get("ref")).startswith("shepherd.") if slash else False
     return (is_own or old_code == code) and model in ("", old_model)
 
@@ -132,7 +134,10 @@ class ByContent:
         conversations: dict[str, bytes] = {}
         for outcome in journal.commits:
             event, entry = outcome.event, journal.entries[outcome.event.at]
-            if not isinstance(event, events.ModelOutcome | events.ShellOutcome | events.ToolOutcome) or event.error:
+            if (
+                not isinstance(event, events.ModelOutcome | events.ShellOutcome | events.ToolOutcome)
+                or event.error
+            ):
                 continue
             intent, asked = entry.performed, b""
             if isinstance(intent, events.ModelIntent) and isinstance(event, events.ModelOutcome):

@@ -165,7 +165,9 @@ class Replayer:
         """Drop the record from the cursor on. Gives the requests in that part that the body has made already."""
         first = self.next_commit
         rest = [item for item in self._script[self._cursor :] if not isinstance(item, str)]
-        self._scheduler.notes += [each for each in first.info.get("wakes", ()) if each not in self._script[self._cursor :]]
+        self._scheduler.notes += [
+            each for each in first.info.get("wakes", ()) if each not in self._script[self._cursor :]
+        ]
         for at, entry in list(self.entries.items()):
             if entry.request.seq >= first.seq:
                 del self.entries[at]
@@ -199,7 +201,12 @@ class Replayer:
             if wake.kind != "timer" and not wake.is_due:
                 _log.debug("Waiting for the body's own %s %s.", wake.kind, id)
                 return False
-            if self._exact and seconds and wake.seconds > 1.5 * float(seconds) + 0.1 and self.expects_requests:
+            if (
+                self._exact
+                and seconds
+                and wake.seconds > 1.5 * float(seconds) + 0.1
+                and self.expects_requests
+            ):
                 self._on_divergence(self.next_commit, None)  # The edit has lengthened this timeout.
                 return False
             self._scheduler.release(wake)
@@ -245,7 +252,10 @@ class Replayer:
             node = scheduler.nodes.get(owner)
             if node.waits_for_record if node else owner in scheduler.ended:
                 return True
-        asleep = {wake.node for id, wake in scheduler.held.items() if id in self._wakes and wake.kind != "timer"}
+        asleep = {
+            wake.node for id, wake in scheduler.held.items() if id in self._wakes and wake.kind != "timer"
+        }
         return all(
-            node.waits_for_record or node in asleep or node.awaits_tasks() for node in scheduler.nodes.values()
+            node.waits_for_record or node in asleep or node.awaits_tasks()
+            for node in scheduler.nodes.values()
         )

@@ -104,7 +104,11 @@ class Step(Generic[AnIntent]):
         self.decided: Intercepted | None = entry.decided
 
     def finish(
-        self, outcome: Outcome, state: State | None = None, info: Info | None = None, other: Commit | None = None
+        self,
+        outcome: Outcome,
+        state: State | None = None,
+        info: Info | None = None,
+        other: Commit | None = None,
     ) -> None:
         timed: Info = {**(info or {}), "seconds": round(time.perf_counter() - self.started, 6)}
         self.ended = self.run.commit(outcome.replace(at=self.at), state, timed, other, self.also)
@@ -141,7 +145,9 @@ class Run:
         self.mode, self.unknown, self.approve = mode, unknown, approve
         self.root = journal.start.event.at if journal.commits else ""
         self.scheduler = Scheduler()
-        self.replayer = Replayer(journal, self.scheduler, self._diverge, self._stall, exact=mode is not Mode.RESUME)
+        self.replayer = Replayer(
+            journal, self.scheduler, self._diverge, self._stall, exact=mode is not Mode.RESUME
+        )
         self.handles = ScopeHandles(branch, lambda: self.root)
         self.last = branch.head
         """The head as the body knows it, which is the same live and in replay."""
@@ -243,7 +249,9 @@ class Run:
             f"For {seconds:.0f} s the task has waited for something other than its own effects, timers and threads, "
             f"and has not asked for step {expected.index} ({summary(expected.event)[:200]}). Nothing ran again."
         )
-        self._cancel(ReplayStalled(cause, hint="Move that wait into a tool, or raise SHEPHERD_REPLAY_TIMEOUT."))
+        self._cancel(
+            ReplayStalled(cause, hint="Move that wait into a tool, or raise SHEPHERD_REPLAY_TIMEOUT.")
+        )
 
     def _catch_up(self) -> None:
         if self._catch_up_with is not None:
@@ -252,11 +260,17 @@ class Run:
 
     def reuse(self, step: Step[Any], conversation: bytes = b"") -> bool:
         """Give the step an outcome that the replayed run had for the same inputs, if there is one."""
-        found = self._reusable and self._reusable.match(inputs_key(step.intent, self.branch.head, conversation))
+        found = self._reusable and self._reusable.match(
+            inputs_key(step.intent, self.branch.head, conversation)
+        )
         if found and isinstance(found.event, Outcome):
             own = ("usage", "task", "options", "origin", "wakes")
             info: Any = {name: value for name, value in found.info.items() if name not in own}
-            step.finish(found.event, found.state if isinstance(step.intent, ShellIntent) else None, info | {"reused": True})
+            step.finish(
+                found.event,
+                found.state if isinstance(step.intent, ShellIntent) else None,
+                info | {"reused": True},
+            )
             self.reused += 1
         return bool(found)
 
@@ -323,8 +337,7 @@ class Run:
                 if (now := time.monotonic()) > self._next_yield:
                     await asyncio.sleep(0)  # Effects that never wait must not starve the loop, or Ctrl-C.
                     self._next_yield = now + _YIELD_SECONDS
-                if await self.review(step):
-                    await self._act(step, act, seconds)
+                await self.carry_out(step, act, seconds)
             await self._take_turn(context)
 
         step = await self.attempt(context, intent, work, info)
@@ -382,7 +395,9 @@ class Run:
         self._check()
         self._catch_up()  # A replay's branch has to be at the intent before a handler looks at it.
         if step.decided is None and self.branch.policy.interceptors:
-            step.decided, step.approved = await interception.consult(self.branch, step.intent, step.commit.index)
+            step.decided, step.approved = await interception.consult(
+                self.branch, step.intent, step.commit.index
+            )
             if step.decided is not None:
                 self.commit(step.decided)
         if (decided := step.decided) is not None:
@@ -396,9 +411,15 @@ class Run:
         await self._unpaused(step.context)
         return True
 
-    async def _act(
-        self, step: Step[AnIntent], act: Callable[[Step[AnIntent]], Awaitable[None]], seconds: float | None
+    async def carry_out(
+        self,
+        step: Step[AnIntent],
+        act: Callable[[Step[AnIntent]], Awaitable[None]],
+        seconds: float | None = None,
     ) -> None:
+        """Take a committed intent through the interceptors and its act, to a committed outcome."""
+        if not await self.review(step):
+            return
         if self.mode is Mode.CHECK:
             cause = "The task matches the record as far as that goes, but is unfinished."
             self._cancel(Interruption(cause, hint="Resume it."))
@@ -421,7 +442,9 @@ class Run:
         self._check()
         context, outcome = step.context, outcome.replace(at=step.at)
         recorded = self._recorded_outcome(step)
-        if recorded and (not context.is_ordered or self.replayer.match_end(self.replayer.entries[step.at], outcome)):
+        if recorded and (
+            not context.is_ordered or self.replayer.match_end(self.replayer.entries[step.at], outcome)
+        ):
             await self._wait(context, recorded)
         elif recorded or self.replayer.expects_requests:
             await self._wait(context, instead=outcome)
@@ -434,7 +457,9 @@ class Run:
         if not context.position:  # What the body has left running must record nothing after the end.
             self._cancel(None, spared=asyncio.current_task())
 
-    def observe(self, context: TaskContext, what: Observed, look: Callable[[], tuple[Any, Commit | None]]) -> Commit:
+    def observe(
+        self, context: TaskContext, what: Observed, look: Callable[[], tuple[Any, Commit | None]]
+    ) -> Commit:
         """Record what a body sees without awaiting. `look` gives the value, and a commit that it refers to."""
         self._check()
         if entry := self._match(context, what):
@@ -482,7 +507,9 @@ class Run:
         entry = self.replayer.entries.get(step.at) if step.resumed else None
         return entry.outcome if entry else None
 
-    async def _wait(self, context: TaskContext, outcome: Commit | None = None, instead: Event | None = None) -> None:
+    async def _wait(
+        self, context: TaskContext, outcome: Commit | None = None, instead: Event | None = None
+    ) -> None:
         if not self.replayer.is_done:
             await self.replayer.wait(context, outcome, instead)
             self._check()
@@ -504,7 +531,9 @@ class Run:
         if recorded is not None and not isinstance(recorded.event, Aborted):
             self.replayer.give_up(recorded)  # The record ends between the outcome and its cancellation.
             return
-        while not (self.replayer.is_done or self._is_stopping or (recorded and self.replayer.has_delivered(recorded))):
+        while not (
+            self.replayer.is_done or self._is_stopping or (recorded and self.replayer.has_delivered(recorded))
+        ):
             with suppress(asyncio.CancelledError):
                 await self.replayer.wait(step.context, recorded)
         if self._is_stopping or self._recorded_outcome(step):

@@ -10,7 +10,8 @@ from __future__ import annotations
 import asyncio
 import copy
 from collections import Counter, deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from contextvars import Context, ContextVar
 from dataclasses import dataclass
 from typing import Any, Literal, Self
@@ -154,6 +155,15 @@ class Scheduler:
             self._busy.discard(part)
             self.poke()
 
+    @contextmanager
+    def busy(self) -> Iterator[None]:
+        """Around a wait of Shepherd's own inside a body, which must not let other inputs overtake it."""
+        self.set_busy(part := object(), True)
+        try:
+            yield
+        finally:
+            self.set_busy(part, False)
+
     @property
     def is_sequential(self) -> bool:
         """Whether there is one node alone, and nothing else for it to hear of."""
@@ -181,7 +191,9 @@ class Scheduler:
             grace = _GRACE_IN_REPLAY if self.on_idle else _GRACE_SECONDS
             self.loop.call_later(grace, self._preempt, wake, context=self.outside)
         if self.on_idle:
-            self.held[wake.id] = self.held.pop(wake.id, wake)  # The due ones stay in the order that they came.
+            self.held[wake.id] = self.held.pop(
+                wake.id, wake
+            )  # The due ones stay in the order that they came.
             self.poke()
         else:
             self.notes.append(wake.note)

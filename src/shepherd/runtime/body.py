@@ -13,10 +13,11 @@ from shepherd.engine.current import current_branch, on_current
 from shepherd.engine.options import Options
 from shepherd.engine.run import TaskContext, current_context
 from shepherd.errors import InvalidValue, ShepherdError
+from shepherd.runtime import effects
 from shepherd.runtime.agent.loop import ask_once
 from shepherd.runtime.scope import Scope, scope_of
 from shepherd.runtime.values import Type
-from shepherd.trace.events import Observed, ShellOutcome, SleepIntent
+from shepherd.trace.events import Observed, ShellOutcome
 
 T = TypeVar("T")
 
@@ -33,9 +34,7 @@ async def sh(command: str, *, timeout: float | None = 600) -> ShellOutcome:
 
 async def sleep(seconds: float) -> None:
     """A recorded wait, which takes no time in a replay."""
-    if not isinstance(seconds, int | float) or not 0 <= seconds < float("inf"):
-        raise InvalidValue(f"Cannot sleep for {seconds!r}.", hint="Give a number of seconds from 0 up.")
-    await scope_of(current_branch("sp.sleep()")).emit(SleepIntent(float(seconds)))
+    await scope_of(current_branch("sp.sleep()")).emit(effects.sleep_intent(seconds))
 
 
 @overload

@@ -8,12 +8,12 @@ from msgspec import Struct
 
 from shepherd.engine import code
 from shepherd.runtime.references import ReferenceCodec
-from shepherd.workspace.handles import ScopeHandles
 from shepherd.runtime.tool import Tool
 from shepherd.trace.commits import Commit
 from shepherd.trace.events import ToolIntent, ToolOutcome
 from shepherd.trace.storage.ledger import ExternalEffect
 from shepherd.workspace.branch import LiveBranch
+from shepherd.workspace.handles import ScopeHandles
 
 
 class ToolEffect(Struct, frozen=True):

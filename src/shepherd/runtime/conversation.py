@@ -10,8 +10,8 @@ import msgspec
 from msgspec.structs import replace
 
 from shepherd.engine import failures
-from shepherd.engine.options import Options
 from shepherd.engine.matchers import conversation_key
+from shepherd.engine.options import Options
 from shepherd.engine.run import Step, TaskContext
 from shepherd.errors import InvalidValue, LimitExceeded, ModelError
 from shepherd.models import registry
@@ -69,7 +69,7 @@ def notes_of(intent: ModelIntent) -> list[str]:
 
 
 async def upcoming_notes(context: TaskContext) -> tuple[list[str], bool]:
-    """The injected notes that the lane's next request is to carry, and whether its next effect is in the record."""
+    """The injected notes that the context's next request is to carry, and whether its next effect is in the record."""
     run = context.run
     entries = run.replayer.entries
     if entry := entries.get(context.upcoming):

@@ -8,15 +8,13 @@ from time import time_ns
 
 from msgspec.structs import replace
 
-from shepherd.engine.run import Step
 from shepherd.errors import ShepherdError
 from shepherd.runtime.operations import Caller, OperationResult, operate
+from shepherd.runtime.scope import Scope, ref_of
 from shepherd.trace.commits import Commit
 from shepherd.trace.events import Copied
 from shepherd.trace.images import ROOT
 from shepherd.trace.storage.trees import Entry, Trees, as_dir
-
-from shepherd.runtime.scope import Scope, ref_of
 
 
 async def copy_in(scope: Scope, entries: Mapping[str, Entry], *, keep: bool = False) -> None:
@@ -39,7 +37,10 @@ async def copy_in(scope: Scope, entries: Mapping[str, Entry], *, keep: bool = Fa
             return OperationResult(branch.append(Copied(", ".join(entries)), state))
 
     await operate(
-        ref_of(scope), "copy", {path: (entry.tree or entry.ref).hex() for path, entry in entries.items()}, action
+        ref_of(scope),
+        "copy",
+        {path: (entry.tree or entry.ref).hex() for path, entry in entries.items()},
+        action,
     )
 
 

@@ -5,14 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import msgspec
-
-from shepherd.engine.run import Step
 from shepherd.errors import InvalidValue, ShepherdError
 from shepherd.git.handover import NewBranch
 from shepherd.runtime import merging
 from shepherd.runtime.merging import MergeReport
-from shepherd.runtime.operations import OperationResult, operate
 from shepherd.sandbox.threads import in_thread
 from shepherd.trace.commits import ShellState
 from shepherd.trace.directory.apply import Applied, Applier, Source, check_has_project
@@ -27,7 +23,6 @@ from shepherd.trace.merging.textmerge import Side
 from shepherd.trace.store import Store
 from shepherd.workspace import repository
 from shepherd.workspace.branch import LiveBranch, OpenBranches
-
 
 _HAD_BEFORE = (
     "The directory got these changes from an earlier apply, and they have been removed or changed there since. "
@@ -91,7 +86,9 @@ async def preview(session: OpenBranches, source: Source) -> Applied:
     )
 
 
-async def _write(session: OpenBranches, on_conflict: str, change: Callable[[Applier], Applied]) -> MergeReport:
+async def _write(
+    session: OpenBranches, on_conflict: str, change: Callable[[Applier], Applied]
+) -> MergeReport:
     scan = session.scanner()
 
     def decide(merged: Merged) -> None:

@@ -40,6 +40,12 @@ def shell_intent(command: str, timeout: float | None, user: str | None = None) -
     return events.ShellIntent(command, None if timeout in (None, float("inf")) else float(timeout or 0), user)
 
 
+def sleep_intent(seconds: float) -> events.SleepIntent:
+    if not isinstance(seconds, int | float) or not 0 <= seconds < float("inf"):
+        raise InvalidValue(f"Cannot sleep for {seconds!r}.", hint="Give a number of seconds from 0 up.")
+    return events.SleepIntent(float(seconds))
+
+
 def check(intent: object) -> None:
     if type(intent) not in _ACTS:
         raise InvalidValue(
@@ -48,7 +54,9 @@ def check(intent: object) -> None:
         )
 
 
-async def perform(context: TaskContext, intent: AnIntent, *, seconds: float | None = None, **unrecorded: Any) -> Step[AnIntent]:
+async def perform(
+    context: TaskContext, intent: AnIntent, *, seconds: float | None = None, **unrecorded: Any
+) -> Step[AnIntent]:
     """A command can be given what else a `Job` has, such as a console or secrets."""
     act: Any = partial(_shell, **unrecorded) if unrecorded else _ACTS[type(intent)]
     return await context.run.perform(context, intent, act, seconds=seconds)
@@ -80,7 +88,9 @@ async def _shell(step: Step[events.ShellIntent], **unrecorded: Any) -> None:
             Job(intent.command, intent.timeout, account=account, **unrecorded), fresh_shell=fresh_shell
         )
         printed = events.Printed.fields(done.stdout, done.stderr)
-        outcome = events.ShellOutcome(done.exit_code, timed_out=done.timed_out, skipped=done.skipped, **printed)
+        outcome = events.ShellOutcome(
+            done.exit_code, timed_out=done.timed_out, skipped=done.skipped, **printed
+        )
         step.finish(outcome, done.state)
 
 

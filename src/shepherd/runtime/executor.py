@@ -8,7 +8,6 @@ from collections.abc import Awaitable, Callable
 from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 
 from shepherd.errors import InvalidValue
-
 from shepherd.runtime.scope import Scope
 
 P = ParamSpec("P")

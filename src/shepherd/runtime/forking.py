@@ -49,7 +49,11 @@ def _orphan_commit(graph: Graph, head: Commit, without: Sequence[str]) -> Commit
 
 
 async def fork(
-    parent: BranchRef, at: Ref | None, name: str | None, model: ModelLike | None, without: Sequence[str] | None
+    parent: BranchRef,
+    at: Ref | None,
+    name: str | None,
+    model: ModelLike | None,
+    without: Sequence[str] | None,
 ) -> BranchRef:
     session, policy = parent.session, parent.policy.fork(model)
 
@@ -78,5 +82,7 @@ async def fork(
 
     args = {"at": None if at is None else ref_to_str(at), "name": name, "without": without}
     given = {key: value for key, value in args.items() if value is not None}
-    step = await context.run.perform(context, ScopeIntent("fork", handle, given, registry.name_of(model)), act)
+    step = await context.run.perform(
+        context, ScopeIntent("fork", handle, given, registry.name_of(model)), act
+    )
     return handles.ref(step.at, policy)

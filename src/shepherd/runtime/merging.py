@@ -4,25 +4,21 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable, Mapping
-from shepherd.trace.info import Info
 
-import msgspec
 from msgspec import Struct
 
-from shepherd.engine.run import Step
 from shepherd.errors import InvalidValue, MergeConflict, ShepherdError, UnsettledConflict
-from shepherd.runtime.operations import OperationResult, operate
 from shepherd.sandbox.threads import in_thread
 from shepherd.trace import events
 from shepherd.trace.commits import Commit, Graph, State
 from shepherd.trace.directory.scan import Progress
+from shepherd.trace.info import Info
 from shepherd.trace.merging.bases import Bases
 from shepherd.trace.merging.diff import Change, Diff, describe
 from shepherd.trace.merging.merge import Merged, merge_trees
 from shepherd.trace.merging.textmerge import Side
 from shepherd.trace.store import Store
 from shepherd.workspace.branch import LiveBranch
-
 
 _MARKER = re.compile(rb"^(<<<<<<< ours|>>>>>>> theirs)\r?$", re.MULTILINE)
 

@@ -59,12 +59,18 @@ async def operate(
         else:
             step.finish(ScopeOutcome(done.head.id, done.result), other=done.head)
 
-    step = await context.run.perform(context, ScopeIntent(op, context.run.handles.handle(ref), args, version), act)
+    step = await context.run.perform(
+        context, ScopeIntent(op, context.run.handles.handle(ref), args, version), act
+    )
     return step.value or OperationResult(_other(ref, step.result), step.outcome(ScopeOutcome).result)
 
 
 async def report(
-    ref: BranchRef, op: str, args: dict[str, Any], kind: type[Report], work: Callable[[LiveBranch], Awaitable[Report]]
+    ref: BranchRef,
+    op: str,
+    args: dict[str, Any],
+    kind: type[Report],
+    work: Callable[[LiveBranch], Awaitable[Report]],
 ) -> Report:
     """An operation whose result is a report."""
 

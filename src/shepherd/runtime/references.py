@@ -38,7 +38,12 @@ class ReferenceCodec:
     """
 
     def __init__(
-        self, handles: ScopeHandles, objects: Sequence[Handle] = (), info: Info | None = None, *, foreign: bool = False
+        self,
+        handles: ScopeHandles,
+        objects: Sequence[Handle] = (),
+        info: Info | None = None,
+        *,
+        foreign: bool = False,
     ) -> None:
         self.objects = list(objects)
         self.files = dict(info.get("files", {})) if info else {}
@@ -108,7 +113,9 @@ class ReferenceCodec:
         options: Any = dict(data)
         if isinstance(model := data.get("model"), dict):
             present = self._handles.owner.policy.model
-            options["model"] = present if registry.name_of(present) == model["object"] else _Absent(model["object"])
+            options["model"] = (
+                present if registry.name_of(present) == model["object"] else _Absent(model["object"])
+            )
         if "tools" in data:
             options["tools"] = [self.follow(tool) for tool in data["tools"]]
         return cast(Options, options)

@@ -21,7 +21,9 @@ from shepherd.workspace.branch import LiveBranch
 
 def last_task(log: Sequence[Commit]) -> Journal:
     if not (tasks := history.tasks(log)):
-        raise ShepherdError("No task has run on this branch, so there is nothing to replay.", hint="Run one first.")
+        raise ShepherdError(
+            "No task has run on this branch, so there is nothing to replay.", hint="Run one first."
+        )
     return Journal.read(log, tasks[-1][0], retry=False)
 
 
@@ -48,7 +50,9 @@ def unfinished(branch: LiveBranch) -> Commit:
 def started_for(branch: LiveBranch, origin: int) -> Commit | None:
     """The start of the run that a meta-agent's intent set going here before the meta-agent was interrupted."""
     log = branch.log()
-    found = next((commit for commit in reversed(log) if commit.info.get("origin") == origin and commit.event.at), None)
+    found = next(
+        (commit for commit in reversed(log) if commit.info.get("origin") == origin and commit.event.at), None
+    )
     return found and log[Position(found.event.at).step]
 
 
@@ -71,12 +75,18 @@ async def rerun(supplied: Task | None, context: TaskContext) -> Step[TaskStart]:
         replaced = supplied.arguments if supplied else {}
         recorded = {name: value for name, value in start.args.items() if name not in replaced}
         arguments = task.signature.decode(recorded, task.signature.record_each(replaced)[1])
-        options = {name: value for name, value in source.info.get("options", start.options).items() if name not in given}
+        options = {
+            name: value
+            for name, value in source.info.get("options", start.options).items()
+            if name not in given
+        }
         earlier: Any = at_hand.settings if at_hand else codec.decode_options(options)
     task = task.options(**earlier).options(**given)
     if supplied is not None:
         with ReferenceCodec(run.handles, codec.objects) as codec:
             info: Info = {"task": task._code(codec), "options": codec.encode_options(task.settings)}
-        run.add_to_next_commit({**info, "files": codec.files}, lambda commit: known.update({(commit.seq, "task"): task}))
+        run.add_to_next_commit(
+            {**info, "files": codec.files}, lambda commit: known.update({(commit.seq, "task"): task})
+        )
     run.task_name = task.name
     return await run.attempt(context, start, partial(task.carry_out, arguments))

@@ -66,7 +66,13 @@ async def resume(ref: BranchRef, task: Task | None, unknown: str | None) -> Any:
 
 
 async def replay(
-    fork: BranchRef, log: list[Commit], journal: Journal, task: Task | None, reuse: bool, approve: Approve | None, of: Commit | None
+    fork: BranchRef,
+    log: list[Commit],
+    journal: Journal,
+    task: Task | None,
+    reuse: bool,
+    approve: Approve | None,
+    of: Commit | None,
 ) -> tuple[Any, Commit | None, int]:
     """The result, where it diverged, and how much it reused. Without `of`, `fork` lies at the task's start."""
 
@@ -76,7 +82,8 @@ async def replay(
             await branch.follow(start)
         elif of and not (caller and caller.resumed):
             raise ShepherdError(
-                f"{branch.name} does not lie before the task to replay.", hint="Fork at an earlier step of that run."
+                f"{branch.name} does not lie before the task to replay.",
+                hint="Fork at an earlier step of that run.",
             )
         if branch.head.seq != start.seq:  # The meta-agent was interrupted after the replay went live.
             left = history.after(journal.commits, Journal.read(branch.log(), start, retry=False).commits)
@@ -88,9 +95,13 @@ async def replay(
         except Exception as error:
             error.add_note(f"The replay is on the branch {branch.name}.")
             raise
-        return OperationResult(step.result, [run.diverged_at.index if run.diverged_at else None, run.reused], step)
+        return OperationResult(
+            step.result, [run.diverged_at.index if run.diverged_at else None, run.reused], step
+        )
 
-    value, (index, reused) = await _on_task(fork, "replay", task, action, {"reuse": reuse, **({"of": of.id} if of else {})})
+    value, (index, reused) = await _on_task(
+        fork, "replay", task, action, {"reuse": reuse, **({"of": of.id} if of else {})}
+    )
     return value, None if index is None else log[index], reused
 
 
@@ -123,23 +134,33 @@ async def _on_task(
     args = _described(lambda: {"task": Type(Handle, "The task").record(task)[0]} if task else {})
     version = ""
     if current_context():
-        version = f"{digest(codec.encode(task and task.source())).hex()[:16]}/{registry.name_of(ref.policy.model)}"
+        version = (
+            f"{digest(codec.encode(task and task.source())).hex()[:16]}/{registry.name_of(ref.policy.model)}"
+        )
     done = await operate(ref, op, {**args, **(more or {})}, action, version=version)
-    value = done.step.value if done.step else _value(done, (task or _recorded_task(ref, done.head)).signature.result)
+    value = (
+        done.step.value
+        if done.step
+        else _value(done, (task or _recorded_task(ref, done.head)).signature.result)
+    )
     return value, done.result
 
 
 def _recorded_task(ref: BranchRef, end: Commit) -> Task:
     root = Position(end.event.at)
     log = ref.session.store.graph.log(end.seq, root.step)
-    source = next(each for each in reversed(log) if "task" in each.info and Position(each.event.at).root == root)
+    source = next(
+        each for each in reversed(log) if "task" in each.info and Position(each.event.at).root == root
+    )
     return as_task(ref.session.objects.get((source.seq, "task")) or _codec(source).find(source.info["task"]))
 
 
 def _codec(commit: Commit | None = None) -> ReferenceCodec:
     context = current_context()
     assert context is not None, "only a body records or reads the values of an operation"
-    return ReferenceCodec(context.run.handles, info=commit.info if commit else None, foreign=commit is not None)
+    return ReferenceCodec(
+        context.run.handles, info=commit.info if commit else None, foreign=commit is not None
+    )
 
 
 def _described(describe: Callable[[], dict[str, Any]]) -> dict[str, Any]:

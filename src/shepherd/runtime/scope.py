@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Collection, Iterator
 from contextlib import AbstractAsyncContextManager, contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -20,7 +20,15 @@ from shepherd.runtime import compensation, directory, effects, forking, merging,
 from shepherd.runtime.bisect import Check, bisect
 from shepherd.runtime.compensation import UndoReport
 from shepherd.runtime.merging import MergeReport
-from shepherd.runtime.operations import Caller, OperationResult, observe, operate, own_context, report, start_of
+from shepherd.runtime.operations import (
+    Caller,
+    OperationResult,
+    observe,
+    operate,
+    own_context,
+    report,
+    start_of,
+)
 from shepherd.runtime.references import ReferenceCodec
 from shepherd.runtime.resume import last_task
 from shepherd.runtime.task import Task, as_task
@@ -236,7 +244,9 @@ class Scope(Handle):
         merging.preferred_side(on_conflict)
         source = self._commit(child)
         args = {"source": source.id, "on_conflict": on_conflict}
-        return await report(self._ref, "merge", args, MergeReport, partial(merging.merge, source, on_conflict))
+        return await report(
+            self._ref, "merge", args, MergeReport, partial(merging.merge, source, on_conflict)
+        )
 
     async def sync(self, *, on_conflict: OnConflict = "raise") -> MergeReport:
         """Merge in what has been edited, pulled or committed in the real directory since the branch last saw it."""

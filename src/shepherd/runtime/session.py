@@ -158,7 +158,9 @@ async def open(
     split_variables(env or {}, secrets or {})
     aliases.note(os.fsdecode(path or "."))
     opened = Store("." if path is None else path, store=store, create=True)
-    async with Session(opened, network=network, env=env, secrets=secrets, backend=backend, limits=limits) as session:
+    async with Session(
+        opened, network=network, env=env, secrets=secrets, backend=backend, limits=limits
+    ) as session:
         with InContext(None):
             live = await session.open(branch, model, image, project=path is not None)
             await session.backends.get(live.head.snapshot)

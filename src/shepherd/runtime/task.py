@@ -73,7 +73,9 @@ class Task(Definition, Handle, Generic[R]):
         }
 
     def _restored(self, reference: Mapping[str, Any], codec: ReferenceCodec) -> Self:
-        bound = {name: self.signature.parameters[name].decode(data) for name, data in reference["args"].items()}
+        bound = {
+            name: self.signature.parameters[name].decode(data) for name, data in reference["args"].items()
+        }
         return self.with_arguments(bound).options(**codec.decode_options(reference["options"]))
 
     def _code(self, codec: ReferenceCodec) -> dict[str, Any]:

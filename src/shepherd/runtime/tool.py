@@ -84,7 +84,9 @@ class Tool(Definition, Handle, Generic[P, R]):
                 await self._run(step, given, returned)
 
         info: Info = {"ref": self.ref, "file": self.file} if self.compensate else {}
-        step = await run.perform(context, ToolIntent(self.name, data, self.tier), act, seconds=seconds, info=info)
+        step = await run.perform(
+            context, ToolIntent(self.name, data, self.tier), act, seconds=seconds, info=info
+        )
         with ReferenceCodec(run.handles, returned, step.result.info):
             step.value = self.signature.result.decode(step.outcome(ToolOutcome).result)
         return step
@@ -93,7 +95,9 @@ class Tool(Definition, Handle, Generic[P, R]):
         branch, took_effect = step.branch, False
         if self.tier in ("compensable", "irreversible"):
             ledger, intent = branch.store.ledger, step.commit.seq
-            step.also = lambda outcome: ledger.mark_finished(intent, branch.id, outcome if took_effect else None)
+            step.also = lambda outcome: ledger.mark_finished(
+                intent, branch.id, outcome if took_effect else None
+            )
             if step.resumed and ledger.lost(intent, branch.id):
                 self._settle_unknown(step)
             if self.tier == "irreversible" and not step.approved and step.run.would_repeat(self.name):

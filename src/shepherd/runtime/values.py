@@ -42,7 +42,9 @@ class Handle:
         from pydantic_core import core_schema
 
         def validate(value: object) -> object:
-            found = handles.get().follow(value[_MARK]) if isinstance(value, dict) and _MARK in value else value
+            found = (
+                handles.get().follow(value[_MARK]) if isinstance(value, dict) and _MARK in value else value
+            )
             if not isinstance(found, cls):
                 raise ValueError(f"expected a {cls.__name__}")
             return found
@@ -81,7 +83,9 @@ def stored(data: Any) -> Any:
         return data
     if _MARK in data:
         return data[_MARK]
-    return {f"${key}" if _LIKE_A_REFERENCE.fullmatch(key) else key: stored(item) for key, item in data.items()}
+    return {
+        f"${key}" if _LIKE_A_REFERENCE.fullmatch(key) else key: stored(item) for key, item in data.items()
+    }
 
 
 def parsed(data: Any) -> Any:
@@ -274,7 +278,9 @@ class Signature:
             self.parameters[name] = Type(hint, f"The argument {name} of {self.name}")
         self.result = Type(hints.get("return", Any), f"The result of {self.name}")
         self.result.check()
-        self._is_plain = all(each.kind is each.POSITIONAL_OR_KEYWORD for each in self._signature.parameters.values())
+        self._is_plain = all(
+            each.kind is each.POSITIONAL_OR_KEYWORD for each in self._signature.parameters.values()
+        )
 
     @property
     def required(self) -> list[str]:

@@ -25,7 +25,6 @@ from shepherd.workspace.policy import ScopePolicy
 from shepherd.workspace.resources import Resources
 
 
-
 class Stoppable(Protocol):
     """A run on a branch."""
 

@@ -45,7 +45,9 @@ class ScopeHandles:
     def track_head(self, asked: Event, commit: Commit) -> None:
         if isinstance(asked, ScopeIntent | Observed) and commit.other_seq is not None:
             op = asked.op if isinstance(asked, ScopeIntent) else ""
-            self._heads[asked.at if op == "fork" else asked.scope] = None if op == "discard" else commit.other_seq
+            self._heads[asked.at if op == "fork" else asked.scope] = (
+                None if op == "discard" else commit.other_seq
+            )
 
     def ref(self, handle: str, policy: ScopePolicy | None = None, head: int | None = None) -> BranchRef:
         """What a recorded handle stands for: the same branch for a resumed run, a fresh fork for any other."""
@@ -62,7 +64,9 @@ class ScopeHandles:
             if (branch := self.linked(handle, own)) is not None:
                 return branch
             if (seq := self._heads.get(handle)) is None:
-                raise ShepherdError("That scope was discarded, or belonged to another run.", hint="Fork a new one.")
+                raise ShepherdError(
+                    "That scope was discarded, or belonged to another run.", hint="Fork a new one."
+                )
             branch = owner.session.create(None, owner.store.graph.get(seq), own, parent=owner.name)
             self.link(handle, branch)
             return branch

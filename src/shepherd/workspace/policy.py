@@ -16,6 +16,9 @@ from shepherd.trace.info import Info
 from shepherd.trace.messages import Usage
 from shepherd.workspace.budget import Budget
 
+UNTRUSTED = "loaded:"
+"""Begins the name of a loaded task's interceptor. These are asked first, so that the others see their rewrites."""
+
 
 @dataclass(eq=False)
 class Interceptor:

@@ -23,7 +23,6 @@ from shepherd.trace.merging.byproducts import WELL_KNOWN
 from shepherd.trace.merging.gitdir import GIT
 from shepherd.trace.merging.merge import transplant
 from shepherd.trace.storage.trees import EMPTY, Entry, Trees, as_dir
-
 from shepherd.workspace.branch import OpenBranches
 
 _TIMEOUT = 3600
@@ -46,7 +45,9 @@ def git_dir_of(trees: Trees, root: Entry) -> Entry | None:
     return entry if entry and entry.is_dir and trees.get(entry, b"HEAD") else None
 
 
-async def with_users_commits(session: OpenBranches, merged: Entry, base: Entry, theirs: Entry) -> Entry | None:
+async def with_users_commits(
+    session: OpenBranches, merged: Entry, base: Entry, theirs: Entry
+) -> Entry | None:
     """A sync's result with the two sides' Git directories merged. None if one of the three has none."""
     trees = session.store.graph.trees
     root, base, theirs = (_on_host(trees, each) for each in (merged, base, theirs))

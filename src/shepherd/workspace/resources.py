@@ -58,6 +58,14 @@ class Resources:
         """What a session elsewhere needs to be like this one."""
         self.env, self._secrets = split_variables(env or {}, secrets or {})
         self.exits = AsyncExitStack()
+        self._shared: dict[object, Any] = {}
+
+    def shared(self, make: Callable[[Resources], T]) -> T:
+        """The session's one instance of a resource that a higher layer defines."""
+        if make not in self._shared:
+            self._shared[make] = make(self)
+        found: T = self._shared[make]
+        return found
 
     @cached_property
     def cache(self) -> Cache:
@@ -146,7 +154,9 @@ class Resources:
         return graph.append(None, Imported((), label), State(top.ref, top.tree, shell), other=base)
 
 
-def split_variables(env: Mapping[str, str], secrets: Mapping[str, str]) -> tuple[dict[str, str], dict[str, str]]:
+def split_variables(
+    env: Mapping[str, str], secrets: Mapping[str, str]
+) -> tuple[dict[str, str], dict[str, str]]:
     """The variables to record, and those that must never be. Raises if one of either is not valid."""
     plain, guessed = split_secrets({**env, **secrets})
     return {name: value for name, value in plain.items() if name not in secrets}, {**guessed, **secrets}

@@ -10,10 +10,10 @@ from typing import Any
 
 from shepherd.engine.code import Definition
 from shepherd.engine.run import Step, TaskContext
-from shepherd.runtime.agent.prompts import prompts_of
 from shepherd.errors import InvalidValue
 from shepherd.presentation.text import shortened
 from shepherd.runtime import effects
+from shepherd.runtime.agent.prompts import prompts_of
 from shepherd.runtime.task import Task
 from shepherd.runtime.tool import Tool
 from shepherd.runtime.values import Signature, object_schema
@@ -57,7 +57,11 @@ def shorten(text: str) -> str:
 
 def as_text(data: object) -> str:
     """Recorded JSON as a model is shown it: a key that had to be escaped is as the user wrote it."""
-    return data if isinstance(data, str) else re.sub(r'([{,]")\$(\$+handle":)', r"\1\2", codec.encode(data).decode())
+    return (
+        data
+        if isinstance(data, str)
+        else re.sub(r'([{,]")\$(\$+handle":)', r"\1\2", codec.encode(data).decode())
+    )
 
 
 def builtin(

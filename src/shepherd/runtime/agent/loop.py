@@ -64,7 +64,7 @@ class Agent:
     def __init__(
         self, context: TaskContext, tools: Sequence[Action], expected: Expected, prompt: str
     ) -> None:
-        self._lane = context
+        self._context = context
         self._options = context.options
         self._expected = expected
         self._prompts = prompts_of(context.version)
@@ -91,7 +91,7 @@ class Agent:
     async def run(self) -> Any:
         turns = cuts = 0
         while True:
-            notes, recorded = await upcoming_notes(self._lane)
+            notes, recorded = await upcoming_notes(self._context)
             if self._result and not notes:
                 return self._result[-1]
             self._result.clear()
@@ -103,7 +103,9 @@ class Agent:
                         hint="Resume with a higher max_output_tokens.",
                     )
             turn = self._turn()
-            reply = _accepted(turn.count(await self._talk.send(self._lane, notes, turn.seconds)).outcome(ModelOutcome))
+            reply = _accepted(
+                turn.count(await self._talk.send(self._context, notes, turn.seconds)).outcome(ModelOutcome)
+            )
             self._seconds += turn.spent
             turns, cuts = turns + 1, 0 if await self._respond(reply) else cuts + 1
 
@@ -123,7 +125,9 @@ class Agent:
         text = reply.message.content
         calls = textmode.calls(text, list(self._tools)) if self._text_mode else list(reply.message.tool_calls)
         if reply.stop == "length" and not (self._text_mode and calls):  # A closed block is whole.
-            refusals = [Message("tool", self._prompts.cut_off, tool_call_id=call.id, is_error=True) for call in calls]
+            refusals = [
+                Message("tool", self._prompts.cut_off, tool_call_id=call.id, is_error=True) for call in calls
+            ]
             self._talk.add(*refusals or [Message("user", self._prompts.cut_off)])
             return False
         if calls:

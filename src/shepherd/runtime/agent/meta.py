@@ -103,7 +103,9 @@ class MetaTools:
     Branch names and commit ids stay out of the conversation, so that it is the same in every fork.
     """
 
-    def __init__(self, arguments: dict[str, Any], recorded: dict[str, Any], define: Callable[..., Task]) -> None:
+    def __init__(
+        self, arguments: dict[str, Any], recorded: dict[str, Any], define: Callable[..., Task]
+    ) -> None:
         self._new_task = define
         self._scopes: dict[str, Scope] = {}
         self._tasks: dict[str, Task] = {}

@@ -19,7 +19,9 @@ class Prompts:
 You are a software engineer working on a project in a Linux sandbox. The shell starts at the project's root.
 Look at the code before you change it, make focused edits, and check your work by running it.
 Nobody can answer questions, so decide for yourself. When the task is done, reply without calling a tool."""
-    cut_off: str = "Your reply was cut off at the output limit, and nothing in it was run. Reply again, more briefly."
+    cut_off: str = (
+        "Your reply was cut off at the output limit, and nothing in it was run. Reply again, more briefly."
+    )
     undecodable: str = "backslashreplace"
     """How `read_file` shows a byte that is not UTF-8."""
     refuses_references: bool = False

@@ -80,7 +80,9 @@ class FunctionTask(Task[R]):
             return await super()._body(step, context, arguments)
         with ReferenceCodec(context.run.handles):
             data = self.signature.record_each(arguments)[0]
-        return await run_agent(context, inspect.cleandoc(self.__doc__ or ""), arguments, data, self.signature.result)
+        return await run_agent(
+            context, inspect.cleandoc(self.__doc__ or ""), arguments, data, self.signature.result
+        )
 
 
 async def run_agent(
@@ -88,7 +90,11 @@ async def run_agent(
 ) -> Any:
     """`data` is the arguments as JSON."""
     async with MetaTools(arguments, data, DefinedTask) as meta:
-        tools = [*actions.STANDARD, *meta.actions(), *map(actions.from_user, context.options.get("tools") or ())]
+        tools = [
+            *actions.STANDARD,
+            *meta.actions(),
+            *map(actions.from_user, context.options.get("tools") or ()),
+        ]
         parts = [f"<{name}>\n{actions.as_text(value)}\n</{name}>" for name, value in meta.shown.items()]
         if not instructions and len(parts) == 1:  # The argument is the whole prompt, and needs no label.
             parts = [actions.as_text(value) for value in meta.shown.values()]

@@ -7,25 +7,27 @@ import inspect
 import linecache
 import os
 import sys
-from collections import deque
-from contextvars import Context, ContextVar, copy_context
+from collections.abc import Callable
+from contextvars import Context
 from types import ModuleType
 from typing import Any
 
 import msgspec
 
 import shepherd
-from shepherd.engine.run import SETTLE_TURNS
+from shepherd.engine import hooks
+from shepherd.engine.interception import maybe_await
+from shepherd.engine.scheduler import TaskNode, current_node
 from shepherd.errors import InvalidValue, ShepherdError
 from shepherd.runtime import values
 from shepherd.runtime.isolated import proxies
 from shepherd.runtime.isolated.peer import Message, Peer
+from shepherd.runtime.isolated.relay import GuestScheduler
 from shepherd.runtime.isolated.signatures import OWN_DEFAULT, Shape, schema_of, shape_of
+from shepherd.runtime.values import REFERENCE
 from shepherd.sandbox.helper.wire import write_all
 
 MODULE = "loaded_task"
-
-_lane: ContextVar[str] = ContextVar("lane", default="")
 
 
 class Guest(Peer):
@@ -35,72 +37,61 @@ class Guest(Peer):
         os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
         os.dup2(2, 1)
         super().__init__(lambda data: write_all(output, data))
-        self._inbox: deque[Message] = deque()
-        self._arrival = asyncio.Event()
         self._defined: list[proxies.Task | proxies.Tool] = []
-        self._scopes: dict[int, proxies.Scope] = {}
+        self._callbacks: list[Callable[..., object]] = []
+        self._lent: dict[int, proxies.Remote] = {}
 
     async def work(self) -> None:
-        loop = asyncio.get_running_loop()
-        loop.set_task_factory(self._make_task)
-        loop.add_reader(self._input, self._read)
-        while True:
-            await self._arrival.wait()
-            self._arrival.clear()
-            while self._inbox:
-                self.receive(self._inbox.popleft())
-                for _ in range(SETTLE_TURNS):  # One outcome at a time, so that a race ends as it did before.
-                    await asyncio.sleep(0)
+        self._scheduler = GuestScheduler(self.send, lambda message: self.receive(message, Context()))
+        with hooks.installed():
+            asyncio.get_running_loop().add_reader(self._input, self._read)
+            await asyncio.Event().wait()
 
-    def _read(self) -> None:
-        os.set_blocking(self._input, False)
+    def _read(self, *, blocking: bool = False) -> None:
+        os.set_blocking(self._input, blocking)
         try:
-            self._take(os.read(self._input, 1 << 16))
+            data = os.read(self._input, 1 << 16)
         except BlockingIOError:
             return
-
-    def _take(self, data: bytes) -> None:
         if not data:
             os._exit(0)
-        self._inbox += self.split(data)
-        self._arrival.set()
-
-    def _make_task(
-        self, loop: Any, coroutine: Any, context: Context | None = None, **more: Any
-    ) -> asyncio.Task[Any]:
-        context = copy_context() if context is None else context.copy()
-        name = f"g{next(self._numbers)}"
-        if parent := context.get(_lane):
-            context.run(_lane.set, name)
-            self.send(Message("spawn", context=parent, value=name))
-        task: asyncio.Task[Any] = asyncio.Task(coroutine, loop=loop, context=context, **more)
-        if parent:
-            task.add_done_callback(lambda _: self.send(Message("exit", context=name)))
-        return task
+        self._scheduler.inbox += self.split(data)
+        self._scheduler.poke()
 
     async def ask(self, op: str, *arguments: object) -> Any:
-        return await self.call(op, _lane.get(), arguments)
+        return await self.call(op, _own_name(), arguments)
 
     def ask_now(self, op: str, *arguments: object) -> Any:
         """For what a body reads without awaiting. Whatever else arrives meanwhile keeps its place."""
-        number = self.request(op, _lane.get(), arguments)
-        os.set_blocking(self._input, True)
-        while not (reply := next((m for m in self._inbox if (m.op, m.id) == ("reply", number)), None)):
-            self._take(os.read(self._input, 1 << 16))
-        self._inbox.remove(reply)
+        number, inbox = self.request(op, _own_name(), arguments), self._scheduler.inbox
+        while not (reply := next((m for m in inbox if (m.op, m.id) == ("reply", number)), None)):
+            self._read(blocking=True)
+        inbox.remove(reply)
+        self._scheduler.taken += 1
         return self.result(reply)
 
     async def serve(self, message: Message) -> Any:
+        is_ordered, *data = message.value
         values.handles.set(self)
         if message.op == "load":
-            task = _load(*message.value)
+            task = _load(*data)
             return self._number(task), self.pack(task.settings)
-        _lane.set(message.context)
-        number, data = message.value
-        callee = self._defined[number]
+        self._scheduler.nodes[message.context] = node = TaskNode(
+            self._scheduler, message.context, is_ordered=is_ordered
+        )
+        node.task = asyncio.current_task()
+        current_node.set(node)
+        try:
+            if message.op == "callback":
+                return self.marshal(await maybe_await(self._callbacks[data[0]](*self.unmarshal(data[1]))))
+            return await self._run(self._defined[data[0]], *data[1:])
+        finally:
+            del self._scheduler.nodes[message.context]
+
+    async def _run(self, callee: proxies.Task | proxies.Tool, data: dict[str, Any], version: int) -> Any:
         signature = callee.signature
         arguments = signature.decode({name: value for name, value in data.items() if value != OWN_DEFAULT})
-        if isinstance(callee, proxies.Task) and callee.is_agent:
+        if isinstance(callee, proxies.Task) and callee.runs_as_agent(version):
             instructions, kind = inspect.cleandoc(callee.__doc__ or ""), signature.result
             shown = signature.record_each(arguments)[0]
             result = kind.decode(await self.ask("agent", instructions, shown, schema_of(kind), kind.what))
@@ -114,9 +105,16 @@ class Guest(Peer):
             self._defined.append(definition)
         return [*functions, definition.function].index(definition.function)
 
-    def refer(self, value: values.Handle) -> dict[str, Any]:
-        if isinstance(value, proxies.Scope):
-            return {"$handle": "scope", "host": value.number}
+    def crosses_by_reference(self, value: object) -> bool:
+        return isinstance(value, proxies.Remote | values.Handle) or callable(value)
+
+    def refer(self, value: Any) -> dict[str, Any]:
+        if isinstance(value, proxies.Remote):
+            return {REFERENCE: type(value).__name__, "host": value.number}
+        if not isinstance(value, values.Handle):
+            self._callbacks.append(value)
+            name = getattr(value, "__name__", type(value).__name__)
+            return {REFERENCE: "function", "guest": len(self._callbacks) - 1, "name": name}
         if not isinstance(value, proxies.Task | proxies.Tool):
             raise InvalidValue("Make tasks and tools with sp.task and sp.tool.")
         reference: dict[str, Any] = {"host": value.number}
@@ -124,33 +122,43 @@ class Guest(Peer):
             shape = msgspec.to_builtins(shape_of(value.function, value.signature))
             reference = {"guest": self._number(value), "shape": shape}
         if isinstance(value, proxies.Tool):
-            return {"$handle": "tool", **reference, "tier": value.tier}
+            return {REFERENCE: "tool", **reference, "tier": value.tier}
         arguments = self.arguments(value, value.arguments)
-        return {"$handle": "task", **reference, "args": arguments, "options": self.pack(value.settings)}
+        return {REFERENCE: "task", **reference, "args": arguments, "options": self.pack(value.settings)}
 
     def arguments(self, callee: proxies.Task | proxies.Tool, given: dict[str, Any]) -> Any:
         """As JSON. The host checks those of its own tasks and tools itself."""
-        return callee.signature.record_each(given)[0] if callee.number is None else self.pack(given)
+        if callee.number is None:
+            return callee.signature.record_each(given)[0]
+        return {name: self.pack(value) for name, value in given.items()}
 
-    def follow(self, reference: dict[str, Any]) -> values.Handle:
-        number = reference.get("host")
+    def follow(self, reference: dict[str, Any]) -> Any:
+        number, kind = reference.get("host"), reference[REFERENCE]
         if number is None:
             own = self._defined[int(reference["guest"])]
             if isinstance(own, proxies.Tool):
                 return own
             bound = {name: own.signature.parameters[name].decode(v) for name, v in reference["args"].items()}
             return own.with_arguments(bound).options(**self.unpack(reference["options"]))
-        if reference["$handle"] == "scope":
-            return self._scopes.setdefault(number, proxies.Scope(number))
+        if kind in proxies.PROXIES:
+            lent = self._lent.setdefault(number, proxies.PROXIES[kind](number))
+            if "fields" in reference:
+                vars(lent).update(self.unmarshal(reference["fields"]))
+            return lent
         shape = msgspec.convert(reference["shape"], Shape)
         shape.parameters = [each for each in shape.parameters if each.name not in reference["bound"]]
         found: proxies.Task | proxies.Tool = (
             proxies.Task(shape.function(), {}, {})
-            if reference["$handle"] == "task"
+            if kind == "task"
             else proxies.Tool(shape.function(), "irreversible", None, {})
         )
         found.number = number
         return found
+
+
+def _own_name() -> str:
+    node = current_node.get()
+    return node.position if node else ""
 
 
 def _load(source: str, name: str) -> proxies.Task:

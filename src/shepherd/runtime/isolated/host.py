@@ -1,24 +1,30 @@
-"""This process's end: serves a guest, and keeps what it may name."""
+"""The host's end: serves a guest, and keeps what it may name."""
 
 from __future__ import annotations
 
 import asyncio
-from typing import Any, Self, cast
+from collections.abc import Callable
+from contextvars import Context
+from typing import Any, Self
 
 import msgspec
 
-from shepherd.engine import options
 from shepherd.engine.options import Options
-from shepherd.engine.run import OUT_OF_TIME, Step
-from shepherd.engine.scheduler import TaskContext, in_context
-from shepherd.errors import InvalidValue, LimitExceeded, ShepherdError
-from shepherd.runtime.isolated.peer import MAX_OPEN, Message, Peer
-from shepherd.runtime.isolated.process import GuestProcess
+from shepherd.engine.run import VERSION, Step, current_context, out_of_time
+from shepherd.errors import ShepherdError
+from shepherd.runtime.isolated.peer import Message, Peer
+from shepherd.runtime.isolated.process import GuestProcess, Guests
+from shepherd.runtime.isolated.relay import Mirror
+from shepherd.runtime.isolated.remote import COMMIT_FIELDS, LENT
 from shepherd.runtime.isolated.services import Services
-from shepherd.runtime.isolated.signatures import Shape, shape_of
+from shepherd.runtime.isolated.signatures import shape_of
 from shepherd.runtime.task import Task
 from shepherd.runtime.tool import Tool
-from shepherd.runtime.values import Handle
+from shepherd.runtime.values import REFERENCE
+from shepherd.trace.commits import Commit
+from shepherd.trace.events import TaskStart
+
+_CANCEL_SECONDS = 5.0
 
 
 class Host(Peer):
@@ -26,25 +32,31 @@ class Host(Peer):
 
     trusted = False
 
-    def __init__(self, step: Step, source: str, timeout: float | None) -> None:
+    def __init__(
+        self,
+        step: Step[TaskStart],
+        timeout: float | None,
+        define: Callable[[Host, dict[str, Any]], Task | Tool[Any, Any]],
+    ) -> None:
+        """`define` makes the stand-in for one of the guest's own tasks or tools."""
         super().__init__(lambda data: self._process.write(data))
-        self.source = source
         self._step = step
         self._timeout = timeout
-        self._objects: list[Handle] = []
-        self._lanes: dict[str, TaskContext] = {}
-        self._spawned: dict[str, asyncio.Future[None]] = {}
-        self._services = Services(self)
+        self._define = define
+        self._objects: list[object] = []
+        self._numbered: dict[object, int] = {}
+        self._mirror = Mirror(self.send)
+        self._services = Services(self, step.branch.policy)
 
     async def __aenter__(self) -> Self:
-        branch = self._step.run.branch
-        self._process: GuestProcess = await branch.session.guests.take(
-            self._step.commit, branch.policy.offline
-        )
+        branch, scheduler = self._step.branch, self._step.run.scheduler
+        with scheduler.busy():
+            guests = branch.session.shared(Guests)
+            self._process: GuestProcess = await guests.take(self._step.commit, branch.policy.offline)
         self._process.on_output = self._read
         self._process.ended.add_done_callback(lambda task: task.cancelled() or self.end(task.result()))
         self._alarm = self._timeout and asyncio.get_running_loop().call_later(
-            self._timeout, self.end, LimitExceeded(OUT_OF_TIME)
+            self._timeout, self.end, out_of_time(), context=Context()
         )
         return self
 
@@ -53,91 +65,87 @@ class Host(Peer):
         if self._alarm:
             self._alarm.cancel()
         self._process.ended.cancel()
-        for future in self._spawned.values():
-            future.set_result(None)
-        self._spawned.clear()
+        with self._step.run.scheduler.busy():
+            await asyncio.wait([self._process.ended])
         await self.stop_serving()
-        await asyncio.wait([self._process.ended])
+        await self._services.close()
+
+    def end(self, why: ShepherdError) -> None:
+        super().end(why)
+        self._mirror.close()
+
+    def send(self, message: Message) -> None:
+        if not self.ended:
+            self._mirror.set_busy()
+            super().send(message)
 
     def _read(self, data: bytes) -> None:
         for message in () if self.ended else self.split(data):
-            if message.op == "spawn":
-                self._spawn(self._lanes.get(message.context), str(message.value))
-            elif message.op == "exit":
-                if future := self._spawned.pop(message.context, None):
-                    del self._lanes[message.context]
-                    future.set_result(None)
-            else:
-                self.receive(message)
-
-    def _spawn(self, parent: TaskContext | None, name: str) -> None:
-        """Each asyncio task of the guest gets a lane here, so its effects have the positions of any body's."""
-        if len(self._lanes) >= MAX_OPEN:
-            raise LimitExceeded(
-                f"A loaded task has over {MAX_OPEN:,} asyncio tasks.", hint="Start fewer at once."
-            )
-        if parent is not None and name not in self._lanes and name.startswith("g"):
-            self._lanes[name] = parent.spawn()
-            self._spawned[name] = asyncio.get_running_loop().create_future()
-            parent.run.count_lane(self._spawned[name])
+            if not self._mirror.take(message):
+                self.receive(message, self._mirror.contexts.get(message.context, Context()).copy())
 
     async def serve(self, message: Message) -> Any:
-        if (context := self._lanes.get(message.context)) is None:
+        if message.context not in self._mirror.contexts:
             raise ShepherdError("Effects work only inside a task that is still running.")
-        with in_context(context):
-            return await self._services.serve(message.op, context, message.value)
+        return await self._services.serve(message.op, message.value)
 
-    async def load(self, name: str) -> tuple[int, Options]:
+    async def _ask(self, op: str, *arguments: object, patience: float = _CANCEL_SECONDS) -> Any:
+        """Have the guest run something in place of the running code."""
+        context = current_context()
+        task = context.task if context else None
+        with self._mirror.lend_context() as name:
+            try:
+                if context:
+                    context.task = None  # What it waits for is now for the guest to say.
+                is_ordered = bool(context and context.is_ordered)
+                return await self.call(op, name, [is_ordered, *arguments], patience=patience)
+            finally:
+                if context:
+                    context.task, context.is_joining = task, False
+
+    async def load(self, source: str, name: str) -> tuple[int, Options]:
         """Run the source. Gives the number of the task, and the options that its decorator declares."""
-        number, declared = await self.call("load", "", [self.source, name], patient=False)
-        return int(number), self.options(declared)
+        number, declared = await self._ask("load", source, name, patience=0)
+        return int(number), self._services.options(declared)
 
-    async def run(
-        self, number: int, context: TaskContext, arguments: dict[str, Any], *, patient: bool = True
-    ) -> Any:
-        self._lanes[name := f"h{next(self._numbers)}"] = context
-        try:
-            return self.unpack(await self.call("run", name, [number, self.pack(arguments)], patient=patient))
-        finally:
-            del self._lanes[name]
+    async def run(self, number: int, arguments: dict[str, Any], *, patience: float = _CANCEL_SECONDS) -> Any:
+        packed = {name: self.pack(value) for name, value in arguments.items()}
+        version = context.version if (context := current_context()) else VERSION
+        return self.unpack(await self._ask("run", number, packed, version, patience=patience))
 
-    def options(self, data: Any) -> Options:
-        given = cast(Options, self.unpack(dict(data)))
-        self.check_model(given.get("model"))
-        return options.combine({}, given)
+    def _callback(self, number: int, name: str) -> Callable[..., Any]:
+        async def callback(*arguments: object) -> Any:
+            return self.unmarshal(await self._ask("callback", number, self.marshal(arguments)))
 
-    def check_model(self, model: object) -> None:
-        if isinstance(model, str) and model.startswith("hf:") and model != self._step.run.branch.policy.model:
-            raise InvalidValue(
-                f"A loaded task cannot have {model} loaded outside its sandbox.",
-                hint="Use the scope's model.",
-            )
+        callback.__name__ = name
+        return callback
 
-    def refer(self, value: Handle) -> dict[str, Any]:
-        if value not in self._objects:
+    def check(self, copied: object) -> None:
+        self._services.check_model(getattr(copied, "model", None))
+
+    def crosses_by_reference(self, value: object) -> bool:
+        return isinstance(value, (Task, Tool, *LENT))
+
+    def refer(self, value: Any) -> dict[str, Any]:
+        key = ("commit", value.seq) if isinstance(value, Commit) else id(value)
+        if key not in self._numbered:
+            self._numbered[key] = len(self._objects)
             self._objects.append(value)
-        reference: dict[str, Any] = {"$handle": "scope", "host": self._objects.index(value)}
+        reference: dict[str, Any] = {"host": self._numbered[key]}
         if isinstance(value, Task | Tool):
-            reference["$handle"] = "task" if isinstance(value, Task) else "tool"
             reference["shape"] = msgspec.to_builtins(shape_of(value.function, value.signature))
             reference["bound"] = list(getattr(value, "arguments", ()))
-        return reference
+            return {REFERENCE: "task" if isinstance(value, Task) else "tool", **reference}
+        if isinstance(value, Commit):
+            reference["fields"] = self.marshal({name: getattr(value, name) for name in COMMIT_FIELDS})
+        return {REFERENCE: next(kind.__name__ for kind in LENT if isinstance(value, kind)), **reference}
 
-    def follow(self, reference: dict[str, Any]) -> Handle:
-        from shepherd.runtime.isolated.task import LoadedTask, LoadedTool
-
-        found: Handle
-        if "host" in reference:
-            found = self._objects[reference["host"]]
-        elif reference["$handle"] == "task":
-            shape = msgspec.convert(reference["shape"], Shape)
-            found = LoadedTask(self.source, shape, (self, int(reference["guest"])))
-        else:
-            tier: Any = reference["tier"] if reference["tier"] in ("pure", "reversible") else "irreversible"
-            found = LoadedTool(
-                msgspec.convert(reference["shape"], Shape), tier, self, int(reference["guest"])
-            )
+    def follow(self, reference: dict[str, Any]) -> Any:
+        if reference[REFERENCE] == "function":
+            return self._callback(int(reference["guest"]), str(reference["name"]))
+        found = self._objects[reference["host"]] if "host" in reference else self._define(self, reference)
         if isinstance(found, Task):
-            arguments = {**found.arguments, **self.unpack(dict(reference["args"]))}
-            return found.with_arguments(arguments).options(**self.options(reference["options"]))
+            given = {name: self.unpack(value) for name, value in reference["args"].items()}
+            chosen = self._services.options(reference["options"])
+            return found.with_arguments({**found.arguments, **given}).options(**chosen)
         return found

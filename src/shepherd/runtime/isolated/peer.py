@@ -4,26 +4,28 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from contextvars import Context
 from itertools import count
 from typing import Any
 
-import msgspec
 from msgspec import Struct
 
 from shepherd.engine import failures
 from shepherd.errors import LimitExceeded, ShepherdError
-from shepherd.runtime import values
+from shepherd.runtime.isolated.remote import Marshaller
 from shepherd.trace import codec
 from shepherd.trace.events import Failure
 
 MAX_LINE_BYTES = 64 << 20
 MAX_OPEN = 10_000
-_CANCEL_SECONDS = 5.0
 
 
 class Message(Struct, omit_defaults=True):
-    """`op` names a call, or is "reply" or "cancel". A call without an `id` gets no reply."""
+    """A call, which has an `id`, its "reply" or "cancel", or a notice for the other end's scheduler.
+
+    `context` names the body or asyncio task that it concerns.
+    """
 
     op: str
     id: int = 0
@@ -36,8 +38,13 @@ class Message(Struct, omit_defaults=True):
 _decode: codec.Decoder[Message] = codec.Decoder(Message)
 
 
-class Peer:
-    """One end. A subclass serves calls, and turns tasks, tools and scopes into references and back."""
+def check_room(used: int, what: str) -> None:
+    if used >= MAX_OPEN:
+        raise LimitExceeded(f"A loaded task has over {MAX_OPEN:,} {what}.", hint="Start fewer at once.")
+
+
+class Peer(Marshaller):
+    """One end of the pipe. A subclass serves calls."""
 
     trusted = True
     """Whether the other end may name any class for an exception."""
@@ -46,33 +53,12 @@ class Peer:
         self._write = write
         self._numbers = count(1)
         self._unread = bytearray()
-        self._waiting: dict[int, asyncio.Future[Message]] = {}
+        self._waiting: dict[int, asyncio.Future[Message | None]] = {}
         self._serving: dict[int, asyncio.Task[None]] = {}
         self.ended: ShepherdError | None = None
 
-    def refer(self, value: values.Handle) -> dict[str, Any]:
-        raise NotImplementedError
-
-    def follow(self, reference: dict[str, Any]) -> values.Handle:
-        raise NotImplementedError
-
     def serve(self, message: Message) -> Awaitable[Any]:
         raise NotImplementedError
-
-    def pack(self, value: object) -> Any:
-        from pydantic_core import to_jsonable_python
-
-        def other(each: object) -> object:
-            return self.refer(each) if isinstance(each, values.Handle) else msgspec.to_builtins(each)
-
-        return (
-            value
-            if isinstance(value, str)
-            else to_jsonable_python(value, bytes_mode="base64", fallback=other)
-        )
-
-    def unpack(self, data: Any) -> Any:
-        return values.revive(data, self)
 
     def send(self, message: Message) -> None:
         self._write(codec.encode(message) + b"\n")
@@ -89,20 +75,19 @@ class Peer:
         *lines, self._unread = self._unread.split(b"\n")
         return [_decode(bytes(line)) for line in lines]
 
-    def receive(self, message: Message) -> None:
+    def receive(self, message: Message, context: Context) -> None:
+        """A call is served in `context`."""
         if message.op == "reply":
             if (future := self._waiting.pop(message.id, None)) and not future.done():
                 future.set_result(message)
         elif message.op == "cancel":
             if task := self._serving.get(message.id):
                 task.cancel()
-        elif len(self._serving) >= MAX_OPEN or message.id in self._serving:
-            raise LimitExceeded(
-                f"A loaded task has over {MAX_OPEN:,} effects under way.", hint="Start fewer at once."
-            )
-        else:
-            self._serving[message.id] = task = asyncio.create_task(self._answer(message), context=Context())
-            task.add_done_callback(lambda task: self._served(message.id, task))
+        elif message.id not in self._serving:
+            check_room(len(self._serving), "effects under way")
+            # Made directly, so that it is not counted as an asyncio task of the body.
+            self._serving[message.id] = task = asyncio.Task(self._answer(message), context=context)
+            task.add_done_callback(lambda task: self._served(message.id, task), context=context)
 
     async def _answer(self, message: Message) -> None:
         try:
@@ -123,21 +108,25 @@ class Peer:
         self.send(Message(op, number := next(self._numbers), context, value))
         return number
 
-    async def call(self, op: str, context: str, value: Any, *, patient: bool = True) -> Any:
-        """If cancelled, a `patient` call lets the other end wind up first, as an awaited coroutine would."""
-        number = self.request(op, context, value)
-        self._waiting[number] = future = asyncio.get_running_loop().create_future()
+    async def call(self, op: str, context: str, value: Any, *, patience: float | None = None) -> Any:
+        """If cancelled, it lets the other end wind up first, as an awaited coroutine would, for `patience` seconds."""
+        number, loop = self.request(op, context, value), asyncio.get_running_loop()
+        self._waiting[number] = future = loop.create_future()
         try:
-            await asyncio.wait([future])
+            reply = await asyncio.shield(future)
         except asyncio.CancelledError:
             self.send(Message("cancel", number))
-            await asyncio.wait([future], timeout=_CANCEL_SECONDS if patient else 0)
+            if patience is not None:
+                loop.call_later(patience, future.cancel, context=Context())
+            with suppress(asyncio.CancelledError):
+                await future
             raise
         finally:
             self._waiting.pop(number, None)
-        if self.ended and future.cancelled():
+        if reply is None:
+            assert self.ended is not None
             raise self.ended
-        return self.result(future.result())
+        return self.result(reply)
 
     def result(self, reply: Message) -> Any:
         if reply.error is None:
@@ -149,7 +138,8 @@ class Peer:
         """The other end is gone: every call to it fails with this."""
         self.ended = self.ended or why
         for future in self._waiting.values():
-            future.cancel()
+            if not future.done():
+                future.set_result(None)
 
     async def stop_serving(self) -> None:
         for task in (tasks := list(self._serving.values())):

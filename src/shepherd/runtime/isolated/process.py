@@ -9,18 +9,15 @@ import site
 import sys
 from collections.abc import Callable
 from functools import partial
-from typing import TYPE_CHECKING
 
 import shepherd
-from shepherd.engine.scheduler import in_context
+from shepherd.engine.scheduler import InContext
 from shepherd.errors import ShepherdError
 from shepherd.sandbox.protocol import BaseCandidates, Job
 from shepherd.trace.commits import Commit, ShellState, State
 from shepherd.trace.directory.importer import without_project
 from shepherd.trace.images import settings_of
-
-if TYPE_CHECKING:
-    from shepherd.runtime.session import Session
+from shepherd.workspace.resources import Resources
 
 
 def _command() -> str:
@@ -36,15 +33,15 @@ class GuestProcess:
 
     size: tuple[int, int] | None = None
 
-    def __init__(self, session: Session, state: State, nearby: BaseCandidates, offline: bool) -> None:
+    def __init__(self, session: Resources, state: State, nearby: BaseCandidates, offline: bool) -> None:
         self._early: list[bytes] = []
         self._type_in: Callable[[bytes], None] = self._early.append
         self.on_output: Callable[[bytes], None] = lambda _: None
-        with in_context(None):
+        with InContext(None):
             self.ended = asyncio.create_task(self._keep(session, state, nearby, offline))
 
     async def _keep(
-        self, session: Session, state: State, nearby: BaseCandidates, offline: bool
+        self, session: Resources, state: State, nearby: BaseCandidates, offline: bool
     ) -> ShepherdError:
         try:
             sandbox = (await session.backends.get(offline=offline)).sandbox()
@@ -78,8 +75,10 @@ class GuestProcess:
 class Guests:
     """Each process serves one task. When two in a row start from the same state, a third is started for it."""
 
-    def __init__(self, session: Session) -> None:
+    def __init__(self, session: Resources) -> None:
         self._session = session
+        _ = session.backends  # They are made first, and so closed after the spare process.
+        session.exits.push_async_callback(self.close)
         self._latest: tuple[State, bool] | None = None
         self._spare: GuestProcess | None = None
 

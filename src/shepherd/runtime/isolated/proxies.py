@@ -2,37 +2,56 @@
 
 from __future__ import annotations
 
-import base64
-import os
-from collections.abc import Awaitable, Callable, Coroutine
-from dataclasses import dataclass
+from collections.abc import Awaitable, Callable, Coroutine, Iterator
+from dataclasses import replace
 from datetime import UTC, datetime
+from functools import cached_property
 from random import Random
-from typing import TYPE_CHECKING, Any, cast
+from typing import Any, Protocol, cast
 
-import msgspec
-
-from shepherd.errors import InvalidValue, ShepherdError
-from shepherd.runtime import task as tasks
+from shepherd.errors import InvalidValue
+from shepherd.runtime import effects, scope
 from shepherd.runtime import tool as tools
-from shepherd.runtime.compensation import UndoReport
+from shepherd.runtime.agent.task import FunctionTask
+from shepherd.runtime.isolated.remote import LENT, Access
 from shepherd.runtime.isolated.signatures import schema_of
-from shepherd.runtime.merging import MergeReport
+from shepherd.runtime.task import as_task
 from shepherd.runtime.values import Handle, Type
-from shepherd.trace import events
-from shepherd.trace.layout import PathLike
-from shepherd.trace.messages import Message, Usage
+from shepherd.trace import commits
+from shepherd.trace.merging import diff
 
-if TYPE_CHECKING:
-    from shepherd.runtime.isolated.guest import Guest
+REPLACED = (
+    "Commit",
+    "Scope",
+    "Task",
+    "Tool",
+    "ask",
+    "current",
+    "now",
+    "random",
+    "sh",
+    "sleep",
+    "task",
+    "tool",
+)
 
-REPLACED = ("Commit", "Scope", "Task", "Tool", "ask", "current", "now", "random", "sh", "task", "tool")
 
-guest = cast("Guest", None)
+class Connection(Protocol):
+    async def ask(self, op: str, *arguments: object) -> Any: ...
+    def ask_now(self, op: str, *arguments: object) -> Any: ...
+    def refer(self, value: Any) -> dict[str, Any]: ...
+    def arguments(self, callee: Task | Tool, given: dict[str, Any]) -> Any: ...
+    def pack(self, value: object) -> Any: ...
+    def unpack(self, data: Any) -> Any: ...
+    def marshal(self, value: Any) -> list[Any]: ...
+    def unmarshal(self, data: Any) -> Any: ...
+
+
+guest = cast(Connection, None)
 """Set when the process starts."""
 
 
-class Task(tasks.Task):
+class Task(FunctionTask[Any]):
     number: int | None = None
     """What the host knows it by, if it is one of the host's."""
 
@@ -46,9 +65,14 @@ class Tool(tools.Tool[Any, Any]):
     def __class_getitem__(cls, _: object) -> type[Tool]:
         return cls
 
-    async def __call__(self, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
-        arguments = guest.arguments(self, self.signature.bind(args, kwargs, {}))
-        return self.signature.result.decode(await guest.ask("tool", guest.refer(self), arguments))
+    def __call__(self, *args: Any, **kwargs: Any) -> ToolUse:
+        return ToolUse(self, self.signature.bind(args, kwargs, {}))
+
+
+class ToolUse(tools.ToolUse[Any]):
+    @cached_property
+    def _coroutine(self) -> Coroutine[Any, Any, Any]:
+        return Scope(None).emit(self)
 
 
 def task(function: Any = None, /, **given: Any) -> Any:
@@ -75,16 +99,40 @@ def tool(function: Any = None, /, *, tier: tools.Tier = "irreversible", compensa
     return decorate if function is None else decorate(function)
 
 
-class Commit(msgspec.Struct, frozen=True, eq=False):
-    id: str
-    index: int
-    parents: tuple[str, ...]
-    tree: str
-    seq: int
-    event: events.AnyEvent
+class Remote:
+    """An object of the host's. A subclass gets a forwarding member for each that `LENT` lists for its kind."""
 
-    def read(self, path: PathLike) -> bytes:
-        return base64.b64decode(guest.ask_now("commit.read", self.seq, os.fsdecode(path)))
+    def __init__(self, number: int | None) -> None:
+        self.number = number
+
+    def __init_subclass__(cls, kind: type) -> None:
+        for name, access in LENT[kind].items():
+            if name not in vars(cls):
+                setattr(cls, name, _forwarder(name, access))
+        PROXIES[kind.__name__] = cls
+
+    def _request(self, name: str, /, *args: object, **kwargs: object) -> tuple[object, ...]:
+        if name in ("__exit__", "__aexit__"):
+            args = ()  # An exception stays here, and goes on its way.
+        target = None if self.number is None else guest.refer(self)
+        return target, name, guest.marshal(args), guest.marshal(kwargs)
+
+
+PROXIES: dict[str, type[Remote]] = {}
+
+
+def _forwarder(name: str, access: Access) -> Any:
+    def method(self: Remote, /, *args: object, **kwargs: object) -> Any:
+        return guest.unmarshal(guest.ask_now("use", *self._request(name, *args, **kwargs)))
+
+    async def coroutine(self: Remote, /, *args: object, **kwargs: object) -> Any:
+        return guest.unmarshal(await guest.ask("use", *self._request(name, *args, **kwargs)))
+
+    return {"value": property(method), "method": method, "async": coroutine}[access]
+
+
+class Commit(Remote, kind=commits.Commit):
+    id: str
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Commit) and other.id == self.id
@@ -93,119 +141,51 @@ class Commit(msgspec.Struct, frozen=True, eq=False):
         return hash(self.id)
 
 
-@dataclass(frozen=True)
-class Diff:
-    paths: list[str]
-    text: str
+class Diff(Remote, kind=diff.Diff):
+    changes: list[diff.Change]
 
-    def patch(self) -> str:
-        return self.text
-
-    __str__ = patch
-
-    def __len__(self) -> int:
-        return len(self.paths)
+    def __iter__(self) -> Iterator[diff.Change]:
+        return iter(self.changes)
 
 
-def _at(ref: object) -> object:
-    return ref.head.seq if isinstance(ref, Scope) else ref.seq if isinstance(ref, Commit) else ref
-
-
-class Scope(Handle):
-    """With no number, it is the scope of the running task."""
-
-    def __init__(self, number: int | None) -> None:
-        self.number = number
-
-    def _now(self, method: str) -> Any:
-        return guest.ask_now("scope", guest.refer(self), method)
-
-    async def _do(self, method: str, *arguments: object) -> Any:
-        return await guest.ask(
-            "scope", None if self.number is None else guest.refer(self), method, *arguments
-        )
-
-    def __getattr__(self, name: str) -> Any:
-        if name in (
-            "annotate",
-            "apply",
-            "bisect",
-            "budget",
-            "emit",
-            "intercept",
-            "paused",
-            "replay",
-            "sync",
-            "watch",
-        ):
-            raise ShepherdError(
-                f"scope.{name} is not open to a loaded task.", hint="Call it from the code that loads it."
-            )
-        raise AttributeError(f"A scope has no attribute {name!r}")
-
-    @property
-    def name(self) -> str:
-        return str(self._now("name"))
-
-    @property
-    def head(self) -> Commit:
-        return msgspec.convert(self._now("head"), Commit)
-
-    @property
-    def usage(self) -> Usage:
-        return msgspec.convert(self._now("usage"), Usage)
-
-    def log(self) -> list[Commit]:
-        return msgspec.convert(self._now("log"), list[Commit])
-
-    def messages(self) -> list[Message]:
-        return msgspec.convert(self._now("messages"), list[Message])
-
-    async def sh(self, command: str, *, timeout: float | None = 600) -> events.ShellOutcome:
-        return msgspec.convert(await self._do("sh", command, timeout), events.ShellOutcome)
-
-    async def read(self, path: PathLike) -> bytes:
-        return base64.b64decode(await self._do("read", os.fsdecode(path)))
-
-    async def write(self, path: PathLike, data: bytes | str) -> None:
-        content = data.encode(errors="surrogateescape") if isinstance(data, str) else data
-        await self._do("write", os.fsdecode(path), base64.b64encode(content).decode())
+class Scope(Remote, Handle, kind=scope.Scope):
+    """With no number, it is the scope of the running task. The methods here give results their own types."""
 
     async def run(self, task: Task, /, *args: Any, **kwargs: Any) -> Any:
-        bound = tasks.as_task(task).bind(*args, **kwargs)
-        return task.signature.result.decode(await self._do("run", guest.refer(bound)))
+        bound = as_task(task).bind(*args, **kwargs)
+        return task.signature.result.decode(await guest.ask("run", *self._request("run", bound)))
 
-    async def resume(self, task: Task | None = None) -> Any:
-        data = await self._do("resume", task and guest.refer(task))
+    async def resume(self, task: Task | None = None, **more: Any) -> Any:
+        data = await guest.ask("run", *self._request("resume", task, **more))
         return task.signature.result.decode(data) if task else guest.unpack(data)
 
-    async def fork(
-        self, at: Commit | None = None, *, name: str | None = None, model: str | None = None
-    ) -> Any:
-        return guest.unpack(await self._do("fork", _at(at), name, model))
+    async def replay(self, task: Task | None = None, **more: Any) -> Any:
+        done = await _forwarder("replay", "async")(self, task, **more)
+        return replace(done, result=task.signature.result.decode(guest.pack(done.result))) if task else done
 
-    async def merge(self, child: Scope, *, on_conflict: str = "raise") -> MergeReport:
-        return msgspec.convert(await self._do("merge", guest.pack(child), on_conflict), MergeReport)
+    async def emit(self, effect: object) -> Any:
+        if not isinstance(effect, ToolUse):
+            return await _forwarder("emit", "async")(self, effect)
+        tool = cast(Tool, effect.tool)
+        target, arguments = self._request("emit")[0], guest.arguments(tool, effect.arguments)
+        return tool.signature.result.decode(await guest.ask("tool", target, guest.refer(tool), arguments))
 
-    async def revert(self, to: Commit) -> UndoReport:
-        return msgspec.convert(await self._do("revert", _at(to)), UndoReport)
 
-    async def discard(self) -> UndoReport:
-        return msgspec.convert(await self._do("discard"), UndoReport)
-
-    async def inject(self, text: str) -> None:
-        await self._do("inject", text)
-
-    async def diff(self, other: Commit | Scope | None = None) -> Diff:
-        return Diff(*await self._do("diff", _at(other)))
+for _kind in LENT:
+    if _kind.__name__ not in PROXIES:
+        type(_kind.__name__, (Remote,), {}, kind=_kind)
 
 
 def current() -> Any:
-    return guest.unpack(guest.ask_now("current"))
+    return guest.unmarshal(guest.ask_now("current"))
 
 
-async def sh(command: str, *, timeout: float | None = 600) -> events.ShellOutcome:
-    return await Scope(None).sh(command, timeout=timeout)
+async def sh(command: str, *, timeout: float | None = 600) -> Any:
+    return await Scope(None).emit(effects.shell_intent(command, timeout))
+
+
+async def sleep(seconds: float) -> None:
+    await Scope(None).emit(effects.sleep_intent(seconds))
 
 
 async def ask(prompt: str, /, returns: Any = str, **given: object) -> Any:

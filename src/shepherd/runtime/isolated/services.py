@@ -2,109 +2,127 @@
 
 from __future__ import annotations
 
-import base64
-from typing import TYPE_CHECKING, Any
-
-import msgspec
+import inspect
+from collections.abc import Callable
+from contextlib import AsyncExitStack
+from typing import Any, cast
 
 from shepherd.engine import options
-from shepherd.engine.scheduler import TaskContext
-from shepherd.errors import InvalidValue
+from shepherd.engine.current import on_current
+from shepherd.engine.options import Options
+from shepherd.engine.run import TaskContext
+from shepherd.errors import InvalidValue, ShepherdError
 from shepherd.runtime import body
-from shepherd.runtime.agent.loop import ask_once, run_agent
+from shepherd.runtime.agent.loop import ask_once
+from shepherd.runtime.agent.task import run_agent
+from shepherd.runtime.isolated.remote import LENT, Marshaller
 from shepherd.runtime.isolated.signatures import SchemaType
 from shepherd.runtime.scope import Scope
-from shepherd.runtime.task import as_task
-from shepherd.runtime.tool import Tool
+from shepherd.runtime.tool import Tool, ToolUse
 from shepherd.trace.commits import Commit
-
-if TYPE_CHECKING:
-    from shepherd.runtime.isolated.host import Host
+from shepherd.trace.events import ToolIntent
+from shepherd.workspace.policy import UNTRUSTED, ScopePolicy
 
 
 class Services:
-    def __init__(self, host: Host) -> None:
+    def __init__(self, host: Marshaller, policy: ScopePolicy) -> None:
         self._host = host
-        self._commits: dict[int, Commit] = {}
+        self._policy = policy
+        self._entered: dict[int, AsyncExitStack] = {}
+        """The blocks that the guest is in, such as an interceptor's. They end when it does."""
 
-    async def serve(self, op: str, context: TaskContext, data: Any) -> Any:
+    async def serve(self, op: str, data: Any) -> Any:
         host = self._host
         match op, data:
             case "observe", ["now" | "random" as name]:
                 return body.observed(name)
-            case "ask", [str(prompt), dict(schema), dict(given)]:
-                chosen = options.combine(context.options, host.options(given))
-                return host.pack(await ask_once(context, prompt, SchemaType(schema, "The reply"), chosen))
-            case "agent", [str(instructions), dict(arguments), dict(schema), str(what)]:
-                result = SchemaType(schema, what)
-                return host.pack(
-                    await run_agent(context, instructions, host.unpack(arguments), arguments, result)
-                )
-            case "tool", [reference, dict(arguments)] if isinstance(tool := host.unpack(reference), Tool):
-                return host.pack((await tool.perform(context, host.unpack(arguments))).value)
             case "current", []:
-                return host.refer(context.run.branch.scope)
-            case "commit.read", [number, str(path)]:
-                return _text(self._commit(number).read(path))
-            case "scope", [None, str(method), *arguments]:
-                return await self._on_scope(context.run.branch.scope, method, arguments)
-            case "scope", [reference, str(method), *arguments] if isinstance(
-                it := host.unpack(reference), Scope
+                return host.marshal(body.current())
+            case "ask", [str(prompt), dict(schema), dict(given)]:
+
+                async def ask(context: TaskContext) -> Any:
+                    chosen = options.combine(context.options, self.options(given))
+                    return await ask_once(context, prompt, SchemaType(schema, "The reply"), chosen)
+
+                return host.pack(await on_current("sp.ask()", ask))
+            case "agent", [str(instructions), dict(shown), dict(schema), str(what)]:
+
+                async def run(context: TaskContext) -> Any:
+                    return await run_agent(
+                        context, instructions, self._each(shown), shown, SchemaType(schema, what)
+                    )
+
+                return host.pack(await on_current("An agent", run))
+            case "tool", [target, reference, dict(arguments)] if isinstance(
+                tool := host.unpack(reference), Tool
             ):
-                return await self._on_scope(it, method, arguments)
+                return host.pack(await self._use(target, "emit", [ToolUse(tool, self._each(arguments))], {}))
+            case "use" | "run", [target, str(name), args, kwargs]:
+                result = await self._use(target, name, host.unmarshal(args), host.unmarshal(kwargs))
+                return host.pack(result) if op == "run" else host.marshal(result)
         raise InvalidValue(f"A loaded task cannot ask for {op!r:.40} with these arguments.")
 
-    async def _on_scope(self, scope: Scope, method: str, arguments: list[Any]) -> Any:
-        host = self._host
-        match method, arguments:
-            case "name", []:
-                return scope.name
-            case "head", []:
-                return self._handed(scope.head)
-            case "log", []:
-                return [self._handed(commit) for commit in scope.log()]
-            case "messages", []:
-                return msgspec.to_builtins(scope.messages())
-            case "usage", []:
-                return msgspec.to_builtins(scope.usage)
-            case "sh", [command, timeout]:
-                return msgspec.to_builtins(await scope.sh(command, timeout=timeout))
-            case "read", [str(path)]:
-                return _text(await scope.read(path))
-            case "write", [str(path), str(data)]:
-                return await scope.write(path, base64.b64decode(data))
-            case "run", [task]:
-                return host.pack(await scope.run(as_task(host.unpack(task))))
-            case "resume", [task]:
-                return host.pack(await scope.resume(task and as_task(host.unpack(task))))
-            case "fork", [at, name, str() | None as model]:
-                host.check_model(model)
-                return host.refer(await scope.fork(at and self._commit(at), name=name, model=model))
-            case "merge", [dict(child), on_conflict] if isinstance(it := host.unpack(child), Scope):
-                return msgspec.to_builtins(await scope.merge(it, on_conflict=on_conflict))
-            case "revert", [to]:
-                return msgspec.to_builtins(await scope.revert(self._commit(to)))
-            case "discard", []:
-                return msgspec.to_builtins(await scope.discard())
-            case "inject", [text]:
-                return await scope.inject(text)
-            case "diff", [other]:
-                diff = await scope.diff(other and self._commit(other))
-                return diff.paths, diff.patch()
-        raise InvalidValue(f"A loaded task cannot call {method!r:.40} on a scope with these arguments.")
+    def _each(self, arguments: dict[str, Any]) -> dict[str, Any]:
+        return {name: self._host.unpack(value) for name, value in arguments.items()}
 
-    def _handed(self, commit: Commit) -> dict[str, Any]:
-        self._commits[commit.seq] = commit
-        facts = {name: getattr(commit, name) for name in ("id", "index", "parents", "tree", "seq")}
-        return {**facts, "event": msgspec.to_builtins(commit.event)}
-
-    def _commit(self, number: object) -> Commit:
-        if not isinstance(number, int) or number not in self._commits:
-            raise InvalidValue(
-                "A loaded task cannot name commits.", hint="Use one from scope.head or scope.log()."
+    async def _use(self, reference: Any, name: str, args: list[Any], kwargs: dict[str, Any]) -> Any:
+        target: Any = body.current() if reference is None else self._host.follow(reference)
+        access = next((members.get(name) for kind, members in LENT.items() if isinstance(target, kind)), None)
+        if access is None:
+            raise InvalidValue(f"A loaded task cannot use {name!r:.40} of that object.")
+        if name in ("__enter__", "__aenter__"):
+            block = self._entered.setdefault(id(target), AsyncExitStack())
+            return (
+                block.enter_context(target)
+                if name == "__enter__"
+                else await block.enter_async_context(target)
             )
-        return self._commits[number]
+        if name in ("__exit__", "__aexit__"):
+            return await self._entered.pop(id(target)).aclose()
+        member = getattr(target, name)
+        if access == "value":
+            return member
+        if isinstance(target, Scope):
+            self._restrict(member, args, kwargs)
+        result = member(*args, **kwargs)
+        return await result if access == "async" else result
 
+    def _restrict(self, method: Callable[..., Any], args: list[Any], kwargs: dict[str, Any]) -> None:
+        """Keep a call of a scope's method to what the guest was handed."""
+        if method.__name__ == "apply":
+            raise ShepherdError(
+                "scope.apply is not open to a loaded task, as it writes outside the sandbox.",
+                hint="Call it from the code that loads it.",
+            )
+        signature = inspect.signature(method)
+        given = signature.bind(*args, **kwargs).arguments
+        for name, value in given.items():
+            if "Ref" in signature.parameters[name].annotation and not isinstance(
+                value, Commit | Scope | None
+            ):
+                raise InvalidValue(
+                    "A loaded task cannot name commits.", hint="Use one from scope.head or scope.log()."
+                )
+            if isinstance(value, ToolIntent):
+                raise InvalidValue(
+                    "A loaded task cannot name tools.", hint="Emit the call of one that it was handed."
+                )
+        self.check_model(given.get("model"))
+        if method.__name__ == "intercept":
+            kwargs["name"] = f"{UNTRUSTED}{given.get('name') or getattr(given['handler'], '__name__', '')}"
 
-def _text(data: bytes) -> str:
-    return base64.b64encode(data).decode()
+    def options(self, data: Any) -> Options:
+        given = cast(Options, self._host.unpack(dict(data)))
+        self.check_model(given.get("model"))
+        return options.combine({}, given)
+
+    def check_model(self, model: object) -> None:
+        if isinstance(model, str) and model.startswith("hf:") and model != self._policy.model:
+            raise InvalidValue(
+                f"A loaded task cannot have {model} loaded outside its sandbox.",
+                hint="Use the scope's model.",
+            )
+
+    async def close(self) -> None:
+        while self._entered:
+            await self._entered.popitem()[1].aclose()

@@ -3,19 +3,19 @@
 from __future__ import annotations
 
 from functools import cache
-from typing import TYPE_CHECKING, Any
+from typing import Any, Self
 
-from shepherd.engine.run import Step
-from shepherd.engine.scheduler import TaskContext, current_lane
+import msgspec
+
+from shepherd.engine.run import Step, TaskContext
 from shepherd.errors import InvalidValue
+from shepherd.runtime.isolated.host import Host
 from shepherd.runtime.isolated.signatures import Shape, shape_in
 from shepherd.runtime.references import ReferenceCodec
 from shepherd.runtime.task import Task
 from shepherd.runtime.tool import Tier, Tool
-from shepherd.runtime.values import Handle
-
-if TYPE_CHECKING:
-    from shepherd.runtime.isolated.host import Host
+from shepherd.runtime.values import REFERENCE, Handle
+from shepherd.trace.events import TaskStart
 
 MAX_SOURCE = 1_000_000
 
@@ -25,30 +25,36 @@ class LoadedTask(Task):
 
     def __init__(self, source: str, shape: Shape, inside: tuple[Host, int] | None = None) -> None:
         super().__init__(shape.function(), {}, {})
-        self.ref, self.file, self.is_agent = shape.name, "", False
+        self.ref, self.file = shape.name, ""
         self._signature = cache(shape.signature)
         self._source = source
         self._inside = inside
 
-    def with_arguments(self, arguments: dict[str, Any]) -> Task:
+    def with_arguments(self, arguments: dict[str, Any]) -> Self:
         """The guest has classes of its own, so the caller's dataclasses and models travel as JSON."""
         return super().with_arguments({name: _plain(value) for name, value in arguments.items()})
 
-    def _code(self, table: ReferenceCodec) -> dict[str, Any]:
+    def _code(self, codec: ReferenceCodec) -> dict[str, Any]:
         return {"ref": self.name, "source": self._source}
 
     def source(self) -> str:
         return self._source
 
-    async def _body(self, step: Step, context: TaskContext, arguments: dict[str, Any]) -> object:
-        from shepherd.runtime.isolated.host import Host
-
+    async def _body(self, step: Step[TaskStart], context: TaskContext, arguments: dict[str, Any]) -> object:
         if self._inside and not self._inside[0].ended:
-            return await self._inside[0].run(self._inside[1], context, arguments)
-        async with Host(step, self._source, context.options.get("timeout")) as host:
-            number, declared = await host.load(self.name)
+            return await self._inside[0].run(self._inside[1], arguments)
+        async with Host(step, context.options.get("timeout"), self._define) as host:
+            number, declared = await host.load(self._source, self.name)
             context.options = {**context.options, **declared, **self.settings}
-            return await host.run(number, context, arguments, patient=False)
+            return await host.run(number, arguments, patience=0)
+
+    def _define(self, host: Host, reference: dict[str, Any]) -> Task | Tool[Any, Any]:
+        """A task or tool that the running guest has made."""
+        shape, number = msgspec.convert(reference["shape"], Shape), int(reference["guest"])
+        if reference[REFERENCE] == "task":
+            return LoadedTask(self._source, shape, (host, number))
+        tier: Tier = reference["tier"] if reference["tier"] in ("pure", "reversible") else "irreversible"
+        return LoadedTool(shape, tier, host, number)
 
 
 class LoadedTool(Tool[Any, Any]):
@@ -59,9 +65,7 @@ class LoadedTool(Tool[Any, Any]):
         self._inside = host, number
 
     async def _call(self, arguments: dict[str, Any]) -> object:
-        context = current_lane.get()
-        assert context is not None
-        return await self._inside[0].run(self._inside[1], context, arguments)
+        return await self._inside[0].run(self._inside[1], arguments)
 
 
 def _plain(value: Any) -> Any:

@@ -11,28 +11,15 @@ from collections import Counter, deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from shepherd.engine.journal import Entry
 from shepherd.models.dialects.base import FIELD, Dialect, fingerprint, marked_like
 from shepherd.models.wire import Json
 from shepherd.trace.commits import Commit
-from shepherd.trace.events import Intercepted, ModelOutcome
+from shepherd.trace.events import ModelOutcome
 from shepherd.trace.messages import Message
 
 _REMEMBERED = 32
 """How many of the latest exchanges a request is compared with."""
-
-
-@dataclass
-class Recorded:
-    """One effect of an exchange, as far as the log has it."""
-
-    intent: Commit
-    decided: Intercepted | None = None
-    outcome: Commit | None = None
-
-    @property
-    def is_reply(self) -> bool:
-        event = self.outcome and self.outcome.event
-        return isinstance(event, ModelOutcome) and event.error is None
 
 
 @dataclass(eq=False)
@@ -41,17 +28,18 @@ class Exchange:
     """-1 until its request is recorded."""
     dialect: Dialect
     items: list[Json]
-    """As the agent first sent them."""
+    """The conversation, as the agent first sent it."""
     parameters: Json
     arrival: Commit | None = None
     """The commit that recorded the request."""
-    recorded: deque[Recorded] = field(default_factory=deque)
+    recorded: deque[Entry] = field(default_factory=deque)
     """The effects that are yet to be gone through again."""
     effects: int = 0
 
     keys: list[tuple[bytes, int]] = field(default_factory=list)
     """For each item as the running agent sent it, its fingerprint and how many like it came before."""
-    forms: list[list[Json]] = field(default_factory=list)
+    upstream_items: list[list[Json]] = field(default_factory=list)
+    """For each of the agent's items, its upstream form: the items that the model gets in its place."""
     base: Exchange | None = None
     fresh: list[Message] = field(default_factory=list)
     """The messages that no earlier request had."""
@@ -59,45 +47,53 @@ class Exchange:
     unsent: list[Message] = field(default_factory=list)
     """With `after`, what the next model intent holds."""
     unsent_from: tuple[int, int] = (0, 0)
-    """Where those begin: an item, and a place in its form."""
+    """Where the unsent messages begin: an item, and a place in its form."""
     sent_from: tuple[int, int] = (0, 0)
-    """The same for the latest intent."""
+    """Where the messages of the latest intent begin."""
     response: Json | None = None
     """What the agent was given."""
 
     def append(self, items: list[Json], messages: Sequence[Message]) -> None:
         """Add to the conversation behind the agent's back."""
-        self.forms[-1] = [*self.forms[-1], *items]
+        self.upstream_items[-1] = [*self.upstream_items[-1], *items]
         self.unsent += messages
 
     def sent(self, at: str) -> None:
         self.after, self.unsent = at, []
-        self.sent_from, self.unsent_from = self.unsent_from, (len(self.forms) - 1, len(self.forms[-1]))
+        self.sent_from, self.unsent_from = (
+            self.unsent_from,
+            (len(self.upstream_items) - 1, len(self.upstream_items[-1])),
+        )
 
     def withhold(self, response: Json, results: Sequence[Message]) -> None:
         """The model's reply is answered here, and never reaches the agent."""
         self.append(said := self.dialect.said(response), ())
-        self.unsent_from = len(self.forms) - 1, len(self.forms[-1])
+        self.unsent_from = len(self.upstream_items) - 1, len(self.upstream_items[-1])
         self.append(self.dialect.items(results, said), results)
 
     def rewrite(self, messages: Sequence[Message]) -> None:
         """Put these in place of the messages of the latest intent."""
         index, offset = self.sent_from
-        self.forms[index:] = [form[: offset * (n == 0)] for n, form in enumerate(self.forms[index:])]
+        self.upstream_items[index:] = [
+            form[:offset] if n == 0 else [] for n, form in enumerate(self.upstream_items[index:])
+        ]
         fields = [n for n, item in enumerate(self.items) if FIELD in item and n >= index]
         for n in fields:
             is_prompt = self.items[n][FIELD] in ("system", "instructions")
             if is_prompt and messages and messages[0].role == "system":
-                self.forms[n], messages = [{**self.items[n], "content": messages[0].content}], messages[1:]
+                self.upstream_items[n], messages = (
+                    [{**self.items[n], "content": messages[0].content}],
+                    messages[1:],
+                )
             elif not is_prompt:
-                self.forms[n] = [self.items[n]]
+                self.upstream_items[n] = [self.items[n]]
         self.append(self.dialect.items(messages), ())
-        self.unsent_from = len(self.forms) - 1, len(self.forms[-1])
+        self.unsent_from = len(self.upstream_items) - 1, len(self.upstream_items[-1])
 
     def upstream(self, own: Sequence[Json]) -> list[Json]:
         """`own` is the items of the request at hand, which has the cache markers where the agent wants them."""
         found = []
-        for (key, _), item, form in zip(self.keys, own, self.forms, strict=True):
+        for (key, _), item, form in zip(self.keys, own, self.upstream_items, strict=True):
             for first in form[:1]:
                 found.append(item if first == item or fingerprint(first) == key else marked_like(first, item))
             found += form[1:]
@@ -116,6 +112,11 @@ class Exchange:
             "items": self.items[kept:],
             "parameters": self.parameters,
         }
+
+
+def is_reply(entry: Entry) -> bool:
+    event = entry.outcome and entry.outcome.event
+    return isinstance(event, ModelOutcome) and event.error is None
 
 
 def numbered(keys: Sequence[bytes]) -> list[tuple[bytes, int]]:
@@ -148,19 +149,19 @@ class ConversationMatcher:
         matches = [known.get(key) for key in new.keys]
         if previous:  # The provider holds the conversation, so an item that is repeated is said again.
             matches = [old if FIELD in item else None for old, item in zip(matches, new.items, strict=True)]
-        new.forms = [[item] for item in new.items]
+        new.upstream_items = [[item] for item in new.items]
         for n, old in enumerate(matches):
             if base and old is not None:
-                new.items[n], new.forms[n] = base.items[old], base.forms[old]
+                new.items[n], new.upstream_items[n] = base.items[old], base.upstream_items[old]
             elif base and matches[n + 1 : n + 2] == [n + 1]:  # It was edited, as to shorten old output.
-                new.forms[n] += base.forms[n][1:]
+                new.upstream_items[n] += base.upstream_items[n][1:]
         new.base = base
         new.fresh = new.dialect.messages(
             item for item, old in zip(new.items, matches, strict=True) if old is None
         )
         start = base and _continuation(base, new, matches)
         new.after, new.unsent_from = base.after if base and start is not None else "", (start or 0, 0)
-        new.unsent = new.dialect.messages(item for form in new.forms[start or 0 :] for item in form)
+        new.unsent = new.dialect.messages(item for form in new.upstream_items[start or 0 :] for item in form)
         self._recent.append((new, places))
 
 

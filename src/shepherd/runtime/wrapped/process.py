@@ -19,7 +19,8 @@ from shepherd.runtime.wrapped.recorder import Recorder
 from shepherd.sandbox import hostview
 from shepherd.sandbox.protocol import Finished, Job
 from shepherd.trace.commits import State
-from shepherd.trace.events import WrapOutcome
+from shepherd.trace.events import Printed, WrapIntent, WrapOutcome
+from shepherd.trace.position import Position
 from shepherd.workspace.branch import LiveBranch
 
 
@@ -43,19 +44,21 @@ def _words(command: str) -> list[str]:
         return command.split()
 
 
-async def run_agent(task: str, reopening: bool, step: Step) -> None:
+async def run_agent(task: str, reopening: bool, step: Step[WrapIntent]) -> None:
     """The act of a wrap intent. If the log holds calls of the agent, it first catches up with those."""
-    branch, position = step.run.branch, step.at.rpartition(".")[0]
+    branch, position = step.branch, Position(step.at)
     warn, words = branch.session.observer.warn, _words(step.intent.command)
     async with branch.files:
-        past = RecordedCalls(branch.log()[int(step.run.root) :], position, warn)
-        branch.policy.check_requirements(past.requires)
-        head, first = branch.head.state, past.first_files()
+        recorded = RecordedCalls(branch.log()[position.step :], position.parent, warn)
+        branch.policy.check_requirements(recorded.requires)
+        head, first = branch.head.state, recorded.first_files()
         if first and branch.session.settings["network"] and not sys.platform.startswith("linux"):
             warn(
                 "The agent's commands run again as it catches up, and only Linux can keep them off the network."
             )
-        async with aclosing(Recorder(step, past, {"SHEPHERD_TASK": task}, reopening=reopening)) as recorder:
+        async with aclosing(
+            Recorder(step, recorded, {"SHEPHERD_TASK": task}, reopening=reopening)
+        ) as recorder:
             job = Job(
                 step.intent.command,
                 None,
@@ -66,22 +69,22 @@ async def run_agent(task: str, reopening: bool, step: Step) -> None:
             )
             start = replace(first, shell=replace(first.shell, env=head.shell.env)) if first else head
             done = await _execute(branch, job, start, recorder)
-        if not past.reached.is_set():
+        if not recorded.reached.is_set():
             last = done.stderr.decode(errors="replace").strip().rpartition("\n")[2]
-            raise past.divergence(None, f"it ended with status {done.exit_code}. {last}".strip())
+            raise recorded.divergence(None, f"it ended with status {done.exit_code}. {last}".strip())
         if not recorder.count:
             warn(_no_calls_warning(branch, words, job, done.exit_code))
         if done.skipped:
             warn(f"Not kept: {', '.join(done.skipped)}")
         state = replace(done.state, shell=replace(branch.head.shell, processes=done.state.shell.processes))
-        output = (each.decode(errors="replace") for each in (done.stdout, done.stderr))
         if done.exit_code and recorder.problem:
             error = ModelError(
                 f"The agent ended with status {done.exit_code} after a failed call: {recorder.problem}"
             )
             vars(error)["exit_code"] = done.exit_code
             raise error
-        recorder.conclude(WrapOutcome(done.exit_code, *output), state if recorder.is_live else None)
+        outcome = WrapOutcome(done.exit_code, **Printed.fields(done.stdout, done.stderr))
+        recorder.conclude(outcome, state if recorder.is_live else None)
 
 
 async def _execute(branch: LiveBranch, job: Job, start: State, recorder: Recorder) -> Finished:

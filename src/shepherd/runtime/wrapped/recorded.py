@@ -9,60 +9,64 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from itertools import pairwise
 
-from shepherd.errors import Diverged
+from shepherd.engine.journal import entries
+from shepherd.engine.matchers import Matcher
+from shepherd.engine.replayer import stall_seconds
+from shepherd.errors import Diverged, ReplayStalled
 from shepherd.models.dialects.base import fingerprint
 from shepherd.presentation.summary import contrasted
-from shepherd.runtime.wrapped.exchange import Exchange, Recorded, reply_key
+from shepherd.runtime.wrapped.exchange import Exchange, is_reply, reply_key
 from shepherd.runtime.wrapped.gateway import DIALECTS, Call
 from shepherd.trace import events
 from shepherd.trace.commits import Commit, State
 from shepherd.trace.merging.merge import merge_trees
 from shepherd.trace.messages import Message, Usage
+from shepherd.trace.position import Position
 from shepherd.trace.storage.trees import Trees
 
-REQUEST, SNAPSHOT, UNDELIVERED = "request", "snapshot", "undelivered"
-"""In a commit's info: a request that arrived, that the files were read, and that an answer never reached the agent."""
-
-_PATIENCE = 1.0
-_NOISE = re.compile(
-    r"/tmp/\S+|\btmp[\w.-]{6,}|[\w.+=:-]*(?:\d|\b[a-f]{4,}\b)[\w.+=:-]*"
-    r"|\b(?:(?:Mon|Tues?|Wed(?:nes)?|Thu(?:rs)?|Fri|Sat(?:ur)?|Sun)(?:day)?"
-    r"|(?:Jan|Feb|Mar|Apr|May|Jun|Jul|Aug|Sep|Oct|Nov|Dec)(?:r?uary|ch|il|e|y|ust|t?ember|ober)?|[AP]M)\b"
+_GRACE_SECONDS = 1.0
+_VOLATILE = re.compile(
+    r"""
+      /tmp/\S+ | \btmp[\w.-]{6,}                                # temporary names
+    | \d+(?:\.[0-9a-f]+)+\b                                     # versions, which may end in a hash
+    | (?<=[=:-])[0-9a-f]{4,}\b | \b[0-9a-f]{8,}\b | \b(?=[a-f]*\d)[0-9a-f]{4,}\b  # hashes and UUIDs
+    | (?<![A-Za-z0-9])(?=[A-Za-z]*\d)[A-Za-z0-9]{16,}           # random ids
+    | \d+
+    | \b(?:Mon|Tues?|Wed(?:nes)?|Thu(?:rs)?|Fri|Sat(?:ur)?|Sun)(?:day)?\b | \b[AP]M\b
+    | \b(?:Jan|Feb|Mar|Apr|May|Jun|Jul|Aug|Sep|Oct|Nov|Dec)(?:r?uary|ch|il|e|y|ust|t?ember|ober)?\b
+    """,
+    re.VERBOSE,
 )
-"""Temporary names, words that have a digit or could be hexadecimal, and the words of a date."""
 _WORD = re.compile(r"\S{200,}")
-_ADVICE = "Restore the agent and its settings, or fork before that step."
 
 
 def _mask_volatile(text: str) -> list[str]:
-    return _NOISE.sub("#", _WORD.sub("#", text)).split()
+    return _VOLATILE.sub("#", _WORD.sub("#", text)).split()
+
+
+def _opening(messages: Sequence[Message]) -> int:
+    """How many messages come before the model's first reply."""
+    return next((n for n, each in enumerate(messages) if each.role in ("assistant", "tool")), len(messages))
 
 
 def _shape(messages: Sequence[Message]) -> list[object]:
     """What has to be the same for two requests to be one. What the agent observed after a reply need not be."""
-    opening = next(
-        (n for n, each in enumerate(messages) if each.role in ("assistant", "tool")), len(messages)
-    )
-    return [
-        (
-            each.role,
-            _mask_volatile(each.content)
-            if n < opening
-            else reply_key(each)
-            if each.role == "assistant"
-            else each.tool_call_id,
-        )
-        for n, each in enumerate(messages)
-    ]
+    opening = _opening(messages)
+    shape: list[object] = [(each.role, _mask_volatile(each.content)) for each in messages[:opening]]
+    for each in messages[opening:]:
+        shape.append((each.role, reply_key(each) if each.role == "assistant" else each.tool_call_id))
+    return shape
 
 
-class RecordedCalls:
+class RecordedCalls(Matcher[Call, Exchange]):
+    """Finds a request by its conversation, as a wrapped agent's calls have no positions of their own."""
+
     def __init__(self, log: Sequence[Commit], task: str, warn: Callable[[str], None]) -> None:
         """`log` begins at the start of the task, whose position is `task`."""
         self._log = log
         self._warn = warn
         self._exchanges: dict[int, Exchange] = {}
-        self._snapshots = [commit.index for commit in log if SNAPSHOT in commit.info]
+        self._snapshots = [commit.index for commit in log if "snapshot" in commit.info]
         self._read(task)
         self._crashes: list[Commit] = []
         """The failures since the agent's last request, newest first. Its last commands may have been cut short."""
@@ -80,16 +84,13 @@ class RecordedCalls:
         outcomes = [each for replies in self._replies.values() for each in replies]
         self.turns, self.usage = len(outcomes), sum((each.usage for each in outcomes), Usage())
         self._restored = -1
-        self._told = False
+        self._warned_of_output = self._warned_of_prompt = False
 
     def _read(self, task: str) -> None:
-        effects: dict[str, Recorded] = {}
-        void = []
-        for commit in self._log:
-            event = commit.event
-            if not event.at.startswith(f"{task}.") or len(place := event.at[len(task) + 1 :].split(".")) != 3:
-                continue
-            if request := commit.info.get(REQUEST):
+        """An effect's position is that of the wrap intent, then its exchange's number, then its own."""
+        own = [commit for commit in self._log if Position(commit.event.at).parent.parent.parent == task]
+        for commit in own:
+            if request := commit.info.get("request"):
                 earlier = self._exchanges[request["base"]].items[: request["kept"]] if request["kept"] else []
                 self._exchanges[request["number"]] = Exchange(
                     request["number"],
@@ -98,25 +99,19 @@ class RecordedCalls:
                     request["parameters"],
                     commit,
                 )
-            if UNDELIVERED in commit.info:
-                void.append(int(place[1]))
-            elif isinstance(event, events.Intent):
-                self._exchanges[int(place[1])].recorded.append(effects.setdefault(event.at, Recorded(commit)))
-                self._exchanges[int(place[1])].effects += 1
-            elif isinstance(event, events.Intercepted):
-                effects[event.at].decided = event
-            elif isinstance(event, events.Outcome):
-                effects[event.at].outcome = commit
-        for number in void:
-            self._exchanges[number].recorded.clear()
-        self._void = set(void)
-        intents = [each.intent for each in effects.values()]
-        self.requires: list[str] = intents[-1].info.get("requires", []) if intents else []
+        self._undelivered = {_exchange_of(commit) for commit in own if "undelivered" in commit.info}
+        self.requires: list[str] = []
+        for entry in entries(own).values():
+            exchange = self._exchanges[_exchange_of(entry.request)]
+            exchange.effects += 1
+            if exchange.number not in self._undelivered:
+                exchange.recorded.append(entry)
+            self.requires = entry.request.info.get("requires", [])
         self._ends = {
             n: max(
                 c.index
                 for each in exchange.recorded
-                for c in (each.intent, each.outcome)
+                for c in (each.request, each.outcome)
                 if c and c.event.kind != "tool.outcome"
             )
             for n, exchange in self._exchanges.items()
@@ -127,36 +122,36 @@ class RecordedCalls:
         return self._log[index - self._log[0].index]
 
     def first_files(self) -> State | None:
-        """Those on which the agent starts again. None for the head's."""
+        """The state to restart the agent from, or None for the head's."""
         first = self._exchanges[0].arrival if self._exchanges else None
         return self._at(first.index - 1).state if first else None
 
     def last_files(self, trees: Trees) -> bytes:
-        """Those on which it goes live: the head's, less what it did between its last answer and a failure."""
+        """The files to go live on: the head's, less what the agent did between its last answer and a failure."""
         files = self._log[-1].root
         for crash in self._crashes:
             files = merge_trees(trees, crash.root, files, self._at(crash.index - 1).root, "ours").root
         return files.ref
 
     def is_current(self, exchange: Exchange) -> bool:
-        """Whether the log ends before the agent's next request, and before it ended well."""
+        """Whether this is the last recorded exchange of an unfinished run."""
         return self._ends.get(exchange.number, self._log[-1].index) >= self._snapshots[-1]
 
     def files(self, exchange: Exchange) -> bytes | None:
-        """Those that the agent had when it got this answer, unless it has been given later ones."""
+        """The files that the agent had when it got this answer, unless it has been given later ones."""
         if (end := self._ends.get(exchange.number, -1)) <= self._restored or self.is_current(exchange):
             return None
         self._restored = end
         return self._at(self._snapshots[bisect_right(self._snapshots, end)] - 1).snapshot
 
-    def take(self, call: Call) -> Exchange | None:
+    def match(self, call: Call) -> Exchange | None:
         """The recorded exchange that this request repeats, if any."""
         same_size = [
             each
             for each in self._waiting
             if each.dialect is call.dialect
             and len(each.items) == len(call.items)
-            and each.number not in self._void
+            and each.number not in self._undelivered
         ]
         if not same_size:
             return None
@@ -173,52 +168,84 @@ class RecordedCalls:
             is_same_model = each.parameters.get("model") == call.parameters.get("model")
             return alike, is_same_model, each.number in self._replies
 
-        if (found := max(fitting, key=likeness) if fitting[1:] else next(iter(fitting), None)) is not None:
-            self._waiting.remove(found)
-            self._compare(found, asked)
+        if not fitting:
+            return None
+        found = max(fitting, key=likeness) if len(fitting) > 1 else fitting[0]
+        self._waiting.remove(found)
+        self._compare(found, asked)
         return found
 
     def _compare(self, exchange: Exchange, asked: list[Message]) -> None:
-        """Tell of the first tool output that differs by more than noise."""
-        for was, now in (
-            () if self._told else zip(exchange.dialect.messages(exchange.items), asked, strict=True)
-        ):
-            if was.content != now.content and _mask_volatile(was.content) != _mask_volatile(now.content):
-                self._told = True
+        """Tell of the first prompt that differs at all, and the first output that differs by more than noise."""
+        if self._warned_of_prompt and self._warned_of_output:
+            return
+        opening = _opening(asked)
+        for n, (was, now) in enumerate(zip(exchange.dialect.messages(exchange.items), asked, strict=True)):
+            if was.content == now.content:
+                continue
+            if n < opening and not self._warned_of_prompt:
+                self._warned_of_prompt = True
+                self._warn(
+                    f"The agent's prompt at step {_step(exchange)} differs from the record in a number, a date or an "
+                    f"id.\n{contrasted(was.content, now.content)}\nThe model keeps the recorded prompt."
+                )
+            elif not self._warned_of_output and _mask_volatile(was.content) != _mask_volatile(now.content):
+                self._warned_of_output = True
                 self._warn(
                     f"The agent diverged from the record at step {_step(exchange)}: a command gave other output this "
                     f"time.\n{contrasted(was.content, now.content)}\nThe recorded output and files are used."
                 )
-                return
 
     def _expected(self) -> Exchange:
-        return next(each for each in self._waiting if each.number in self._replies)
+        return next(
+            (each for each in self._waiting if each.number in self._replies), self._exchanges[self.last]
+        )
 
     async def wait(self, call: Call) -> None:
-        """Hold a request that goes beyond the record until the agent has asked for all that is in it."""
-        while not self.reached.is_set():
-            left = len(self._waiting)
-            with suppress(TimeoutError):
-                async with asyncio.timeout(self._patience()):
-                    await self.reached.wait()
-            if not self.reached.is_set() and len(self._waiting) == left:
-                raise self.divergence(call)
+        """Hold a request that goes beyond the record until the agent has asked for all that is in it.
 
-    def _patience(self) -> float:
-        """An agent that made one call at a time is not waited for. Another gets twice the time that it took."""
-        arrivals = [each.arrival for each in self._exchanges.values() if each.arrival]
+        Shepherd cannot see whether another program is idle. If the agent made one call at a time, and this one is
+        of the kind that was due, it has diverged. Any other call may be one on the side, and is held for as long
+        as a replay waits.
+        """
+        while not self.reached.is_set():
+            left, expected = len(self._waiting), self._expected()
+            takes_its_place = self._was_sequential() and _names(call, call.items) == _names(
+                expected, expected.items
+            )
+            seconds = _GRACE_SECONDS if takes_its_place else stall_seconds() + 2 * self._longest_gap()
+            with suppress(TimeoutError):
+                async with asyncio.timeout(seconds):
+                    await self.reached.wait()
+            if self.reached.is_set() or len(self._waiting) != left:
+                continue
+            if takes_its_place:
+                raise self.divergence(call)
+            raise ReplayStalled(
+                f"For {seconds:.0f} s the agent has not made the call of step {_step(expected)}, but another.\n"
+                f"{self._contrast(call)}\n",
+                hint="Restore the agent and its settings, or raise SHEPHERD_REPLAY_TIMEOUT.",
+            )
+
+    def _arrivals(self) -> list[Commit]:
+        return [each.arrival for each in self._exchanges.values() if each.arrival]
+
+    def _was_sequential(self) -> bool:
         ends = [self._ends.get(n, self._log[-1].index) for n in self._exchanges]
-        if all(end <= arrival.index for end, arrival in zip(ends, arrivals[1:], strict=False)):
-            return _PATIENCE
-        return _PATIENCE + 2 * max(two.time - one.time for one, two in pairwise(arrivals))
+        return all(end <= arrival.index for end, arrival in zip(ends, self._arrivals()[1:], strict=False))
+
+    def _longest_gap(self) -> float:
+        return max((two.time - one.time for one, two in pairwise(self._arrivals())), default=0.0)
 
     def divergence(self, call: Call | None, instead: str = "") -> Diverged:
         """The agent made this call, or did something else instead."""
-        expected = (
-            self._expected()
-            if any(each.number in self._replies for each in self._waiting)
-            else self._exchanges[self.last]
+        return Diverged(
+            f"The agent diverged from the record at step {_step(self._expected())}.\n{self._contrast(call, instead)}\n",
+            hint="Restore the agent and its settings, or fork before that step.",
         )
+
+    def _contrast(self, call: Call | None, instead: str = "") -> str:
+        expected = self._expected()
         recorded = expected.dialect.messages(expected.items)
         texts = f"a model call after {_shown(recorded[-1:])}", instead
         if call is not None:
@@ -231,9 +258,11 @@ class RecordedCalls:
                     f"{expected.dialect.path} with the tools {_names(expected, expected.items)}",
                     f"{call.dialect.path} with the tools {_names(call, call.items)}",
                 )
-        return Diverged(
-            f"The agent diverged from the record at step {_step(expected)}.\n{contrasted(*texts)}\n{_ADVICE}"
-        )
+        return contrasted(*texts)
+
+
+def _exchange_of(commit: Commit) -> int:
+    return int(commit.event.at.split(".")[-2])
 
 
 def _is_crash(event: events.Event) -> bool:
@@ -241,7 +270,7 @@ def _is_crash(event: events.Event) -> bool:
 
 
 def _replies(exchange: Exchange) -> list[Commit]:
-    return [each.outcome for each in exchange.recorded if each.is_reply and each.outcome]
+    return [each.outcome for each in exchange.recorded if is_reply(each) and each.outcome]
 
 
 def _names(request: Call | Exchange, items: Sequence[dict[str, object]]) -> list[str]:
@@ -250,7 +279,7 @@ def _names(request: Call | Exchange, items: Sequence[dict[str, object]]) -> list
 
 def _step(exchange: Exchange) -> int:
     assert exchange.arrival is not None
-    return exchange.recorded[0].intent.index if exchange.recorded else exchange.arrival.index
+    return exchange.recorded[0].request.index if exchange.recorded else exchange.arrival.index
 
 
 def _shown(messages: Sequence[Message]) -> str:

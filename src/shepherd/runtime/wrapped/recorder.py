@@ -12,19 +12,22 @@ from typing import Any
 from msgspec.structs import replace
 
 from shepherd.engine import failures
-from shepherd.engine.run import Step
+from shepherd.engine.journal import Entry
+from shepherd.engine.run import AnIntent, Step
 from shepherd.errors import Denied, LimitExceeded
 from shepherd.models.wire import Json, parsed
 from shepherd.runtime.agent.actions import as_text
 from shepherd.runtime.conversation import check_limits, notes_of
-from shepherd.runtime.wrapped.exchange import ConversationMatcher, Exchange, Recorded, numbered
+from shepherd.runtime.wrapped.exchange import ConversationMatcher, Exchange, is_reply, numbered
 from shepherd.runtime.wrapped.gateway import MALFORMED, Call, Gateway
-from shepherd.runtime.wrapped.recorded import REQUEST, SNAPSHOT, UNDELIVERED, RecordedCalls
+from shepherd.runtime.wrapped.recorded import RecordedCalls
 from shepherd.runtime.wrapped.routing import ModelRouter, recorded_answer
 from shepherd.runtime.wrapped.upstream import Answer
 from shepherd.sandbox.protocol import CommandEnded, Running
 from shepherd.trace import events
 from shepherd.trace.commits import State
+from shepherd.trace.events import ModelIntent, Outcome, ToolIntent, WrapIntent
+from shepherd.trace.info import Info
 from shepherd.trace.messages import Message, ToolCall
 
 _MOST_WITHHELD = 20
@@ -35,27 +38,29 @@ _HELD_BACK = (
 
 
 class Recorder:
-    """The service of one run of the agent, whose `step` it gets. `reopening` says that a note came after its end."""
+    """Handles the gateway's requests for one run of the agent. `reopening` says that a note came after its end."""
 
     _running: Running
 
-    def __init__(self, step: Step, past: RecordedCalls, env: Mapping[str, str], *, reopening: bool) -> None:
+    def __init__(
+        self, step: Step[WrapIntent], recorded: RecordedCalls, env: Mapping[str, str], *, reopening: bool
+    ) -> None:
         self._step, self._run, self._branch = step, step.run, step.run.branch
-        self._past = past
+        self._recorded = recorded
         self._env = env
         self._reopening = reopening
-        self._threads = ConversationMatcher()
-        self._asker = ModelRouter(step.context.options, self._branch)
+        self._conversations = ConversationMatcher()
+        self._router = ModelRouter(step.context.options, self._branch)
         self.gateway = Gateway(self._serve, self._branch.session.observer.warn)
-        self.count = past.count
-        self.is_live = past.first_files() is None
+        self.count = recorded.count
+        self.is_live = recorded.first_files() is None
         """Whether the sandbox has the head's files, and the network."""
         self.problem = ""
         """Why the latest call failed, if it did."""
-        self._turns, self._usage = past.turns, past.usage
+        self._turns, self._usage = recorded.turns, recorded.usage
         self._arriving = asyncio.Lock()
         self._failed: list[Exchange] = []
-        self._open: dict[Step, str] = {}
+        self._open: dict[Step[Any], str] = {}
         """The effects without an outcome, and for a tool call its id."""
         self._offers_tools = False
 
@@ -67,16 +72,16 @@ class Recorder:
         try:
             await self.gateway.close()
         finally:
-            await self._asker.close()
+            await self._router.close()
 
     def conclude(self, outcome: events.WrapOutcome, state: State | None) -> None:
         """The agent has ended. If it failed, the calls that are open stay so, to be made again on resuming."""
-        info: dict[str, Any] = {SNAPSHOT: True} if state else {}
+        info: Info = {"snapshot": True} if state else {}
         for step in () if outcome.exit_code else self._open:
-            is_tool = isinstance(step.intent, events.ToolIntent)
-            step.finish(events.ToolOutcome() if is_tool else events.Aborted(), state, **info)
+            is_tool = isinstance(step.intent, ToolIntent)
+            step.finish(events.ToolOutcome() if is_tool else events.Aborted(), state, info)
             state, info = None, {}
-        self._step.finish(outcome, state, **info, replies=self._turns)
+        self._step.finish(outcome, state, {**info, "replies": self._turns})
 
     async def _serve(self, call: Call) -> None:
         try:
@@ -86,19 +91,19 @@ class Recorder:
             return
 
     async def _exchange(self, call: Call) -> Exchange | None:
-        """The one that the request belongs to: one that failed, one in the record, or a new one."""
+        """The exchange that the request belongs to: one that failed, one in the record, or a new one."""
         keys = numbered(call.keys)
         for each in self._failed:
             if (each.keys, each.dialect, each.parameters) == (keys, call.dialect, call.parameters):
                 self._failed.remove(each)
                 return each
         try:
-            exchange = self._past.take(call)
+            exchange = self._recorded.match(call)
             if exchange is None:
-                await self._past.wait(call)
+                await self._recorded.wait(call)
                 exchange = Exchange(-1, call.dialect, list(call.items), call.parameters)
             exchange.parameters = call.parameters
-            self._threads.join(exchange, call.keys)
+            self._conversations.join(exchange, call.keys)
         except MALFORMED as error:
             refusal = Answer.refusal(
                 400, f"A message is not in this API's format ({type(error).__name__}: {error})."
@@ -107,17 +112,17 @@ class Recorder:
             return None
         if exchange.arrival is not None:
             async with self._arriving:
-                if not self.is_live and (files := self._past.files(exchange)):
+                if not self.is_live and (files := self._recorded.files(exchange)):
                     await self._running.restore(files)
-            if exchange.number == self._past.last:
-                self._past.reached.set()
+            if exchange.number == self._recorded.last:
+                self._recorded.reached.set()
         return exchange
 
     async def _go_live(self, call: Call) -> None:
-        await self._past.wait(call)
+        await self._recorded.wait(call)
         async with self._arriving:
             if not self.is_live:
-                await self._running.restore(self._past.last_files(self._branch.store.graph.trees))
+                await self._running.restore(self._recorded.last_files(self._branch.store.graph.trees))
                 self._running.connect()
                 self.is_live = True
 
@@ -126,7 +131,8 @@ class Recorder:
         self._offers_tools |= has_tools
         denials = 0
         for attempt in count():
-            denials += bool(attempt and not exchange.recorded)
+            if attempt and not exchange.recorded:
+                denials += 1
             if denials > _MOST_WITHHELD:
                 raise LimitExceeded(
                     f"{_MOST_WITHHELD} replies in a row were denied, and the model keeps trying.",
@@ -145,45 +151,55 @@ class Recorder:
             await self._hold_back(exchange, call, answer.response, calls, steps)
         await self._deliver(exchange, call, answer, steps)
 
-    def _withholds(self, exchange: Exchange, call: Call, steps: list[Step], has_tools: bool) -> bool:
+    def _withholds(
+        self, exchange: Exchange, call: Call, steps: list[Step[ToolIntent]], has_tools: bool
+    ) -> bool:
         """Whether the model is to be asked again before the agent hears anything."""
         if call.response is not None:
             return False
         if exchange.recorded or any(step.decided and step.decided.prevents for step in steps):
             return True
-        if self._reopening and exchange.number == self._past.last:
+        if self._reopening and exchange.number == self._recorded.last:
             self._reopening = False
             return True
         is_final = (
             has_tools
             and not steps
-            and (exchange.number >= self._past.count or self._past.is_current(exchange))
+            and (exchange.number >= self._recorded.count or self._recorded.is_current(exchange))
         )
         return is_final and bool(self._branch.notes())
 
     async def _hold_back(
-        self, exchange: Exchange, call: Call, response: Json, calls: tuple[ToolCall, ...], steps: list[Step]
+        self,
+        exchange: Exchange,
+        call: Call,
+        response: Json,
+        calls: tuple[ToolCall, ...],
+        steps: list[Step[ToolIntent]],
     ) -> None:
         results = []
         for each, step in zip(calls, steps, strict=True):
-            if step.result is None:
+            if step.ended is None:
                 await self._go_live(call)
                 step.fail(Denied(_HELD_BACK))
             self._open.pop(step, None)
-            error, result = step.outcome.error, getattr(step.outcome, "result", None)
+            outcome = step.outcome(Outcome)
+            error, result = outcome.error, getattr(outcome, "result", None)
             text = str(error) if error else _UNREPORTED if result is None else as_text(result)
             results.append(Message("tool", text, tool_call_id=each.id, is_error=error is not None))
         exchange.withhold(response, results)
 
-    async def _deliver(self, exchange: Exchange, call: Call, answer: Answer, steps: list[Step]) -> None:
-        if exchange.number < self._past.count and self._past.is_current(exchange):
+    async def _deliver(
+        self, exchange: Exchange, call: Call, answer: Answer, steps: list[Step[ToolIntent]]
+    ) -> None:
+        if exchange.number < self._recorded.count and self._recorded.is_current(exchange):
             await self._go_live(call)
         if call.gone and self.is_live:
-            self._run.commit(events.Aborted(at=exchange.after), info={UNDELIVERED: True})
+            self._run.commit(events.Aborted(at=exchange.after), info={"undelivered": True})
             return
         response = answer.response
         for number, step in enumerate(steps):
-            if step.intent != step.commit.event:
+            if step.intent != step.asked:
                 response = deepcopy(response)
                 exchange.dialect.set_arguments(response, number, step.intent.args)
         exchange.response = response
@@ -193,109 +209,107 @@ class Recorder:
             await call.answer(response)
 
     def _begin(
-        self, exchange: Exchange, intent: events.Intent, state: State | None = None, **info: Any
-    ) -> Step:
-        intent = intent.replace(at=f"{self._step.at}.{exchange.number}.{exchange.effects}")
+        self, exchange: Exchange, intent: AnIntent, state: State | None = None, info: Info | None = None
+    ) -> Step[AnIntent]:
+        position = f"{self._step.at}.{exchange.number}.{exchange.effects}"
         exchange.effects += 1
-        commit = self._run.commit(intent, state, info={**info, **self._branch.policy.requirements()})
-        return Step(self._step.context, commit, resumed=False)
+        return self._run.begin(self._step.context, intent.replace(at=position), state, info)
 
-    def _resumed(self, recorded: Recorded) -> Step:
-        step = Step(self._step.context, recorded.intent, resumed=True)
-        step.result, step.decided = recorded.outcome, recorded.decided
-        step.intent = (recorded.decided and recorded.decided.rewritten) or step.intent
+    def _resumed(self, entry: Entry) -> Step[Any]:
+        step = Step[Any](self._step.context, entry, resumed=True)
+        step.ended = entry.outcome
         return step
 
-    async def _propose(self, exchange: Exchange, call: Call, asked: ToolCall) -> Step:
+    async def _propose(self, exchange: Exchange, call: Call, asked: ToolCall) -> Step[ToolIntent]:
         """A tool call, which the interceptors see before the agent does."""
         if exchange.recorded:
             step = self._resumed(exchange.recorded.popleft())
         else:
             await self._go_live(call)
-            step = self._begin(exchange, events.ToolIntent(asked.name, parsed(asked.arguments), "reversible"))
+            step = self._begin(exchange, ToolIntent(asked.name, parsed(asked.arguments), "reversible"))
         if (
-            step.result is None
+            step.ended is None
             and call.response is None
-            and (not step.resumed or self._past.is_current(exchange))
+            and (not step.resumed or self._recorded.is_current(exchange))
         ):
             await self._go_live(call)
-            await self._branch.policy.review(step)
-            await self._run.ready(step.context)
-        if step.result is None:
+            await self._run.review(step)
+        if step.ended is None:
             self._open[step] = asked.id
         return step
 
     async def _ask(self, exchange: Exchange, call: Call, has_tools: bool, *, first: bool) -> Answer:
         """One model call. Recorded attempts that failed are passed over, unless the agent went on after them."""
-        step = None
+        step: Step[ModelIntent] | None = None
         while exchange.recorded:
-            step = self._resumed(recorded := exchange.recorded.popleft())
+            step = self._resumed(entry := exchange.recorded.popleft())
             self._carry(exchange, step)
-            is_given_up = (
-                not any(each.is_reply for each in exchange.recorded) and exchange.number < self._past.last
-            )
-            if recorded.is_reply or (is_given_up and step.result and step.outcome.error):
+            is_given_up = not any(map(is_reply, exchange.recorded)) and exchange.number < self._recorded.last
+            if is_reply(entry) or (is_given_up and step.ended and step.outcome(Outcome).error):
                 return recorded_answer(step, call)
         await self._go_live(call)
         await self._run.ready(self._step.context)
         # A call on the side, as for a title, would waste the notes.
         takes_notes = has_tools or not (self._offers_tools and first)
-        if step and step.result is None and takes_notes and self._branch.notes():
+        if step and step.ended is None and takes_notes and self._branch.notes():
             step.finish(events.Aborted())
-        if step is None or step.result is not None:
+        if step is None or step.ended is not None:
             check_limits(self._step.context.options, self._turns, self._usage)
             step = await self._arrive(exchange, call, takes_notes, look=first)
         self._open[step] = ""
-        asked = step.intent
-        if await self._branch.policy.review(step):
-            if step.intent.messages != asked.messages:
+        carried = step.intent.messages
+
+        async def act(step: Step[ModelIntent]) -> None:
+            if step.intent.messages != carried:
                 exchange.rewrite(step.intent.messages)
-            await self._run.ready(step.context)
-            with self._branch.policy.acting(step):
-                answer = await self._asker.ask(step, exchange, call, relay=first)
-        else:
-            answer = recorded_answer(step, call)
+            step.value = await self._router.ask(step, exchange, call, relay=first)
+
+        await self._run.carry_out(step, act)
+        answer: Answer = step.value or recorded_answer(step, call)
         del self._open[step]
-        assert step.result is not None
-        self._turns, self._usage = self._turns + (not answer.problem), self._usage + step.result.usage
+        self._usage += step.result.usage
+        if not answer.problem:
+            self._turns += 1
         return answer
 
-    def _carry(self, exchange: Exchange, step: Step) -> None:
+    def _carry(self, exchange: Exchange, step: Step[ModelIntent]) -> None:
         """Bring the upstream form up to a model intent."""
-        asked: Any = step.commit.event
+        asked = step.asked
         notes = [Message("user", text) for text in notes_of(asked)]
         exchange.append(exchange.dialect.items(notes), notes)
         exchange.sent(step.at)
         if step.intent.messages != asked.messages:
             exchange.rewrite(step.intent.messages)
 
-    async def _arrive(self, exchange: Exchange, call: Call, takes_notes: bool, *, look: bool) -> Step:
+    async def _arrive(
+        self, exchange: Exchange, call: Call, takes_notes: bool, *, look: bool
+    ) -> Step[ModelIntent]:
         """Record the files, the results of the tool calls that the request reports, and its intent."""
         async with self._arriving:
-            state, info = None, dict[str, Any]()
+            state, info = None, Info()
             if look:
                 state = replace(await self._running.snapshot(), shell=self._branch.head.shell)
-                info = {SNAPSHOT: True}
+                info = {"snapshot": True}
             if exchange.number < 0:
                 exchange.number, self.count = self.count, self.count + 1
-                info |= {REQUEST: exchange.stored()}
+                info["request"] = exchange.stored()
             results = {each.tool_call_id: each for each in exchange.fresh if each.role == "tool"}
             for step, id in list(self._open.items()):
-                if isinstance(step.intent, events.ToolIntent) and (result := results.pop(id, None)):
+                if isinstance(step.intent, ToolIntent) and (result := results.pop(id, None)):
                     error = failures.describe(RuntimeError(result.content)) if result.is_error else None
                     step.finish(
-                        events.ToolOutcome(None if error else result.content, error=error), state, **info
+                        events.ToolOutcome(None if error else result.content, error=error), state, info
                     )
                     state, info = None, {}
                     del self._open[step]
             notes = [Message("user", text) for text in self._branch.notes()] if takes_notes else []
-            intent = events.ModelIntent(
-                self._asker.name(call),
+            intent = ModelIntent(
+                self._router.name(call),
                 exchange.after,
                 (*exchange.unsent, *notes),
                 () if exchange.after else exchange.dialect.tools(exchange.items),
-                self._asker.settings(call),
+                self._router.settings(call),
                 len(notes),
             )
-            self._carry(exchange, step := self._begin(exchange, intent, state, **info))
+            self._carry(exchange, step := self._begin(exchange, intent, state, info))
             return step

@@ -10,7 +10,7 @@ import msgspec
 from shepherd.engine import failures
 from shepherd.engine.options import Options
 from shepherd.engine.run import Step
-from shepherd.errors import ModelError
+from shepherd.errors import Denied, ModelError
 from shepherd.models import registry
 from shepherd.models.prices import priced
 from shepherd.models.protocol import Reply
@@ -20,6 +20,7 @@ from shepherd.runtime.wrapped.exchange import Exchange
 from shepherd.runtime.wrapped.gateway import DIALECTS, Call
 from shepherd.runtime.wrapped.upstream import Answer, Upstream
 from shepherd.trace import codec, events, history
+from shepherd.trace.info import Info
 from shepherd.trace.messages import Message
 from shepherd.workspace.branch import LiveBranch
 
@@ -28,11 +29,11 @@ _ECHOED = ("instructions", "tools")
 _KEPT_BYTES = 1 << 16
 
 
-def recorded_answer(step: Step, call: Call) -> Answer:
+def recorded_answer(step: Step[events.ModelIntent], call: Call) -> Answer:
     """What the agent is to get for an outcome that is in the log."""
-    assert step.result is not None
-    outcome, info = step.outcome, step.result.info
+    outcome, info = step.outcome(events.Outcome), step.result.info
     if outcome.error is None:
+        assert isinstance(outcome, events.ModelOutcome)
         reply = Reply(outcome.message, step.result.usage, outcome.stop)
         made = partial(call.dialect.response, reply, str(call.parameters.get("model")), step.commit.id[:24])
         echoed = {name: call.body.get(name) or empty for name, empty in info.get("echoed", {}).items()}
@@ -42,10 +43,9 @@ def recorded_answer(step: Step, call: Call) -> Answer:
         return Answer(
             info["status"], kind, info["body"].encode(errors="replace"), problem=outcome.error.message
         )
-    is_denied = any(name.endswith(":Denied") for name in outcome.error.types)
-    return Answer.refusal(
-        403 if is_denied else 502, str(outcome.error) if is_denied else outcome.error.message
-    )
+    if isinstance(failures.rebuild(outcome.error, trusted=False), Denied):
+        return Answer.refusal(403, str(outcome.error))
+    return Answer.refusal(502, outcome.error.message)
 
 
 class ModelRouter:
@@ -75,9 +75,11 @@ class ModelRouter:
         chosen = {name: self._options[name] for name in conversation.SETTINGS if name in self._options}
         return dict(sorted({**self._own_settings(call), **chosen}.items()))
 
-    async def ask(self, step: Step, exchange: Exchange, call: Call, *, relay: bool) -> Answer:
+    async def ask(
+        self, step: Step[events.ModelIntent], exchange: Exchange, call: Call, *, relay: bool
+    ) -> Answer:
         """Finishes the step. With `relay`, a stream may reach the agent as it comes."""
-        asked: Any = step.commit.event
+        asked = step.asked
         model: ModelLike = (
             step.intent.model if step.intent.model != asked.model else self._model or self.name(call)
         )
@@ -107,7 +109,9 @@ class ModelRouter:
             return call.data
         return codec.encode(codec.encodable(dialect.join(items, parameters)))
 
-    async def _forward(self, step: Step, call: Call, model: str, body: bytes, relay: bool) -> Answer:
+    async def _forward(
+        self, step: Step[events.ModelIntent], call: Call, model: str, body: bytes, relay: bool
+    ) -> Answer:
         branch = self._branch
         with branch.policy.spending(model) as spent:
             answer = await self._upstream.send(
@@ -117,7 +121,9 @@ class ModelRouter:
                 on_text=partial(branch.session.observer.text, branch.name),
             )
             spent += [priced(model, answer.reply.usage)] if answer.reply else []
-        info: dict[str, Any] = {"model": model, **({"usage": msgspec.to_builtins(spent[0])} if spent else {})}
+        info: Info = {"model": model}
+        if spent:
+            info["usage"] = msgspec.to_builtins(spent[0])
         if answer.reply and call.gone:
             answer.reply, answer.cut, answer.problem = None, True, "The reply was cut (the agent hung up)."
         if answer.reply:
@@ -125,12 +131,10 @@ class ModelRouter:
             echoed: dict[str, Any] = {
                 name: [] if name == "tools" else None for name in _ECHOED if name in answer.response
             }
-            info |= {
-                "response": response,
-                "response_id": response.get("id"),
-                **({"echoed": echoed} if echoed else {}),
-            }
-            step.finish(events.ModelOutcome(answer.reply.message, answer.reply.stop), **info)
+            info |= {"response": response, "response_id": response.get("id")}
+            if echoed:
+                info["echoed"] = echoed
+            step.finish(events.ModelOutcome(answer.reply.message, answer.reply.stop), info=info)
             return answer
         if not answer.cut:
             body_text = answer.data[:_KEPT_BYTES].decode(errors="replace")
@@ -140,7 +144,6 @@ class ModelRouter:
                 "type": answer.headers.get("content-type", ""),
             }
         error = failures.describe(ModelError(answer.problem))
-        step.finish(
-            events.ModelOutcome(Message("assistant", answer.text), "cut" * answer.cut, error=error), **info
-        )
+        stop = "cut" if answer.cut else ""
+        step.finish(events.ModelOutcome(Message("assistant", answer.text), stop, error=error), info=info)
         return answer

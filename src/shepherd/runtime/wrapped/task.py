@@ -6,13 +6,13 @@ import shlex
 from collections.abc import Sequence
 from functools import partial
 
-from shepherd.engine.scheduler import current_lane
+from shepherd.engine.run import current_context
 from shepherd.errors import AgentFailed, InvalidValue
 from shepherd.models import registry
+from shepherd.runtime.agent.task import task as as_a_task
 from shepherd.runtime.conversation import upcoming_notes
 from shepherd.runtime.task import Task
-from shepherd.runtime.task import task as as_a_task
-from shepherd.trace.events import WrapIntent
+from shepherd.trace.events import WrapIntent, WrapOutcome
 
 _LONGEST_TASK = 120_000
 """The kernel's limit on a variable is a little above this."""
@@ -26,9 +26,9 @@ def script_of(words: Sequence[str]) -> str:
 @as_a_task
 async def wrapped(command: list[str], task: str = "") -> str:
     """Run a program that calls a model, and give what it printed."""
-    from shepherd.runtime.wrapped.process import run_agent
+    from shepherd.runtime.wrapped.process import run_agent  # Only now, as aiohttp is slow to import.
 
-    context = current_lane.get()
+    context = current_context()
     assert context is not None
     if own := sorted(context.options.keys() & {"system", "examples", "tools"}):
         raise InvalidValue(
@@ -44,14 +44,14 @@ async def wrapped(command: list[str], task: str = "") -> str:
         intent = WrapIntent(script_of(command), model)
         act = partial(run_agent, task, reopening)
         step = await context.run.perform(context, intent, act, seconds=context.options.get("timeout"))
-        done = step.outcome
+        done = step.outcome(WrapOutcome)
         if done.exit_code:
             last = done.stderr.strip().rpartition("\n")[2][:300]
             raise AgentFailed(f"The agent ended with status {done.exit_code}. {last}".strip(), done.exit_code)
-        assert step.result is not None
         notes, is_recorded = await upcoming_notes(context)
-        if not (reopening := (is_recorded or bool(notes)) and bool(step.result.info.get("replies"))):
-            return str(done.stdout)
+        reopening = (is_recorded or bool(notes)) and bool(step.result.info.get("replies"))
+        if not reopening:
+            return done.stdout
 
 
 def wrap(command: str | Sequence[str]) -> Task:
