@@ -5,46 +5,21 @@ from __future__ import annotations
 import asyncio
 import time
 from collections import deque
-from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass, field
+from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
 from random import Random
 from typing import TYPE_CHECKING, Any
 
 from shepherd.errors import ModelError
 from shepherd.extras import advice
-from shepherd.models.hf_prompts import Prompt, Prompter
+from shepherd.models.hf_calls import Call, Sampling
+from shepherd.models.hf_prompts import Prompter
 from shepherd.models.protocol import Reply, Request, context_full
 
 if TYPE_CHECKING:
     from shepherd.models.hf_sampler import Sampler
 
 MAX_OUTPUT_TOKENS = 2048
-
-
-@dataclass(eq=False)
-class _Call:
-    request: Request
-    on_text: Callable[[str], None]
-    reply: Future[Reply] = field(default_factory=Future)
-    abandoned: bool = False
-    shown: int = 0
-
-
-@dataclass(eq=False)
-class Sampling:
-    call: _Call
-    prompt: Prompt
-    tokens: list[int]
-    """The prompt, and then what has been sampled."""
-    limit: int
-    temperature: float | None
-    random: Random
-    logprobs: list[float] = field(default_factory=list)
-    path: list[int] = field(default_factory=list)
-    """An item for each token that the model has read."""
-    cached: int = 0
 
 
 def loaded(name: str, device: str | None = None) -> tuple[Any, Any]:
@@ -77,7 +52,7 @@ class HuggingFace:
         self.seconds = 0.0
         self._parts = parts
         self._worker = ThreadPoolExecutor(1, thread_name_prefix="shepherd-hf")
-        self._inbox: deque[_Call] = deque()
+        self._inbox: deque[Call] = deque()
         self._closing = False
 
     @cached_property
@@ -99,7 +74,7 @@ class HuggingFace:
             if request.on_text and not call.abandoned:
                 loop.call_soon_threadsafe(request.on_text, piece)
 
-        call = _Call(request, on_text)
+        call = Call(request, on_text)
         call.reply.set_running_or_notify_cancel()
         self._inbox.append(call)
         self._worker.submit(self._serve)
@@ -131,7 +106,7 @@ class HuggingFace:
                     )
             self.seconds += time.perf_counter() - started
 
-    def _begin(self, call: _Call) -> Sampling:
+    def _begin(self, call: Call) -> Sampling:
         (sampler, prompter), request = self._loaded, call.request
         prompt = prompter.encode(request)
         tokens = prompt.earlier + prompt.new

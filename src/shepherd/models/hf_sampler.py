@@ -4,15 +4,13 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from shepherd.models.hf_calls import Sampling
 from shepherd.models.hf_tree import GROUPED, NodeCache, Pass, Tree, reads_trees
-
-if TYPE_CHECKING:
-    from shepherd.models.hf import Sampling
 
 CACHE_BYTES = 2 << 30
 """Beyond this the least recently used sequences are dropped, but never the latest."""

@@ -8,6 +8,7 @@ from shepherd.presentation.overview import went_wrong
 from shepherd.presentation.summary import spending, summary
 from shepherd.presentation.text import one_line, safe, shortened
 from shepherd.trace.commits import Commit, Graph
+from shepherd.trace.display import to_html
 from shepherd.trace.events import ModelOutcome, ShellOutcome, WrapOutcome
 from shepherd.trace.merging.diff import Diff
 
@@ -28,6 +29,7 @@ def _framed(*parts: str) -> str:
     return f'<div class="tex2jax_ignore mathjax_ignore">{"".join(parts)}</div>'
 
 
+@to_html.register(Diff)
 def diff_html(diff: Diff) -> str:
     parts = []
     for change in diff.own[:_FILES]:
@@ -39,6 +41,7 @@ def diff_html(diff: Diff) -> str:
     return _framed(*parts or ["No file of the project changed."], f"And {more:,} more files." * (more > 0))
 
 
+@to_html.register(Commit)
 def commit_html(commit: Commit, parent: Commit | None) -> str:
     event, text = commit.event, summary(commit.event)
     if isinstance(event, ShellOutcome | WrapOutcome) and not event.error:

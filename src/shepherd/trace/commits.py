@@ -13,6 +13,7 @@ from msgspec import Struct
 
 from shepherd.errors import InvalidValue, StoreCorrupt
 from shepherd.trace import codec
+from shepherd.trace.display import to_html
 from shepherd.trace.events import AnyEvent, Event
 from shepherd.trace.layout import Layout, PathLike
 from shepherd.trace.merging.diff import Diff
@@ -170,10 +171,8 @@ class Commit:
     def __repr__(self) -> str:
         return f"<Commit {self.id[:10]} {self.event.kind}>"
 
-    def _repr_html_(self) -> str:
-        from shepherd.presentation.notebook import commit_html
-
-        return commit_html(self, None if self.parent_seq is None else self._graph.get(self.parent_seq))
+    def _repr_html_(self) -> str | None:
+        return to_html(self, None if self.parent_seq is None else self._graph.get(self.parent_seq))
 
 
 class Graph:

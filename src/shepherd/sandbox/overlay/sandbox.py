@@ -3,22 +3,49 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Callable
 from contextlib import AsyncExitStack
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from shepherd.errors import StorageError
 from shepherd.sandbox.capture import Captured, Known
 from shepherd.sandbox.channel import Channel
+from shepherd.sandbox.config import BackendConfig
 from shepherd.sandbox.overlay.layer_cache import Layer
-from shepherd.sandbox.overlay.layers import Upper
+from shepherd.sandbox.overlay.layers import Layers, Upper
 from shepherd.sandbox.overlay.network import outbound
+from shepherd.sandbox.overlay.spares import SparePool
 from shepherd.sandbox.protocol import BaseCandidates, Job
 from shepherd.sandbox.shell import Shell
 from shepherd.sandbox.supervised import SupervisedSandbox
+from shepherd.sandbox.threads import in_thread
+from shepherd.trace.causes import remedy
 from shepherd.trace.commits import ShellState
 from shepherd.trace.directory.scan import Progress
+from shepherd.trace.images import Account
 
-if TYPE_CHECKING:
-    from shepherd.sandbox.overlay.backend import OverlayBackend
+
+async def hold_layer(
+    setting: BackendConfig, layers: Layers, snapshot: bytes, nearby: BaseCandidates
+) -> Layer:
+    """The snapshot's layer, written first if it is not cached. It is held until the caller releases it."""
+    made: list[Layer] = []
+
+    def obtain(progress: Progress) -> None:
+        made.append(layers.obtain(snapshot, nearby, progress))
+
+    try:
+        if (found := layers.hold(snapshot)) is not None:
+            return found
+        await in_thread(obtain, setting.progress)
+        return made.pop()
+    except OSError as error:
+        raise StorageError(
+            f"Cannot write the commit's files under {setting.cache.path}: {error}.", hint=remedy(error)
+        ) from error
+    finally:
+        for abandoned in made:
+            layers.release(abandoned)
 
 
 class OverlaySandbox(SupervisedSandbox):
@@ -29,9 +56,22 @@ class OverlaySandbox(SupervisedSandbox):
 
     top = "view"
 
-    def __init__(self, backend: OverlayBackend) -> None:
-        super().__init__(backend.setting)
-        self._backend = backend
+    def __init__(
+        self,
+        setting: BackendConfig,
+        layers: Layers,
+        spares: SparePool,
+        shell_for: Callable[[bytes], Shell],
+        scratch: str,
+        sole: Account | None,
+    ) -> None:
+        """`shell_for` gives the shell of a snapshot, and `scratch` is where the upper directories lie."""
+        super().__init__(setting)
+        self._layers = layers
+        self._spares = spares
+        self._shell_for = shell_for
+        self._scratch = scratch
+        self._sole = sole
         self._channel: Channel | None = None
         self._network = AsyncExitStack()
         self._upper = ""
@@ -42,21 +82,21 @@ class OverlaySandbox(SupervisedSandbox):
     async def _enter(
         self, snapshot: bytes, nearby: BaseCandidates, job: Job
     ) -> tuple[Channel, Shell, dict[str, Any]]:
-        backend, shell = self._backend, self._backend.shell(snapshot)
+        shell = self._shell_for(snapshot)
         mounts: dict[str, Any] = {"layers": None}
         if self._mounted is None:
-            layer = await backend.layer(snapshot, nearby)
+            layer = await hold_layer(self.setting, self._layers, snapshot, nearby)
             self._mounted, self._known = (layer, snapshot), {}
-            layers = [f"{backend.layers.name}/{each.directory}" for each in layer.stack()]
+            layers = [f"{self._layers.name}/{each.directory}" for each in layer.stack()]
             mounts = {
                 "layers": layers,
                 "project": shell.project,
-                "unrecorded": backend.setting.unrecorded(snapshot),
+                "unrecorded": self.setting.unrecorded(snapshot),
             }
         if self._channel is None:
-            name, self._channel = backend.take()
-            self._upper = os.path.join(backend.cache.path, backend.scratch, name)
-            if backend.setting.network is True:
+            name, self._channel = self._spares.take()
+            self._upper = os.path.join(self._scratch, name)
+            if self.setting.network is True:
                 await self._network.enter_async_context(outbound(await self._channel.sender()))
         return self._channel, shell, mounts
 
@@ -64,12 +104,12 @@ class OverlaySandbox(SupervisedSandbox):
         return self.setting.network != "host"
 
     def _answered(self, shell: ShellState) -> None:
-        self._backend.expect(shell)
+        self._spares.refill_soon(shell)
 
     def _capture(self, progress: Progress, mapped: list[str] | None) -> Captured:
         assert self._mounted is not None
-        upper = Upper(self._upper, *self._mounted, self.busy, self._known, mapped, self._backend.sole)
-        captured, self._known = self._backend.layers.capture(upper, progress)
+        upper = Upper(self._upper, *self._mounted, self.busy, self._known, mapped, self._sole)
+        captured, self._known = self._layers.capture(upper, progress)
         if not self.busy:
             self._unmounted()
         return captured
@@ -77,7 +117,7 @@ class OverlaySandbox(SupervisedSandbox):
     def _unmounted(self) -> None:
         mounted, self._mounted = self._mounted, None
         if mounted is not None:
-            self._backend.layers.release(mounted[0])
+            self._layers.release(mounted[0])
 
     async def _leave(self, *, clean: bool) -> None:
         channel, self._channel = self._channel, None

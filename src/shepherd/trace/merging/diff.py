@@ -9,6 +9,7 @@ from functools import cached_property
 
 from msgspec import Struct
 
+from shepherd.trace.display import to_html
 from shepherd.trace.layout import project_of
 from shepherd.trace.merging.byproducts import ByProducts, Path
 from shepherd.trace.storage.trees import Entry, Trees, as_dir
@@ -166,10 +167,8 @@ class Diff:
     def __str__(self) -> str:
         return self.patch()
 
-    def _repr_html_(self) -> str:
-        from shepherd.presentation.notebook import diff_html
-
-        return diff_html(self)
+    def _repr_html_(self) -> str | None:
+        return to_html(self)
 
     def __repr__(self) -> str:
         return f"<Diff {', '.join(f'{c.status} {c.path!r}' for c in self.changes[:20]) or 'empty'}>"

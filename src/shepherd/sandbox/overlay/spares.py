@@ -1,0 +1,80 @@
+"""The warm pool: sandboxes that the zygote forks ahead of need."""
+
+from __future__ import annotations
+
+import asyncio
+import socket
+from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
+from itertools import count
+from typing import Any
+
+from shepherd.sandbox.channel import Channel
+from shepherd.sandbox.helper import wire
+from shepherd.trace.commits import ShellState
+
+_SPARES = 2
+_SOCKET_BYTES = 1 << 15
+"""The most that can be sent without waiting for a reader."""
+
+
+class SparePool:
+    """The unused sandboxes of one zygote.
+
+    `standby` says how to start a shell in a sandbox before its files are there, if that can be done. With
+    `pass_credentials`, a sandbox's channel can tell the id of its process.
+    """
+
+    def __init__(
+        self,
+        zygote: Channel,
+        standby: Callable[[ShellState], dict[str, Any] | None],
+        *,
+        pass_credentials: bool,
+    ) -> None:
+        self._control = zygote.socket
+        self._standby = standby
+        self._pass_credentials = pass_credentials
+        self._spares: deque[tuple[str, Channel]] = deque()
+        self._numbers = count()
+        self._likely_state = ShellState()
+        self._timer: asyncio.TimerHandle | None = None
+
+    def refill_soon(self, state: ShellState) -> None:
+        """Refill the pool once the caller has its reply. A fork will likely start in `state`."""
+        self._likely_state = state
+        if len(self._spares) < _SPARES and self._timer is None:
+            self._timer = asyncio.get_running_loop().call_later(0.001, self.refill)
+
+    def refill(self) -> None:
+        if self._timer is not None:
+            self._timer.cancel()
+            self._timer = None
+        standby = self._standby(self._likely_state)
+        while len(self._spares) < _SPARES:
+            name = f"{next(self._numbers):08x}"
+            ours, theirs = socket.socketpair()
+            if self._pass_credentials:
+                ours.setsockopt(socket.SOL_SOCKET, socket.SO_PASSCRED, 1)
+            with theirs, suppress(ConnectionError):  # If the zygote is dead, the channel says so when used.
+                self._control.setblocking(True)
+                socket.send_fds(self._control, [name.encode()], [theirs.fileno()])
+            self._control.setblocking(False)
+            if standby and len(message := wire.pack({"standby": standby})) < _SOCKET_BYTES:
+                with suppress(ConnectionError):
+                    ours.sendall(message)
+            self._spares.append((name, Channel(ours)))
+
+    def take(self) -> tuple[str, Channel]:
+        """The name and channel of an unused sandbox."""
+        if not self._spares:
+            self.refill()
+        return self._spares.popleft()
+
+    async def close(self) -> None:
+        if self._timer is not None:
+            self._timer.cancel()
+        while self._spares:
+            _, channel = self._spares.pop()
+            await channel.close(wait=False)
