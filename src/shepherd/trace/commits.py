@@ -18,7 +18,7 @@ from shepherd.trace.events import AnyEvent, Event
 from shepherd.trace.layout import Layout, PathLike
 from shepherd.trace.merging.diff import Diff
 from shepherd.trace.messages import Usage
-from shepherd.trace.storage.database import Database, check_present
+from shepherd.trace.storage.database import Database, blob, check_present
 from shepherd.trace.storage.objects import Objects
 from shepherd.trace.storage.trees import Entry, Trees
 from shepherd.trace.storage.writers import LAST_EXECUTION
@@ -206,32 +206,37 @@ class Graph:
         """
         if state is None:
             assert parent is not None, "the first commit needs a state"
-            snapshot, tree, shell = parent.snapshot, parent.tree, parent._body.shell
+            snapshot, tree, shell = parent.snapshot, parent._body.tree, parent._body.shell
         else:
             snapshot, tree = state.snapshot, state.tree.hex()
             shell = "" if state.shell == _NO_SHELL else self.objects.put(codec.encode(state.shell)).hex()
-        parents = (parent, other if event.kind == "merge" else None)
-        body = _Body(tuple(each.id for each in parents if each), tree, event, shell)  # type: ignore[arg-type]
-        key = self.objects.put(codec.encode(body))
-        links = (
-            parent.seq if parent else None,
-            other.seq if other else None,
-            parent.index + 1 if parent else 0,
-        )
+        kind = event.kind
+        parent_seq, other_seq, index = None, None, 0
+        parent_ids: tuple[str, ...] = ()
+        if parent is not None:
+            parent_seq, index, parent_ids = parent.seq, parent.index + 1, (parent.id,)
+        if other is not None:
+            other_seq = other.seq
+            if kind == "merge":
+                parent_ids += (other.id,)
+        body = _Body(parent_ids, tree, event, shell)  # type: ignore[arg-type]
+        encoded_body = codec.encode(body)
+        encoded_info = blob(codec.encode(info)) if info else None
         now = time()
         with self.objects.transaction() as db:
-            for linked in filter(None, (other, None if branch else parent)):
-                check_present(db, linked.seq)
-            seq = db.execute(
-                ADD_EXECUTION,
-                (key, *links, event.kind, snapshot, now, codec.encode(info) if info else None),
-            ).lastrowid
+            if other_seq is not None:
+                check_present(db, other_seq)
+            if parent_seq is not None and not branch:  # A branch keeps its own head from being pruned.
+                check_present(db, parent_seq)
+            key = self.objects.insert(db, encoded_body)
+            row = (blob(key), parent_seq, other_seq, index, kind, blob(snapshot), now, encoded_info)
+            seq = db.execute(ADD_EXECUTION, row).lastrowid
             assert seq is not None
             if branch is not None:
                 db.execute("UPDATE branches SET head = ? WHERE id = ?", (seq, branch))
             if also is not None:
                 also(seq)
-        return Commit(self, body, seq, key, *links, snapshot, now, info or {})
+        return Commit(self, body, seq, key, parent_seq, other_seq, index, snapshot, now, info or {})
 
     def _commit(self, row: tuple[Any, ...]) -> Commit:
         seq, key, parent, other, index, snapshot, when, info, compressed, data = row

@@ -24,6 +24,9 @@ _SYNC_DELAY = 0.05
 _SHRINK_PAGES = 4096
 _NEARLY_FULL_BYTES = 1 << 20
 
+blob = bytearray
+"""Wraps a parameter on a hot path. sqlite3 binds a bytearray at once, but first looks for an adapter for bytes."""
+
 
 def check_present(db: sqlite3.Connection, seq: int) -> None:
     """For the transaction that makes a new link to an execution which no branch may have kept."""
@@ -123,31 +126,16 @@ class Database:
             except sqlite3.Error as error:
                 raise self._explain(error) from error
 
-    @contextmanager
-    def transaction(self) -> Iterator[sqlite3.Connection]:
-        """All or nothing. A transaction opened inside another is part of it."""
-        with self.lock:
-            try:
-                db = self._connect()
-                if db.in_transaction:
-                    yield db
-                    return
-                db.execute("BEGIN IMMEDIATE")
-                try:
-                    yield db
-                    db.execute("COMMIT")
-                except BaseException:
-                    db.rollback()
-                    raise
-            except sqlite3.Error as error:
-                raise self._explain(error) from error
-            if self._timer is None:
-                self._timer = threading.Timer(_SYNC_DELAY, self._sync_late)
-                self._timer.daemon = True
-                try:
-                    self._timer.start()
-                except RuntimeError:  # The limit on processes allows no more threads.
-                    self._sync_late()
+    def transaction(self) -> Transaction:
+        return Transaction(self)
+
+    def _sync_soon(self) -> None:
+        self._timer = timer = threading.Timer(_SYNC_DELAY, self._sync_late)
+        timer.daemon = True
+        try:
+            timer.start()
+        except RuntimeError:  # The limit on processes allows no more threads.
+            self._sync_late()
 
     @contextmanager
     def reading(self) -> Iterator[None]:
@@ -238,3 +226,62 @@ class Database:
             is_limited = resource.getrlimit(resource.RLIMIT_FSIZE)[0] != resource.RLIM_INFINITY
             return OSError(errno.EFBIG if is_limited else errno.EIO, name)
         return None
+
+
+class Transaction:
+    """A block that writes all or nothing, under the database's lock. One that is opened inside another is part of it.
+
+    Every recorded event opens a transaction, so this is a class: a generator would cost several times as much.
+    """
+
+    __slots__ = ("_database", "_db", "_is_outermost")
+
+    def __init__(self, database: Database) -> None:
+        self._database = database
+        self._is_outermost = False
+
+    def _begin(self, db: sqlite3.Connection) -> None:
+        """Start the block. A subclass may write here."""
+        if not db.in_transaction:
+            self._is_outermost = True
+            db.execute("BEGIN IMMEDIATE")
+
+    def _commit(self, db: sqlite3.Connection) -> None:
+        """End a block that succeeded. The lock is still held."""
+        if self._is_outermost:
+            db.execute("COMMIT")
+            if self._database._timer is None:
+                self._database._sync_soon()
+
+    def _abort(self, error: BaseException) -> None:
+        """Roll back, and raise one of Shepherd's errors in place of one of SQLite's."""
+        try:
+            if self._is_outermost:
+                self._db.rollback()
+        except sqlite3.Error as rollback_error:
+            error = rollback_error
+        if isinstance(error, sqlite3.Error):
+            raise self._database._explain(error) from error
+
+    def __enter__(self) -> sqlite3.Connection:
+        self._database.lock.acquire()
+        try:
+            self._db = self._database._connect()
+            self._begin(self._db)
+        except BaseException as error:
+            self.__exit__(type(error), error, None)
+            raise
+        return self._db
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        try:
+            if error is not None:
+                self._abort(error)
+                return
+            try:
+                self._commit(self._db)
+            except BaseException as commit_error:
+                self._abort(commit_error)
+                raise
+        finally:
+            self._database.lock.release()

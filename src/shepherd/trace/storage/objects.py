@@ -13,7 +13,7 @@ import zstandard
 from blake3 import blake3
 
 from shepherd.errors import StoreCorrupt
-from shepherd.trace.storage.database import Database
+from shepherd.trace.storage.database import Database, Transaction, blob
 from shepherd.trace.storage.writers import Writers
 
 T = TypeVar("T")
@@ -26,7 +26,7 @@ _COMPRESS_FROM = 256
 _BUFFER_BYTES, _LEFT_BUFFERED = 8 << 20, 1 << 16
 _MAX_FOREIGN_BYTES = 256 << 20
 # Storing an object again marks it as in use, and mends it if it was damaged.
-_STORE = """INSERT INTO objects VALUES (?, {writer}, ?, ?) ON CONFLICT (id) DO UPDATE
+_STORE = """INSERT INTO objects (id, compressed, data, writer) VALUES (?, ?, ?, ?) ON CONFLICT (id) DO UPDATE
 SET writer = excluded.writer, compressed = excluded.compressed, data = excluded.data WHERE writer < excluded.writer"""
 
 
@@ -73,10 +73,15 @@ class Objects:
                 if self._batches[key] is not self._local.batch:
                     self._batches[key] = None
                 return key
-        packed = self._local.compress(data) if len(data) >= _COMPRESS_FROM else data
-        compressed = len(packed) < len(data)
-        self._buffer(key, compressed, packed if compressed else data)
+        self._buffer(key, *self._pack(data))
         return key
+
+    def _pack(self, data: bytes) -> tuple[bool, bytes]:
+        """Whether the data is worth compressing, and the bytes to store."""
+        if len(data) < _COMPRESS_FROM:
+            return False, data
+        packed = self._local.compress(data)
+        return (True, packed) if len(packed) < len(data) else (False, data)
 
     def _buffer(self, key: bytes, compressed: bool, data: bytes) -> None:
         with self._database.lock:
@@ -124,23 +129,24 @@ class Objects:
             raise self._corrupt(key, "missing from")
         return bool(rows[0][0]), rows[0][1]
 
-    @contextmanager
-    def transaction(self) -> Iterator[sqlite3.Connection]:
+    def transaction(self) -> Transaction:
         """A transaction that also stores the buffered objects. If it fails, they stay buffered."""
-        with self._database.lock:
-            if self.writers.own is None:
-                try:
-                    with self._database.transaction() as db:
-                        self.writers.enrol(db)
-                except BaseException:
-                    self.writers.close()
-                    raise
+        return _StoringTransaction(self)
+
+    def insert(self, db: sqlite3.Connection, data: bytes) -> bytes:
+        """Store an object at once, inside a `transaction`. It is quicker than `put` for a single object."""
+        key = digest(data)
+        compressed, packed = self._pack(data)
+        db.execute(_STORE, (blob(key), int(compressed), blob(packed), self.writers.own))
+        return key
+
+    def _enrol(self) -> None:
+        try:
             with self._database.transaction() as db:
-                db.executemany(_STORE.format(writer=self.writers.own), self._pending.values())
-                yield db
-            self._pending.clear()
-            self._batches.clear()
-            self._pending_bytes = 0
+                self.writers.enrol(db)
+        except BaseException:
+            self.writers.close()
+            raise
 
     def flush(self) -> None:
         if self._pending:
@@ -203,3 +209,28 @@ class Objects:
 
     def get_file(self, key: bytes, size: int) -> bytes:
         return b"".join(self.pieces(key, size))
+
+
+class _StoringTransaction(Transaction):
+    __slots__ = ("_objects",)
+
+    def __init__(self, objects: Objects) -> None:
+        super().__init__(objects._database)
+        self._objects = objects
+
+    def _begin(self, db: sqlite3.Connection) -> None:
+        objects = self._objects
+        if objects.writers.own is None:
+            objects._enrol()
+        super()._begin(db)
+        if objects._pending:
+            writer = objects.writers.own
+            db.executemany(_STORE, ((*row, writer) for row in objects._pending.values()))
+
+    def _commit(self, db: sqlite3.Connection) -> None:
+        super()._commit(db)
+        objects = self._objects
+        if objects._pending:
+            objects._pending.clear()
+            objects._batches.clear()
+            objects._pending_bytes = 0
