@@ -36,7 +36,7 @@ def git(directory: str, *arguments: str, stdin: bytes | IO[bytes] = b"", git_dir
     except FileNotFoundError as error:
         raise GitFailed(f"there is no {error.filename}") from None
     except OSError as error:
-        raise ShepherdError(f"Cannot run Git: {error.strerror}.", hint=f"{remedy(error)}") from error
+        raise ShepherdError(f"Cannot run Git: {error.strerror}.", hint=remedy(error)) from error
     if done.returncode:
         raise GitFailed(os.fsdecode(done.stderr).strip().removeprefix("fatal: "))
     return done.stdout

@@ -83,7 +83,7 @@ class NewBranch:
                 )
             os.rename(partial, path)
         except OSError as error:
-            raise StorageError(f"Cannot write {path}: {error.strerror}.", hint=f"{remedy(error)}") from error
+            raise StorageError(f"Cannot write {path}: {error.strerror}.", hint=remedy(error)) from error
 
     def create(self, pack: Iterable[bytes], tip: str) -> None:
         """The pack is an agent's, so Git checks every object in it, and that nothing is missing."""

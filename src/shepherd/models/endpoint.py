@@ -21,7 +21,7 @@ class Endpoint:
                 hint=f"Export it, or set {variables}_BASE_URL to a server that needs none.",
             )
         if not (self.key.isascii() and self.key.isprintable()):  # The HTTP library's error would quote it.
-            raise ModelError(f"{name} holds a character that no key has. Copy it again.")
+            raise ModelError(f"{name} holds a character that no key has.", hint="Copy it again.")
         self.url = url or default_url
         if (address := _shown(self.url)) is None:
             raise ModelError(f"{variables}_BASE_URL is not a URL.", hint="Write it as http://HOST:PORT/PATH.")

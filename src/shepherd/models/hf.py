@@ -27,9 +27,7 @@ def loaded(name: str, device: str | None = None) -> tuple[Any, Any]:
     try:
         from shepherd.models.hf_sampler import load
     except ImportError as error:
-        raise ModelError(
-            f"hf:{name} needs torch and transformers ({error}).", hint=f"{advice('hf')}"
-        ) from None
+        raise ModelError(f"hf:{name} needs torch and transformers ({error}).", hint=advice("hf")) from None
     try:
         return load(name, device)
     except Exception as error:  # The hub, the file system and each weight format have errors of their own.

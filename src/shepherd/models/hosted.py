@@ -116,11 +116,8 @@ class Hosted(ABC):
         return self._error(f"answered {status} ({detail})", advice)
 
     def _error(self, problem: str, advice: str) -> ModelError:
-        return ModelError(
-            self._endpoint.redact(
-                f"{self.name} at {self._endpoint.address} {problem}. {advice}, then resume."
-            )
-        )
+        cause = self._endpoint.redact(f"{self.name} at {self._endpoint.address} {problem}.")
+        return ModelError(cause, hint=f"{advice}, then resume.")
 
     async def close(self) -> None:
         await self.client.close()

@@ -121,7 +121,9 @@ class Backends:
         try:
             await portable.start()
         except SandboxUnavailable as error:
-            raise SandboxUnavailable(f"{obstacle} {error}") if self._name == "auto" else error from None
+            if self._name != "auto":
+                raise
+            raise SandboxUnavailable(f"{obstacle} {error.cause}", hint=error.hint) from None
         if self._name == "auto":
             setting.warn(f"{obstacle}\nFalling back on the portable backend. {portable.losses()}")
         elif not portable.confined:

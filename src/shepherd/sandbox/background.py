@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import re
-from typing import Any
 
 from msgspec.structs import replace
 
+from shepherd.sandbox.helper.messages import Exited
 from shepherd.sandbox.shell import Shell, is_own_shell
 from shepherd.trace.commits import Process
 
@@ -36,7 +36,7 @@ class Background:
 
     def update(
         self,
-        reply: dict[str, Any],
+        reply: Exited,
         restarted: tuple[Process, ...],
         listing: str,
         cwd: str,

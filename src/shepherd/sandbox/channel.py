@@ -10,14 +10,22 @@ import struct
 import subprocess
 import sys
 from contextlib import ExitStack, suppress
-from typing import Any
+from typing import TypeVar, cast, get_args, get_type_hints
 
 from shepherd.errors import SandboxUnavailable, ShepherdError, StorageError
-from shepherd.sandbox.helper import wire
+from shepherd.sandbox.helper import failure, wire
+from shepherd.sandbox.helper.failure import StepError
+from shepherd.sandbox.helper.messages import Failed, Listening, Plan, Ready, Reply, Request
 from shepherd.sandbox.threads import in_thread
 from shepherd.trace import causes
 
 _CREDENTIALS = struct.Struct("iII")
+
+R = TypeVar("R", bound=Reply)
+
+
+_OPS = {kind: get_args(get_type_hints(kind)["op"])[0] for kind in get_args(Reply)}
+"""The `op` of each type of reply."""
 
 
 class Channel:
@@ -26,36 +34,44 @@ class Channel:
         self.socket = connection
         self._received = bytearray()
 
-    async def send(self, **message: object) -> None:
+    async def send(self, message: Request) -> None:
         with suppress(ConnectionError):  # The helper's last words, read next, say more than this would.
             await asyncio.get_running_loop().sock_sendall(self.socket, wire.pack(message))
 
-    async def receive(self) -> dict[str, Any]:
-        """The next message. One that reports an error is raised."""
+    async def receive(self) -> Reply:
+        """The next message. A `Failed` is raised as one of Shepherd's errors."""
         while len(self._received) < (end := wire.HEADER + wire.length(bytes(self._received[: wire.HEADER]))):
             if not await self._fill():
                 raise SandboxUnavailable(
-                    "The sandbox's helper process died, perhaps for lack of memory. Nothing recorded is "
-                    "lost: open the branch again, and run `shepherd doctor` if this repeats."
+                    "The sandbox's helper process died, perhaps for lack of memory.",
+                    hint="Nothing recorded is lost: open the branch again, and run `shepherd doctor` if this repeats.",
                 )
-        message = wire.unpack(bytes(self._received[wire.HEADER : end]))
+        message: Reply = wire.unpack(bytes(self._received[wire.HEADER : end]))
         del self._received[:end]
-        if "error" in message:
-            raise _explain(*message["error"])
+        if message["op"] == "failed":
+            raise _explain(message)
         return message
+
+    async def expect(self, kind: type[R]) -> R:
+        """The next message, where the protocol allows only one type."""
+        message = await self.receive()
+        assert message["op"] == _OPS[kind], f"expected {_OPS[kind]} from the helper, not {message['op']}"
+        return cast(R, message)
 
     async def sender(self) -> int:
         """Take the next message, and give the id of the process that sent it. The socket needs SO_PASSCRED."""
-        return int(_CREDENTIALS.unpack(await self._enclosure(socket.SCM_CREDENTIALS))[0])
+        return int(_CREDENTIALS.unpack(await self._enclosure(Ready, socket.SCM_CREDENTIALS))[0])
 
     async def listener(self, port: int) -> socket.socket:
         """A socket that listens on the helper's loopback, at that port if it is free."""
-        await self.send(listen=port)
-        made = socket.socket(fileno=int.from_bytes(await self._enclosure(socket.SCM_RIGHTS), sys.byteorder))
+        await self.send({"op": "listen", "port": port})
+        made = socket.socket(
+            fileno=int.from_bytes(await self._enclosure(Listening, socket.SCM_RIGHTS), sys.byteorder)
+        )
         made.set_inheritable(False)
         return made
 
-    async def _enclosure(self, kind: int) -> bytes:
+    async def _enclosure(self, reply: type[Reply], kind: int) -> bytes:
         """Take the next message, and give the ancillary data of that kind which came with it."""
         loop, readable = asyncio.get_running_loop(), asyncio.Event()
         loop.add_reader(self.socket, readable.set)
@@ -65,7 +81,7 @@ class Channel:
             loop.remove_reader(self.socket)
         data, ancillary, _, _ = self.socket.recvmsg(1, 2 * socket.CMSG_SPACE(_CREDENTIALS.size))
         self._received += data
-        await self.receive()
+        await self.expect(reply)
         return next(content for _, found, content in ancillary if found == kind)
 
     async def _fill(self) -> bool:
@@ -90,14 +106,14 @@ class Channel:
 class Helper:
     """A process that runs `main` of one of the helper's modules, with none of this process's environment."""
 
-    def __init__(self, module: str, plan: dict[str, Any]) -> None:
+    def __init__(self, module: str, plan: Plan) -> None:
         start = (
             f"import sys; sys.path.append({__file__.rsplit('/', 3)[0]!a}); "
             f"from shepherd.sandbox.helper.{module} import main; main()"
         )
         self._process, ours = start_python(["-S", "-c", start], kept=("LD_LIBRARY_PATH",))
         with suppress(ConnectionError):
-            ours.sendall(wire.pack({**plan, "shell_fds": wire.SHELL_FDS}))
+            ours.sendall(wire.pack(plan))
         self.channel = Channel(ours)
 
     async def close(self) -> None:
@@ -123,29 +139,30 @@ def start_python(
             )
             on_failure.pop_all()
     except OSError as error:
-        raise _explain(error.errno or 0, str(error.strerror), "new process") from error
+        failed = StepError("new_process", error.errno, error.strerror, "new process")
+        raise _explain(failure.report(failed)) from error
     return process, ours
 
 
-def _explain(code: int, reason: str, attempt: str | None) -> ShepherdError:
+def _explain(failed: Failed) -> ShepherdError:
     """The error for a failed step of the helper, with the likely remedy."""
-    attempt = attempt or "system call"
-    error, makes_namespace = OSError(code, reason), attempt in ("user namespace", "unshare")
-    if code in (errno.ENOSPC, errno.EDQUOT) and not makes_namespace and attempt != "new process":
+    step, code, reason = failed["step"], failed["errno"], failed["reason"]
+    error = OSError(code, reason)
+    if code in (errno.ENOSPC, errno.EDQUOT) and step not in ("new_namespace", "new_process"):
         return StorageError(
-            f"The sandbox could not be set up on the store's disk: {reason}. {causes.remedy(error)}"
+            f"The sandbox could not be set up on the store's disk: {reason}.", hint=causes.remedy(error)
         )
     if code in causes.LIMITS:
         remedy = causes.remedy(error)
-    elif code == errno.ENOSPC and attempt == "new process":
+    elif code == errno.ENOSPC and step == "new_process":
         remedy = "Raise `user.max_pid_namespaces` with sysctl, or keep fewer scopes open."
     elif code == errno.E2BIG:
         remedy = "The exported variables are too large. Revert the step that set them, or raise `ulimit -s`."
-    elif attempt.endswith("/bash"):
+    elif step == "start_shell":
         remedy = "bash is missing from the commit, damaged, or made for another processor. Revert the step that did it."
-    elif attempt.startswith("become "):
+    elif step == "switch_user":
         remedy = "That is beyond your subordinate ids. Widen them in /etc/subuid and /etc/subgid."
-    elif makes_namespace or code in (errno.EPERM, errno.EACCES):
+    elif step == "new_namespace" or code in (errno.EPERM, errno.EACCES):
         remedy = (
             "This host denies or restricts user namespaces. On Ubuntu 24.04 and later, run "
             "`sudo sysctl kernel.apparmor_restrict_unprivileged_userns=0`; elsewhere raise "
@@ -154,7 +171,7 @@ def _explain(code: int, reason: str, attempt: str | None) -> ShepherdError:
         )
     elif code == errno.ENODEV:
         remedy = "The kernel has no overlayfs. Run `sudo modprobe overlay`."
-    elif attempt.startswith("mount overlay") and code != errno.ENOENT:
+    elif step == "mount_overlay" and code != errno.ENOENT:
         remedy = (
             "Overlays need Linux 5.12 or later and a store on a local filesystem, not NFS or another overlay. "
             "Set SHEPHERD_STORE to a directory on ext4, XFS or Btrfs."
@@ -163,4 +180,4 @@ def _explain(code: int, reason: str, attempt: str | None) -> ShepherdError:
         remedy = "Shepherd needs Linux 5.12 or later; `shepherd doctor` checks this host."
     else:
         remedy = causes.remedy(error, "Mend that, then try again; `shepherd doctor` checks this host.")
-    return SandboxUnavailable(f"The sandbox cannot start ({attempt}: {reason}). {remedy}")
+    return SandboxUnavailable(f"The sandbox cannot start ({failed['attempt']}: {reason}).", hint=remedy)

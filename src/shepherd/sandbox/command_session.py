@@ -8,22 +8,23 @@ from collections.abc import Awaitable, Callable
 from typing import Any, TypeVar
 
 from shepherd.sandbox.channel import Channel
+from shepherd.sandbox.helper.messages import Exited, Frozen, Request
 from shepherd.sandbox.protocol import CommandEnded, Console
 
 T = TypeVar("T")
-Work = Callable[[dict[str, Any]], Awaitable[T]]
+Work = Callable[[Frozen], Awaitable[T]]
 """Gets what the helper says of the stopped processes. It has the channel to itself."""
 
 
 class Attendant:
     def __init__(self, channel: Channel) -> None:
         self._channel = channel
-        self._outbox: asyncio.Queue[dict[str, object] | None] = asyncio.Queue()
+        self._outbox: asyncio.Queue[Request | None] = asyncio.Queue()
         self._sending = asyncio.Lock()
         self._errands: deque[tuple[Work[Any], asyncio.Future[Any]]] = deque()
         self._ended = False
 
-    def tell(self, **message: object) -> None:
+    def tell(self, message: Request) -> None:
         self._outbox.put_nowait(message)
 
     async def holding(self, work: Work[T]) -> T:
@@ -31,20 +32,23 @@ class Attendant:
         if self._ended:
             raise CommandEnded
         self._errands.append((work, result := asyncio.get_running_loop().create_future()))
-        self.tell(hold=True)
+        self.tell({"op": "freeze"})
         value: T = await result
         return value
 
-    async def attend(self, console: Console | None) -> dict[str, Any]:
+    async def attend(self, console: Console | None) -> Exited:
         """Gives the helper's reply, once the command has ended."""
         if console is not None:
-            console.attach(lambda keys: self.tell(input=keys), lambda *size: self.tell(size=size))
+            console.attach(self._type_in, self._resize)
         forwarding = asyncio.create_task(self._forward())
         try:
-            while "exit_code" not in (message := await self._channel.receive()):
-                if "held" in message:
+            while True:
+                message = await self._channel.receive()
+                if message["op"] == "exited":
+                    break
+                if message["op"] == "frozen":
                     await self._do_errand(message)
-                elif console is not None:
+                elif message["op"] == "output" and console is not None:
                     console.show(message["stream"], message["data"])
             self._outbox.put_nowait(None)
             await forwarding  # A message that was cut off would garble the next one.
@@ -56,16 +60,22 @@ class Attendant:
                 if not result.done():
                     result.set_exception(CommandEnded())
 
+    def _type_in(self, keys: bytes) -> None:
+        self.tell({"op": "input", "data": keys})
+
+    def _resize(self, columns: int, rows: int) -> None:
+        self.tell({"op": "resize", "columns": columns, "rows": rows})
+
     async def _forward(self) -> None:
         while (message := await self._outbox.get()) is not None:
             async with self._sending:
-                await self._channel.send(**message)
+                await self._channel.send(message)
 
-    async def _do_errand(self, held: dict[str, Any]) -> None:
+    async def _do_errand(self, held: Frozen) -> None:
         work, result = self._errands[0]
         async with self._sending:
             value = await work(held)
-            await self._channel.send(thaw=True)
+            await self._channel.send({"op": "thaw"})
         self._errands.popleft()
         if not result.done():
             result.set_result(value)

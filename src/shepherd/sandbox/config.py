@@ -7,7 +7,11 @@ from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from typing import Literal
 
+from msgspec import structs
+
 from shepherd.git import sandbox_config
+from shepherd.sandbox.helper.messages import SupervisorConfig
+from shepherd.sandbox.helper.wire import SHELL_FDS
 from shepherd.sandbox.limits import Limits
 from shepherd.trace.directory import excluded
 from shepherd.trace.directory.scan import Progress
@@ -37,6 +41,14 @@ class BackendConfig:
     @cached_property
     def layout(self) -> Layout:
         return self.store.graph.layout.with_prefix(self.prefix)
+
+    def for_supervisor(self) -> SupervisorConfig:
+        return {
+            "network": self.network,
+            "block_egress": self.block_egress,
+            "limits": structs.asdict(self.limits),
+            "shell_fds": SHELL_FDS,
+        }
 
     def git_files(self, directory: str, visible: list[str]) -> dict[str, bytes]:
         """The user's Git settings, by their paths under a directory of the sandbox."""

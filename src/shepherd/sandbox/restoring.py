@@ -6,11 +6,10 @@ import os
 import stat
 from collections.abc import Callable, Iterator
 
+from shepherd.sandbox.helper.messages import Edit
 from shepherd.trace.storage.trees import Entry, Trees, as_dir
 
 Path = tuple[bytes, ...]
-Edit = tuple[object, ...]
-"""The name of one of the helper's edits, a path, and its other arguments."""
 Spared = Callable[[Path, Entry | None], bool]
 """Says whether a path is to stay as it is, given what it would become."""
 
@@ -22,18 +21,31 @@ def edits(trees: Trees, top: str, old: Entry, new: Entry, spared: Spared, above:
             continue
         place = os.path.join(os.fsencode(top), *path)
         if was and (now is None or was.is_link or stat.S_IFMT(was.mode) != stat.S_IFMT(now.mode)):
-            yield "remove", place
+            yield {"op": "remove", "path": place}
             was = None
         if now is None:
             continue
-        yield ("link", place, now.ref) if now.is_link else ("open", place, now.mode)
+        if now.is_link:
+            yield {"op": "symlink", "path": place, "target": now.ref}
+        else:
+            yield {"op": "make_writable", "path": place, "mode": now.mode}
         if now.is_dir:
             yield from edits(trees, top, as_dir(was), now, spared, path)
         elif now.is_file and (was is None or was.ref != now.ref):
             offset = 0
             for piece in trees.objects.pieces(now.ref, now.size) if now.size else [b""]:
-                yield "write", place, offset, bytes(piece)
+                yield {"op": "write", "path": place, "offset": offset, "data": bytes(piece)}
                 offset += len(piece)
-        xattrs = {**{key: None for key, _ in (was.xattrs if was else ())}, **dict(now.xattrs)}
+        xattrs: dict[bytes, bytes | None] = {
+            **{key: None for key, _ in (was.xattrs if was else ())},
+            **dict(now.xattrs),
+        }
         owner = now.owner or ((0, 0) if was and was.owner else None)
-        yield "set", place, now.mode, now.mtime, owner, xattrs
+        yield {
+            "op": "set_attributes",
+            "path": place,
+            "mode": now.mode,
+            "mtime": now.mtime,
+            "owner": owner,
+            "xattrs": xattrs,
+        }

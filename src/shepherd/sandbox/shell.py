@@ -12,9 +12,10 @@ import shlex
 import shutil
 from collections.abc import Mapping
 from functools import lru_cache
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from shepherd.errors import SandboxUnavailable, ShepherdError
+from shepherd.sandbox.helper.messages import Credentials, Launch, ProcessInfo, Restart
 from shepherd.sandbox.helper.wire import COMMAND_FD, GATE_FD, STATE_FD
 from shepherd.trace.commits import Process, ShellState
 from shepherd.trace.images import Account, Settings
@@ -146,7 +147,7 @@ class Shell:
         self._defaults = {**moved, **setting.secrets}
         self.parse = lru_cache(maxsize=16)(self._parse)
 
-    def credentials(self, account: Account | None) -> tuple[int, int, tuple[int, ...]] | None:
+    def credentials(self, account: Account | None) -> Credentials | None:
         """What a helper has to become for a command of this user, by default the image's. None for nothing."""
         if self._account is None:
             return None
@@ -173,15 +174,15 @@ class Shell:
             _SCRIPT.format(gate=GATE_FD, command=COMMAND_FD, state=STATE_FD, enter=enter),
         ], env
 
-    def standby(self, state: ShellState) -> dict[str, Any] | None:
+    def standby(self, state: ShellState) -> Launch | None:
         """How to start a shell before the files are there. None if bash itself may need them to start."""
         if any(name.startswith("LD_") or name in ("BASH_ENV", "LOCPATH") for name in state.env):
             return None
         argv, env = self.launch(state)
         return {"shell": self.bash, "argv": argv, "env": env, "stdin": b"", "terminal": None, "account": None}
 
-    def relaunch(self, process: Process) -> tuple[object, ...]:
-        """The same for a bash that turns into a recorded process, with its ports and credentials."""
+    def relaunch(self, process: Process) -> Restart:
+        """How to start a bash that turns into a recorded process."""
         outputs = "".join(
             f"exec {n}>>{self._path(path)}; " for n, path in enumerate(process.outputs, 1) if path
         )
@@ -189,7 +190,12 @@ class Shell:
         words = [_moved(word, self._outward) for word in process.argv]
         ids = re.fullmatch(r"([0-9]{1,9}):([0-9]{1,9})", process.user)
         account = self.credentials(Account(int(ids[1]), int(ids[2])) if ids else None)
-        return ["bash", "-c", script, "bash", *words], self._environment(process.env), process.ports, account
+        return {
+            "argv": ["bash", "-c", script, "bash", *words],
+            "env": self._environment(process.env),
+            "ports": process.ports,
+            "account": account,
+        }
 
     def recorded_user(self, user: str) -> str:
         own = self._account
@@ -209,7 +215,7 @@ class Shell:
             if env.get(name) != self._defaults.get(name)
         }
 
-    def recorded_process(self, facts: Mapping[str, Any]) -> Process:
+    def recorded_process(self, facts: ProcessInfo) -> Process:
         argv = tuple(_moved(word, self._inward) for word in facts["argv"])
         outputs = tuple(
             path and self.recorded_directory(path) for path in facts["files"] if any(facts["files"])

@@ -16,6 +16,7 @@ from shepherd.sandbox.capture import Captured
 from shepherd.sandbox.channel import Channel
 from shepherd.sandbox.command_session import Attendant
 from shepherd.sandbox.config import BackendConfig
+from shepherd.sandbox.helper.messages import Exited, Frozen, Launch, LinksSeparated, Mount, Reported
 from shepherd.sandbox.protocol import BaseCandidates, Finished, Job
 from shepherd.sandbox.restoring import Path, edits
 from shepherd.sandbox.shell import Shell
@@ -47,8 +48,8 @@ class SupervisedSandbox(ABC):
     @abstractmethod
     async def _enter(
         self, snapshot: bytes, nearby: BaseCandidates, job: Job
-    ) -> tuple[Channel, Shell, dict[str, Any]]:
-        """Have a supervisor ready on these files. Also gives what to add to its request."""
+    ) -> tuple[Channel, Shell, Mount | None]:
+        """Have a supervisor ready on these files. Also gives what it has to mount first."""
 
     @abstractmethod
     def _capture(self, progress: Progress, mapped: list[str] | None) -> Captured:
@@ -77,7 +78,7 @@ class SupervisedSandbox(ABC):
                 database.check_in_place()  # Whatever failed, the store's absence would be the cause.
             if isinstance(error, OSError) and error.errno in LIMITS:
                 raise SandboxUnavailable(
-                    f"The command could not be run: {error.strerror}.", hint=f"{remedy(error)}"
+                    f"The command could not be run: {error.strerror}.", hint=remedy(error)
                 ) from error
             raise
 
@@ -90,26 +91,26 @@ class SupervisedSandbox(ABC):
         try:
             root, skipped, linked = await in_thread(lambda progress: self._capture(progress, mapped))
             if linked:
-                await channel.send(separate=linked, top=self.top)
-                reply = await channel.receive()
-                if reply["failure"]:
-                    raise OSError(*reply["failure"])
+                await channel.send({"op": "separate_links", "top": self.top, "paths": linked})
+                reply = await channel.expect(LinksSeparated)
+                if reply["error"]:
+                    raise OSError(*reply["error"])
                 skipped += [
-                    f"{path} (hard link, kept while it is open for writing)" for path in reply["left"]
+                    f"{path} (hard link, kept while it is open for writing)" for path in reply["still_linked"]
                 ]
             return root, skipped
         except OSError as error:
             raise StorageError(
                 f"The command's changes could not be recorded ({error}), so they were dropped and the branch "
                 f"has its files from before.",
-                hint=f"{remedy(error)}",
+                hint=remedy(error),
             ) from error
 
     async def _run(self, state: State, nearby: BaseCandidates, job: Job) -> Finished:
         alive = self._background.running if self._background else ()
         if self._showing and (state.snapshot != self._showing or state.shell.processes != alive):
             await self.stop()
-        channel, shell, extra = await self._enter(state.snapshot, nearby, job)
+        channel, shell, mount = await self._enter(state.snapshot, nearby, job)
         restart = () if self._background else state.shell.processes
         self._background = background = self._background or Background(shell)
         self._showing, self.busy = state.snapshot, True
@@ -120,22 +121,29 @@ class SupervisedSandbox(ABC):
             listener = await channel.listener(_SERVICE_PORT if private else 0)
             secrets = {**secrets, **await job.service.start(listener, running, private=private)}
         self._secrets.update(secrets)
+        launch: Launch = {
+            "shell": shell.bash,
+            "argv": argv,
+            "env": {**env, **secrets},
+            "stdin": job.stdin,
+            "terminal": job.console.size if job.console else None,
+            "account": shell.credentials(job.account),
+        }
         await channel.send(
-            **extra,
-            shell=shell.bash,
-            argv=argv,
-            env={**env, **secrets},
-            account=shell.credentials(job.account),
-            restart=[shell.relaunch(each) for each in restart],
-            command=os.fsencode(job.command),
-            stdin=job.stdin,
-            timeout=job.timeout,
-            relay=job.console is not None,
-            terminal=job.console.size if job.console else None,
+            {
+                "op": "run",
+                "mount": mount,
+                "restart": [shell.relaunch(process) for process in restart],
+                "launch": launch,
+                "command": os.fsencode(job.command),
+                "timeout": job.timeout,
+                "relay": job.console is not None,
+            }
         )
-        reply = await (
-            running.attendant.attend(job.console) if job.console or job.service else channel.receive()
-        )
+        if job.console or job.service:
+            reply = await running.attendant.attend(job.console)
+        else:
+            reply = await channel.expect(Exited)
         self.busy = bool(reply["processes"])
         after, jobs, skipped = shell.parse(reply["state"])
         self._answered(after := after or state.shell)
@@ -152,7 +160,7 @@ class SupervisedSandbox(ABC):
             snapshot, tree = root.ref, root.tree
             self._showing = snapshot
         if self.busy:
-            await channel.send(thaw=True)
+            await channel.send({"op": "thaw"})
         state = State(snapshot, tree, replace(after, processes=background.running))
         output = reply["stdout"], reply["stderr"]
         return Finished(reply["exit_code"], *output, reply["timed_out"], state, skipped, restart)
@@ -177,22 +185,23 @@ class _Running:
         await self.attendant.holding(partial(self._write, snapshot))
 
     def connect(self) -> None:
-        self.attendant.tell(connect=True)
+        self.attendant.tell({"op": "allow_egress"})
 
-    async def _read(self, held: dict[str, Any]) -> State:
+    async def _read(self, held: Frozen) -> State:
         root, _ = await self._sandbox.captured(self._channel, held["mapped"])
         return replace(self._state, snapshot=root.ref, tree=root.tree)
 
-    async def _report(self) -> dict[str, Any]:
-        await self._channel.send(report=True)
-        return await self._channel.receive()
+    async def _report(self) -> Reported:
+        await self._channel.send({"op": "report"})
+        return await self._channel.expect(Reported)
 
-    async def _write(self, snapshot: bytes, held: dict[str, Any]) -> None:
+    async def _write(self, snapshot: bytes, held: Frozen) -> None:
         graph = self._sandbox.setting.store.graph
         old, new = map(graph.trees.root, ((await self._read(held)).snapshot, snapshot))
         layout = graph.layout.of(graph.trees, new)
         in_use = {
-            tuple(layout.locate(self._shell.inward(path)) or ()) for path in (await self._report())["open"]
+            tuple(layout.locate(self._shell.inward(path)) or ())
+            for path in (await self._report())["open_files"]
         }
         places = {tuple(layout.locate(place) or ()): place for place in ("/tmp", layout.home, layout.project)}
 
@@ -202,9 +211,7 @@ class _Running:
             return place is not None and places[place] != layout.project and (entry is None or path in in_use)
 
         for edit in edits(graph.trees, self._sandbox.top, old, new, spared):
-            await self._channel.send(edit=edit)
-        if failure := (await self._report())["failure"]:
+            await self._channel.send(edit)
+        if failure := (await self._report())["error"]:
             error = OSError(*failure)
-            raise StorageError(
-                f"The recorded files could not be put back ({error}).", hint=f"{remedy(error)}"
-            )
+            raise StorageError(f"The recorded files could not be put back ({error}).", hint=remedy(error))

@@ -34,7 +34,7 @@ async def in_thread(
     try:
         future = asyncio.get_running_loop().run_in_executor(pool, work, report)
     except RuntimeError as error:
-        raise SandboxUnavailable(f"Cannot start a thread: {error}.", hint=f"{remedy(error)}") from error
+        raise SandboxUnavailable(f"Cannot start a thread: {error}.", hint=remedy(error)) from error
     try:
         return await asyncio.shield(future)
     except asyncio.CancelledError:

@@ -34,8 +34,8 @@ def remedy(error: BaseException, otherwise: str = "Mend that, then try again.") 
     return _REMEDIES.get(getattr(error, "errno", 0), otherwise)
 
 
-def why_gone(path: str) -> str:
-    """For an absolute path that used to exist: the outermost part of it that is missing, and the next step."""
+def outermost_missing(path: str) -> str:
+    """For an absolute path that used to exist, the outermost part of it that is gone."""
     while not os.path.isdir(os.path.dirname(path)):
         path = os.path.dirname(path)
-    return f"{path} was moved or removed. Put it back, or open the project where it is now."
+    return path

@@ -154,7 +154,9 @@ class Layout:
         target, entry = layout.resolve(trees, root, path)
         layout.check_recorded(trees, root, target)
         if entry is None:
-            raise NoSuchFile(f"There is no file {os.fsdecode(path)}. Relative paths start at the project.")
+            raise NoSuchFile(
+                f"There is no file {os.fsdecode(path)}.", hint="Relative paths start at the project."
+            )
         if not entry.is_file:
             what = "directory" if entry.is_dir else "FIFO"
             raise ShepherdError(f"{os.fsdecode(path)} is a {what}.", hint="Name a regular file.")

@@ -32,8 +32,8 @@ def existing_store(project: str, chosen: PathLike | None = None) -> str:
     where = f"at {found}" if found else f"for {project}"
     advice = "" if found else datahome.advice(project)
     raise ShepherdError(
-        f"There is no store {where}. Start one with `shepherd run`, `wrap` or `new`, "
-        f"or set SHEPHERD_STORE. {advice}".rstrip()
+        f"There is no store {where}.",
+        hint=f"Start one with `shepherd run`, `wrap` or `new`, or set SHEPHERD_STORE. {advice}".rstrip(),
     )
 
 
@@ -99,8 +99,8 @@ class Store:
         from difflib import get_close_matches
 
         close = get_close_matches(name, [branch.name for branch in self.refs.all()], n=1)
-        hint = f"Did you mean {close[0]}? " if close else ""
-        return UnknownRef(f"There is no {what} {name!r}. {hint}`shepherd ls` lists the branches.")
+        guess = f"Did you mean {close[0]}? " if close else ""
+        return UnknownRef(f"There is no {what} {name!r}.", hint=f"{guess}`shepherd ls` lists the branches.")
 
     def log(self, ref: Ref) -> list[Commit]:
         """The commits that lead to `ref` by first parents, oldest first."""
@@ -160,7 +160,7 @@ def _create(project: str, chosen: PathLike | None) -> str:
     except OSError as error:
         raise StorageError(
             f"Cannot create a store in {datahome.stores_directory()}: {error.strerror}.",
-            hint=f"{remedy(error)}",
+            hint=remedy(error),
         ) from error
     _initialise(directory, project)
     return directory
@@ -193,6 +193,6 @@ def _initialise(directory: str, project: str) -> None:
                 file.write(text)
     except OSError as error:
         raise StorageError(
-            f"Cannot create the store {directory}: {error.strerror}. "
-            + LIMITS.get(error.errno or 0, "Set SHEPHERD_STORE to a directory that you can write to.")
+            f"Cannot create the store {directory}: {error.strerror}.",
+            hint=LIMITS.get(error.errno or 0, "Set SHEPHERD_STORE to a directory that you can write to."),
         ) from error

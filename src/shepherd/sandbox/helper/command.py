@@ -11,6 +11,7 @@ import termios
 import time
 
 from shepherd.sandbox.helper import wire
+from shepherd.sandbox.helper.failure import StepError
 
 if _LINUX := sys.platform.startswith("linux"):
     from shepherd.sandbox.helper import linux
@@ -19,9 +20,10 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
+    from shepherd.sandbox.helper.messages import Credentials, Launch
+
 _STATE_BYTES = 8 << 20
 _SIGNALS = (_signal.SIGPIPE, _signal.SIGXFSZ, _signal.SIGINT, _signal.SIGQUIT, _signal.SIGHUP)
-_LAUNCH = ("shell", "argv", "env", "stdin", "terminal", "account")
 
 
 class Output:
@@ -62,7 +64,7 @@ def _memory_file(data: bytes) -> int:
 class Acting:
     """Within the block, files are made and programs started as this user, group and groups. None changes nothing."""
 
-    def __init__(self, account: tuple[int, int, tuple[int, ...]] | None) -> None:
+    def __init__(self, account: Credentials | None) -> None:
         self._account = account
 
     def __enter__(self) -> None:
@@ -73,7 +75,7 @@ class Acting:
                 os.setresgid(gid, gid, 0)
                 os.setresuid(uid, uid, 0)
             except OSError as error:
-                raise OSError(error.errno, error.strerror, f"become {uid}:{gid}") from None
+                raise StepError("switch_user", error.errno, error.strerror, f"become {uid}:{gid}") from None
 
     def __exit__(self, *exception: object) -> None:
         if self._account is not None:
@@ -87,13 +89,15 @@ def spawn(program: str, argv: list[str], env: dict[str, str], actions: list[tupl
     here = os.open(".", getattr(os, "O_PATH", os.O_RDONLY))
     os.chdir("/")
     try:
-        return os.posix_spawn(
-            program, argv, env, file_actions=actions, setsid=True, setsigmask=(), setsigdef=_SIGNALS
-        )
-    except (
-        NotImplementedError
-    ):  # A Python built for an old C library, as conda's is, cannot ask for a session.
-        return _fork_and_exec(program, argv, env, actions)
+        try:
+            return os.posix_spawn(
+                program, argv, env, file_actions=actions, setsid=True, setsigmask=(), setsigdef=_SIGNALS
+            )
+        except NotImplementedError:
+            # A Python built for an old C library, as conda's is, cannot ask for a session.
+            return _fork_and_exec(program, argv, env, actions)
+    except OSError as error:
+        raise StepError("start_shell", error.errno, error.strerror, program) from None
     finally:
         os.fchdir(here)
         os.close(here)
@@ -128,9 +132,9 @@ class Command:
     `streams` maps each descriptor that is still open for reading to the output that it feeds.
     """
 
-    def __init__(self, request: dict[str, Any], output_limit: int, shell_fds: tuple[int, int, int]) -> None:
+    def __init__(self, launch: Launch, output_limit: int, shell_fds: tuple[int, int, int]) -> None:
         gate_fd, command_fd, state_fd = shell_fds
-        self._launch = [request[name] for name in _LAUNCH]
+        self.launch = launch
         self.deadline = float("inf")
         self.status: int | None = None
         self.terminal: int | None = None
@@ -141,10 +145,10 @@ class Command:
         given = {command_fd: os.dup(self._text)}
         given[gate_fd], self._gate = os.pipe()
         actions: list[tuple[Any, ...]] = []
-        if request["terminal"]:
+        if launch["terminal"]:
             self.terminal, given[1] = os.openpty()
             os.set_blocking(self.terminal, False)
-            self.resize(*request["terminal"])
+            self.resize(*launch["terminal"])
             self.streams = {self.terminal: self.outputs[0]}
             # Opening it by name, as the leader of a new session, makes it the controlling terminal.
             actions = [
@@ -152,7 +156,7 @@ class Command:
                 (os.POSIX_SPAWN_DUP2, 0, 2),
             ]
         else:
-            if (stdin := request["stdin"]) is None:
+            if (stdin := launch["stdin"]) is None:
                 given[0], self._input = os.pipe()
                 os.set_blocking(self._input, False)
             else:
@@ -163,13 +167,10 @@ class Command:
             (os.POSIX_SPAWN_DUP2, fd, number) for number, fd in (*given.items(), (state_fd, self._state))
         ]
         try:
-            self.pid = spawn(request["shell"], request["argv"], request["env"], actions)
+            self.pid = spawn(launch["shell"], launch["argv"], launch["env"], actions)
         finally:
             for fd in given.values():
                 os.close(fd)
-
-    def suits(self, request: dict[str, Any]) -> bool:
-        return self._launch == [request[name] for name in _LAUNCH]
 
     def start(self, text: bytes, timeout: float | None) -> None:
         self.deadline = time.monotonic() + (timeout or float("inf"))

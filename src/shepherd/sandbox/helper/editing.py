@@ -13,7 +13,7 @@ from shepherd.sandbox.helper import wire
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from typing import Any
+    from shepherd.sandbox.helper.messages import Edit
 
 
 def remove(path: str | bytes, parent: int | None = None) -> None:
@@ -35,7 +35,7 @@ def remove(path: str | bytes, parent: int | None = None) -> None:
     os.rmdir(path, dir_fd=parent)
 
 
-def _open_up(path: bytes, kind: int) -> None:
+def _make_writable(path: bytes, kind: int) -> None:
     """Have a directory, file or FIFO there that this process may change."""
     if os.path.lexists(path):
         os.chmod(path, 0o700)
@@ -61,11 +61,7 @@ def _write(path: bytes, offset: int, data: bytes) -> None:
         os.close(fd)
 
 
-def _link(path: bytes, target: bytes) -> None:
-    os.symlink(target, path)
-
-
-def _describe(
+def _set_attributes(
     path: bytes, mode: int, mtime: int, owner: tuple[int, int] | None, xattrs: dict[bytes, bytes | None]
 ) -> None:
     for name, value in xattrs.items():
@@ -84,4 +80,15 @@ def _describe(
     os.utime(path, ns=(mtime, mtime), follow_symlinks=False)
 
 
-EDITS: dict[str, Any] = {"remove": remove, "open": _open_up, "write": _write, "link": _link, "set": _describe}
+def apply(edit: Edit) -> None:
+    path = edit["path"]
+    if edit["op"] == "remove":
+        remove(path)
+    elif edit["op"] == "make_writable":
+        _make_writable(path, edit["mode"])
+    elif edit["op"] == "write":
+        _write(path, edit["offset"], edit["data"])
+    elif edit["op"] == "symlink":
+        os.symlink(edit["target"], path)
+    elif edit["op"] == "set_attributes":
+        _set_attributes(path, edit["mode"], edit["mtime"], edit["owner"], edit["xattrs"])

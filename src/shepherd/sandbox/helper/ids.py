@@ -1,31 +1,31 @@
-"""User and group ids inside a sandbox.
-
-A plan's `ids` is None for every id to keep its number; a user and a group, to be those and have no others; or the
-commands that map the user to root and their subordinate ids to the rest, each lacking only the process id.
-"""
+"""User and group ids inside a sandbox."""
 
 from __future__ import annotations
 
+import errno
 import os
 
-from shepherd.sandbox.helper import linux, wire
+from shepherd.sandbox.helper import failure, linux, wire
+from shepherd.sandbox.helper.failure import StepError
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable
-    from typing import Any
+
+    from shepherd.sandbox.helper.messages import IdMap, IdsPlan
 
 
 def main() -> None:
-    """Only try it."""
+    """Report whether the plan's user namespace can be made."""
     try:
-        enter_user_namespace(wire.receive(0)["ids"])
-        wire.send(0, ready=True)
+        plan: IdsPlan = wire.receive(0)
+        enter_user_namespace(plan["ids"])
+        wire.send(0, {"op": "ready"})
     except OSError as error:
-        wire.send(0, error=(error.errno, error.strerror, error.filename))
+        wire.send(0, failure.report(error))
 
 
-def enter_user_namespace(ids: dict[str, Any] | None) -> None:
+def enter_user_namespace(ids: IdMap | None) -> None:
     uid, gid = os.geteuid(), os.getegid()
     if ids and "commands" in ids:
         _mapped_from_outside(lambda pid: _run(ids["commands"], pid))
@@ -56,7 +56,7 @@ def _mapped_from_outside(write_maps: Callable[[int], None]) -> None:
         os.close(go)
         os.close(wait)
     if os.waitpid(mapper, 0)[1]:
-        raise OSError(1, "the id map was refused", "user namespace")
+        raise StepError("new_namespace", errno.EPERM, "the id map was refused", "user namespace")
 
 
 def _map_all(pid: int) -> None:
@@ -78,7 +78,7 @@ def _write(path: str, text: str) -> None:
         with open(path, "wb", buffering=0) as file:
             file.write(text.encode())
     except OSError as error:
-        raise OSError(error.errno, error.strerror, "user namespace") from error
+        raise StepError("new_namespace", error.errno, error.strerror, "user namespace") from error
 
 
 def pretend() -> None:

@@ -4,42 +4,44 @@ from __future__ import annotations
 
 import os
 
-from shepherd.sandbox.helper import linux, renames, rootfs, views, wire
+from shepherd.sandbox.helper import failure, linux, renames, rootfs, views, wire
 from shepherd.sandbox.helper.supervisor import Supervisor
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from typing import Any
+    from shepherd.sandbox.helper.messages import Run, ZygotePlan
 
 
-def main(channel: int, plan: dict[str, Any], name: str) -> None:
+def main(channel: int, plan: ZygotePlan, name: str) -> None:
     assert os.getpid() == 1, "it signals every process that it can see, so it needs its own PID namespace"
+    config = plan["supervisor"]
     try:
-        own_network = plan["network"] != "host"
+        own_network = config["network"] != "host"
         linux.unshare(linux.NEWNS | linux.NEWIPC | linux.NEWUTS | (linux.NEWNET if own_network else 0))
-        rootfs.mount_private_parts(plan["limits"])
+        rootfs.mount_private_parts(config["limits"])
         if own_network:
             linux.raise_loopback()
-        if plan["network"] is True:
-            wire.send(channel, ready=True)
+        if config["network"] is True:
+            wire.send(channel, {"op": "ready"})
         view = (views.ImageView if plan["image"] else views.View)(plan, name)
         _Init(channel, plan, view).serve()
         view.clear()
     except OSError as error:
-        wire.send(channel, error=(error.errno, error.strerror, error.filename))
+        wire.send(channel, failure.report(error))
 
 
 class _Init(Supervisor):
-    def __init__(self, channel: int, plan: dict[str, Any], view: views.View) -> None:
+    def __init__(self, channel: int, plan: ZygotePlan, view: views.View) -> None:
         def prepare(pid: int, number: int, arguments: list[int]) -> None:
             renames.prepare(pid, number, arguments, view.device)
 
-        super().__init__(channel, plan, dict.fromkeys(renames.CALLS, prepare))
+        super().__init__(channel, plan["supervisor"], dict.fromkeys(renames.CALLS, prepare))
         self._view = view
 
-    def before(self, request: dict[str, Any]) -> None:
-        if request["layers"] is not None:
-            self._view.mount(request["layers"], request["project"], request["unrecorded"])
+    def before(self, request: Run) -> None:
+        mount = request["mount"]
+        if mount is not None:
+            self._view.mount(mount["layers"], mount["project"], mount["unrecorded"])
 
     def after(self, *, busy: bool) -> bool:
         changed = self._view.changed()

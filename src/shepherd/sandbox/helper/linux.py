@@ -11,6 +11,12 @@ import fcntl
 import os
 import struct
 
+from shepherd.sandbox.helper.failure import StepError
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from shepherd.sandbox.helper.messages import Step
+
 NEWNS, NEWUTS, NEWIPC = 0x20000, 0x4000000, 0x8000000
 NEWUSER, NEWPID, NEWNET = 0x10000000, 0x20000000, 0x40000000
 RDONLY, NOSUID, NODEV, NOEXEC, BIND, REC, PRIVATE = 1, 2, 4, 8, 0x1000, 0x4000, 0x40000
@@ -42,10 +48,10 @@ _libc.unshare.argtypes = (ctypes.c_int,)
 _libc.syscall.restype = ctypes.c_long
 
 
-def _checked(result: int, what: str) -> int:
+def _checked(result: int, what: str, step: Step = "other") -> int:
     if result < 0:
         code = ctypes.get_errno()
-        raise OSError(code, os.strerror(code), what)
+        raise StepError(step, code, os.strerror(code), what)
     return result
 
 
@@ -64,7 +70,7 @@ def memory_file() -> int:
 
 
 def unshare(flags: int, what: str = "unshare") -> None:
-    _checked(_libc.unshare(flags), what)
+    _checked(_libc.unshare(flags), what, "new_namespace")
 
 
 def setns(fd: int) -> None:
@@ -73,7 +79,7 @@ def setns(fd: int) -> None:
 
 def mount(source: str, target: str, kind: str = "", flags: int = 0, options: str = "") -> None:
     result = _libc.mount(os.fsencode(source), os.fsencode(target), kind.encode(), flags, os.fsencode(options))
-    _checked(result, f"mount {kind or source} on {target}")
+    _checked(result, f"mount {kind or source} on {target}", "mount_overlay" if kind == "overlay" else "other")
 
 
 def bind(source: str, target: str) -> None:

@@ -8,7 +8,7 @@ import stat
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from typing import Any
+    from shepherd.sandbox.helper.messages import ProcessInfo
 
 HAS_PROC = os.path.isdir("/proc/self/fd")
 _PAGE = os.sysconf("SC_PAGE_SIZE")
@@ -164,9 +164,9 @@ def listening() -> dict[str, int]:
     }
 
 
-def describe(processes: list[Process]) -> list[dict[str, Any]]:
+def describe(processes: list[Process]) -> list[ProcessInfo]:
     """What it would take to start again each process that no other one here started."""
-    tops: dict[int, dict[str, Any]] = {}
+    tops: dict[int, ProcessInfo] = {}
     links = {each.pid: _descriptors(each) for each in processes}
     has_sockets = any(link.startswith("socket:") for held in links.values() for link in held)
     ports, parents = listening() if has_sockets else {}, {each.pid: each.parent for each in processes}
@@ -175,12 +175,12 @@ def describe(processes: list[Process]) -> list[dict[str, Any]]:
         while parents[top] in parents:
             top = parents[top]
         if top not in tops:
-            tops[top] = _facts(next(p for p in processes if p.pid == top))
+            tops[top] = _describe_one(next(p for p in processes if p.pid == top))
         tops[top]["ports"] += [ports[link] for link in links[each.pid] if link in ports]
     return list(tops.values())
 
 
-def _facts(process: Process) -> dict[str, Any]:
+def _describe_one(process: Process) -> ProcessInfo:
     here = f"/proc/{process.pid}"
     argv = os.fsdecode(_read(f"{here}/cmdline")).removesuffix("\0").split("\0")
     pairs = (each.partition("=") for each in os.fsdecode(_read(f"{here}/environ")).split("\0"))

@@ -6,8 +6,12 @@ import _signal  # type: ignore[import-not-found]
 import os
 import sys
 
-from shepherd.sandbox.helper import wire
+from shepherd.sandbox.helper import failure, wire
 from shepherd.sandbox.helper.supervisor import Supervisor, end_all
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from shepherd.sandbox.helper.messages import ReaperPlan
 
 LINUX = sys.platform.startswith("linux")
 
@@ -16,7 +20,7 @@ def main() -> None:
     channel = os.dup(0)
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     try:
-        plan = wire.receive(channel)
+        plan: ReaperPlan = wire.receive(channel)
         if LINUX:
             from shepherd.sandbox.helper import landlock, linux
 
@@ -30,12 +34,15 @@ def main() -> None:
             linux.adopt_orphans()
             if plan["confined"]:
                 landlock.confine(
-                    plan["readable"], plan["writable"], plan["hidden"], sockets=plan["network"] == "host"
+                    plan["readable"],
+                    plan["writable"],
+                    plan["hidden"],
+                    sockets=plan["supervisor"]["network"] == "host",
                 )
-        Supervisor(channel, plan, {}).serve()
+        Supervisor(channel, plan["supervisor"], {}).serve()
     except (EOFError, ConnectionError):
         pass
     except OSError as error:
-        wire.send(channel, error=(error.errno, error.strerror, error.filename))
+        wire.send(channel, failure.report(error))
     finally:
         os._exit(0)

@@ -16,7 +16,7 @@ from shepherd.sandbox.helper import linux
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from typing import Any
+    from shepherd.sandbox.helper.messages import ZygotePlan
 
 _STAGE = "/run/shepherd/stage"
 _DEVICES = ("null", "zero", "full", "random", "urandom", "tty")
@@ -33,7 +33,7 @@ _OWN_PID_MAX = [
 """Before Linux 6.14 the setting is the whole host's, and must not be touched."""
 
 
-def build(plan: dict[str, Any]) -> None:
+def build(plan: ZygotePlan) -> None:
     """Make the root that the plan describes, and switch to it."""
     linux.mount("", "/", flags=linux.REC | linux.PRIVATE)
     os.chdir(plan["cache"])

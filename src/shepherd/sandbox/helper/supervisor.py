@@ -18,8 +18,8 @@ if sys.platform.startswith("linux"):
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable
-    from typing import Any
 
+    from shepherd.sandbox.helper.messages import Exited, FileError, Request, Run, SupervisorConfig
     from shepherd.sandbox.helper.processes import Process
 
 _LINGER_SECONDS = 0.05
@@ -34,12 +34,12 @@ class Supervisor:
     """It must be the reaper of its orphans. Subclasses say what happens to the files around a command."""
 
     def __init__(
-        self, channel: int, plan: dict[str, Any], trapped: dict[int, seccomp_notify.Handler]
+        self, channel: int, config: SupervisorConfig, trapped: dict[int, seccomp_notify.Handler]
     ) -> None:
         """`trapped` says what to do before some system calls."""
         self._channel = channel
-        self._limits: dict[str, int] = plan["limits"]
-        self._shell_fds: tuple[int, int, int] = plan["shell_fds"]
+        self._limits: dict[str, int] = config["limits"]
+        self._shell_fds: tuple[int, int, int] = config["shell_fds"]
         if max(self._shell_fds) >= os.sysconf("SC_OPEN_MAX"):
             raise OSError(errno.EMFILE, os.strerror(errno.EMFILE))
         for number in self._shell_fds:  # So that no other descriptor gets one.
@@ -55,7 +55,7 @@ class Supervisor:
         self._command: Command | None = None
         self._standby: Command | None = None
         """A shell that was started ahead of the first command, in case it is the one wanted."""
-        self._request: dict[str, Any] | None = None
+        self._request: Run | None = None
         self._relay = False
         self._typed = b""
         self._sessions: set[int] = set()
@@ -63,7 +63,9 @@ class Supervisor:
         self._notes: list[str] = []
         self._next_patrol = 0.0
         self._holds = 0
-        self._curfew = egress.Curfew(own_loopback=plan["network"] != "host") if plan["curfew"] else None
+        self._curfew = (
+            egress.Curfew(own_loopback=config["network"] != "host") if config["block_egress"] else None
+        )
         if self._curfew:
             trapped = {**trapped, linux.CALLS["connect"]: self._curfew.check}
         if trapped:
@@ -72,7 +74,7 @@ class Supervisor:
                 lambda listener: seccomp_notify.serve(listener, trapped),
             )
 
-    def before(self, request: dict[str, Any]) -> None:
+    def before(self, request: Run) -> None:
         """Make the files ready."""
 
     def after(self, *, busy: bool) -> bool:
@@ -90,7 +92,7 @@ class Supervisor:
                 self._step(_PATROL_SECONDS if self._sessions else None)
                 if self._request is not None:
                     request, self._request = self._request, None
-                    wire.send(self._channel, **self._run(request))
+                    wire.send(self._channel, self._run(request))
         except (EOFError, ConnectionError):
             end_all(self._sessions)
 
@@ -113,37 +115,43 @@ class Supervisor:
     def _take(self, channel: int) -> None:
         self._obey(wire.receive(channel))
 
-    def _obey(self, message: dict[str, Any]) -> None:
-        if "command" in message:
+    def _obey(self, message: Request) -> None:
+        if message["op"] == "run":
             self._request, self._holds = message, 0
-        elif "standby" in message:
-            self._standby = Command(message["standby"], self._limits["output"], self._shell_fds)
-        elif "thaw" in message:
+        elif message["op"] == "standby":
+            self._standby = Command(message["launch"], self._limits["output"], self._shell_fds)
+        elif message["op"] == "freeze":
+            self._holds += 1
+        elif message["op"] == "thaw":
             processes.signal(self._frozen, _signal.SIGCONT)
             self._frozen = []
-        elif "listen" in message:
-            port = wire.send_listener(self._channel, message["listen"])
+        elif message["op"] == "listen":
+            port = wire.send_listener(self._channel, message["port"])
             if self._curfew:
                 self._curfew.in_force, self._curfew.port = True, port
-        elif "separate" in message:
-            self._separate(message["top"], message["separate"])
-        elif "hold" in message:
-            self._holds += 1
-        elif "connect" in message and self._curfew:
-            self._curfew.in_force = False
-        elif self._command is not None:
-            self._typed += message.get("input", b"")
-            if "size" in message:
-                self._command.resize(*message["size"])
+        elif message["op"] == "allow_egress":
+            if self._curfew:
+                self._curfew.in_force = False
+        elif message["op"] == "separate_links":
+            self._separate(message["top"], message["paths"])
+        elif message["op"] == "input":
+            if self._command is not None:
+                self._typed += message["data"]
+        elif message["op"] == "resize":
+            if self._command is not None:
+                self._command.resize(message["columns"], message["rows"])
+        else:
+            raise AssertionError(f"{message['op']} is allowed only while the command is frozen")
 
     def _separate(self, top: str, paths: list[str]) -> None:
         """Turn hard links into separate files, while every process is stopped."""
+        left: list[str] = []
+        failure: FileError | None = None
         try:
             left = hardlinks.separate(top, paths, processes.files_in_use(self._family()))
         except OSError as error:
-            wire.send(self._channel, failure=(error.errno, error.strerror, error.filename))
-        else:
-            wire.send(self._channel, failure=None, left=left)
+            failure = (error.errno, error.strerror, error.filename)
+        wire.send(self._channel, {"op": "links_separated", "error": failure, "still_linked": left})
 
     def _drain(self, fd: int) -> None:
         """Output of an earlier command's background process is read and dropped, so that it never blocks."""
@@ -163,7 +171,7 @@ class Supervisor:
         elif command is not None and (output := command.streams.get(fd)):
             output.add(data)
             if self._relay:
-                wire.send(self._channel, stream=output.number, data=data)
+                wire.send(self._channel, {"op": "output", "stream": output.number, "data": data})
 
     def _child_ended(self, signals: int) -> None:
         os.read(signals, 4096)
@@ -207,21 +215,21 @@ class Supervisor:
         if text not in self._notes:
             self._notes.append(text)
 
-    def _restart(self, request: dict[str, Any]) -> list[int]:
+    def _restart(self, request: Run) -> list[int]:
         """Start a commit's processes, each once the one before is listening again and has gone quiet."""
         started = []
-        for argv, env, ports, account in request["restart"]:
+        shell = request["launch"]["shell"]
+        for process in request["restart"]:
             null = os.open(os.devnull, os.O_RDWR)
             try:
-                with Acting(account):
-                    pid = spawn(
-                        request["shell"], argv, env, [(os.POSIX_SPAWN_DUP2, null, n) for n in range(3)]
-                    )
+                with Acting(process["account"]):
+                    streams = [(os.POSIX_SPAWN_DUP2, null, fd) for fd in range(3)]
+                    pid = spawn(shell, process["argv"], process["env"], streams)
             finally:
                 os.close(null)
             started.append(pid)
             self._sessions.add(pid)
-            self._await_start(pid, set(ports))
+            self._await_start(pid, set(process["ports"]))
         return started
 
     def _await_start(self, session: int, ports: set[int]) -> None:
@@ -252,36 +260,37 @@ class Supervisor:
     def _hold(self) -> None:
         """Keep every process stopped while the runtime reads the files, and edit them as it says."""
         self._holds -= 1
-        family, failure = self._freeze(), None
-        wire.send(self._channel, held=True, mapped=processes.mapped_writable(family))
-        while "thaw" not in (message := wire.receive(self._channel)):
-            if "edit" in message:
-                name, *arguments = message["edit"]
+        family = self._freeze()
+        failure: FileError | None = None
+        wire.send(self._channel, {"op": "frozen", "mapped": processes.mapped_writable(family)})
+        while True:
+            message: Request = wire.receive(self._channel)
+            if message["op"] in ("remove", "make_writable", "write", "symlink", "set_attributes"):
                 try:
-                    editing.EDITS[name](*arguments)
+                    editing.apply(message)
                 except OSError as error:
-                    failure = failure or (
-                        error.errno,
-                        error.strerror,
-                        os.fsdecode(os.path.basename(arguments[0])),
-                    )
-            elif "report" in message:
-                wire.send(self._channel, failure=failure, open=processes.open_files(family))
+                    name = os.fsdecode(os.path.basename(message["path"]))
+                    failure = failure or (error.errno, error.strerror, name)
+            elif message["op"] == "report":
+                open_files = processes.open_files(family)
+                wire.send(self._channel, {"op": "reported", "error": failure, "open_files": open_files})
             else:
                 self._obey(message)
-        self._obey(message)
+                if message["op"] == "thaw":
+                    return
 
-    def _run(self, request: dict[str, Any]) -> dict[str, Any]:
+    def _run(self, request: Run) -> Exited:
         self.before(request)
+        launch = request["launch"]
         standby, self._standby = self._standby, None
-        if standby is not None and (request["restart"] or not standby.suits(request)):
+        if standby is not None and (request["restart"] or standby.launch != launch):
             standby.abandon()
             standby = None
         restarted = self._restart(request)
         earlier = set() if standby else {each.session for each in self._family()}
         self._relay, self._typed = request["relay"], b""
-        with Acting(request["account"]):
-            self._command = command = standby or Command(request, self._limits["output"], self._shell_fds)
+        with Acting(launch["account"]):
+            self._command = command = standby or Command(launch, self._limits["output"], self._shell_fds)
         command.start(request["command"], request["timeout"])
         self._sessions.add(command.pid)
         if not earlier:
@@ -311,8 +320,9 @@ class Supervisor:
         status = 124 if timed_out or command.status is None else command.status
         notes, self._notes = "".join(f"[{note}]\n" for note in self._notes).encode(), []
         if notes and self._relay:
-            wire.send(self._channel, stream=2, data=notes)
+            wire.send(self._channel, {"op": "output", "stream": 2, "data": notes})
         return {
+            "op": "exited",
             "exit_code": status if status >= 0 else 128 - status,
             "stdout": command.outputs[0].value(),
             "stderr": command.outputs[1].value() + notes,

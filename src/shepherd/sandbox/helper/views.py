@@ -11,7 +11,7 @@ from shepherd.sandbox.helper.editing import remove
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from typing import Any
+    from shepherd.sandbox.helper.messages import ZygotePlan
 
 
 class View:
@@ -19,7 +19,7 @@ class View:
 
     _FLAGS = linux.NOSUID | linux.NODEV
 
-    def __init__(self, plan: dict[str, Any], name: str) -> None:
+    def __init__(self, plan: ZygotePlan, name: str) -> None:
         self._binds: list[tuple[str, str, bool]] = plan["binds"]
         self._real: str = plan["real"]
         self._skeleton = f"{plan['scratch']}/skeleton"
@@ -73,7 +73,7 @@ class ImageView(View):
 
     _FLAGS = linux.NODEV
 
-    def __init__(self, plan: dict[str, Any], name: str) -> None:
+    def __init__(self, plan: ZygotePlan, name: str) -> None:
         super().__init__(plan, name)
         self._resolver: str = plan["resolver"]
         self._stage, self._outside = os.open(".", os.O_PATH), os.open("/", os.O_PATH)

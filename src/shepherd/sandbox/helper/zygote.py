@@ -13,14 +13,14 @@ import os
 import select
 import sys
 
-from shepherd.sandbox.helper import ids, init, linux, rootfs, views, wire
+from shepherd.sandbox.helper import failure, ids, init, linux, rootfs, views, wire
+from shepherd.sandbox.helper.failure import StepError
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from typing import Any
+    from shepherd.sandbox.helper.messages import ForkSandbox, IdMap, ZygotePlan
 
 CONTROL_FD = 0
-NAME_BYTES = 8
 
 
 def main() -> None:
@@ -28,7 +28,7 @@ def main() -> None:
         if not linux.CALLS:
             raise OSError(38, "only x86_64 and aarch64 are supported", os.uname().machine)
         owner = linux.watch_process(os.getppid())
-        plan = wire.receive(CONTROL_FD)
+        plan: ZygotePlan = wire.receive(CONTROL_FD)
         ids.enter_user_namespace(plan["ids"])
         linux.unshare(linux.NEWNS | linux.NEWPID)
         if child := os.fork():
@@ -44,18 +44,18 @@ def main() -> None:
         linux.restrict_children(set_id=plan["image"])
         if plan["image"]:
             _prepare_for_images(plan["ids"])
-        wire.send(CONTROL_FD, ready=True)
+        wire.send(CONTROL_FD, {"op": "ready"})
         _serve(plan, owner)
     except (EOFError, ConnectionError):
         pass
     except OSError as error:
-        wire.send(CONTROL_FD, error=(error.errno, error.strerror, error.filename))
+        wire.send(CONTROL_FD, failure.report(error))
     finally:
         if os.getpid() == 1:
             os._exit(0)
 
 
-def _prepare_for_images(mapping: dict[str, Any] | None) -> None:
+def _prepare_for_images(mapping: IdMap | None) -> None:
     sys.meta_path.clear()  # The root will be the commands' to write, so no code may ever be loaded from it.
     if mapping and "only" in mapping:
         ids.pretend()
@@ -63,7 +63,7 @@ def _prepare_for_images(mapping: dict[str, Any] | None) -> None:
         os.setgroups([])
 
 
-def _serve(plan: dict[str, Any], owner: int) -> None:
+def _serve(plan: ZygotePlan, owner: int) -> None:
     control = _socket.socket(fileno=CONTROL_FD)
     own_pids = os.open("/proc/self/ns/pid", os.O_RDONLY)
     _signal.signal(
@@ -72,10 +72,8 @@ def _serve(plan: dict[str, Any], owner: int) -> None:
     _signal.signal(_signal.SIGCHLD, _signal.SIG_IGN)
     gc.freeze()  # A collection in a child would touch, and so copy, every page that it shares.
     while owner not in select.select([CONTROL_FD, owner], [], [])[0]:
-        name, rights, _, _ = control.recvmsg(NAME_BYTES, _socket.CMSG_SPACE(4), _socket.MSG_CMSG_CLOEXEC)
-        if not name:
-            return
-        channel = int.from_bytes(rights[0][2][:4], "little")
+        request: ForkSandbox
+        request, channel = wire.receive_with_fd(control)
         try:
             linux.unshare(linux.NEWPID)
             if os.fork() == 0:
@@ -83,10 +81,12 @@ def _serve(plan: dict[str, Any], owner: int) -> None:
                     os.dup2(os.open("/dev/null", os.O_RDONLY), CONTROL_FD)
                     os.close(owner)
                     os.close(own_pids)
-                    init.main(channel, plan, name.decode())
+                    init.main(channel, plan, request["name"])
                 finally:
                     os._exit(0)
         except OSError as error:
-            wire.send(channel, error=(error.errno, error.strerror, "new process"))
+            wire.send(
+                channel, failure.report(StepError("new_process", error.errno, error.strerror, "new process"))
+            )
         linux.setns(own_pids)
         os.close(channel)

@@ -106,9 +106,7 @@ class Library:
                 hint="Save or download it again.",
             ) from None
         except OSError as error:
-            raise ImageError(
-                f"Cannot import {name}: {error}.", hint=f"{remedy(error, 'Check it.')}"
-            ) from error
+            raise ImageError(f"Cannot import {name}: {error}.", hint=remedy(error, "Check it.")) from error
 
     def _known(self, key: str) -> Commit | None:
         rows = self._graph.database.rows("SELECT seq FROM images WHERE key = ?", (key,))
@@ -150,7 +148,7 @@ class Library:
                 each for name in ("Dockerfile", "Containerfile") if os.path.isfile(each := f"{path}/{name}")
             ]
             advice = f"To build an image, give {files[0]}." if files else "Make one with debootstrap, say."
-            raise ImageError(f"{path} is not a root filesystem: it has neither bin nor usr. {advice}")
+            raise ImageError(f"{path} is not a root filesystem: it has neither bin nor usr.", hint=advice)
         live = {os.path.join(path, name) for name in ("proc", "sys", "dev")}
         return self._directory(path, self._private | live)
 
@@ -223,7 +221,8 @@ class Library:
                 return self._once(key, lambda: self._pull(name))
         except Failed as failure:
             raise ImageError(
-                f"{name} is no file here, and cannot be pulled. {failure}\nCheck the name. {_OTHERWISE}"
+                f"{name} is no file here, and cannot be pulled. {failure}\n",
+                hint=f"Check the name. {_OTHERWISE}",
             ) from None
 
     def _pull(self, name: str) -> Commit:
@@ -259,12 +258,10 @@ class Library:
         try:
             return self._once(f"dockerfile:{digest(inputs.encode()).hex()}", make)
         except Failed as failure:
-            unmapped = f" If its base cannot be pulled, mend that. {_OTHERWISE}" * (
-                set(names) != bases.keys()
-            )
-            raise ImageError(
-                f"{path} cannot be built. {failure}\nMend that, and try again.{unmapped}"
-            ) from None
+            hint = "Mend that, and try again."
+            if set(names) != bases.keys():
+                hint += f" If its base cannot be pulled, mend that. {_OTHERWISE}"
+            raise ImageError(f"{path} cannot be built. {failure}\n", hint=hint) from None
 
     def _hand_over(self, builder: Builder, base: Commit) -> str:
         """The name under which the builder has one of the store's images."""

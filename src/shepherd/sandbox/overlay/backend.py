@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import os
 from abc import ABC, abstractmethod
-from typing import Any
 
 from shepherd.sandbox.channel import Helper
 from shepherd.sandbox.config import BackendConfig
+from shepherd.sandbox.helper.messages import Launch, Ready, ZygotePlan
 from shepherd.sandbox.overlay import network
 from shepherd.sandbox.overlay.layers import Layers
 from shepherd.sandbox.overlay.plan import GIT_CONFIG, host_plan
@@ -38,12 +38,12 @@ class OverlayBackend(ABC):
         )
 
     @abstractmethod
-    def _plan(self) -> dict[str, Any]: ...
+    def _plan(self) -> ZygotePlan: ...
 
     @abstractmethod
     def shell(self, snapshot: bytes) -> Shell: ...
 
-    def _standby(self, state: ShellState) -> dict[str, Any] | None:
+    def _standby(self, state: ShellState) -> Launch | None:
         """How to start a shell in a spare sandbox, if one can start before its files are there."""
         return None
 
@@ -51,7 +51,7 @@ class OverlayBackend(ABC):
         return Layers(self.setting.store.graph.trees, self.cache.path, self.scratch)
 
     async def start(self) -> None:
-        await self._helper.channel.receive()
+        await self._helper.channel.expect(Ready)
         self._spares.refill()
 
     async def prepare(self, snapshot: bytes, nearby: BaseCandidates) -> None:
@@ -74,11 +74,11 @@ class HostBackend(OverlayBackend):
         self._shell = host_shell(setting, {}, GIT_CONFIG)
         super().__init__(setting)
 
-    def _plan(self) -> dict[str, Any]:
+    def _plan(self) -> ZygotePlan:
         return host_plan(self.setting, self.scratch)
 
     def shell(self, snapshot: bytes) -> Shell:
         return self._shell
 
-    def _standby(self, state: ShellState) -> dict[str, Any] | None:
+    def _standby(self, state: ShellState) -> Launch | None:
         return self._shell.standby(state)

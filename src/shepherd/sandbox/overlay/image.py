@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from functools import lru_cache
-from typing import Any
 
 from shepherd.sandbox.config import BackendConfig
+from shepherd.sandbox.helper.messages import IdMap, ZygotePlan
 from shepherd.sandbox.images.start import bash_in
 from shepherd.sandbox.overlay.backend import OverlayBackend
 from shepherd.sandbox.overlay.layers import Layers
@@ -25,8 +25,10 @@ class ImageBackend(OverlayBackend):
         self._shell_of = lru_cache(maxsize=256)(self._find_shell)
         super().__init__(setting)
 
-    def _plan(self) -> dict[str, Any]:
-        ids = {"only": (self.sole.uid, self.sole.gid)} if self.sole else self._ownership.subordinate
+    def _plan(self) -> ZygotePlan:
+        ids: IdMap | None = (
+            {"only": (self.sole.uid, self.sole.gid)} if self.sole else self._ownership.subordinate
+        )
         return image_plan(self.setting, self.scratch, ids)
 
     def _layers(self) -> Layers:

@@ -51,7 +51,7 @@ def cache_limit() -> int:
     try:
         return parse_size(os.environ.get("SHEPHERD_CACHE_LIMIT") or _DEFAULT_LIMIT)
     except InvalidValue as error:
-        raise InvalidValue(f"SHEPHERD_CACHE_LIMIT: {error}") from None
+        raise InvalidValue(f"SHEPHERD_CACHE_LIMIT: {error.cause}", hint=error.hint) from None
 
 
 class LayerCache:

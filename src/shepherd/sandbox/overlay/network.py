@@ -23,7 +23,7 @@ def program() -> str:
         raise SandboxUnavailable("Outbound access needs slirp4netns.", hint=f"Install it, {_OTHERWISE}.")
     if not os.access("/dev/net/tun", os.R_OK | os.W_OK):
         raise SandboxUnavailable(
-            f"Outbound access needs /dev/net/tun. Have it made usable by all, {_OTHERWISE}."
+            "Outbound access needs /dev/net/tun.", hint=f"Have it made usable by all, {_OTHERWISE}."
         )
     return path
 

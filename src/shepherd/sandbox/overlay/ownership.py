@@ -7,15 +7,16 @@ import pwd
 import shutil
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from shepherd.errors import SandboxUnavailable
 from shepherd.sandbox.channel import Helper
+from shepherd.sandbox.helper.messages import IdMap, Ready
 
 
 class Ownership(NamedTuple):
     flat: bool = False
-    subordinate: dict[str, Any] | None = None
+    subordinate: IdMap | None = None
     """The helper's `ids`, if those are in use."""
 
 
@@ -32,7 +33,7 @@ def _ranges(path: str) -> list[tuple[int, int]]:
     return [(int(start), int(count)) for start, count in own if start.isdecimal() and count.isdecimal()]
 
 
-def subordinate_ids() -> dict[str, Any] | None:
+def subordinate_ids() -> IdMap | None:
     commands = []
     for kind, own in (("uid", os.geteuid()), ("gid", os.getegid())):
         if not (ranges := _ranges(f"/etc/sub{kind}")) or not (program := shutil.which(f"new{kind}map")):
@@ -55,9 +56,9 @@ async def ownership(warn: Callable[[str], None]) -> Ownership:
         return Ownership()
     why = "You have no subordinate ids"
     if ids := subordinate_ids():
-        helper = Helper("ids", {"ids": ids})
+        helper = Helper("ids", {"op": "try_ids", "ids": ids})
         try:
-            await helper.channel.receive()
+            await helper.channel.expect(Ready)
             return Ownership(subordinate=ids)
         except SandboxUnavailable:
             why = "newuidmap refused your subordinate ids"

@@ -4,14 +4,12 @@ from __future__ import annotations
 
 import os
 from contextlib import suppress
-from typing import Any
-
-from msgspec import structs
 
 from shepherd.errors import ShepherdError
 from shepherd.git.sandbox_config import CONFIG_FILE
 from shepherd.sandbox import hostview
 from shepherd.sandbox.config import BackendConfig
+from shepherd.sandbox.helper.messages import IdMap, ZygotePlan
 from shepherd.sandbox.overlay.network import RESOLVER
 from shepherd.trace.directory import excluded
 from shepherd.trace.layout import HOME, PROJECT, TMP, is_within
@@ -21,19 +19,28 @@ GIT_CONFIG, IMAGE_GIT_CONFIG = f"{_GIT_FILES}/{CONFIG_FILE}", f"{_IMAGE_GIT_FILE
 APT_CONFIG, _IMAGE_RESOLVER = "/dev/.shepherd/apt.conf", "/dev/.shepherd/resolv.conf"
 
 
-def _common(setting: BackendConfig, scratch: str) -> dict[str, Any]:
+def _empty_plan(setting: BackendConfig, scratch: str) -> ZygotePlan:
+    """A plan for a root that shows nothing of the host."""
     project = setting.store.graph.layout.project
     return {
+        "op": "start_zygote",
+        "supervisor": setting.for_supervisor(),
         "cache": setting.cache.path,
         "scratch": scratch,
         "real": project if os.path.exists(os.path.join(project, excluded.FILE_NAME)) else "",
-        "network": setting.network,
-        "curfew": setting.block_egress,
-        "limits": structs.asdict(setting.limits),
+        "image": False,
+        "ids": None,
+        "exposed": [],
+        "hidden": [],
+        "directories": [],
+        "links": {},
+        "files": {},
+        "binds": [],
+        "resolver": "",
     }
 
 
-def image_plan(setting: BackendConfig, scratch: str, ids: dict[str, Any] | None) -> dict[str, Any]:
+def image_plan(setting: BackendConfig, scratch: str, ids: IdMap | None) -> ZygotePlan:
     # apt checks that it has really become another user, unless it is told to stay root.
     files = {
         **setting.git_files(_IMAGE_GIT_FILES, hostview.SYSTEM),
@@ -44,19 +51,11 @@ def image_plan(setting: BackendConfig, scratch: str, ids: dict[str, Any] | None)
     elif setting.network:
         with suppress(OSError), open("/etc/resolv.conf", "rb") as file:
             files[_IMAGE_RESOLVER] = file.read()
-    nothing_of_the_host: dict[str, Any] = {
-        "exposed": [],
-        "hidden": [],
-        "directories": [],
-        "links": {},
-        "binds": [],
-    }
     resolver = _IMAGE_RESOLVER if _IMAGE_RESOLVER in files else ""
-    own = {"image": True, "ids": ids, "files": files, "resolver": resolver}
-    return {**_common(setting, scratch), **nothing_of_the_host, **own}
+    return {**_empty_plan(setting, scratch), "image": True, "ids": ids, "files": files, "resolver": resolver}
 
 
-def host_plan(setting: BackendConfig, scratch: str) -> dict[str, Any]:
+def host_plan(setting: BackendConfig, scratch: str) -> ZygotePlan:
     """Also fills the skeleton: the lowest layer, which holds the mount points that lie inside the branch."""
     layout, cache = setting.layout, setting.cache.path
     if any(is_within(path, layout.project) for path in ("/usr", "/etc", "/dev", "/proc", "/run")):
@@ -98,9 +97,7 @@ def host_plan(setting: BackendConfig, scratch: str) -> dict[str, Any]:
                 )
                 os.symlink(os.fsencode(real), link)
     return {
-        **_common(setting, scratch),
-        "image": False,
-        "ids": None,
+        **_empty_plan(setting, scratch),
         "exposed": exposed,
         "hidden": hostview.hidden(setting.store.location.private),
         "directories": [target for _, target, outermost in binds if outermost],

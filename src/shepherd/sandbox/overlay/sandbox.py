@@ -5,12 +5,12 @@ from __future__ import annotations
 import os
 from collections.abc import Callable
 from contextlib import AsyncExitStack
-from typing import Any
 
 from shepherd.errors import StorageError
 from shepherd.sandbox.capture import Captured, Known
 from shepherd.sandbox.channel import Channel
 from shepherd.sandbox.config import BackendConfig
+from shepherd.sandbox.helper.messages import Mount
 from shepherd.sandbox.overlay.layer_cache import Layer
 from shepherd.sandbox.overlay.layers import Layers, Upper
 from shepherd.sandbox.overlay.network import outbound
@@ -81,14 +81,14 @@ class OverlaySandbox(SupervisedSandbox):
 
     async def _enter(
         self, snapshot: bytes, nearby: BaseCandidates, job: Job
-    ) -> tuple[Channel, Shell, dict[str, Any]]:
+    ) -> tuple[Channel, Shell, Mount | None]:
         shell = self._shell_for(snapshot)
-        mounts: dict[str, Any] = {"layers": None}
+        mount: Mount | None = None
         if self._mounted is None:
             layer = await hold_layer(self.setting, self._layers, snapshot, nearby)
             self._mounted, self._known = (layer, snapshot), {}
             layers = [f"{self._layers.name}/{each.directory}" for each in layer.stack()]
-            mounts = {
+            mount = {
                 "layers": layers,
                 "project": shell.project,
                 "unrecorded": self.setting.unrecorded(snapshot),
@@ -98,7 +98,7 @@ class OverlaySandbox(SupervisedSandbox):
             self._upper = os.path.join(self._scratch, name)
             if self.setting.network is True:
                 await self._network.enter_async_context(outbound(await self._channel.sender()))
-        return self._channel, shell, mounts
+        return self._channel, shell, mount
 
     def _has_own_loopback(self) -> bool:
         return self.setting.network != "host"

@@ -8,10 +8,10 @@ from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 from itertools import count
-from typing import Any
 
 from shepherd.sandbox.channel import Channel
 from shepherd.sandbox.helper import wire
+from shepherd.sandbox.helper.messages import Launch
 from shepherd.trace.commits import ShellState
 
 _SPARES = 2
@@ -29,7 +29,7 @@ class SparePool:
     def __init__(
         self,
         zygote: Channel,
-        standby: Callable[[ShellState], dict[str, Any] | None],
+        standby: Callable[[ShellState], Launch | None],
         *,
         pass_credentials: bool,
     ) -> None:
@@ -59,9 +59,11 @@ class SparePool:
                 ours.setsockopt(socket.SOL_SOCKET, socket.SO_PASSCRED, 1)
             with theirs, suppress(ConnectionError):  # If the zygote is dead, the channel says so when used.
                 self._control.setblocking(True)
-                socket.send_fds(self._control, [name.encode()], [theirs.fileno()])
+                socket.send_fds(
+                    self._control, [wire.pack({"op": "fork_sandbox", "name": name})], [theirs.fileno()]
+                )
             self._control.setblocking(False)
-            if standby and len(message := wire.pack({"standby": standby})) < _SOCKET_BYTES:
+            if standby and len(message := wire.pack({"op": "standby", "launch": standby})) < _SOCKET_BYTES:
                 with suppress(ConnectionError):
                     ours.sendall(message)
             self._spares.append((name, Channel(ours)))

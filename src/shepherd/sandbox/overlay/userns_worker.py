@@ -17,6 +17,7 @@ from shepherd.errors import SandboxUnavailable
 from shepherd.sandbox.capture import Captured, Known
 from shepherd.sandbox.channel import start_python
 from shepherd.sandbox.helper.ids import enter_user_namespace
+from shepherd.sandbox.helper.messages import IdMap
 from shepherd.sandbox.overlay.layer_cache import Layer
 from shepherd.sandbox.overlay.layers import Layers, Upper
 from shepherd.sandbox.protocol import BaseCandidates
@@ -45,8 +46,8 @@ class _Clerk:
                 progress(*reply[1])
         except (EOFError, ConnectionError):
             raise SandboxUnavailable(
-                "The process that handles an image's files died, perhaps for lack of memory. Nothing recorded is "
-                "lost: run the command again."
+                "The process that handles an image's files died, perhaps for lack of memory.",
+                hint="Nothing recorded is lost: run the command again.",
             ) from None
         if reply[0] == "error":
             raise reply[1]
@@ -61,7 +62,7 @@ class _Clerk:
 class MappedLayers(Layers):
     """Finding and holding layers needs no rights, and is done here."""
 
-    def __init__(self, store: Store, cache: str, scratch: str, ids: dict[str, Any]) -> None:
+    def __init__(self, store: Store, cache: str, scratch: str, ids: IdMap) -> None:
         super().__init__(store.graph.trees, cache, scratch, SHELF)
         self._terms = (ids, store.path, cache, scratch)
         self._idle = [_Clerk(self._terms)]

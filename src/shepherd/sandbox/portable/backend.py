@@ -4,9 +4,6 @@ from __future__ import annotations
 
 import os
 import sys
-from typing import Any
-
-from msgspec import structs
 
 from shepherd.errors import SandboxUnavailable, StorageError
 from shepherd.git.sandbox_config import CONFIG_FILE
@@ -14,6 +11,7 @@ from shepherd.sandbox import hostview
 from shepherd.sandbox.capture import Captured
 from shepherd.sandbox.channel import Channel, Helper
 from shepherd.sandbox.config import BackendConfig
+from shepherd.sandbox.helper.messages import Mount, ReaperPlan
 from shepherd.sandbox.portable.slots import Pool, Slot
 from shepherd.sandbox.protocol import BaseCandidates, Job
 from shepherd.sandbox.shell import Shell, host_shell
@@ -105,7 +103,7 @@ class PortableBackend:
             await self.give_back(seat, clean=False)
             if isinstance(error, OSError):
                 raise StorageError(
-                    f"Cannot write files in {seat.slot.path}: {error}.", hint=f"{remedy(error)}"
+                    f"Cannot write files in {seat.slot.path}: {error}.", hint=remedy(error)
                 ) from error
             raise
         return seat
@@ -115,7 +113,14 @@ class PortableBackend:
         places = {place: os.path.join(slot.path, part.decode()) for place, part in layout.places.items()}
         system = [path for path in self._exposed if not is_within(path, layout.project)]
         real = [os.path.join(setting.store.graph.layout.project, path) for path in shown]
-        plan = {
+        supervisor = setting.for_supervisor()
+        if not self.confined:
+            supervisor["network"] = "host"
+        if not sys.platform.startswith("linux"):
+            supervisor["block_egress"] = False
+        plan: ReaperPlan = {
+            "op": "start_reaper",
+            "supervisor": supervisor,
             "confined": self.confined,
             "readable": [
                 *system,
@@ -134,9 +139,6 @@ class PortableBackend:
                 ),
                 layout.project,
             ],
-            "network": setting.network or "host" * (not self.confined),
-            "curfew": setting.block_egress and sys.platform.startswith("linux"),
-            "limits": structs.asdict(setting.limits),
         }
         shell = host_shell(
             setting, {**places, **{path: path for path in system}}, f"{self._git_files}/{CONFIG_FILE}"
@@ -171,11 +173,11 @@ class PortableSandbox(SupervisedSandbox):
 
     async def _enter(
         self, snapshot: bytes, nearby: BaseCandidates, job: Job
-    ) -> tuple[Channel, Shell, dict[str, Any]]:
+    ) -> tuple[Channel, Shell, Mount | None]:
         if self._seat is None:
             self._seat = await self._backend.take(snapshot, terminal=bool(job.console and job.console.size))
         self.top = self._seat.slot.path
-        return self._seat.helper.channel, self._seat.shell, {}
+        return self._seat.helper.channel, self._seat.shell, None
 
     def _has_own_loopback(self) -> bool:
         if self._backend.confined and not self.setting.network:

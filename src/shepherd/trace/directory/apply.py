@@ -131,8 +131,8 @@ class Applier:
             for each in reversed(Timeline(self._store).standing)
             if each.before != each.after
         )
-        others = f" Name one of those that were applied: {', '.join(list(applied)[:10])}." if applied else ""
-        return ShepherdError(f"There is no apply to undo for {name} in this directory.{others}")
+        hint = f"Name one of those that were applied: {', '.join(list(applied)[:10])}." if applied else ""
+        return ShepherdError(f"There is no apply to undo for {name} in this directory.", hint=hint)
 
     def _finish_interrupted(self) -> None:
         timeline = Timeline(self._store)
@@ -164,6 +164,6 @@ class Applier:
             raise StorageError(
                 f"Cannot change {shown((PROJECT, *rewriter.current))}: {error.strerror}. "
                 f"What was written is taken back.",
-                hint=f"{remedy(error, 'Mend that, then apply again.')}",
+                hint=remedy(error, "Mend that, then apply again."),
             ) from error
         return tuple(shown((PROJECT, *path)) for path in rewriter.unlinked)

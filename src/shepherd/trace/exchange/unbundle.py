@@ -73,7 +73,7 @@ def unbundle(store: Store, file: BinaryIO, name: str | None, progress: Progress)
     except bundle.DamagedBundle:
         raise
     except StoreCorrupt as error:
-        raise damaged(str(error).split(". ")[0]) from None
+        raise damaged(error.cause.removesuffix(".")) from None
     return Imported(name, graph.get(seqs[header.head]).id, new)
 
 

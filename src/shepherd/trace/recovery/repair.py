@@ -90,7 +90,7 @@ def repair(location: Location, refill: Callable[[Store], None], progress: Progre
     except (OSError, sqlite3.Error) as error:
         raise StorageError(
             f"Cannot repair {location.store}: {error}. It takes as much free space as the store.",
-            hint=f"{remedy(error)}",
+            hint=remedy(error),
         ) from error
 
 

@@ -50,7 +50,7 @@ class Cache:
             sweep(self.path)
             remove_abandoned()
         except OSError as error:
-            raise StorageError(f"Cannot use {root}: {error}.", hint=f"{remedy(error)}") from error
+            raise StorageError(f"Cannot use {root}: {error}.", hint=remedy(error)) from error
 
     def close(self) -> None:
         with suppress(OSError):  # The next to open the cache tries again.

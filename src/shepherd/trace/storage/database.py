@@ -13,7 +13,7 @@ from contextlib import contextmanager, suppress
 from typing import Any
 
 from shepherd.errors import ShepherdError, StorageError, StoreCorrupt, UnknownRef
-from shepherd.trace.causes import remedy, why_gone
+from shepherd.trace.causes import outermost_missing, remedy
 from shepherd.trace.storage.schema import FORMAT, UPGRADES
 
 FILE_NAME = "store.db"
@@ -78,14 +78,16 @@ class Database:
         try:
             found = os.stat(self.path)
         except (FileNotFoundError, NotADirectoryError):
-            cause = why_gone(self.path)
+            cause = f"{outermost_missing(self.path)} was moved or removed."
+            hint = "Put it back, or open the project where it is now."
         except OSError:  # It may well be there, and using it will say what is wrong.
             return
         else:
             if self._connection is None or os.path.samestat(found, self._file):
                 return
-            cause = "It was moved or removed, and another has taken its place. Open the project again."
-        raise StorageError(f"The store {os.path.dirname(self.path)} is gone. {cause}") from None
+            cause = "It was moved or removed, and another has taken its place."
+            hint = "Open the project again."
+        raise StorageError(f"The store {os.path.dirname(self.path)} is gone. {cause}", hint=hint) from None
 
     def _prepare(self) -> None:
         if (found := self._format()) == 0:
@@ -197,7 +199,7 @@ class Database:
             advice = "Another process keeps it locked. Let that one finish, or end it."
         else:
             advice = remedy(self._system_error(name) or error)
-        return StorageError(f"Cannot use the store {self.path}: {error}. {advice}")
+        return StorageError(f"Cannot use the store {self.path}: {error}.", hint=advice)
 
     def _system_error(self, name: str) -> OSError | None:
         """What probably lies behind an SQLite error of that name, since SQLite does not pass on `errno`.

@@ -1,0 +1,356 @@
+"""The protocol between the runtime and its helper processes.
+
+Every message is a dictionary whose `op` names its type below. `wire` frames them. A helper imports this module only
+under `TYPE_CHECKING` and writes its messages as literals, so it never pays for importing `typing`.
+
+A helper that has just started reads one plan:
+
+    runtime                      helper
+    IdsPlan                 ->
+                            <-   Ready
+    ReaperPlan              ->                   (portable: the helper then serves as a supervisor)
+    ZygotePlan              ->                   (overlay)
+                            <-   Ready
+    ForkSandbox + a socket  ->                   (a new supervisor serves that socket, and if it has an outbound
+                                                  network it first sends Ready, which reveals its process id)
+
+A supervisor runs one command at a time:
+
+    Standby                 ->                   (optional)
+    Listen                  ->                   (optional)
+                            <-   Listening + a socket
+    Run                     ->
+    Input, Resize, AllowEgress, Freeze  ->       (any number, while the command runs)
+                            <-   Output, Frozen  (any number)
+                            <-   Exited
+
+After `Frozen`, and after an `Exited` that lists processes, every process stays stopped until the runtime sends
+`Thaw`. Meanwhile the runtime reads the files, and may send:
+
+    SeparateLinks           ->
+                            <-   LinksSeparated
+    any Edit                ->                   (only after Frozen)
+    Report                  ->                   (only after Frozen)
+                            <-   Reported
+
+A helper that cannot go on sends `Failed` in place of any reply, and exits. When the runtime closes its end, the helper
+kills its processes and exits.
+"""
+
+from typing import Literal, TypedDict
+
+Credentials = tuple[int, int, tuple[int, ...]]
+"""A user id, a group id and the supplementary groups."""
+FileError = tuple[int | None, str | None, str | None]
+"""The arguments of an OSError: its number, its text and the file."""
+
+# Plans
+
+
+class IdMap(TypedDict, total=False):
+    """How a user namespace maps ids. It has one of the two keys. Without a map, every id keeps its number."""
+
+    only: tuple[int, int]
+    """The one user and group that exist inside."""
+    commands: list[list[str]]
+    """The `newuidmap` and `newgidmap` commands that map subordinate ids, each lacking only the process id."""
+
+
+class IdsPlan(TypedDict):
+    """Try whether a user namespace with this map can be made."""
+
+    op: Literal["try_ids"]
+    ids: IdMap
+
+
+class SupervisorConfig(TypedDict):
+    network: bool | Literal["host"]
+    block_egress: bool
+    limits: dict[str, int]
+    """The fields of `Limits`."""
+    shell_fds: tuple[int, int, int]
+    """The runtime's `wire.SHELL_FDS`."""
+
+
+class ReaperPlan(TypedDict):
+    """Start the portable backend's supervisor. If it is `confined`, Landlock allows it only these paths."""
+
+    op: Literal["start_reaper"]
+    supervisor: SupervisorConfig
+    confined: bool
+    readable: list[str]
+    writable: list[str]
+    hidden: list[str]
+
+
+class ZygotePlan(TypedDict):
+    """Build the root filesystem that the sandboxes of one overlay backend share."""
+
+    op: Literal["start_zygote"]
+    supervisor: SupervisorConfig
+    image: bool
+    """Whether a branch holds the whole root, so that nothing of the host is shown."""
+    ids: IdMap | None
+    cache: str
+    scratch: str
+    """The backend's own directory, relative to `cache`."""
+    real: str
+    """The real project, if sandboxes show some of its paths read-only."""
+    exposed: list[tuple[str, str | None]]
+    """The host's paths to show. One that lies inside the branch comes with its place in the staging directory."""
+    hidden: list[str]
+    directories: list[str]
+    links: dict[str, str]
+    files: dict[str, bytes]
+    binds: list[tuple[str, str, bool]]
+    """For each bind mount of a branch: its source, its target, and whether it lies inside no other."""
+    resolver: str
+    """In an image, the file to show as /etc/resolv.conf."""
+
+
+Plan = IdsPlan | ReaperPlan | ZygotePlan
+
+
+class ForkSandbox(TypedDict):
+    """Have the zygote fork a supervisor for the socket that comes with the message."""
+
+    op: Literal["fork_sandbox"]
+    name: str
+    """The name of the sandbox's upper directory, in `scratch`."""
+
+
+# Requests to a supervisor
+
+
+class Launch(TypedDict):
+    """How to start a shell, which then waits for its command."""
+
+    shell: str
+    argv: list[str]
+    env: dict[str, str]
+    stdin: bytes | None
+    """None for a pipe that `Input` feeds."""
+    terminal: tuple[int, int] | None
+    """Columns and rows, if the shell is to have a terminal."""
+    account: Credentials | None
+
+
+class Restart(TypedDict):
+    """A background process to start again before the command."""
+
+    argv: list[str]
+    env: dict[str, str]
+    ports: tuple[int, ...]
+    """The command waits until these accept connections."""
+    account: Credentials | None
+
+
+class Mount(TypedDict):
+    layers: list[str]
+    """Relative to the cache, topmost first."""
+    project: str
+    unrecorded: list[str]
+    """The paths in the project at which the real files are shown."""
+
+
+class Standby(TypedDict):
+    """Start a shell ahead of need. The next `Run` uses it if its `launch` is equal."""
+
+    op: Literal["standby"]
+    launch: Launch
+
+
+class Listen(TypedDict):
+    """Ask for a socket that listens on the sandbox's loopback, at `port` if that is free."""
+
+    op: Literal["listen"]
+    port: int
+
+
+class Run(TypedDict):
+    op: Literal["run"]
+    mount: Mount | None
+    """None if the files are in place already."""
+    restart: list[Restart]
+    launch: Launch
+    command: bytes
+    timeout: float | None
+    relay: bool
+    """Whether to send `Output` as it comes."""
+
+
+class Input(TypedDict):
+    op: Literal["input"]
+    data: bytes
+
+
+class Resize(TypedDict):
+    op: Literal["resize"]
+    columns: int
+    rows: int
+
+
+class AllowEgress(TypedDict):
+    """Lift the block on outbound connections, until the next `Listen`."""
+
+    op: Literal["allow_egress"]
+
+
+class Freeze(TypedDict):
+    """Stop every process of the running command. There is no reply if the command ends first."""
+
+    op: Literal["freeze"]
+
+
+class Thaw(TypedDict):
+    op: Literal["thaw"]
+
+
+class SeparateLinks(TypedDict):
+    """Turn these hard links, which are relative to `top`, into separate files."""
+
+    op: Literal["separate_links"]
+    top: str
+    paths: list[str]
+
+
+class Report(TypedDict):
+    op: Literal["report"]
+
+
+# Edits of the files under frozen processes. They have no reply: `Report` asks how they went.
+
+
+class Remove(TypedDict):
+    op: Literal["remove"]
+    path: bytes
+
+
+class MakeWritable(TypedDict):
+    """Let the helper change what is at the path. If nothing is, make the directory or FIFO that `mode` describes."""
+
+    op: Literal["make_writable"]
+    path: bytes
+    mode: int
+
+
+class Write(TypedDict):
+    """Write a piece of a file. The piece at offset 0 truncates it."""
+
+    op: Literal["write"]
+    path: bytes
+    offset: int
+    data: bytes
+
+
+class Symlink(TypedDict):
+    op: Literal["symlink"]
+    path: bytes
+    target: bytes
+
+
+class SetAttributes(TypedDict):
+    op: Literal["set_attributes"]
+    path: bytes
+    mode: int
+    mtime: int
+    owner: tuple[int, int] | None
+    xattrs: dict[bytes, bytes | None]
+    """None for an attribute to remove."""
+
+
+Edit = Remove | MakeWritable | Write | Symlink | SetAttributes
+Request = (
+    Standby | Listen | Run | Input | Resize | AllowEgress | Freeze | Thaw | SeparateLinks | Report | Edit
+)
+
+# Replies
+
+
+class Ready(TypedDict):
+    op: Literal["ready"]
+
+
+class Listening(TypedDict):
+    """The listening socket comes with the message."""
+
+    op: Literal["listening"]
+
+
+class Output(TypedDict):
+    op: Literal["output"]
+    stream: int
+    data: bytes
+
+
+class Frozen(TypedDict):
+    op: Literal["frozen"]
+    mapped: list[str] | None
+    """The names of the files that are mapped writable, or None if they are unknown."""
+
+
+class LinksSeparated(TypedDict):
+    op: Literal["links_separated"]
+    error: FileError | None
+    still_linked: list[str]
+    """The paths that were left because they are open for writing."""
+
+
+class Reported(TypedDict):
+    op: Literal["reported"]
+    error: FileError | None
+    """The first failure of an edit since `Frozen`."""
+    open_files: list[str]
+
+
+class ProcessInfo(TypedDict):
+    """A process that outlives the command, and that no other such process started."""
+
+    key: tuple[int, int]
+    """Its id and start time."""
+    user: str
+    """UID:GID."""
+    argv: list[str]
+    runnable: bool
+    """Whether `argv` still names a program."""
+    cwd: str
+    env: dict[str, str]
+    streams: list[str]
+    """What descriptors 0, 1 and 2 link to in /proc."""
+    files: list[str]
+    """The files that its standard output and error go to, each empty if there is none."""
+    ports: list[int]
+
+
+class Exited(TypedDict):
+    op: Literal["exited"]
+    exit_code: int
+    stdout: bytes
+    stderr: bytes
+    timed_out: bool
+    state: bytes
+    """What the shell reported about itself as it ended."""
+    restarted: list[int]
+    """The process id of each `Restart`."""
+    processes: list[ProcessInfo]
+    mapped: list[str] | None
+    """As in `Frozen`."""
+    changed: bool
+    """Whether the files may have changed."""
+
+
+Step = Literal["new_namespace", "new_process", "mount_overlay", "switch_user", "start_shell", "other"]
+"""What a helper was doing when it failed. The runtime chooses a remedy from this and the error's number."""
+
+
+class Failed(TypedDict):
+    op: Literal["failed"]
+    step: Step
+    errno: int
+    reason: str
+    attempt: str
+    """The call or path that failed, in words for the user."""
+
+
+Reply = Ready | Listening | Output | Frozen | LinksSeparated | Reported | Exited | Failed
+Message = Plan | ForkSandbox | Request | Reply
