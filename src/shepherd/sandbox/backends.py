@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import asyncio
+import logging
 import os
 import sys
+import time
 from contextlib import AsyncExitStack
 from dataclasses import replace
 from typing import TYPE_CHECKING
@@ -14,6 +16,8 @@ from shepherd.sandbox.config import BackendConfig
 from shepherd.sandbox.protocol import Backend, Job
 from shepherd.trace.images import Account, settings_of
 from shepherd.trace.layout import prefix_of
+
+_log = logging.getLogger(__name__)
 
 if TYPE_CHECKING:
     from shepherd.sandbox.overlay.ownership import Ownership
@@ -68,8 +72,14 @@ class Backends:
                         setting = replace(
                             setting, network=network, block_egress=block_egress, expose=expose, prefix=prefix
                         )
-                    self._ready[key] = await (
-                        self._for_images(setting, sole) if image else self._for_host(setting)
+                    started = time.monotonic()
+                    backend = await (self._for_images(setting, sole) if image else self._for_host(setting))
+                    self._ready[key] = backend
+                    _log.debug(
+                        "Started the backend %s with network=%r in %.1f ms.",
+                        type(backend).__name__,
+                        network,
+                        (time.monotonic() - started) * 1000,
                     )
         return self._ready[key]
 

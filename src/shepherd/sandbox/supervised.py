@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Collection
@@ -26,6 +27,8 @@ from shepherd.trace.commits import ShellState, State
 from shepherd.trace.directory.scan import Progress
 from shepherd.trace.layout import PROJECT, shown
 from shepherd.trace.storage.trees import Entry
+
+_log = logging.getLogger(__name__)
 
 _SERVICE_PORT = 47800
 """The same each time where the loopback is private, since a command may write its address into a file."""
@@ -144,6 +147,13 @@ class SupervisedSandbox(ABC):
             reply = await running.attendant.attend(job.console)
         else:
             reply = await channel.expect(Exited)
+        if restart:
+            _log.debug(
+                "Restarted %d background processes before the command, in %.1f ms: %s.",
+                len(restart),
+                reply["restart_seconds"] * 1000,
+                ", ".join(process.argv[0] for process in restart),
+            )
         self.busy = bool(reply["processes"])
         after, jobs, skipped = shell.parse(reply["state"])
         self._answered(after := after or state.shell)

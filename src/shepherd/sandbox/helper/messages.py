@@ -332,6 +332,7 @@ class Exited(TypedDict):
     """What the shell reported about itself as it ended."""
     restarted: list[int]
     """The process id of each `Restart`."""
+    restart_seconds: float
     processes: list[ProcessInfo]
     mapped: list[str] | None
     """As in `Frozen`."""

@@ -286,7 +286,9 @@ class Supervisor:
         if standby is not None and (request["restart"] or standby.launch != launch):
             standby.abandon()
             standby = None
+        started = time.monotonic()
         restarted = self._restart(request)
+        restart_seconds = time.monotonic() - started
         earlier = set() if standby else {each.session for each in self._family()}
         self._relay, self._typed = request["relay"], b""
         with Acting(launch["account"]):
@@ -329,6 +331,7 @@ class Supervisor:
             "timed_out": timed_out,
             "state": command.close(),
             "restarted": restarted,
+            "restart_seconds": restart_seconds,
             "processes": processes.describe(family) if family else [],
             "mapped": processes.mapped_writable(family),
             "changed": self.after(busy=bool(family)),

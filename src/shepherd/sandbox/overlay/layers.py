@@ -6,9 +6,11 @@ between two snapshots. It never changes once published.
 
 from __future__ import annotations
 
+import logging
 import os
 import stat
 import threading
+import time
 from typing import NamedTuple
 
 from shepherd.errors import StoreCorrupt
@@ -20,6 +22,8 @@ from shepherd.trace.directory.checkout import remove_tree, set_attributes, write
 from shepherd.trace.directory.scan import OPEN_DIR, Progress
 from shepherd.trace.images import Account
 from shepherd.trace.storage.trees import Entry, Trees, as_dir
+
+_log = logging.getLogger(__name__)
 
 _FAN = 8
 
@@ -39,6 +43,10 @@ def _squashable(below: Layer | None, weight: int) -> tuple[Layer | None, int] | 
         else:
             count, weight, below = count + 1, weight + below.cost.weight, below.below
     return (below, weight) if count >= _FAN * level else None
+
+
+def _depth(layer: Layer | None) -> int:
+    return len(list(layer.stack())) if layer else 0
 
 
 class Upper(NamedTuple):
@@ -64,6 +72,7 @@ class Layers(LayerCache):
         with self._building:
             if (found := self.hold(snapshot)) is not None:
                 return found
+            _log.debug("The layer of snapshot %.12s is not in the cache.", snapshot.hex())
             below = next(filter(None, map(self.hold, nearby())), None)
             try:
                 return self._write(snapshot, below, progress)
@@ -90,6 +99,7 @@ class Layers(LayerCache):
 
     def _write(self, snapshot: bytes, below: Layer | None, progress: Progress, weight: int = 0) -> Layer:
         directory = os.path.join(self._scratch, os.urandom(6).hex())
+        started = time.monotonic()
         writer = _Writer(self.trees, progress)
         os.mkdir(directory)
         fd = os.open(directory, OPEN_DIR)
@@ -103,6 +113,13 @@ class Layers(LayerCache):
             return self._write(snapshot, None, progress)  # The layer below may be of a pruned commit.
         finally:
             os.close(fd)
+        _log.debug(
+            "Wrote the layer of snapshot %.12s from the store: %d files, %d bytes, %.1f ms.",
+            snapshot.hex(),
+            writer.files,
+            writer.size,
+            (time.monotonic() - started) * 1000,
+        )
         return self._settle(
             directory, snapshot, below, Cost(max(weight, writer.cost.weight), writer.cost.size), progress
         )
@@ -110,9 +127,13 @@ class Layers(LayerCache):
     def _settle(
         self, source: str, snapshot: bytes, below: Layer | None, cost: Cost, progress: Progress
     ) -> Layer:
-        if (squashed := _squashable(below, cost.weight)) is not None:
+        squashed = _squashable(below, cost.weight)
+        if squashed is not None:
+            base, weight = squashed
+            merged = _depth(below) - _depth(base) + 1
+            _log.debug("Squashing %d layers into one, for snapshot %.12s.", merged, snapshot.hex())
             remove_tree(source)
-            return self._write(snapshot, squashed[0], progress, squashed[1])
+            return self._write(snapshot, base, progress, weight)
         return self.publish(source, snapshot, below, cost)
 
 
@@ -120,7 +141,8 @@ class _Writer:
     def __init__(self, trees: Trees, progress: Progress) -> None:
         self._trees = trees
         self._progress = progress
-        self._files = 0
+        self.files = 0
+        self.size = 0
         self.cost = Cost()
 
     def write(self, fd: int, old: Entry, new: Entry) -> None:
@@ -139,6 +161,7 @@ class _Writer:
                 os.mknod(name, stat.S_IFCHR, dir_fd=fd)  # a whiteout
             else:
                 write_leaf(self._trees, fd, name, now)
-            self._files += 1
-            if self._files % 64 == 0:
-                self._progress("Preparing files", self._files)
+                self.size += now.size
+            self.files += 1
+            if self.files % 64 == 0:
+                self._progress("Preparing files", self.files)

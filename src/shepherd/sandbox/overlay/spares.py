@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import logging
 import socket
 from collections import deque
 from collections.abc import Callable
@@ -13,6 +14,8 @@ from shepherd.sandbox.channel import Channel
 from shepherd.sandbox.helper import wire
 from shepherd.sandbox.helper.messages import Launch
 from shepherd.trace.commits import ShellState
+
+_log = logging.getLogger(__name__)
 
 _SPARES = 2
 _SOCKET_BYTES = 1 << 15
@@ -71,6 +74,7 @@ class SparePool:
     def take(self) -> tuple[str, Channel]:
         """The name and channel of an unused sandbox."""
         if not self._spares:
+            _log.debug("No spare sandbox was ready, so the command waits for a new one.")
             self.refill()
         return self._spares.popleft()
 

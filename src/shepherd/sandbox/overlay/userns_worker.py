@@ -6,6 +6,7 @@ that is root in a namespace with the sandboxes' ids, and has the store open too.
 
 from __future__ import annotations
 
+import logging
 import os
 import sys
 import threading
@@ -42,16 +43,23 @@ class _Clerk:
     def ask(self, progress: Progress, *request: object) -> Any:
         try:
             self._connection.send(request)
-            while (reply := self._connection.recv())[0] == "progress":
-                progress(*reply[1])
+            while True:
+                kind, value = self._connection.recv()
+                if kind == "progress":
+                    progress(*value)
+                elif kind == "log":
+                    name, level, text = value
+                    logging.getLogger(name).log(level, "%s", text)
+                else:
+                    break
         except (EOFError, ConnectionError):
             raise SandboxUnavailable(
                 "The process that handles an image's files died, perhaps for lack of memory.",
                 hint="Nothing recorded is lost: run the command again.",
             ) from None
-        if reply[0] == "error":
-            raise reply[1]
-        return reply[1]
+        if kind == "error":
+            raise value
+        return value
 
     def close(self) -> None:
         """It stops at its next report."""
@@ -107,9 +115,23 @@ class MappedLayers(Layers):
         super().close()
 
 
+class _LogForwarder(logging.Handler):
+    """Sends the worker's log records to the process that it serves, whose configuration decides what is shown."""
+
+    def __init__(self, connection: Connection) -> None:
+        super().__init__()
+        self._connection = connection
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self._connection.send(("log", (record.name, record.levelno, record.getMessage())))
+
+
 def main() -> None:
     with suppress(EOFError, ConnectionError), Connection(0) as connection:
         ids, path, cache, scratch = connection.recv()
+        logger = logging.getLogger("shepherd")
+        logger.setLevel(logging.DEBUG)
+        logger.addHandler(_LogForwarder(connection))
         enter_user_namespace(ids)
         with Store(path) as store, closing(Layers(store.graph.trees, cache, scratch, SHELF)) as layers:
             while request := connection.recv():

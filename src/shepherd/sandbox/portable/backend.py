@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import os
 import sys
 
@@ -20,6 +21,8 @@ from shepherd.sandbox.threads import in_thread
 from shepherd.trace.causes import remedy
 from shepherd.trace.directory.scan import Progress
 from shepherd.trace.layout import is_within
+
+_log = logging.getLogger(__name__)
 
 _SPARE_HELPERS = 4
 _DEVICES = [f"/dev/{name}" for name in ("null", "zero", "full", "random", "urandom", "tty")]
@@ -94,6 +97,7 @@ class PortableBackend:
             seat = next((seat for seat in fitting if seat.slot.snapshot == snapshot), fitting[-1])
             self._idle.remove(seat)
         else:
+            _log.debug("No spare sandbox was ready, so the command waits for a new helper process.")
             seat = self._seat(self._pool.take(), shown, terminal)
         project, inside = self.setting.store.graph.layout.project, os.fsdecode(b"/".join(self.setting.prefix))
         links = {os.path.join("project", inside, path): os.path.join(project, path) for path in shown}

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import fcntl
+import logging
 import os
 import stat
 import threading
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from itertools import count
@@ -18,6 +20,8 @@ from shepherd.trace.directory.scan import OPEN_DIR, Progress, Scanner, stamp
 from shepherd.trace.layout import HOME, PROJECT, TMP
 from shepherd.trace.storage.cache import lock_directory
 from shepherd.trace.storage.trees import EMPTY, Entry, Trees
+
+_log = logging.getLogger(__name__)
 
 _KEPT = 4
 """How many slots outlast a session, so that the next one has less to write."""
@@ -128,10 +132,21 @@ class Slot:
         self.snapshot, self._links, self._littered = snapshot, links, False
 
     def _update(self, old: bytes | None, new: bytes, progress: Progress) -> None:
+        started = time.monotonic()
         updater = _Updater(self._trees, self._originals, self._known, progress)
         updater.update(
             self.lock, None if old is None else self._trees.root(old), self._trees.root(new), top=True
         )
+        if old != new:
+            _log.debug(
+                "Updated the directory %s to snapshot %.12s, %s: %d files, %d bytes, %.1f ms.",
+                self.path,
+                new.hex(),
+                "looking at every file" if old is None else "by difference",
+                updater.files,
+                updater.size,
+                (time.monotonic() - started) * 1000,
+            )
         settled = Scanner(self._trees).settled
         self._known |= {seen: entry for seen, entry in updater.written.items() if settled(seen)}
 
@@ -154,6 +169,8 @@ class _Updater:
         self._progress = progress
         self._scanner = Scanner(trees, store=False, shared=False)
         self.written: Known = {}
+        self.files = self.size = 0
+        """How many files were written, and their bytes."""
 
     def update(self, fd: int, old: Entry | None, new: Entry, *, top: bool = False) -> None:
         """Without `old`, the directory is looked at. Those at the `top` stay, since a helper's rights are theirs."""
@@ -170,6 +187,8 @@ class _Updater:
                     set_attributes(inner, now)
             elif now:
                 self._originals.write(fd, name, now)
+                self.files += 1
+                self.size += now.size
                 self.written[stamp(os.lstat(name, dir_fd=fd))] = now
                 if len(self.written) % 64 == 0:
                     self._progress("Preparing files", len(self.written))
