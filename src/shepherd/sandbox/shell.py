@@ -37,7 +37,6 @@ _UNATTENDED = {
     "GIT_EDITOR": "true",
     "GIT_TERMINAL_PROMPT": "0",
 }
-_SECRET = re.compile(r"KEY|TOKEN|SECRET|PASSW|CREDENTIAL", re.IGNORECASE)
 _BASH_OWN = frozenset({"_", "PWD", "SHLVL", "SHELLOPTS", "BASHOPTS"})
 _MAX_VARIABLE, _MAX_ENVIRONMENT = 120_000, 1_000_000  # Past the kernel's limits, no later shell could start.
 
@@ -56,6 +55,20 @@ _SCRIPT = (
 _DECLARATION = re.compile(
     rb"""^(?:declare|export) -(\w+) (\w+)=(?:"((?:[^"\\]|\\.)*+)"|\$'((?:[^'\\]|\\.)*+)')$""", re.M | re.S
 )
+_SECRET_NAME = re.compile(r"KEY|TOKEN|SECRET|PASSW|CREDENTIAL")
+_ORDINARY_WORD = re.compile(r"TOKENI[SZ](?:ERS?|ATION|E)|KEY(?:BOARD|MAP|WORD)S?|(?:MON|HOT)KEYS?")
+"""Words that only happen to contain KEY or TOKEN."""
+_LOGIN_WORD = re.compile(r"AUTH|PASS|PWD|PIN|CRED|PRIVATE|BEARER|COOKIE")
+"""Other signs of a secret, for any of which a doubtful name gets no exception."""
+_QUANTITY_WORDS = frozenset({"MAX", "MIN", "NUM", "LIMIT", "BUDGET", "COUNT", "LENGTH", "SIZE", "PER"})
+_SECRET_VALUE = re.compile(
+    r"""
+    ://[^\s:/@]{0,256}:(?!\d+[/,])\S{1,4096}@   # user:password@ in a URL, as opposed to host:port/path@
+    | https?://[^\s/@]{1,4096}@                 # a token in the place of the user
+    | (?:^|[?&;\s])(?:\w{0,32}password|passwd|pwd)=[^\s&;]   # in a query or a connection string
+    """,
+    re.IGNORECASE | re.VERBOSE,
+)
 _C_ESCAPES = dict(zip(b"abEefnrtv", b"\a\b\x1b\x1b\f\n\r\t\v", strict=True))
 
 
@@ -68,12 +81,21 @@ def interactive(label: str, term: str) -> str:
     return f"# interactive\nexec bash --rcfile <(declare -f __shepherd_save; echo {shlex.quote(start)}) -i"
 
 
-def is_secret(name: str) -> bool:
-    return bool(_SECRET.search(name))
+def is_secret(name: str, value: str = "") -> bool:
+    """Whether a variable must never be recorded. In doubt, and without its value, it counts as a secret."""
+    if _SECRET_VALUE.search(value):
+        return True
+    name = name.upper()
+    if not _SECRET_NAME.search(name):
+        return False
+    words = [word for word in name.split("_") if not _ORDINARY_WORD.fullmatch(word)]
+    if value.isdecimal() and _QUANTITY_WORDS.intersection(words):  # A number of a model's tokens.
+        words = [word for word in words if word not in ("TOKEN", "TOKENS")]
+    return any(_SECRET_NAME.search(word) or _LOGIN_WORD.search(word) for word in words)
 
 
 def split_secrets(env: Mapping[str, str]) -> tuple[dict[str, str], dict[str, str]]:
-    """The variables to record, and those whose names suggest that they must never be."""
+    """The variables to record, and the secrets, which must never be."""
     for name, value in env.items():
         if not (isinstance(name, str) and re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name)):
             raise ShepherdError(
@@ -81,7 +103,7 @@ def split_secrets(env: Mapping[str, str]) -> tuple[dict[str, str], dict[str, str
             )
         if not isinstance(value, str) or "\0" in value or len(os.fsencode(value)) > _MAX_VARIABLE:
             raise ShepherdError(f"env[{name!r}] must be a string of up to {_MAX_VARIABLE} bytes without NUL.")
-    secrets = {name: value for name, value in env.items() if is_secret(name)}
+    secrets = {name: value for name, value in env.items() if is_secret(name, value)}
     return {name: value for name, value in env.items() if name not in secrets}, secrets
 
 
