@@ -12,7 +12,7 @@ ORDINARY = """
 TOKENIZERS_PARALLELISM=false MAX_TOKENS=100 max_new_tokens=512 TOKEN_LIMIT=8192 TOKENIZER_PATH=/models/small
 KEYBOARD_LAYOUT=us DATABASE_URL=postgres://ann@db:5432/app REMOTE=ssh://git@host:22/repo EMAIL=ann@example.com
 REGISTRY=https://host:8080/@scope/name BASE_URL=http://host:8000/v1 GIT_AUTHOR_NAME=Ann
-""".split()
+"""
 SECRET = """
 OPENAI_API_KEY=sk-1 APIKEY=a apiKey=a HF_TOKEN=hf_1 GITHUBTOKEN=a API_TOKENS=a,b API_TOKENS=123456 MAX_TOKEN=sk-1
 BOT_TOKEN=123456 PGPASSWORD=1234 DB_PASSWD=false MAX_PASSWORD=1234 SECRETS=a GOOGLE_CREDENTIALS=a SSH_KEYS=a
@@ -20,13 +20,13 @@ TOKENIZER_API_KEY=a TOKENIZER_TOKEN=a TOKENIZER_AUTH=a MONKEY_PASS=a KEYSTORE_PI
 DATABASE_URL=postgres://ann:hunter2@db/app REDIS_URL=redis://:hunter2@cache:6379 DB=mysql://ann:123456@db
 DB=postgresql+psycopg://ann:a/b@c@db/app PIP_INDEX_URL=https://ghp_abc@host/simple OPTS=--proxy=socks5://a:b@host
 DB=jdbc:postgresql://db/app?user=ann&password=hunter2 DB=Server=db;Uid=ann;Pwd=hunter2
-""".split()
+"""
 
 
-@pytest.mark.parametrize("variable", ORDINARY + SECRET)
+@pytest.mark.parametrize("variable", ORDINARY.split() + SECRET.split())
 def test_secrets_are_told_from_settings(variable):
     env = dict([variable.split("=", 1)])
-    assert split_secrets(env) == ((env, {}) if variable in ORDINARY else ({}, env))
+    assert split_secrets(env) == ((env, {}) if variable in ORDINARY.split() else ({}, env))
 
 
 async def test_settings_outlast_a_session_and_passwords_never_reach_the_store(project, backend):

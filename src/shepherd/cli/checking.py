@@ -69,7 +69,7 @@ def _audit_cache(location: Location, reporter: Reporter) -> list[str]:
         return []
     problems = []
     with Store(location.project, store=location.store) as store, closing(Cache(location)) as cache:
-        for name in ("layers", userns_worker.SHELF):
+        for name in ("layers", userns_worker.CACHE_NAME):
             if os.path.isdir(os.path.join(cache.path, name)):
                 with closing(Audit(store.graph.trees, cache.path, cache.scratch, name)) as audit:
                     problems += audit.withdraw_wrong(reporter.progress)

@@ -26,7 +26,9 @@ from shepherd.trace.store import Store
 
 def _evict_mapped(store: Store, cache: Cache, limit: int) -> None:
     """The layers of images that belong to subordinate ids, those of earlier boots included."""
-    if glob(f"{escape(os.path.dirname(cache.path))}/*/{userns_worker.SHELF}") and (ids := subordinate_ids()):
+    if glob(f"{escape(os.path.dirname(cache.path))}/*/{userns_worker.CACHE_NAME}") and (
+        ids := subordinate_ids()
+    ):
         with closing(userns_worker.MappedLayers(store, cache.path, cache.scratch, ids)) as layers:
             layers.evict(limit)
 

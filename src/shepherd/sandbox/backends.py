@@ -39,41 +39,43 @@ def chosen(backend: str, network: object) -> str:
 class Backends:
     """Those of one session: for the host's system and for images, with and without the network. Each starts once."""
 
-    def __init__(self, name: str, setting: BackendConfig) -> None:
+    def __init__(self, name: str, config: BackendConfig) -> None:
         self._name = name
-        self._setting = setting
+        self._config = config
         self._starting = asyncio.Lock()
         self._ready: dict[object, Backend] = {}
-        self._early: Backend | None = None
+        self._prestarted: Backend | None = None
         self._ownership: Ownership | None = None
 
     def launch(self) -> None:
         """Have the helper for the host's system get ready while the caller does other work."""
-        self._early = self._early or (None if self._ready else self._overlay(self._setting))
+        self._prestarted = self._prestarted or (None if self._ready else self._overlay(self._config))
 
     async def get(self, snapshot: bytes = b"", job: Job = _ANY_JOB, *, offline: bool = False) -> Backend:
         """The one that runs this job on this snapshot, once it is known to work."""
-        trees = self._setting.store.graph.trees
+        trees = self._config.store.graph.trees
         image = settings_of(trees, trees.root(snapshot))
-        sole = None
+        single_user = None
         if image is not None and (await self._owners()).flat:
-            sole = Account((account := job.account or image.account).uid, account.gid)
-        network = False if offline else self._setting.network
+            single_user = Account((account := job.account or image.account).uid, account.gid)
+        network = False if offline else self._config.network
         block_egress = job.block_egress and (bool(network) or self._name == "portable")
         expose = () if image else job.expose
         prefix = prefix_of(trees, trees.root(snapshot))
-        key = (image is None, sole, network, block_egress, expose, prefix)
+        key = (image is None, single_user, network, block_egress, expose, prefix)
         if key not in self._ready:
             async with self._starting:
                 if key not in self._ready:
-                    setting = self._setting
-                    setting.store.graph.database.check_in_place()
-                    if (network, block_egress, expose, prefix) != (setting.network, False, (), ()):
-                        setting = replace(
-                            setting, network=network, block_egress=block_egress, expose=expose, prefix=prefix
+                    config = self._config
+                    config.store.graph.database.check_in_place()
+                    if (network, block_egress, expose, prefix) != (config.network, False, (), ()):
+                        config = replace(
+                            config, network=network, block_egress=block_egress, expose=expose, prefix=prefix
                         )
                     started = time.monotonic()
-                    backend = await (self._for_images(setting, sole) if image else self._for_host(setting))
+                    backend = await (
+                        self._for_images(config, single_user) if image else self._for_host(config)
+                    )
                     self._ready[key] = backend
                     _log.debug(
                         "Started the backend %s with network=%r in %.1f ms.",
@@ -92,39 +94,39 @@ class Backends:
             from shepherd.sandbox.overlay.ownership import ownership
 
             async with self._starting:
-                self._ownership = self._ownership or await ownership(self._setting.warn)
+                self._ownership = self._ownership or await ownership(self._config.warn)
         return self._ownership
 
-    async def _for_images(self, setting: BackendConfig, sole: Account | None) -> Backend:
+    async def _for_images(self, config: BackendConfig, single_user: Account | None) -> Backend:
         from shepherd.sandbox.overlay.image import ImageBackend
 
         assert self._ownership is not None
-        return await _started(ImageBackend(setting, self._ownership, sole))
+        return await _started(ImageBackend(config, self._ownership, single_user))
 
-    def _overlay(self, setting: BackendConfig) -> Backend | None:
+    def _overlay(self, config: BackendConfig) -> Backend | None:
         if self._name == "portable" or not sys.platform.startswith("linux"):
             return None
         from shepherd.sandbox.overlay.backend import HostBackend
 
-        return HostBackend(setting)
+        return HostBackend(config)
 
-    async def _for_host(self, setting: BackendConfig) -> Backend:
-        obstacle, overlay = SandboxUnavailable("Overlays need Linux."), None
-        if setting is self._setting:
-            overlay, self._early = self._early, None
-        if (overlay := overlay or self._overlay(setting)) is not None:
+    async def _for_host(self, config: BackendConfig) -> Backend:
+        overlay_error, overlay = SandboxUnavailable("Overlays need Linux."), None
+        if config is self._config:
+            overlay, self._prestarted = self._prestarted, None
+        if (overlay := overlay or self._overlay(config)) is not None:
             try:
                 return await _started(overlay)
             except SandboxUnavailable as error:
-                obstacle = error
+                overlay_error = error
         if self._name == "overlay":
-            raise obstacle
+            raise overlay_error
         from shepherd.sandbox.portable.backend import PortableBackend
 
-        portable = PortableBackend(setting)
+        portable = PortableBackend(config)
         if self._name == "auto" and not portable.confined:
             raise SandboxUnavailable(
-                f"{obstacle} Nor is there Landlock to fall back on.",
+                f"{overlay_error} Nor is there Landlock to fall back on.",
                 hint="To let commands run unconfined, with all your "
                 'rights, choose backend="portable" (--backend portable, or SHEPHERD_BACKEND=portable).',
             )
@@ -133,18 +135,18 @@ class Backends:
         except SandboxUnavailable as error:
             if self._name != "auto":
                 raise
-            raise SandboxUnavailable(f"{obstacle} {error.cause}", hint=error.hint) from None
+            raise SandboxUnavailable(f"{overlay_error} {error.cause}", hint=error.hint) from None
         if self._name == "auto":
-            setting.warn(f"{obstacle}\nFalling back on the portable backend. {portable.losses()}")
+            config.warn(f"{overlay_error}\nFalling back on the portable backend. {portable.limitations()}")
         elif not portable.confined:
-            setting.warn(portable.losses())
+            config.warn(portable.limitations())
         return portable
 
     async def close(self) -> None:
         async with AsyncExitStack() as exits:
-            for backend in filter(None, (self._early, *self._ready.values())):
+            for backend in filter(None, (self._prestarted, *self._ready.values())):
                 exits.push_async_callback(backend.close)
-            self._early, self._ready = None, {}
+            self._prestarted, self._ready = None, {}
 
 
 async def _started(backend: Backend) -> Backend:

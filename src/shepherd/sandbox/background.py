@@ -48,9 +48,9 @@ class Background:
         known: dict[tuple[int, int], Process | None] = {}
         fed: set[str] = set()  # The pipes that lead to later parts of a job, which its text starts too.
         notes = []
-        for facts in reply["processes"]:
-            key, argv, (source, sink, _) = facts["key"], facts["argv"], facts["streams"]
-            whole = facts["runnable"] and not is_own_shell(argv)
+        for info in reply["processes"]:
+            key, argv, (source, sink, _) = info["key"], info["argv"], info["streams"]
+            whole = info["runnable"] and not is_own_shell(argv)
             job = jobs.get(str(key[0]))
             if key in self._known or key[0] in again:
                 found = self._known.get(key) or again.get(key[0])
@@ -65,7 +65,7 @@ class Background:
                     ("bash", "-uc", job[0]), self._shell.recorded_directory(job[1]) if job[1] else cwd, env
                 )
             elif whole:
-                found = self._shell.recorded_process(facts)
+                found = self._shell.recorded_process(info)
             else:
                 found = None
                 notes.append(
@@ -74,7 +74,7 @@ class Background:
             if sink.startswith("pipe:") and (found is None or found.argv[:2] == ("bash", "-uc")):
                 fed.add(sink)
             if found and key not in self._known and key[0] not in again:
-                found = replace(found, user=self._shell.recorded_user(facts["user"]))
-            known[key] = found and replace(found, ports=tuple(sorted(set(facts["ports"]))))
+                found = replace(found, user=self._shell.recorded_user(info["user"]))
+            known[key] = found and replace(found, ports=tuple(sorted(set(info["ports"]))))
         self._known, self.running = known, tuple(filter(None, known.values()))
         return tuple(notes)

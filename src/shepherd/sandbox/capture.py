@@ -16,7 +16,7 @@ from shepherd.trace.storage.trees import EMPTY, Entry, Trees, as_dir
 _BLOCK, _WEIGHT_BYTES = 4096, 1 << 16
 
 
-Known = dict[Any, Any]
+StatCache = dict[Any, Any]
 """Entries and listings by their stamps, and the changes and results of directories by their places."""
 
 
@@ -41,33 +41,37 @@ class Captured(NamedTuple):
 
 
 class Capture(Scanner):
-    """`seen` spares the next capture of the same directory, given as `known`, what did not change.
+    """One reading of a directory into a tree.
 
-    A file that is mapped writable changes without a new timestamp, so files with the `mapped` names (all, if
-    None) are left out of it. With `whole`, a name that is absent was deleted. `untouched` paths are not read.
-    With a `sole` user, the disk knows no owners: old files keep their recorded ones, and new files get that user.
+    Pass `seen` as the `stat_cache` of the next capture of the same directory, which then skips what did not change.
+    A file that is mapped writable changes without a new timestamp, so files with the `mapped` names (all files, if
+    that is None) are never cached.
+
+    With `whole`, the directory is a full copy and not an upper directory, so a name that is absent was deleted.
+    `untouched` paths are not read. With a `single_user`, the disk knows no owners: old files keep their recorded
+    owners, and new files belong to that user.
     """
 
     def __init__(
         self,
         trees: Trees,
         progress: Progress,
-        known: Known | None,
+        stat_cache: StatCache | None,
         mapped: Collection[str] | None,
         *,
         whole: bool = False,
         untouched: Collection[str] = (),
-        sole: Account | None = None,
+        single_user: Account | None = None,
     ) -> None:
         super().__init__(trees, progress, shared=False)
-        self.seen: Known = {}
+        self.seen: StatCache = {}
         self.linked: list[str] = []
         self.cost = Cost()
-        self._known = known
+        self._stat_cache = stat_cache
         self._mapped = mapped
         self._whole = whole
         self._untouched = untouched
-        self._sole = sole
+        self._single_user = single_user
 
     def apply(self, upper: str, base: bytes) -> Entry:
         fd = os.open(upper, OPEN_DIR)
@@ -86,8 +90,8 @@ class Capture(Scanner):
             if self._untouched and prefix + name in self._untouched:
                 continue
             now = self._entry(fd, name, lower, prefix)
-            if now and self._sole:
-                now = replace(now, owner=(self.trees.get(lower, raw) or self._sole).owner)
+            if now and self._single_user:
+                now = replace(now, owner=(self.trees.get(lower, raw) or self._single_user).owner)
             if not self._whole:
                 self.cost = self.cost.plus(now)
             if now != was or not self._whole:
@@ -95,10 +99,10 @@ class Capture(Scanner):
         changes.update(dict.fromkeys(before))
         if not changes and prefix:
             return lower
-        if self._known is None or self._whole:
+        if self._stat_cache is None or self._whole:
             return self.trees.update(lower, changes)
         # An upper directory that stays mounted holds its earlier changes too, which are in the last result.
-        earlier, made = self._known.get((prefix, lower), ({}, lower))
+        earlier, made = self._stat_cache.get((prefix, lower), ({}, lower))
         news = {name: self.trees.get(lower, name) for name in earlier.keys() - changes.keys()}
         news |= {name: now for name, now in changes.items() if earlier.get(name, False) != now}
         made = self.trees.update(made, news) if news or not prefix else made
@@ -123,9 +127,9 @@ class Capture(Scanner):
 
     def _listing(self, fd: int, seen: Stamp) -> tuple[list[str], bool, Entry]:
         """A directory's names, whether it hides what lies below it, and its entry were it empty."""
-        found: tuple[list[str], bool, Entry] | None = (self._known or {}).get(seen)
+        found: tuple[list[str], bool, Entry] | None = (self._stat_cache or {}).get(seen)
         found = found or (os.listdir(fd), not self._whole and _is_opaque(fd), self.directory(fd, EMPTY))
-        if self._known is not None and not self._whole and self.settled(seen):
+        if self._stat_cache is not None and not self._whole and self.settled(seen):
             self.seen[seen] = found
         return found
 
@@ -142,12 +146,12 @@ class Capture(Scanner):
             finally:
                 os.close(fd)
         seen = stamp(status)
-        entry = (self._known or {}).get(seen) or self.leaf(parent, name, status.st_mode, prefix)
+        entry = (self._stat_cache or {}).get(seen) or self.leaf(parent, name, status.st_mode, prefix)
         is_linked = status.st_nlink > 1
         if entry is not None and is_linked:
             self.linked.append(prefix + name)
         steady = self._mapped is not None and name not in self._mapped and not is_linked
-        if self._known is not None and entry is not None and steady and self.settled(seen):
+        if self._stat_cache is not None and entry is not None and steady and self.settled(seen):
             self.seen[seen] = entry
         return entry
 

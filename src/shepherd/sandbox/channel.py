@@ -60,18 +60,18 @@ class Channel:
 
     async def sender(self) -> int:
         """Take the next message, and give the id of the process that sent it. The socket needs SO_PASSCRED."""
-        return int(_CREDENTIALS.unpack(await self._enclosure(Ready, socket.SCM_CREDENTIALS))[0])
+        return int(_CREDENTIALS.unpack(await self._receive_ancillary(Ready, socket.SCM_CREDENTIALS))[0])
 
     async def listener(self, port: int) -> socket.socket:
         """A socket that listens on the helper's loopback, at that port if it is free."""
         await self.send({"op": "listen", "port": port})
         made = socket.socket(
-            fileno=int.from_bytes(await self._enclosure(Listening, socket.SCM_RIGHTS), sys.byteorder)
+            fileno=int.from_bytes(await self._receive_ancillary(Listening, socket.SCM_RIGHTS), sys.byteorder)
         )
         made.set_inheritable(False)
         return made
 
-    async def _enclosure(self, reply: type[Reply], kind: int) -> bytes:
+    async def _receive_ancillary(self, reply: type[Reply], kind: int) -> bytes:
         """Take the next message, and give the ancillary data of that kind which came with it."""
         loop, readable = asyncio.get_running_loop(), asyncio.Event()
         loop.add_reader(self.socket, readable.set)

@@ -16,30 +16,30 @@ Work = Callable[[Frozen], Awaitable[T]]
 """Gets what the helper says of the stopped processes. It has the channel to itself."""
 
 
-class Attendant:
+class CommandSession:
     def __init__(self, channel: Channel) -> None:
         self._channel = channel
         self._outbox: asyncio.Queue[Request | None] = asyncio.Queue()
         self._sending = asyncio.Lock()
-        self._errands: deque[tuple[Work[Any], asyncio.Future[Any]]] = deque()
+        self._pending_pauses: deque[tuple[Work[Any], asyncio.Future[Any]]] = deque()
         self._ended = False
 
-    def tell(self, message: Request) -> None:
+    def send(self, message: Request) -> None:
         self._outbox.put_nowait(message)
 
-    async def holding(self, work: Work[T]) -> T:
+    async def while_paused(self, work: Work[T]) -> T:
         """Stop every process, and have the work done. It is done by the command's own task, so it ends with that."""
         if self._ended:
             raise CommandEnded
-        self._errands.append((work, result := asyncio.get_running_loop().create_future()))
-        self.tell({"op": "freeze"})
+        self._pending_pauses.append((work, result := asyncio.get_running_loop().create_future()))
+        self.send({"op": "freeze"})
         value: T = await result
         return value
 
-    async def attend(self, console: Console | None) -> Exited:
+    async def follow(self, console: Console | None) -> Exited:
         """Gives the helper's reply, once the command has ended."""
         if console is not None:
-            console.attach(self._type_in, self._resize)
+            console.attach(self._send_input, self._resize)
         forwarding = asyncio.create_task(self._forward())
         try:
             while True:
@@ -47,7 +47,7 @@ class Attendant:
                 if message["op"] == "exited":
                     break
                 if message["op"] == "frozen":
-                    await self._do_errand(message)
+                    await self._run_paused_work(message)
                 elif message["op"] == "output" and console is not None:
                     console.show(message["stream"], message["data"])
             self._outbox.put_nowait(None)
@@ -56,26 +56,26 @@ class Attendant:
         finally:
             self._ended = True
             forwarding.cancel()
-            for _, result in self._errands:
+            for _, result in self._pending_pauses:
                 if not result.done():
                     result.set_exception(CommandEnded())
 
-    def _type_in(self, keys: bytes) -> None:
-        self.tell({"op": "input", "data": keys})
+    def _send_input(self, keys: bytes) -> None:
+        self.send({"op": "input", "data": keys})
 
     def _resize(self, columns: int, rows: int) -> None:
-        self.tell({"op": "resize", "columns": columns, "rows": rows})
+        self.send({"op": "resize", "columns": columns, "rows": rows})
 
     async def _forward(self) -> None:
         while (message := await self._outbox.get()) is not None:
             async with self._sending:
                 await self._channel.send(message)
 
-    async def _do_errand(self, held: Frozen) -> None:
-        work, result = self._errands[0]
+    async def _run_paused_work(self, frozen: Frozen) -> None:
+        work, result = self._pending_pauses[0]
         async with self._sending:
-            value = await work(held)
+            value = await work(frozen)
             await self._channel.send({"op": "thaw"})
-        self._errands.popleft()
+        self._pending_pauses.popleft()
         if not result.done():
             result.set_result(value)

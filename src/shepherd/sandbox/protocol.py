@@ -38,7 +38,7 @@ class Running(Protocol):
         """Give it these files. In the temporary and home directories, new and open files stay."""
 
     def connect(self) -> None:
-        """End the job's curfew."""
+        """Lift the job's `block_egress`."""
 
 
 class Service(Protocol):
@@ -84,7 +84,7 @@ class Sandbox(Protocol):
     busy: bool
     """Whether any process may be running."""
 
-    async def run(self, state: State, nearby: BaseCandidates, job: Job) -> Finished:
+    async def run(self, state: State, base_candidates: BaseCandidates, job: Job) -> Finished:
         """Run on `state`. If it raises or is cancelled, the command is killed and its changes are dropped."""
 
     async def stop(self) -> None:
@@ -95,7 +95,7 @@ class Backend(Protocol):
     async def start(self) -> None:
         """Raise SandboxUnavailable unless commands can run here."""
 
-    async def prepare(self, snapshot: bytes, nearby: BaseCandidates) -> None:
+    async def prepare(self, snapshot: bytes, base_candidates: BaseCandidates) -> None:
         """Do ahead of time what the first command on this snapshot would have to."""
 
     def sandbox(self) -> Sandbox: ...

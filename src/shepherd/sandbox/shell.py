@@ -112,7 +112,7 @@ def is_own_shell(argv: list[str]) -> bool:
     return len(argv) == 3 and argv[2].startswith("__shepherd_save()")
 
 
-def _moved(text: str, places: Mapping[str, str]) -> str:
+def _translate(text: str, places: Mapping[str, str]) -> str:
     """A path, or a list of them such as PATH, with each of `places` replaced by its counterpart."""
     if not places:
         return text
@@ -120,29 +120,29 @@ def _moved(text: str, places: Mapping[str, str]) -> str:
     return re.sub(f"(?<![^:])(?:{choices})(?![^/:])", lambda match: places[match[0]], text)
 
 
-def host_shell(setting: BackendConfig, places: Mapping[str, str], git_config: str) -> Shell:
+def host_shell(config: BackendConfig, places: Mapping[str, str], git_config: str) -> Shell:
     bash = shutil.which("bash", path="/usr/bin:/bin:/usr/local/bin") or shutil.which("bash")
     if bash is None:
         raise SandboxUnavailable("Commands run in bash, which is not installed.", hint="Install it.")
-    layout = setting.layout
+    layout = config.layout
     inherited = {name: value for name, value in os.environ.items() if _INHERITED.fullmatch(name)}
     own = {**_UNATTENDED, "GIT_CONFIG_SYSTEM": git_config, "HOME": layout.home, "TMPDIR": "/tmp"}
     if places:  # Git must not find the real project's repository, above the store.
         own["GIT_CEILING_DIRECTORIES"] = os.path.dirname(places[layout.work_tree])
         places = {
-            **{alias: _moved(real, places) for alias, real in layout.aliases.items()},
+            **{alias: _translate(real, places) for alias, real in layout.aliases.items()},
             **places,
             **{own[name]: own[name] for name in ("GIT_CONFIG_SYSTEM", "GIT_CEILING_DIRECTORIES")},
         }
-    return Shell(setting, bash, layout.project, {"PATH": os.defpath, **inherited, **own}, places)
+    return Shell(config, bash, layout.project, {"PATH": os.defpath, **inherited, **own}, places)
 
 
 def image_shell(
-    setting: BackendConfig, bash: str, image: Settings, more: Mapping[str, str], *, switches: bool
+    config: BackendConfig, bash: str, image: Settings, more: Mapping[str, str], *, switches: bool
 ) -> Shell:
     """It has nothing of the host's. `switches` says whether the sandbox has users to switch between."""
     defaults = {"PATH": _IMAGE_PATH, "HOME": image.account.home, **_UNATTENDED, **more, **image.env}
-    return Shell(setting, bash, image.workdir, defaults, {}, image.account if switches else None)
+    return Shell(config, bash, image.workdir, defaults, {}, image.account if switches else None)
 
 
 class Shell:
@@ -150,7 +150,7 @@ class Shell:
 
     def __init__(
         self,
-        setting: BackendConfig,
+        config: BackendConfig,
         bash: str,
         project: str,
         defaults: Mapping[str, str],
@@ -160,13 +160,16 @@ class Shell:
         self.bash = bash
         self.project = project
         self._account = account
-        self._outward = places
-        self._inward = {real: place for place, real in places.items()}  # An alias gives way to the real path.
-        self._limit = f"ulimit -f {setting.limits.file_size >> 10} 2>/dev/null"
-        moved = {
-            name: _moved(value, places) for name, value in {**defaults, "SHEPHERD_PROJECT": project}.items()
+        self._to_real = places
+        self._to_recorded = {
+            real: place for place, real in places.items()
+        }  # An alias gives way to the real path.
+        self._limit = f"ulimit -f {config.limits.file_size >> 10} 2>/dev/null"
+        translated = {
+            name: _translate(value, places)
+            for name, value in {**defaults, "SHEPHERD_PROJECT": project}.items()
         }
-        self._defaults = {**moved, **setting.secrets}
+        self._defaults = {**translated, **config.secrets}
         self.parse = lru_cache(maxsize=16)(self._parse)
 
     def credentials(self, account: Account | None) -> Credentials | None:
@@ -177,11 +180,11 @@ class Shell:
         return (user.uid, user.gid, user.groups) if user.owner or user.groups else None
 
     def _environment(self, changes: Mapping[str, str | None]) -> dict[str, str]:
-        moved = {name: value and _moved(value, self._outward) for name, value in changes.items()}
-        return {name: value for name, value in {**self._defaults, **moved}.items() if value is not None}
+        translated = {name: value and _translate(value, self._to_real) for name, value in changes.items()}
+        return {name: value for name, value in {**self._defaults, **translated}.items() if value is not None}
 
     def _path(self, recorded: str) -> str:
-        return shlex.quote(_moved(os.path.normpath(os.path.join(self.project, recorded)), self._outward))
+        return shlex.quote(_translate(os.path.normpath(os.path.join(self.project, recorded)), self._to_real))
 
     def launch(self, state: ShellState) -> tuple[list[str], dict[str, str]]:
         """The arguments and environment of a bash that reads its command from one descriptor."""
@@ -209,7 +212,7 @@ class Shell:
             f"exec {n}>>{self._path(path)}; " for n, path in enumerate(process.outputs, 1) if path
         )
         script = f'{self._limit}; {outputs}cd {self._path(process.cwd)} && exec -- "$@"'
-        words = [_moved(word, self._outward) for word in process.argv]
+        words = [_translate(word, self._to_real) for word in process.argv]
         ids = re.fullmatch(r"([0-9]{1,9}):([0-9]{1,9})", process.user)
         account = self.credentials(Account(int(ids[1]), int(ids[2])) if ids else None)
         return {
@@ -224,25 +227,27 @@ class Shell:
         return user if own and user != f"{own.uid}:{own.gid}" else ""
 
     def inward(self, path: str) -> str:
-        return _moved(path, self._inward)
+        return _translate(path, self._to_recorded)
 
     def recorded_directory(self, path: str) -> str:
-        path = _moved(self._defaults["HOME"] + path[1:] if path.startswith("~") else path, self._inward)
+        path = _translate(
+            self._defaults["HOME"] + path[1:] if path.startswith("~") else path, self._to_recorded
+        )
         return os.path.relpath(path, self.project) if is_within(path, self.project) else path
 
     def _changes(self, env: Mapping[str, str]) -> dict[str, str | None]:
         return {
-            name: _moved(env[name], self._inward) if name in env else None
+            name: _translate(env[name], self._to_recorded) if name in env else None
             for name in sorted((env.keys() | self._defaults.keys()) - _BASH_OWN)
             if env.get(name) != self._defaults.get(name)
         }
 
-    def recorded_process(self, facts: ProcessInfo) -> Process:
-        argv = tuple(_moved(word, self._inward) for word in facts["argv"])
+    def recorded_process(self, info: ProcessInfo) -> Process:
+        argv = tuple(_translate(word, self._to_recorded) for word in info["argv"])
         outputs = tuple(
-            path and self.recorded_directory(path) for path in facts["files"] if any(facts["files"])
+            path and self.recorded_directory(path) for path in info["files"] if any(info["files"])
         )
-        return Process(argv, self.recorded_directory(facts["cwd"]), self._changes(facts["env"]), outputs)
+        return Process(argv, self.recorded_directory(info["cwd"]), self._changes(info["env"]), outputs)
 
     def _parse(self, report: bytes) -> tuple[ShellState | None, str, tuple[str, ...]]:
         """The state in a shell's last report (None if it made none), its jobs, and what could not be kept."""

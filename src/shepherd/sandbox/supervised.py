@@ -15,7 +15,7 @@ from shepherd.errors import SandboxUnavailable, ShepherdError, StorageError
 from shepherd.sandbox.background import Background
 from shepherd.sandbox.capture import Captured
 from shepherd.sandbox.channel import Channel
-from shepherd.sandbox.command_session import Attendant
+from shepherd.sandbox.command_session import CommandSession
 from shepherd.sandbox.config import BackendConfig
 from shepherd.sandbox.helper.messages import Exited, Frozen, Launch, LinksSeparated, Mount, Reported
 from shepherd.sandbox.protocol import BaseCandidates, Finished, Job
@@ -40,9 +40,9 @@ class SupervisedSandbox(ABC):
     top: str
     """Where the helper finds the top directory of the snapshot."""
 
-    def __init__(self, setting: BackendConfig) -> None:
-        self.setting = setting
-        self._showing = b""
+    def __init__(self, config: BackendConfig) -> None:
+        self.config = config
+        self._current_snapshot = b""
         self._background: Background | None = None
         self._secrets: set[str] = set()
         """The names of those that any command here was given."""
@@ -50,7 +50,7 @@ class SupervisedSandbox(ABC):
 
     @abstractmethod
     async def _enter(
-        self, snapshot: bytes, nearby: BaseCandidates, job: Job
+        self, snapshot: bytes, base_candidates: BaseCandidates, job: Job
     ) -> tuple[Channel, Shell, Mount | None]:
         """Have a supervisor ready on these files. Also gives what it has to mount first."""
 
@@ -66,14 +66,14 @@ class SupervisedSandbox(ABC):
     def _has_own_loopback(self) -> bool:
         """If not, it has the host's. Raises SandboxUnavailable if it has none."""
 
-    def _answered(self, shell: ShellState) -> None:  # noqa: B027 - optional
+    def _after_command(self, shell: ShellState) -> None:  # noqa: B027 - optional
         """The command has ended, and left the shell like this."""
 
-    async def run(self, state: State, nearby: BaseCandidates, job: Job) -> Finished:
-        database = self.setting.store.graph.database
+    async def run(self, state: State, base_candidates: BaseCandidates, job: Job) -> Finished:
+        database = self.config.store.graph.database
         try:
             database.check_in_place()
-            return await self._run(state, nearby, job)
+            return await self._run(state, base_candidates, job)
         except BaseException as error:
             self.busy = True
             await self.stop()
@@ -86,7 +86,7 @@ class SupervisedSandbox(ABC):
             raise
 
     async def stop(self) -> None:
-        clean, self._showing, self._background, self.busy = not self.busy, b"", None, False
+        clean, self._current_snapshot, self._background, self.busy = not self.busy, b"", None, False
         await self._leave(clean=clean)
 
     async def captured(self, channel: Channel, mapped: list[str] | None) -> tuple[Entry, list[str]]:
@@ -109,14 +109,16 @@ class SupervisedSandbox(ABC):
                 hint=remedy(error),
             ) from error
 
-    async def _run(self, state: State, nearby: BaseCandidates, job: Job) -> Finished:
+    async def _run(self, state: State, base_candidates: BaseCandidates, job: Job) -> Finished:
         alive = self._background.running if self._background else ()
-        if self._showing and (state.snapshot != self._showing or state.shell.processes != alive):
+        if self._current_snapshot and (
+            state.snapshot != self._current_snapshot or state.shell.processes != alive
+        ):
             await self.stop()
-        channel, shell, mount = await self._enter(state.snapshot, nearby, job)
+        channel, shell, mount = await self._enter(state.snapshot, base_candidates, job)
         restart = () if self._background else state.shell.processes
         self._background = background = self._background or Background(shell)
-        self._showing, self.busy = state.snapshot, True
+        self._current_snapshot, self.busy = state.snapshot, True
         argv, env = shell.launch(state.shell)
         running, secrets = _Running(self, channel, shell, state), job.secrets
         if job.service is not None:
@@ -144,7 +146,7 @@ class SupervisedSandbox(ABC):
             }
         )
         if job.console or job.service:
-            reply = await running.attendant.attend(job.console)
+            reply = await running.session.follow(job.console)
         else:
             reply = await channel.expect(Exited)
         if restart:
@@ -156,19 +158,19 @@ class SupervisedSandbox(ABC):
             )
         self.busy = bool(reply["processes"])
         after, jobs, skipped = shell.parse(reply["state"])
-        self._answered(after := after or state.shell)
+        self._after_command(after := after or state.shell)
         if self._secrets:
             after = replace(after, env=_without(after.env, secrets))
-            for facts in reply["processes"]:
-                facts["env"] = _without(facts["env"], self._secrets)
+            for info in reply["processes"]:
+                info["env"] = _without(info["env"], self._secrets)
         skipped += background.update(reply, restart, jobs, after.cwd, after.env)
         snapshot, tree = state.snapshot, state.tree
         if reply["changed"]:
             root, left = await self.captured(channel, reply["mapped"])
-            project = (PROJECT, *self.setting.prefix)
+            project = (PROJECT, *self.config.prefix)
             skipped += tuple(sorted(shown(os.fsencode(path).split(b"/"), project) for path in left))
             snapshot, tree = root.ref, root.tree
-            self._showing = snapshot
+            self._current_snapshot = snapshot
         if self.busy:
             await channel.send({"op": "thaw"})
         state = State(snapshot, tree, replace(after, processes=background.running))
@@ -182,32 +184,32 @@ def _without(env: dict[str, Any], names: Collection[str]) -> dict[str, Any]:
 
 class _Running:
     def __init__(self, sandbox: SupervisedSandbox, channel: Channel, shell: Shell, state: State) -> None:
-        self.attendant = Attendant(channel)
+        self.session = CommandSession(channel)
         self._sandbox = sandbox
         self._channel = channel
         self._shell = shell
         self._state = state
 
     async def snapshot(self) -> State:
-        return await self.attendant.holding(self._read)
+        return await self.session.while_paused(self._read)
 
     async def restore(self, snapshot: bytes) -> None:
-        await self.attendant.holding(partial(self._write, snapshot))
+        await self.session.while_paused(partial(self._write, snapshot))
 
     def connect(self) -> None:
-        self.attendant.tell({"op": "allow_egress"})
+        self.session.send({"op": "allow_egress"})
 
-    async def _read(self, held: Frozen) -> State:
-        root, _ = await self._sandbox.captured(self._channel, held["mapped"])
+    async def _read(self, frozen: Frozen) -> State:
+        root, _ = await self._sandbox.captured(self._channel, frozen["mapped"])
         return replace(self._state, snapshot=root.ref, tree=root.tree)
 
     async def _report(self) -> Reported:
         await self._channel.send({"op": "report"})
         return await self._channel.expect(Reported)
 
-    async def _write(self, snapshot: bytes, held: Frozen) -> None:
-        graph = self._sandbox.setting.store.graph
-        old, new = map(graph.trees.root, ((await self._read(held)).snapshot, snapshot))
+    async def _write(self, snapshot: bytes, frozen: Frozen) -> None:
+        graph = self._sandbox.config.store.graph
+        old, new = map(graph.trees.root, ((await self._read(frozen)).snapshot, snapshot))
         layout = graph.layout.of(graph.trees, new)
         in_use = {
             tuple(layout.locate(self._shell.inward(path)) or ())

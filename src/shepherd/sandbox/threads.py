@@ -15,7 +15,7 @@ from shepherd.trace.directory.scan import Progress
 T = TypeVar("T")
 
 
-class _Abandoned(Exception):
+class _Cancelled(Exception):
     pass
 
 
@@ -23,11 +23,11 @@ async def in_thread(
     work: Callable[[Progress], T], progress: Progress | None = None, pool: Executor | None = None
 ) -> T:
     """If cancelled, `work` is stopped at its next report and awaited, so none of it outlives the call."""
-    abandoned = False
+    cancelled = False
 
     def report(stage: str, files: int) -> None:
-        if abandoned:
-            raise _Abandoned
+        if cancelled:
+            raise _Cancelled
         if progress:
             progress(stage, files)
 
@@ -38,7 +38,7 @@ async def in_thread(
     try:
         return await asyncio.shield(future)
     except asyncio.CancelledError:
-        abandoned = True
+        cancelled = True
         with suppress(Exception):
             await future
         raise

@@ -61,7 +61,7 @@ def _memory_file(data: bytes) -> int:
     return fd
 
 
-class Acting:
+class AsUser:
     """Within the block, files are made and programs started as this user, group and groups. None changes nothing."""
 
     def __init__(self, account: Credentials | None) -> None:

@@ -14,22 +14,22 @@ from shepherd.sandbox.helper import processes, seccomp_notify
 _MAPPED = bytes(10) + b"\xff\xff"
 
 
-class Curfew:
-    """While `in_force`, a connection may lead only to the sandbox's own servers, which include `port`."""
+class EgressBlock:
+    """While `active`, a connection may lead only to the sandbox's own servers, which include `port`."""
 
     def __init__(self, *, own_loopback: bool) -> None:
-        self.in_force = True
+        self.active = True
         self.port = 0
         self._own_loopback = own_loopback
 
     def check(self, pid: int, _: int, arguments: list[int]) -> int | None:
-        if not self.in_force:
+        if not self.active:
             return None
-        address = seccomp_notify.peek(pid, arguments[1], 24)
-        family, port = int.from_bytes(address[:2], sys.byteorder), int.from_bytes(address[2:4], "big")
-        if family not in (_socket.AF_INET, _socket.AF_INET6):
+        address = seccomp_notify.read_memory(pid, arguments[1], 24)
+        descendants, port = int.from_bytes(address[:2], sys.byteorder), int.from_bytes(address[2:4], "big")
+        if descendants not in (_socket.AF_INET, _socket.AF_INET6):
             return None
-        host = address[4:8] if family == _socket.AF_INET else address[8:24].removeprefix(_MAPPED)
+        host = address[4:8] if descendants == _socket.AF_INET else address[8:24].removeprefix(_MAPPED)
         is_local = int.from_bytes(host, "big") <= 1 or (len(host) == 4 and host[0] == 127)
         if is_local and (self._own_loopback or port == self.port or port in _own_ports()):
             return None
@@ -37,4 +37,4 @@ class Curfew:
 
 
 def _own_ports() -> list[int]:
-    return [port for facts in processes.describe(processes.family(set())) for port in facts["ports"]]
+    return [port for info in processes.describe(processes.descendants(set())) for port in info["ports"]]

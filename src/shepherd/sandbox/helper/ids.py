@@ -5,7 +5,7 @@ from __future__ import annotations
 import errno
 import os
 
-from shepherd.sandbox.helper import failure, linux, wire
+from shepherd.sandbox.helper import failure, linux, seccomp, wire
 from shepherd.sandbox.helper.failure import StepError
 
 TYPE_CHECKING = False
@@ -81,16 +81,19 @@ def _write(path: str, text: str) -> None:
         raise StepError("new_namespace", error.errno, error.strerror, "user namespace") from error
 
 
-def pretend() -> None:
+def ignore_id_changes() -> None:
     """Where there is one id, have every call that would change an owner or a user do nothing, and succeed."""
-    calls = linux.ID_CALLS
-    linux.add_filter(
+    seccomp.add_filter(
         [
-            (linux.LOAD, 0, 0, 4),  # the architecture
-            (linux.JUMP_IF_EQUAL, 0, len(calls) + 1, linux.CALLS["audit"]),
-            (linux.LOAD, 0, 0, 0),  # the call's number
-            *((linux.JUMP_IF_EQUAL, len(calls) - index, 0, number) for index, number in enumerate(calls)),
-            (linux.FINISH, 0, 0, linux.ALLOW),
-            (linux.FINISH, 0, 0, 0x50000),  # error number 0
+            seccomp.load(seccomp.ARCHITECTURE),
+            seccomp.jump_unless_equal(linux.CALLS["audit_arch"], "allow"),
+            seccomp.load(seccomp.CALL_NUMBER),
+            *(seccomp.jump_if_equal(number, "skip") for number in linux.ID_CALLS),
+            "allow",
+            seccomp.finish(seccomp.ALLOW),
+            "skip",
+            seccomp.finish(
+                seccomp.ERRNO | 0
+            ),  # With error number 0, the call is skipped and seems to succeed.
         ]
     )

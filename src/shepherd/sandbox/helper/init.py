@@ -20,7 +20,7 @@ def main(channel: int, plan: ZygotePlan, name: str) -> None:
         linux.unshare(linux.NEWNS | linux.NEWIPC | linux.NEWUTS | (linux.NEWNET if own_network else 0))
         rootfs.mount_private_parts(config["limits"])
         if own_network:
-            linux.raise_loopback()
+            linux.bring_up_loopback()
         if config["network"] is True:
             wire.send(channel, {"op": "ready"})
         view = (views.ImageView if plan["image"] else views.View)(plan, name)

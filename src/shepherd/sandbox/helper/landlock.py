@@ -7,36 +7,47 @@ import os
 import stat
 import struct
 
-from shepherd.sandbox.helper import linux
+from shepherd.sandbox.helper import linux, seccomp
 
-_CREATE, _ADD_RULE, _RESTRICT = 444, 445, 446
+# System call numbers, which are the same on every processor.
+_CREATE_RULESET, _ADD_RULE, _RESTRICT_SELF = 444, 445, 446
+_IO_URING_SETUP = 425
+_X32_CALL_BIT = 0x40000000
+
+_CREATE_RULESET_VERSION = 1
+_RULE_PATH_BENEATH = 1
+_SCOPE_ABSTRACT_UNIX_SOCKET, _SCOPE_SIGNAL = 1, 2
+
+# Access rights.
 _EXECUTE, _WRITE_FILE, _READ_FILE, _READ_DIR, _MAKE_CHAR, _MAKE_BLOCK = 1, 2, 4, 8, 1 << 6, 1 << 11
 _TRUNCATE = 1 << 14
 _ALL = (1 << 15) - 1
 _FOR_FILES = _EXECUTE | _WRITE_FILE | _READ_FILE | _TRUNCATE
-_IO_URING_SETUP = 425
+
 LEAST_VERSION = 3
-"""Before it (Linux 6.2), any file could still be truncated."""
+"""Before this version (Linux 6.2), Landlock let any file be truncated."""
 SIGNALS_VERSION = 6
+"""From this version, Landlock can keep signals and abstract sockets from reaching outside."""
 
 
 def version() -> int:
     try:
-        return linux.syscall("landlock", _CREATE, 0, 0, 1) if linux.CALLS else 0
+        return linux.syscall("landlock", _CREATE_RULESET, 0, 0, _CREATE_RULESET_VERSION) if linux.CALLS else 0
     except OSError:
         return 0
 
 
 def confine(readable: list[str], writable: list[str], hidden: list[str], *, sockets: bool) -> None:
-    scoped = 3 if version() >= SIGNALS_VERSION else 0  # no signal or abstract socket reaches outside
-    ruleset = linux.syscall("landlock", _CREATE, struct.pack("3Q", _ALL, 0, scoped), 24, 0)
+    scopes = (_SCOPE_ABSTRACT_UNIX_SOCKET | _SCOPE_SIGNAL) if version() >= SIGNALS_VERSION else 0
+    attributes = struct.pack("3Q", _ALL, 0, scopes)  # The file rights, network rights and scopes to restrict.
+    ruleset = linux.syscall("landlock", _CREATE_RULESET, attributes, len(attributes), 0)
     for path in readable:
         _allow(ruleset, os.path.realpath(path), _EXECUTE | _READ_FILE | _READ_DIR, hidden)
     for path in writable:
         _allow(ruleset, path, _ALL & ~_MAKE_CHAR & ~_MAKE_BLOCK, [])
     linux.restrict_children()
     linux.forbid_tracing()
-    linux.syscall("landlock", _RESTRICT, ruleset, 0)
+    linux.syscall("landlock", _RESTRICT_SELF, ruleset, 0)
     os.close(ruleset)
     if not sockets:
         _forbid_sockets()
@@ -55,22 +66,24 @@ def _allow(ruleset: int, path: str, rights: int, hidden: list[str]) -> None:
         mode = os.fstat(fd).st_mode
         if not stat.S_ISLNK(mode):
             rule = struct.pack("=Qi", rights if stat.S_ISDIR(mode) else rights & _FOR_FILES, fd)
-            linux.syscall("landlock", _ADD_RULE, ruleset, 1, rule, 0)
+            linux.syscall("landlock", _ADD_RULE, ruleset, _RULE_PATH_BENEATH, rule, 0)
     finally:
         os.close(fd)
 
 
 def _forbid_sockets() -> None:
     """Landlock lets UDP and the host's Unix sockets through, so no socket may be made, bar a connected pair."""
-    linux.add_filter(
+    seccomp.add_filter(
         [
-            (linux.LOAD, 0, 0, 4),  # the architecture: another one numbers its calls differently
-            (linux.JUMP_IF_EQUAL, 0, 5, linux.CALLS["audit"]),
-            (linux.LOAD, 0, 0, 0),  # the call's number
-            (linux.JUMP_IF_AT_LEAST, 3, 0, 0x40000000),  # x32
-            (linux.JUMP_IF_EQUAL, 2, 0, linux.CALLS["socket"]),
-            (linux.JUMP_IF_EQUAL, 1, 0, _IO_URING_SETUP),
-            (linux.FINISH, 0, 0, linux.ALLOW),
-            (linux.FINISH, 0, 0, 0x50000 | errno.EACCES),
+            # Another architecture, or x32, numbers its calls differently.
+            seccomp.load(seccomp.ARCHITECTURE),
+            seccomp.jump_unless_equal(linux.CALLS["audit_arch"], "deny"),
+            seccomp.load(seccomp.CALL_NUMBER),
+            seccomp.jump_if_at_least(_X32_CALL_BIT, "deny"),
+            seccomp.jump_if_equal(linux.CALLS["socket"], "deny"),
+            seccomp.jump_if_equal(_IO_URING_SETUP, "deny"),  # io_uring can make sockets too.
+            seccomp.finish(seccomp.ALLOW),
+            "deny",
+            seccomp.finish(seccomp.ERRNO | errno.EACCES),
         ]
     )

@@ -1,6 +1,6 @@
 """The system calls that the standard library lacks, at least as conda builds it.
 
-Each raises OSError with what it tried as the name.
+On failure, each raises an OSError whose `filename` says what was attempted.
 """
 
 from __future__ import annotations
@@ -23,19 +23,27 @@ RDONLY, NOSUID, NODEV, NOEXEC, BIND, REC, PRIVATE = 1, 2, 4, 8, 0x1000, 0x4000, 
 AT_FDCWD = -100
 
 _CALLS = {
-    "x86_64": {"audit": 0xC000003E, "pivot_root": 155, "seccomp": 317, "socket": 41, "rename": 82, "renameat": 264,
-               "renameat2": 316, "keyctl": 250, "memfd_create": 319, "connect": 42},
-    "aarch64": {"audit": 0xC00000B7, "pivot_root": 41, "seccomp": 277, "socket": 198, "renameat": 38, "renameat2": 276,
-                "keyctl": 219, "memfd_create": 279, "connect": 203},
+    "x86_64": {"audit_arch": 0xC000003E, "pivot_root": 155, "seccomp": 317, "socket": 41, "rename": 82,
+               "renameat": 264, "renameat2": 316, "keyctl": 250, "memfd_create": 319, "connect": 42},
+    "aarch64": {"audit_arch": 0xC00000B7, "pivot_root": 41, "seccomp": 277, "socket": 198,
+                "renameat": 38, "renameat2": 276, "keyctl": 219, "memfd_create": 279, "connect": 203},
 }  # fmt: skip
-LOAD, JUMP_IF_EQUAL, JUMP_IF_AT_LEAST, FINISH, ALLOW = 0x20, 0x15, 0x35, 0x06, 0x7FFF0000
 CALLS = _CALLS.get(os.uname().machine, {})
+"""This processor's system call numbers, and the `audit_arch` by which seccomp identifies it."""
 ID_CALLS = {
     "x86_64": (92, 93, 94, 260, 105, 106, 113, 114, 116, 117, 119),
     "aarch64": (54, 55, 143, 144, 145, 146, 147, 149, 159),
 }.get(os.uname().machine, ())
-"""Every kind of chown, setuid and setgid, and setgroups."""
-_MOUNT_SETATTR, _PIDFD_OPEN = 442, 434
+"""The numbers of every kind of chown, setuid and setgid, and setgroups."""
+_MOUNT_SETATTR, _PIDFD_OPEN = 442, 434  # Newer calls have the same number on every processor.
+
+_AT_RECURSIVE = 0x8000
+_MNT_DETACH = 2
+_MFD_CLOEXEC = 1
+_KEYCTL_JOIN_SESSION_KEYRING = 1
+_PR_SET_DUMPABLE, _PR_CAPBSET_DROP, _PR_SET_CHILD_SUBREAPER, _PR_SET_NO_NEW_PRIVS = 4, 24, 36, 38
+_AF_INET, _SOCK_DGRAM = 2, 2
+_SIOCSIFFLAGS, _IFF_UP, _IFF_RUNNING = 0x8914, 0x1, 0x40
 
 # What root keeps in a sandbox: chown, dac_override, fowner, fsetid, kill, setgid, setuid, net_bind_service.
 _KEPT_CAPABILITIES = (0, 1, 3, 4, 5, 6, 7, 10)
@@ -61,12 +69,12 @@ def syscall(what: str, number: int, *arguments: int | bytes) -> int:
 
 
 def watch_process(pid: int) -> int:
-    """A descriptor that becomes readable when it ends."""
+    """A descriptor that becomes readable when the process ends."""
     return syscall("pidfd_open", _PIDFD_OPEN, pid, 0)
 
 
 def memory_file() -> int:
-    return syscall("memfd_create", CALLS["memfd_create"], b"shepherd", 1)
+    return syscall("memfd_create", CALLS["memfd_create"], b"shepherd", _MFD_CLOEXEC)
 
 
 def unshare(flags: int, what: str = "unshare") -> None:
@@ -88,7 +96,7 @@ def bind(source: str, target: str) -> None:
 
 def make_read_only(target: str, *, recursive: bool = True) -> None:
     attributes = struct.pack("4Q", RDONLY, 0, 0, 0)
-    flags = 0x8000 if recursive else 0
+    flags = _AT_RECURSIVE if recursive else 0
     syscall(
         "mount_setattr", _MOUNT_SETATTR, AT_FDCWD, os.fsencode(target), flags, attributes, len(attributes)
     )
@@ -96,7 +104,7 @@ def make_read_only(target: str, *, recursive: bool = True) -> None:
 
 def detach(target: str) -> None:
     """Unmount `target` and all below it."""
-    _checked(_libc.umount2(os.fsencode(target), 2), f"unmount {target}")
+    _checked(_libc.umount2(os.fsencode(target), _MNT_DETACH), f"unmount {target}")
 
 
 def pivot_root(directory: str) -> None:
@@ -111,43 +119,35 @@ def restrict_children(*, set_id: bool = False) -> None:
 
     With `set_id`, a program such as sudo can still become the sandbox's root, which has only the kept capabilities.
     """
-    _libc.syscall(
-        CALLS["keyctl"], 1, None
-    )  # A new session keyring, if there are any: the user's may hold secrets.
+    # Join a new session keyring, if the kernel has keyrings, since the user's may hold secrets.
+    _libc.syscall(CALLS["keyctl"], _KEYCTL_JOIN_SESSION_KEYRING, None)
     for capability in range(64):
-        dropped = capability in _KEPT_CAPABILITIES or _libc.prctl(24, capability, 0, 0, 0) == 0
-        if (
-            not dropped and ctypes.get_errno() != errno.EINVAL and os.geteuid() == 0
-        ):  # Others gain none anyway.
-            _checked(-1, "drop capabilities")
+        if capability in _KEPT_CAPABILITIES:
+            continue
+        result = _libc.prctl(_PR_CAPBSET_DROP, capability, 0, 0, 0)
+        # EINVAL means that there is no such capability. The programs of a user other than root gain none anyway.
+        if result < 0 and ctypes.get_errno() != errno.EINVAL and os.geteuid() == 0:
+            _checked(result, "drop capabilities")
     if not set_id:
-        _checked(_libc.prctl(38, 1, 0, 0, 0), "no_new_privs")
+        _checked(_libc.prctl(_PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0), "no_new_privs")
 
 
-def name_host(name: bytes) -> None:
+def set_hostname(name: bytes) -> None:
     _checked(_libc.sethostname(name, len(name)), "sethostname")
 
 
-def adopt_orphans() -> None:
-    _checked(_libc.prctl(36, 1, 0, 0, 0), "subreaper")
+def become_subreaper() -> None:
+    _checked(_libc.prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0), "subreaper")
 
 
 def forbid_tracing() -> None:
     """Keep this process's memory and descriptors from its children, which have the same user id."""
-    _checked(_libc.prctl(4, 0, 0, 0, 0), "dumpable")
+    _checked(_libc.prctl(_PR_SET_DUMPABLE, 0, 0, 0, 0), "dumpable")
 
 
-def add_filter(program: list[tuple[int, int, int, int]], flags: int = 0) -> int:
-    """Install a seccomp filter, without the penalty on speculation that would come with it."""
-    code = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *step) for step in program))
-    return syscall(
-        "seccomp", CALLS["seccomp"], 1, flags | 4, struct.pack("HP", len(program), ctypes.addressof(code))
-    )
-
-
-def raise_loopback() -> None:
-    fd = _checked(_libc.socket(2, 2, 0), "socket")
+def bring_up_loopback() -> None:
+    fd = _checked(_libc.socket(_AF_INET, _SOCK_DGRAM, 0), "socket")
     try:
-        fcntl.ioctl(fd, 0x8914, struct.pack("16sH22x", b"lo", 0x41))  # SIOCSIFFLAGS: up and running
+        fcntl.ioctl(fd, _SIOCSIFFLAGS, struct.pack("16sH22x", b"lo", _IFF_UP | _IFF_RUNNING))
     finally:
         os.close(fd)

@@ -16,13 +16,13 @@ _LISTENING = b"0A"
 
 
 class Process:
-    __slots__ = ("born", "memory", "parent", "pid", "session", "state", "threads")
+    __slots__ = ("memory", "parent", "pid", "session", "start_time", "state", "threads")
 
     def __init__(
-        self, pid: int, state: str, parent: int, session: int, threads: int, born: int, memory: int
+        self, pid: int, state: str, parent: int, session: int, threads: int, start_time: int, memory: int
     ) -> None:
         self.pid, self.state, self.parent, self.session = pid, state, parent, session
-        self.threads, self.born, self.memory = threads, born, memory
+        self.threads, self.start_time, self.memory = threads, start_time, memory
 
 
 def _read(path: str) -> bytes:
@@ -51,8 +51,10 @@ def _from_proc() -> list[Process]:
     found = []
     for pid in filter(str.isdigit, os.listdir("/proc")):
         if fields := _read(f"/proc/{pid}/stat").rpartition(b") ")[2].split():
-            parent, session, threads, born, pages = (int(fields[n]) for n in (1, 3, 17, 19, 21))
-            found.append(Process(int(pid), fields[0].decode(), parent, session, threads, born, pages * _PAGE))
+            parent, session, threads, start_time, pages = (int(fields[n]) for n in (1, 3, 17, 19, 21))
+            found.append(
+                Process(int(pid), fields[0].decode(), parent, session, threads, start_time, pages * _PAGE)
+            )
     return found
 
 
@@ -70,7 +72,7 @@ def _from_ps() -> list[Process]:
     return found
 
 
-def family(sessions: set[int]) -> list[Process]:
+def descendants(sessions: set[int]) -> list[Process]:
     """The living descendants of this process, oldest first.
 
     On Linux orphans stay descendants. Elsewhere they are known by `sessions`, which a daemon can leave.
@@ -83,7 +85,7 @@ def family(sessions: set[int]) -> list[Process]:
     for each in found:
         found += children.pop(each.pid, ())
     return sorted(
-        (each for each in found if each.state != "Z" or each.threads > 1), key=lambda p: (p.born, p.pid)
+        (each for each in found if each.state != "Z" or each.threads > 1), key=lambda p: (p.start_time, p.pid)
     )
 
 
@@ -95,13 +97,13 @@ def signal(pids: list[int], number: int) -> None:
             continue
 
 
-def kill(doomed: list[Process]) -> None:
+def kill(victims: list[Process]) -> None:
     """Stopping all first keeps them from forking faster than they die."""
     for number in (_signal.SIGSTOP, _signal.SIGKILL):
-        signal([each.pid for each in doomed], number)
+        signal([each.pid for each in victims], number)
 
 
-def is_still(process: Process) -> bool:
+def is_stopped(process: Process) -> bool:
     """Whether none of its threads can write any more."""
     if process.threads == 1:
         return process.state in "Tt"
@@ -196,7 +198,7 @@ def _describe_one(process: Process) -> ProcessInfo:
     status = [line.split() for line in _read(f"{here}/status").splitlines()]
     return {
         "user": b":".join(words[2] for words in status if words[:1] in ([b"Uid:"], [b"Gid:"])).decode(),
-        "key": (process.pid, process.born),
+        "key": (process.pid, process.start_time),
         "argv": argv,
         "runnable": any(os.path.isfile(program) for program in programs),
         "cwd": cwd,

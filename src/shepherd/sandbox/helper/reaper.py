@@ -7,7 +7,7 @@ import os
 import sys
 
 from shepherd.sandbox.helper import failure, wire
-from shepherd.sandbox.helper.supervisor import Supervisor, end_all
+from shepherd.sandbox.helper.supervisor import Supervisor, kill_all
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -24,14 +24,14 @@ def main() -> None:
         if LINUX:
             from shepherd.sandbox.helper import landlock, linux
 
-            linux.adopt_orphans()
+            linux.become_subreaper()
         if supervisor := os.fork():
             while os.WIFSTOPPED(os.waitpid(supervisor, os.WUNTRACED)[1]):  # A command can signal its parent.
                 os.kill(supervisor, _signal.SIGCONT)
-            end_all(set())
+            kill_all(set())
             return
         if LINUX:
-            linux.adopt_orphans()
+            linux.become_subreaper()
             if plan["confined"]:
                 landlock.confine(
                     plan["readable"],

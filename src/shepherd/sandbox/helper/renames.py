@@ -31,7 +31,7 @@ def prepare(pid: int, number: int, arguments: list[int], device: int | None) -> 
 
 
 def _path(pid: int, directory: int, address: int) -> bytes:
-    path = seccomp_notify.peek(pid, address, 4096).partition(b"\0")[0]
+    path = seccomp_notify.read_memory(pid, address, 4096).partition(b"\0")[0]
     start = b"/proc/%d/cwd" % pid if directory == linux.AT_FDCWD else b"/proc/%d/fd/%d" % (pid, directory)
     return os.path.join(start, path).rstrip(b"/")
 

@@ -1,4 +1,4 @@
-"""Holding some system calls of the commands, by seccomp, so that the helper can prepare for them or refuse them."""
+"""Intercepting system calls with seccomp's notifications, so that the helper can prepare for them or refuse them."""
 
 from __future__ import annotations
 
@@ -6,64 +6,71 @@ import fcntl
 import os
 import struct
 
-from shepherd.sandbox.helper import linux
+from shepherd.sandbox.helper import linux, seccomp
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable
 
     Handler = Callable[[int, int, list[int]], int | None]
-    """Gets the process, the call's number and its arguments. Gives the error to fail it with, if any."""
+    """Takes a process id, a call's number and its arguments. Returns the errno to fail the call with, if any."""
 
 OWN_CALL = 0x53485044
-"""Put in the unused sixth argument, it lets the helper's own calls past the filter."""
-_RECEIVE, _SEND = 0xC0502100, 0xC0182101
+"""The marker that the helper puts in the unused sixth argument, to get its own calls past the filter."""
+_IOCTL_NOTIF_RECV, _IOCTL_NOTIF_SEND = 0xC0502100, 0xC0182101
 _NOTIFICATION = struct.Struct("QIIiIQ6q")
 _RESPONSE = struct.Struct("QqiI")
-_CONTINUE = 1
+_FLAG_CONTINUE = 1
+_FLAG_NEW_LISTENER = 8
+_FLAG_WAIT_KILLABLE_RECV = 32
+"""Keeps a signal from interrupting a call that is being handled. It came in Linux 5.19."""
 
 
 def install(calls: list[int]) -> int:
-    """Trap these calls of this process and its descendants, once. Gives the descriptor on which they arrive."""
-    load, jump_if_equal, finish = linux.LOAD, linux.JUMP_IF_EQUAL, linux.FINISH
-    count = len(calls)
-    program = [
-        (load, 0, 0, 4),  # the architecture
-        (jump_if_equal, 0, count + 1, linux.CALLS["audit"]),
-        (load, 0, 0, 0),  # the call's number
-        *((jump_if_equal, count - index, 0, number) for index, number in enumerate(calls)),
-        (finish, 0, 0, linux.ALLOW),
-        (load, 0, 0, 56),  # the sixth argument
-        (jump_if_equal, 0, 1, OWN_CALL),
-        (finish, 0, 0, linux.ALLOW),
-        (finish, 0, 0, 0x7FC00000),  # notify
+    """Intercept these calls of this process and its descendants. Returns the descriptor on which they arrive.
+
+    A process can do this only once.
+    """
+    program: seccomp.Program = [
+        seccomp.load(seccomp.ARCHITECTURE),
+        seccomp.jump_unless_equal(linux.CALLS["audit_arch"], "allow"),
+        seccomp.load(seccomp.CALL_NUMBER),
+        *(seccomp.jump_if_equal(number, "intercepted") for number in calls),
+        "allow",
+        seccomp.finish(seccomp.ALLOW),
+        "intercepted",
+        seccomp.load(seccomp.SIXTH_ARGUMENT),
+        seccomp.jump_unless_equal(OWN_CALL, "notify"),
+        seccomp.finish(seccomp.ALLOW),
+        "notify",
+        seccomp.finish(seccomp.NOTIFY),
     ]
-    listener, uninterrupted = 8, 32  # The second came in Linux 5.19.
     try:
-        return linux.add_filter(program, listener | uninterrupted)
+        return seccomp.add_filter(program, _FLAG_NEW_LISTENER | _FLAG_WAIT_KILLABLE_RECV)
     except OSError:
-        return linux.add_filter(program, listener)
+        return seccomp.add_filter(program, _FLAG_NEW_LISTENER)
 
 
 def serve(listener: int, handlers: dict[int, Handler]) -> None:
-    """Handle one held call. Whatever goes wrong here, the call goes on and gets the kernel's own answer."""
+    """Handle one intercepted call. Whatever goes wrong here, the call goes on and gets the kernel's own answer."""
     buffer = bytearray(_NOTIFICATION.size)
     try:
-        fcntl.ioctl(listener, _RECEIVE, buffer)
+        fcntl.ioctl(listener, _IOCTL_NOTIF_RECV, buffer)
     except OSError:  # The caller has died meanwhile.
         return
-    ticket, pid, _, number, _, _, *arguments = _NOTIFICATION.unpack(buffer)
+    id, pid, _, number, _, _, *arguments = _NOTIFICATION.unpack(buffer)
     error = None
     try:
         try:
             error = handlers[number](pid, number, arguments)
         finally:
-            fcntl.ioctl(listener, _SEND, _RESPONSE.pack(ticket, 0, -(error or 0), 0 if error else _CONTINUE))
+            response = _RESPONSE.pack(id, 0, -error, 0) if error else _RESPONSE.pack(id, 0, 0, _FLAG_CONTINUE)
+            fcntl.ioctl(listener, _IOCTL_NOTIF_SEND, response)
     except (OSError, OverflowError, RecursionError):
         pass
 
 
-def peek(pid: int, address: int, count: int) -> bytes:
+def read_memory(pid: int, address: int, count: int) -> bytes:
     memory = os.open(f"/proc/{pid}/mem", os.O_RDONLY)
     try:
         return os.pread(memory, count, address)

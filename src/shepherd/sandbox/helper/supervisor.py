@@ -10,7 +10,7 @@ import sys
 import time
 
 from shepherd.sandbox.helper import editing, hardlinks, processes, wire
-from shepherd.sandbox.helper.command import Acting, Command, spawn
+from shepherd.sandbox.helper.command import AsUser, Command, spawn
 
 if sys.platform.startswith("linux"):
     from shepherd.sandbox.helper import egress, linux, seccomp_notify
@@ -25,8 +25,8 @@ if TYPE_CHECKING:
 _LINGER_SECONDS = 0.05
 """How long a process that outlives its shell gets to close the shell's pipes, or to become its program."""
 _STOP_SECONDS, _START_SECONDS, _LISTEN_SECONDS = 1.0, 1.0, 10.0
-_PATROL_SECONDS = 0.1
-_QUICK_LOOKS = 4
+_LIMIT_CHECK_SECONDS = 0.1
+_QUICK_POLLS = 4
 """Processes mostly stop within the time that it takes to look again, which is less than the shortest wait."""
 
 
@@ -34,9 +34,9 @@ class Supervisor:
     """It must be the reaper of its orphans. Subclasses say what happens to the files around a command."""
 
     def __init__(
-        self, channel: int, config: SupervisorConfig, trapped: dict[int, seccomp_notify.Handler]
+        self, channel: int, config: SupervisorConfig, intercepted: dict[int, seccomp_notify.Handler]
     ) -> None:
-        """`trapped` says what to do before some system calls."""
+        """`intercepted` says what to do before some system calls."""
         self._channel = channel
         self._limits: dict[str, int] = config["limits"]
         self._shell_fds: tuple[int, int, int] = config["shell_fds"]
@@ -50,28 +50,28 @@ class Supervisor:
         _signal.signal(_signal.SIGCHLD, lambda *_: None)
         self._poll = select.poll()
         self._handlers: dict[int, Callable[[int], None]] = {}
-        self.on_readable(channel, self._take)
+        self.on_readable(channel, self._receive)
         self.on_readable(signals, self._child_ended)
         self._command: Command | None = None
         self._standby: Command | None = None
         """A shell that was started ahead of the first command, in case it is the one wanted."""
         self._request: Run | None = None
         self._relay = False
-        self._typed = b""
+        self._pending_input = b""
         self._sessions: set[int] = set()
         self._frozen: list[int] = []
         self._notes: list[str] = []
-        self._next_patrol = 0.0
-        self._holds = 0
-        self._curfew = (
-            egress.Curfew(own_loopback=config["network"] != "host") if config["block_egress"] else None
+        self._next_limit_check = 0.0
+        self._pending_freezes = 0
+        self._egress_block = (
+            egress.EgressBlock(own_loopback=config["network"] != "host") if config["block_egress"] else None
         )
-        if self._curfew:
-            trapped = {**trapped, linux.CALLS["connect"]: self._curfew.check}
-        if trapped:
+        if self._egress_block:
+            intercepted = {**intercepted, linux.CALLS["connect"]: self._egress_block.check}
+        if intercepted:
             self.on_readable(
-                seccomp_notify.install(list(trapped)),
-                lambda listener: seccomp_notify.serve(listener, trapped),
+                seccomp_notify.install(list(intercepted)),
+                lambda listener: seccomp_notify.serve(listener, intercepted),
             )
 
     def before(self, request: Run) -> None:
@@ -89,54 +89,54 @@ class Supervisor:
         """Until the runtime hangs up. Every process has ended by then."""
         try:
             while True:
-                self._step(_PATROL_SECONDS if self._sessions else None)
+                self._step(_LIMIT_CHECK_SECONDS if self._sessions else None)
                 if self._request is not None:
                     request, self._request = self._request, None
                     wire.send(self._channel, self._run(request))
         except (EOFError, ConnectionError):
-            end_all(self._sessions)
+            kill_all(self._sessions)
 
     def _step(self, timeout: float | None) -> None:
         """Wait for something to happen, and handle it."""
         if timeout is not None:
-            timeout = max(0, min(timeout, 0.001 if self._typed else _PATROL_SECONDS)) * 1000
+            timeout = max(0, min(timeout, 0.001 if self._pending_input else _LIMIT_CHECK_SECONDS)) * 1000
         for fd, _ in self._poll.poll(timeout):
             self._handlers[fd](fd)
-        if self._typed and self._command:
-            self._typed = self._command.feed(self._typed)
-        if self._sessions and time.monotonic() >= self._next_patrol:
-            self._patrol()
+        if self._pending_input and self._command:
+            self._pending_input = self._command.feed(self._pending_input)
+        if self._sessions and time.monotonic() >= self._next_limit_check:
+            self._enforce_limits()
 
     def _wait_for(self, condition: Callable[[], object], seconds: float) -> None:
         deadline, pause = time.monotonic() + seconds, 0.001
         while not condition() and time.monotonic() < deadline:
             self._step(pause := min(pause * 1.2, 0.01))
 
-    def _take(self, channel: int) -> None:
-        self._obey(wire.receive(channel))
+    def _receive(self, channel: int) -> None:
+        self._handle_message(wire.receive(channel))
 
-    def _obey(self, message: Request) -> None:
+    def _handle_message(self, message: Request) -> None:
         if message["op"] == "run":
-            self._request, self._holds = message, 0
+            self._request, self._pending_freezes = message, 0
         elif message["op"] == "standby":
             self._standby = Command(message["launch"], self._limits["output"], self._shell_fds)
         elif message["op"] == "freeze":
-            self._holds += 1
+            self._pending_freezes += 1
         elif message["op"] == "thaw":
             processes.signal(self._frozen, _signal.SIGCONT)
             self._frozen = []
         elif message["op"] == "listen":
             port = wire.send_listener(self._channel, message["port"])
-            if self._curfew:
-                self._curfew.in_force, self._curfew.port = True, port
+            if self._egress_block:
+                self._egress_block.active, self._egress_block.port = True, port
         elif message["op"] == "allow_egress":
-            if self._curfew:
-                self._curfew.in_force = False
+            if self._egress_block:
+                self._egress_block.active = False
         elif message["op"] == "separate_links":
             self._separate(message["top"], message["paths"])
         elif message["op"] == "input":
             if self._command is not None:
-                self._typed += message["data"]
+                self._pending_input += message["data"]
         elif message["op"] == "resize":
             if self._command is not None:
                 self._command.resize(message["columns"], message["rows"])
@@ -148,7 +148,7 @@ class Supervisor:
         left: list[str] = []
         failure: FileError | None = None
         try:
-            left = hardlinks.separate(top, paths, processes.files_in_use(self._family()))
+            left = hardlinks.separate(top, paths, processes.files_in_use(self._descendants()))
         except OSError as error:
             failure = (error.errno, error.strerror, error.filename)
         wire.send(self._channel, {"op": "links_separated", "error": failure, "still_linked": left})
@@ -186,30 +186,30 @@ class Supervisor:
                 elif self._standby is not None and ended[0] == self._standby.pid:
                     self._standby = None
         except ChildProcessError:
-            return not processes.HAS_PROC and bool(processes.family(self._sessions))
+            return not processes.HAS_PROC and bool(processes.descendants(self._sessions))
         return True
 
-    def _family(self) -> list[Process]:
-        return processes.family(self._sessions) if self._reap() else []
+    def _descendants(self) -> list[Process]:
+        return processes.descendants(self._sessions) if self._reap() else []
 
-    def _patrol(self) -> None:
+    def _enforce_limits(self) -> None:
         """Limits on a whole scope need cgroups, which an ordinary user rarely has, so they are polled."""
-        family, most = self._family(), self._limits
-        if sum(each.threads for each in family) > most["processes"]:
-            self._note(f"the scope passed its limit of {most['processes']} processes, so all were killed")
-            while family:
-                processes.kill(family)
-                family = self._family()
-        elif sum(each.memory for each in family) > most["memory"]:
-            shares = {each: processes.own_memory(each) for each in family}
-            if sum(shares.values()) > most["memory"]:
+        descendants, limits = self._descendants(), self._limits
+        if sum(each.threads for each in descendants) > limits["processes"]:
+            self._note(f"the scope passed its limit of {limits['processes']} processes, so all were killed")
+            while descendants:
+                processes.kill(descendants)
+                descendants = self._descendants()
+        elif sum(each.memory for each in descendants) > limits["memory"]:
+            shares = {each: processes.own_memory(each) for each in descendants}
+            if sum(shares.values()) > limits["memory"]:
                 self._note(
-                    f"the scope passed its memory limit of {most['memory']} bytes, so a process was killed"
+                    f"the scope passed its memory limit of {limits['memory']} bytes, so a process was killed"
                 )
                 processes.kill([max(shares, key=shares.__getitem__)])
-        if not family and self._command is None:
+        if not descendants and self._command is None:
             self._sessions.clear()
-        self._next_patrol = time.monotonic() + _PATROL_SECONDS
+        self._next_limit_check = time.monotonic() + _LIMIT_CHECK_SECONDS
 
     def _note(self, text: str) -> None:
         if text not in self._notes:
@@ -222,7 +222,7 @@ class Supervisor:
         for process in request["restart"]:
             null = os.open(os.devnull, os.O_RDWR)
             try:
-                with Acting(process["account"]):
+                with AsUser(process["account"]):
                     streams = [(os.POSIX_SPAWN_DUP2, null, fd) for fd in range(3)]
                     pid = spawn(shell, process["argv"], process["env"], streams)
             finally:
@@ -234,35 +234,35 @@ class Supervisor:
 
     def _await_start(self, session: int, ports: set[int]) -> None:
         def own() -> list[Process]:
-            return [each for each in self._family() if each.session == session or each.pid > session]
+            return [each for each in self._descendants() if each.session == session or each.pid > session]
 
         if ports:
             self._wait_for(lambda: ports <= set(processes.listening().values()) or not own(), _LISTEN_SECONDS)
-        self._wait_for(lambda: not _at_work(own()), _START_SECONDS)
+        self._wait_for(lambda: not _any_running(own()), _START_SECONDS)
 
     def _freeze(self) -> list[Process]:
         """Stop every process, so that the files are read as a crash at this instant would leave them."""
         frozen: set[int] = set()
-        family: list[Process] = []
+        descendants: list[Process] = []
 
-        def all_still() -> bool:
-            family[:] = self._family()
-            moving = [each.pid for each in family if not processes.is_still(each)]
+        def all_stopped() -> bool:
+            descendants[:] = self._descendants()
+            moving = [each.pid for each in descendants if not processes.is_stopped(each)]
             processes.signal(moving, _signal.SIGSTOP)
             frozen.update(moving)
             return not moving
 
-        if not any(all_still() for _ in range(_QUICK_LOOKS)):
-            self._wait_for(all_still, _STOP_SECONDS)
+        if not any(all_stopped() for _ in range(_QUICK_POLLS)):
+            self._wait_for(all_stopped, _STOP_SECONDS)
         self._frozen = list(frozen)
-        return family
+        return descendants
 
-    def _hold(self) -> None:
+    def _serve_frozen(self) -> None:
         """Keep every process stopped while the runtime reads the files, and edit them as it says."""
-        self._holds -= 1
-        family = self._freeze()
+        self._pending_freezes -= 1
+        descendants = self._freeze()
         failure: FileError | None = None
-        wire.send(self._channel, {"op": "frozen", "mapped": processes.mapped_writable(family)})
+        wire.send(self._channel, {"op": "frozen", "mapped": processes.mapped_writable(descendants)})
         while True:
             message: Request = wire.receive(self._channel)
             if message["op"] in ("remove", "make_writable", "write", "symlink", "set_attributes"):
@@ -272,10 +272,10 @@ class Supervisor:
                     name = os.fsdecode(os.path.basename(message["path"]))
                     failure = failure or (error.errno, error.strerror, name)
             elif message["op"] == "report":
-                open_files = processes.open_files(family)
+                open_files = processes.open_files(descendants)
                 wire.send(self._channel, {"op": "reported", "error": failure, "open_files": open_files})
             else:
-                self._obey(message)
+                self._handle_message(message)
                 if message["op"] == "thaw":
                     return
 
@@ -289,36 +289,36 @@ class Supervisor:
         started = time.monotonic()
         restarted = self._restart(request)
         restart_seconds = time.monotonic() - started
-        earlier = set() if standby else {each.session for each in self._family()}
-        self._relay, self._typed = request["relay"], b""
-        with Acting(launch["account"]):
+        earlier = set() if standby else {each.session for each in self._descendants()}
+        self._relay, self._pending_input = request["relay"], b""
+        with AsUser(launch["account"]):
             self._command = command = standby or Command(launch, self._limits["output"], self._shell_fds)
         command.start(request["command"], request["timeout"])
         self._sessions.add(command.pid)
         if not earlier:
-            self._next_patrol = time.monotonic() + _PATROL_SECONDS
+            self._next_limit_check = time.monotonic() + _LIMIT_CHECK_SECONDS
         for fd in command.streams:
             self.on_readable(fd, self._drain)
 
         def own() -> list[Process]:
-            return [each for each in self._family() if each.session not in earlier]
+            return [each for each in self._descendants() if each.session not in earlier]
 
         while command.status is None and (left := command.deadline - time.monotonic()) > 0:
-            if self._holds:
-                self._hold()
+            if self._pending_freezes:
+                self._serve_frozen()
             else:
                 self._step(left)
         timed_out = command.status is None
-        while timed_out and (doomed := own()):
-            processes.kill(doomed)
+        while timed_out and (victims := own()):
+            processes.kill(victims)
             self._step(0.001)
-        self._wait_for(lambda: not command.streams and not _at_work(own()), _LINGER_SECONDS)
+        self._wait_for(lambda: not command.streams and not _any_running(own()), _LINGER_SECONDS)
         while command.streams and not self._reap():
             self._step(_LINGER_SECONDS)
-        family = self._freeze() if self._reap() else []
+        descendants = self._freeze() if self._reap() else []
         self._step(0)  # What they wrote before they stopped is still this command's output.
         self._command = None
-        self._sessions = {each.session for each in family}
+        self._sessions = {each.session for each in descendants}
         status = 124 if timed_out or command.status is None else command.status
         notes, self._notes = "".join(f"[{note}]\n" for note in self._notes).encode(), []
         if notes and self._relay:
@@ -332,23 +332,23 @@ class Supervisor:
             "state": command.close(),
             "restarted": restarted,
             "restart_seconds": restart_seconds,
-            "processes": processes.describe(family) if family else [],
-            "mapped": processes.mapped_writable(family),
-            "changed": self.after(busy=bool(family)),
+            "processes": processes.describe(descendants) if descendants else [],
+            "mapped": processes.mapped_writable(descendants),
+            "changed": self.after(busy=bool(descendants)),
         }
 
 
-def _at_work(family: list[Process]) -> bool:
-    return any(each.state in "RD" for each in family)
+def _any_running(descendants: list[Process]) -> bool:
+    return any(each.state in "RD" for each in descendants)
 
 
-def end_all(sessions: set[int]) -> None:
+def kill_all(sessions: set[int]) -> None:
     """Kill and collect every descendant."""
     while True:
         if os.getpid() == 1:  # Of its own PID namespace, where one signal reaches all at once.
             processes.signal([-1], _signal.SIGKILL)
-        elif family := processes.family(sessions):
-            processes.kill(family)
+        elif descendants := processes.descendants(sessions):
+            processes.kill(descendants)
             continue
         try:
             os.waitpid(-1, 0 if os.getpid() == 1 else os.WNOHANG)

@@ -77,7 +77,7 @@ class ImageView(View):
         super().__init__(plan, name)
         self._resolver: str = plan["resolver"]
         self._stage, self._outside = os.open(".", os.O_PATH), os.open("/", os.O_PATH)
-        linux.name_host(b"localhost")
+        linux.set_hostname(b"localhost")
 
     def _show(self) -> None:
         linux.mount("view/root", "image", flags=linux.BIND)

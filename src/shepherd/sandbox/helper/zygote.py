@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import _signal  # type: ignore[import-not-found]
 import _socket
+import errno
 import gc
 import os
 import select
@@ -26,7 +27,7 @@ CONTROL_FD = 0
 def main() -> None:
     try:
         if not linux.CALLS:
-            raise OSError(38, "only x86_64 and aarch64 are supported", os.uname().machine)
+            raise OSError(errno.ENOSYS, "only x86_64 and aarch64 are supported", os.uname().machine)
         owner = linux.watch_process(os.getppid())
         plan: ZygotePlan = wire.receive(CONTROL_FD)
         ids.enter_user_namespace(plan["ids"])
@@ -58,7 +59,7 @@ def main() -> None:
 def _prepare_for_images(mapping: IdMap | None) -> None:
     sys.meta_path.clear()  # The root will be the commands' to write, so no code may ever be loaded from it.
     if mapping and "only" in mapping:
-        ids.pretend()
+        ids.ignore_id_changes()
     else:
         os.setgroups([])
 
@@ -66,9 +67,8 @@ def _prepare_for_images(mapping: IdMap | None) -> None:
 def _serve(plan: ZygotePlan, owner: int) -> None:
     control = _socket.socket(fileno=CONTROL_FD)
     own_pids = os.open("/proc/self/ns/pid", os.O_RDONLY)
-    _signal.signal(
-        _signal.SIGINT, _signal.SIG_DFL
-    )  # Process 1 is deaf to signals that it has no handler for.
+    # Process 1 ignores the signals that it has no handler for, so this keeps commands from interrupting it.
+    _signal.signal(_signal.SIGINT, _signal.SIG_DFL)
     _signal.signal(_signal.SIGCHLD, _signal.SIG_IGN)
     gc.freeze()  # A collection in a child would touch, and so copy, every page that it shares.
     while owner not in select.select([CONTROL_FD, owner], [], [])[0]:

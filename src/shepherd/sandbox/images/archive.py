@@ -20,7 +20,7 @@ import msgspec
 import zstandard
 from msgspec import Struct
 
-from shepherd.sandbox.images.unpack import Unfit, parts_of
+from shepherd.sandbox.images.unpack import InvalidArchive, parts_of
 from shepherd.trace.directory.scan import Progress
 from shepherd.trace.images import Settings
 from shepherd.trace.storage.trees import Entry, Trees
@@ -112,7 +112,7 @@ def opened(path: str) -> Iterator[Contents]:
             except KeyError:
                 file = None
             if file is None:
-                raise Unfit(f"it lacks {name!r}")
+                raise InvalidArchive(f"it lacks {name!r}")
             return file
 
         def whole() -> IO[bytes]:
@@ -132,12 +132,12 @@ def _json(member: Callable[[str], IO[bytes]], name: str, kind: Any) -> Any:
         try:
             return msgspec.json.decode(file.read(_MAX_JSON), type=kind)
         except msgspec.DecodeError as error:
-            raise Unfit(f"its {name} is malformed ({error})") from None
+            raise InvalidArchive(f"its {name} is malformed ({error})") from None
 
 
 def _read_docker(member: Callable[[str], IO[bytes]]) -> Contents:
     if len(images := _json(member, "manifest.json", list[_DockerManifest])) != 1:
-        raise Unfit(f"it holds {len(images)} images, not one")
+        raise InvalidArchive(f"it holds {len(images)} images, not one")
     return _contents(member, images[0].config, images[0].layers)
 
 
@@ -156,9 +156,9 @@ def _read_oci(member: Callable[[str], IO[bytes]]) -> Contents:
             and each.platform.get("os", "linux") == "linux"
         }
         if len(fitting) != 1:
-            raise Unfit(f"it holds {len(fitting)} images for Linux on {_ARCHITECTURE}, not one")
+            raise InvalidArchive(f"it holds {len(fitting)} images for Linux on {_ARCHITECTURE}, not one")
         manifest = _json(member, fitting.pop(), _Manifest)
-    raise Unfit("its indexes lead to no image")
+    raise InvalidArchive("its indexes lead to no image")
 
 
 def _contents(member: Callable[[str], IO[bytes]], config: str, layers: list[str]) -> Contents:

@@ -14,7 +14,7 @@ from shepherd.errors import ImageError
 from shepherd.trace.directory.scan import Progress
 
 NAMES = ("buildah", "podman", "docker")
-_LAST_WORDS = 1500
+_LOG_TAIL_BYTES = 1500
 
 
 class Failed(Exception):
@@ -45,10 +45,10 @@ class Builder:
                         f"{stage or 'Waiting for ' + self.name}, seconds", int(time.monotonic() - started)
                     )
             finally:
-                _end(process)
+                _terminate(process)
             if process.returncode:
-                said = os.pread(log.fileno(), _LAST_WORDS, max(0, log.tell() - _LAST_WORDS))
-                raise Failed(f"{self.name} said:\n{said.decode(errors='replace').strip()}")
+                log_tail = os.pread(log.fileno(), _LOG_TAIL_BYTES, max(0, log.tell() - _LOG_TAIL_BYTES))
+                raise Failed(f"{self.name} said:\n{log_tail.decode(errors='replace').strip()}")
             return os.pread(output.fileno(), 4096, 0).decode(errors="replace").strip()
 
     def check(self) -> None:
@@ -91,7 +91,7 @@ class Builder:
             return file.read().strip().removeprefix("sha256:")
 
 
-def _end(process: subprocess.Popen[bytes]) -> None:
+def _terminate(process: subprocess.Popen[bytes]) -> None:
     """A builder that is asked first gets to unmount what it mounted."""
     for number in (signal.SIGTERM, signal.SIGKILL):
         if process.poll() is None:

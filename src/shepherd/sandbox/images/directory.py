@@ -16,13 +16,13 @@ from shepherd.trace.storage.location import STORE_NAME
 from shepherd.trace.storage.trees import EMPTY, Entry, Trees
 
 
-def fingerprint(path: str, passed_over: Collection[str]) -> str:
-    """Changes whenever anything at or under the path does, but for stores and the directories `passed_over`."""
+def fingerprint(path: str, excluded: Collection[str]) -> str:
+    """Changes whenever anything at or under the path does, but for stores and the directories `excluded`."""
     hasher, newest, todo = blake3(os.fsencode(path)), 0, [path]
     while todo:
         status = os.lstat(here := todo.pop())
         if stat.S_ISDIR(status.st_mode):  # Its times say nothing that its names do not.
-            if here in passed_over or os.path.basename(here) == STORE_NAME:
+            if here in excluded or os.path.basename(here) == STORE_NAME:
                 continue
             hasher.update(ascii((here, status.st_mode, status.st_uid, status.st_gid)).encode())
             todo += [f"{here}/{name}" for name in sorted(_names(here))]
@@ -41,17 +41,17 @@ def _names(directory: str) -> list[str]:
 class DirectoryReader(Scanner):
     """What the user owns becomes root's. What they may not read is imported empty, and listed in `unreadable`."""
 
-    def __init__(self, trees: Trees, progress: Progress | None, passed_over: Collection[str] = ()) -> None:
+    def __init__(self, trees: Trees, progress: Progress | None, excluded: Collection[str] = ()) -> None:
         super().__init__(trees, progress)
         self.unreadable: list[str] = []
-        self._passed_over = passed_over
+        self._excluded = excluded
 
     def read(self, path: str, parent: int | None = None, name: str = "", prefix: str = "") -> Entry | None:
         """None for a device or a socket."""
         status = os.lstat(name := name or path, dir_fd=parent)
         is_dir = stat.S_ISDIR(status.st_mode)
         bare = Entry(status.st_mode, status.st_mtime_ns, owner=self._owner(status))
-        if is_dir and (path in self._passed_over or (prefix and name == STORE_NAME)):
+        if is_dir and (path in self._excluded or (prefix and name == STORE_NAME)):
             return None
         try:
             if not is_dir:

@@ -25,7 +25,7 @@ from shepherd.sandbox.images import archive, builders
 from shepherd.sandbox.images.builders import Builder, Failed
 from shepherd.sandbox.images.directory import DirectoryReader, fingerprint
 from shepherd.sandbox.images.source import Image
-from shepherd.sandbox.images.unpack import Unfit, Unpacker
+from shepherd.sandbox.images.unpack import InvalidArchive, Unpacker
 from shepherd.trace import images
 from shepherd.trace.causes import remedy
 from shepherd.trace.commits import Commit, State
@@ -47,12 +47,12 @@ _FROM = re.compile(r"^([ \t]*FROM[ \t]+(?:--\S+[ \t]+)*|[ \t]*COPY[ \t].*?--from
 _STAGE = re.compile(r"^[ \t]*FROM[ \t].*[ \t]AS[ \t]+(\S+)", re.I | re.M)
 _UNREADABLE = (tarfile.TarError, EOFError, zlib.error, zstandard.ZstdError)
 _LISTED = 5
-_OTHERWISE = (
+_MAP_HINT = (
     "Or name a local root directory or archive in its place, with --image-map NAME=PATH or sp.Image(map=)."
 )
 
 
-def _stand_in(name: str, map: Mapping[str, PathLike]) -> PathLike | None:
+def _mapped_image(name: str, map: Mapping[str, PathLike]) -> PathLike | None:
     short = name.removeprefix("docker.io/").removeprefix("library/")
     spellings = {name, short, short.removesuffix(":latest"), short if ":" in short else f"{short}:latest"}
     fitting = (map[each] for each in map if any(fnmatchcase(spelling, each) for spelling in spellings))
@@ -96,7 +96,7 @@ class Library:
     def _reading(self, name: str) -> Iterator[None]:
         try:
             yield
-        except (Unfit, InvalidValue) as problem:
+        except (InvalidArchive, InvalidValue) as problem:
             raise ImageError(
                 f"{name} is refused: {str(problem).rstrip('.')}.", hint="Make the image again."
             ) from None
@@ -108,7 +108,7 @@ class Library:
         except OSError as error:
             raise ImageError(f"Cannot import {name}: {error}.", hint=remedy(error, "Check it.")) from error
 
-    def _known(self, key: str) -> Commit | None:
+    def _cached(self, key: str) -> Commit | None:
         rows = self._graph.database.rows("SELECT seq FROM images WHERE key = ?", (key,))
         return self._graph.get(rows[0][0]) if rows else None
 
@@ -118,7 +118,7 @@ class Library:
         return commit
 
     @contextmanager
-    def _turn(self, key: str) -> Iterator[None]:
+    def _locked(self, key: str) -> Iterator[None]:
         """Among all threads and processes, one at a time for each key."""
         with closing(Locks(os.path.join(self._cache.path, "images.locks"))) as locks:
             started = time.monotonic()
@@ -130,10 +130,10 @@ class Library:
             yield
 
     def _once(self, key: str, make: Callable[[], Commit]) -> Commit:
-        if (found := self._known(key)) is not None:
+        if (found := self._cached(key)) is not None:
             return found
-        with self._turn(key):
-            return self._known(key) or self._remember(key, make())
+        with self._locked(key):
+            return self._cached(key) or self._remember(key, make())
 
     def _record(self, below: Commit | None, label: str, root: Entry, settings: Settings) -> Commit:
         top = images.snapshot(self._trees, root, settings)
@@ -152,9 +152,9 @@ class Library:
         live = {os.path.join(path, name) for name in ("proc", "sys", "dev")}
         return self._directory(path, self._private | live)
 
-    def _directory(self, path: str, passed_over: set[str]) -> Commit:
+    def _directory(self, path: str, excluded: set[str]) -> Commit:
         def make() -> Commit:
-            reader = DirectoryReader(self._trees, self._progress, passed_over)
+            reader = DirectoryReader(self._trees, self._progress, excluded)
             with self._trees.objects.batch():
                 root = as_dir(reader.read(path))
             if lost := sorted(reader.unreadable):
@@ -164,7 +164,7 @@ class Library:
                 )
             return self._record(None, os.path.basename(path), root, Settings())
 
-        return self._once(f"directory:{fingerprint(path, passed_over)}", make)
+        return self._once(f"directory:{fingerprint(path, excluded)}", make)
 
     def _archive(self, path: str, label: str) -> Commit:
         commit, chain = None, "layers:"
@@ -186,7 +186,7 @@ class Library:
                     cast(IO[bytes], layer)
                 )
                 if claimed not in ("", found := layer.digest()):
-                    raise Unfit(f"its layer {claimed:.19} is damaged")
+                    raise InvalidArchive(f"its layer {claimed:.19} is damaged")
             return self._record(below, found[:19], root, Settings())
 
         return self._once(key, make) if key else make()
@@ -205,7 +205,7 @@ class Library:
         return self._once(f"id:{id}", make)
 
     def _named(self, name: str, map: Mapping[str, PathLike]) -> Commit:
-        if (local := _stand_in(name, map)) is not None:
+        if (local := _mapped_image(name, map)) is not None:
             return self.get(Image(local))
         if not _REFERENCE.fullmatch(name) or _ARCHIVE_NAME.search(name) or _is_dockerfile(name):
             raise ImageError(
@@ -222,7 +222,7 @@ class Library:
         except Failed as failure:
             raise ImageError(
                 f"{name} is no file here, and cannot be pulled. {failure}\n",
-                hint=f"Check the name. {_OTHERWISE}",
+                hint=f"Check the name. {_MAP_HINT}",
             ) from None
 
     def _pull(self, name: str) -> Commit:
@@ -240,13 +240,13 @@ class Library:
             text = file.read()
         own = {"scratch", *(name.lower() for name in _STAGE.findall(text))}
         names = [name for _, name in _FROM.findall(text) if name.lower() not in own and not name.isdecimal()]
-        bases = {name: self.get(Image(local)) for name in names if (local := _stand_in(name, map))}
+        bases = {name: self.get(Image(local)) for name in names if (local := _mapped_image(name, map))}
         context = os.path.realpath(os.path.dirname(path))
         inputs = ascii([text, fingerprint(context, self._private), [each.tree for each in bases.values()]])
 
         def make() -> Commit:
             builder = next(builders.working(self._progress))
-            tags = {name: self._hand_over(builder, base) for name, base in bases.items()}
+            tags = {name: self._load_into(builder, base) for name, base in bases.items()}
             with self._scratch() as scratch:
                 with open(mapped := os.path.join(scratch, "Dockerfile"), "wb") as file:
                     file.write(
@@ -260,13 +260,13 @@ class Library:
         except Failed as failure:
             hint = "Mend that, and try again."
             if set(names) != bases.keys():
-                hint += f" If its base cannot be pulled, mend that. {_OTHERWISE}"
+                hint += f" If its base cannot be pulled, mend that. {_MAP_HINT}"
             raise ImageError(f"{path} cannot be built. {failure}\n", hint=hint) from None
 
-    def _hand_over(self, builder: Builder, base: Commit) -> str:
+    def _load_into(self, builder: Builder, base: Commit) -> str:
         """The name under which the builder has one of the store's images."""
         tag = f"localhost/shepherd-base:{base.tree[:24]}"
-        with self._turn(tag):
+        with self._locked(tag):
             if not builder.identify(tag):
                 settings = images.settings_of(self._trees, base.root) or Settings()
                 with self._scratch() as scratch:

@@ -18,7 +18,7 @@ _XATTR = "SCHILY.xattr."
 _MAX_LINKS = 40
 
 
-class Unfit(Exception):
+class InvalidArchive(Exception):
     """What is wrong with an archive, for the caller to say of which."""
 
 
@@ -28,10 +28,10 @@ def parts_of(name: str) -> list[bytes]:
     for part in os.fsencode(name).split(b"/"):
         if part == b"..":
             if not parts:
-                raise Unfit(f"the path {name!r} escapes its root")
+                raise InvalidArchive(f"the path {name!r} escapes its root")
             parts.pop()
         elif len(part) > 255 or b"\0" in part:
-            raise Unfit(f"the path {name!r:.80} is not a possible one")
+            raise InvalidArchive(f"the path {name!r:.80} is not a possible one")
         elif part not in (b"", b"."):
             parts.append(part)
     return parts
@@ -84,7 +84,7 @@ class Unpacker:
         while todo:
             if (name := todo.pop()) == b"..":
                 if len(way) == 1:
-                    raise Unfit(f"the path {path!r} escapes its root through a link")
+                    raise InvalidArchive(f"the path {path!r} escapes its root through a link")
                 way.pop()
             elif name in (b"", b"."):
                 continue
@@ -97,9 +97,9 @@ class Unpacker:
                 way = way[:1] if found.ref.startswith(b"/") else way
                 todo += found.ref.split(b"/")[::-1]
             else:
-                raise Unfit(f"the path {path!r} leads through something that is no directory")
+                raise InvalidArchive(f"the path {path!r} leads through something that is no directory")
         if len(way) >= MAX_DEPTH:
-            raise Unfit(f"the path {path!r:.80} is nested more than {MAX_DEPTH} deep")
+            raise InvalidArchive(f"the path {path!r:.80} is nested more than {MAX_DEPTH} deep")
         return way[-1]
 
     def _add(
@@ -133,11 +133,13 @@ class Unpacker:
             parts = parts_of(member.linkname)
             target = self._child(self._parent(member.linkname, parts), parts[-1]) if parts else None
             if not isinstance(target, Entry):
-                raise Unfit(f"{member.name!r} is a hard link to {member.linkname!r}, which is no file in it")
+                raise InvalidArchive(
+                    f"{member.name!r} is a hard link to {member.linkname!r}, which is no file in it"
+                )
             return target
         if member.issym():
             if not 0 < len(link := os.fsencode(member.linkname)) < 4096 or b"\0" in link:
-                raise Unfit(f"the link {member.name!r} has an impossible target")
+                raise InvalidArchive(f"the link {member.name!r} has an impossible target")
             bare = _bare(member, stat.S_IFLNK)
             return replace(bare, mode=stat.S_IFLNK | 0o777, size=len(link), ref=link, xattrs=())
         if member.isfifo():
@@ -156,7 +158,7 @@ class Unpacker:
 def _bare(member: tarfile.TarInfo, kind: int) -> Entry:
     owner = (member.uid, member.gid)
     if not all(0 <= id <= MAX_ID for id in owner) or not abs(member.mtime) < 1 << 33:
-        raise Unfit(f"{member.name!r} has an impossible owner or time")
+        raise InvalidArchive(f"{member.name!r} has an impossible owner or time")
     xattrs = sorted(
         (os.fsencode(name.removeprefix(_XATTR)), os.fsencode(value))
         for name, value in member.pax_headers.items()

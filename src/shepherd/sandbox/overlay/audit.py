@@ -27,7 +27,7 @@ class Audit(LayerCache):
         problems = []
         for count, (key, link) in enumerate(self._links(os.listdir(self._root)).items()):
             progress("Checking cached layers", count)
-            if not self._grip(link.directory):
+            if not self._pin(link.directory):
                 continue
             try:
                 if self._read(key) != link:
@@ -41,7 +41,7 @@ class Audit(LayerCache):
             except StoreCorrupt:  # Its commit was pruned, so nothing vouches for it or for the layers on it.
                 self._withdraw(key)
             finally:
-                self._let_go(link.directory)
+                self._unpin(link.directory)
         return problems
 
     def _withdraw(self, key: bytes) -> None:

@@ -20,22 +20,20 @@ from shepherd.trace.images import Account
 
 
 class OverlayBackend(ABC):
-    sole: Account | None = None
+    single_user: Account | None = None
     """In an image, the one user that its sandboxes have, if owners are flattened."""
 
-    def __init__(self, setting: BackendConfig) -> None:
-        if setting.network is True:
+    def __init__(self, config: BackendConfig) -> None:
+        if config.network is True:
             network.program()
-        self.setting = setting
-        self.cache = setting.cache
+        self.config = config
+        self.cache = config.cache
         self.scratch = f"{self.cache.scratch}/{os.urandom(3).hex()}"
         os.makedirs(os.path.join(self.cache.path, self.scratch, "skeleton"))
         plan = self._plan()
         self.layers = self._layers()
         self._helper = Helper("zygote", plan)
-        self._spares = SparePool(
-            self._helper.channel, self._standby, pass_credentials=setting.network is True
-        )
+        self._spares = SparePool(self._helper.channel, self._standby, pass_credentials=config.network is True)
 
     @abstractmethod
     def _plan(self) -> ZygotePlan: ...
@@ -48,18 +46,18 @@ class OverlayBackend(ABC):
         return None
 
     def _layers(self) -> Layers:
-        return Layers(self.setting.store.graph.trees, self.cache.path, self.scratch)
+        return Layers(self.config.store.graph.trees, self.cache.path, self.scratch)
 
     async def start(self) -> None:
         await self._helper.channel.expect(Ready)
         self._spares.refill()
 
-    async def prepare(self, snapshot: bytes, nearby: BaseCandidates) -> None:
-        self.layers.release(await hold_layer(self.setting, self.layers, snapshot, nearby))
+    async def prepare(self, snapshot: bytes, base_candidates: BaseCandidates) -> None:
+        self.layers.release(await hold_layer(self.config, self.layers, snapshot, base_candidates))
 
     def sandbox(self) -> OverlaySandbox:
         scratch = os.path.join(self.cache.path, self.scratch)
-        return OverlaySandbox(self.setting, self.layers, self._spares, self.shell, scratch, self.sole)
+        return OverlaySandbox(self.config, self.layers, self._spares, self.shell, scratch, self.single_user)
 
     async def close(self) -> None:
         await self._spares.close()
@@ -70,12 +68,12 @@ class OverlayBackend(ABC):
 class HostBackend(OverlayBackend):
     """A project on the host's own system."""
 
-    def __init__(self, setting: BackendConfig) -> None:
-        self._shell = host_shell(setting, {}, GIT_CONFIG)
-        super().__init__(setting)
+    def __init__(self, config: BackendConfig) -> None:
+        self._shell = host_shell(config, {}, GIT_CONFIG)
+        super().__init__(config)
 
     def _plan(self) -> ZygotePlan:
-        return host_plan(self.setting, self.scratch)
+        return host_plan(self.config, self.scratch)
 
     def shell(self, snapshot: bytes) -> Shell:
         return self._shell

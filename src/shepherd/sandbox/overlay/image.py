@@ -17,26 +17,28 @@ from shepherd.trace.storage.trees import Entry
 
 
 class ImageBackend(OverlayBackend):
-    def __init__(self, setting: BackendConfig, ownership: Ownership, sole: Account | None) -> None:
-        self.sole = sole
+    def __init__(self, config: BackendConfig, ownership: Ownership, single_user: Account | None) -> None:
+        self.single_user = single_user
         self._ownership = ownership
-        self._trees = setting.store.graph.trees
+        self._trees = config.store.graph.trees
         self._shells: dict[tuple[Entry | None, str], Shell] = {}
         self._shell_of = lru_cache(maxsize=256)(self._find_shell)
-        super().__init__(setting)
+        super().__init__(config)
 
     def _plan(self) -> ZygotePlan:
         ids: IdMap | None = (
-            {"only": (self.sole.uid, self.sole.gid)} if self.sole else self._ownership.subordinate
+            {"only": (self.single_user.uid, self.single_user.gid)}
+            if self.single_user
+            else self._ownership.subordinate
         )
-        return image_plan(self.setting, self.scratch, ids)
+        return image_plan(self.config, self.scratch, ids)
 
     def _layers(self) -> Layers:
         if self._ownership.subordinate is None:
             return super()._layers()
         from shepherd.sandbox.overlay.userns_worker import MappedLayers
 
-        return MappedLayers(self.setting.store, self.cache.path, self.scratch, self._ownership.subordinate)
+        return MappedLayers(self.config.store, self.cache.path, self.scratch, self._ownership.subordinate)
 
     def shell(self, snapshot: bytes) -> Shell:
         return self._shell_of(snapshot)
@@ -48,6 +50,6 @@ class ImageBackend(OverlayBackend):
             image = settings_of(self._trees, top)
             assert image is not None
             more = {"GIT_CONFIG_SYSTEM": IMAGE_GIT_CONFIG} if image.has_project else {}
-            more |= {"APT_CONFIG": APT_CONFIG} if self.sole else {}
-            self._shells[key] = image_shell(self.setting, bash, image, more, switches=not self.sole)
+            more |= {"APT_CONFIG": APT_CONFIG} if self.single_user else {}
+            self._shells[key] = image_shell(self.config, bash, image, more, switches=not self.single_user)
         return self._shells[key]

@@ -80,13 +80,13 @@ class LayerCache:
         keys = (bytes.fromhex(name) for name in names if len(name) == 2 * _KEY_BYTES)
         return {key: link for key in keys if (link := self._read(key))}
 
-    def _grip(self, directory: str) -> bool:
+    def _pin(self, directory: str) -> bool:
         with self._mutex:
             held = self._holders[directory] > 0 or self._locks.take(int(directory, 16), shared=True)
             self._holders[directory] += held
             return held
 
-    def _let_go(self, directory: str) -> None:
+    def _unpin(self, directory: str) -> None:
         with self._mutex:
             self._holders[directory] -= 1
             if not self._holders[directory]:
@@ -96,13 +96,13 @@ class LayerCache:
     def hold(self, snapshot: bytes, directory: str | None = None) -> Layer | None:
         """The snapshot's layer, if it and all under it are cached. None is evicted before `release`."""
         link = self._read(snapshot)
-        if link is None or directory not in (None, link.directory) or not self._grip(link.directory):
+        if link is None or directory not in (None, link.directory) or not self._pin(link.directory):
             return None
         below = None
         if self._read(snapshot) != link or (
             link.below and not (below := self.hold(link.below, link.below_directory))
         ):
-            self._let_go(link.directory)
+            self._unpin(link.directory)
             return None
         if directory is None:
             with suppress(FileNotFoundError):
@@ -111,7 +111,7 @@ class LayerCache:
 
     def release(self, layer: Layer) -> None:
         for each in layer.stack():
-            self._let_go(each.directory)
+            self._unpin(each.directory)
 
     def publish(self, source: str, snapshot: bytes, below: Layer | None, cost: Cost) -> Layer:
         """Move a directory in, as the snapshot's layer on top of one that is held. The result is held too."""
@@ -120,7 +120,7 @@ class LayerCache:
             return first
         layer = Layer(snapshot[:_KEY_BYTES], os.urandom(_NAME_BYTES).hex(), cost, below)
         for each in layer.stack():
-            self._grip(each.directory)
+            self._pin(each.directory)
         try:
             os.rename(source, f"{self._root}/{layer.directory}")
             under = f"{below.snapshot.hex()}:{below.directory}" if below else ":"

@@ -14,7 +14,7 @@ import time
 from typing import NamedTuple
 
 from shepherd.errors import StoreCorrupt
-from shepherd.sandbox.capture import Capture, Captured, Cost, Known
+from shepherd.sandbox.capture import Capture, Captured, Cost, StatCache
 from shepherd.sandbox.helper import hardlinks
 from shepherd.sandbox.overlay.layer_cache import Layer, LayerCache
 from shepherd.sandbox.protocol import BaseCandidates
@@ -25,7 +25,7 @@ from shepherd.trace.storage.trees import Entry, Trees, as_dir
 
 _log = logging.getLogger(__name__)
 
-_FAN = 8
+_FANOUT = 8
 
 
 def _squashable(below: Layer | None, weight: int) -> tuple[Layer | None, int] | None:
@@ -36,13 +36,13 @@ def _squashable(below: Layer | None, weight: int) -> tuple[Layer | None, int] | 
     """
     count, level = 1, 1
     while below is not None and below.below is not None:
-        if max(below.cost.weight, weight // count) >= _FAN**level:
-            if count >= _FAN * level:
+        if max(below.cost.weight, weight // count) >= _FANOUT**level:
+            if count >= _FANOUT * level:
                 break
             level += 1
         else:
             count, weight, below = count + 1, weight + below.cost.weight, below.below
-    return (below, weight) if count >= _FAN * level else None
+    return (below, weight) if count >= _FANOUT * level else None
 
 
 def _depth(layer: Layer | None) -> int:
@@ -56,9 +56,9 @@ class Upper(NamedTuple):
     below: Layer
     base: bytes
     mounted: bool
-    known: Known
+    stat_cache: StatCache
     mapped: list[str] | None
-    sole: Account | None
+    single_user: Account | None
 
 
 class Layers(LayerCache):
@@ -67,26 +67,26 @@ class Layers(LayerCache):
         self.trees = trees
         self._building = threading.Lock()
 
-    def obtain(self, snapshot: bytes, nearby: BaseCandidates, progress: Progress) -> Layer:
+    def obtain(self, snapshot: bytes, base_candidates: BaseCandidates, progress: Progress) -> Layer:
         """Hold the layer for a snapshot, written on top of the nearest cached one if there is none yet."""
         with self._building:
             if (found := self.hold(snapshot)) is not None:
                 return found
             _log.debug("The layer of snapshot %.12s is not in the cache.", snapshot.hex())
-            below = next(filter(None, map(self.hold, nearby())), None)
+            below = next(filter(None, map(self.hold, base_candidates())), None)
             try:
                 return self._write(snapshot, below, progress)
             finally:
                 if below is not None:
                     self.release(below)
 
-    def capture(self, upper: Upper, progress: Progress) -> tuple[Captured, Known]:
+    def capture(self, upper: Upper, progress: Progress) -> tuple[Captured, StatCache]:
         """Read an upper directory. Unless it is still mounted, it becomes the layer of the snapshot that results.
 
-        Also gives the `known` for the next capture of the same directory.
+        Also gives the `stat_cache` for the next capture of the same directory.
         """
-        known = upper.known if upper.mounted or upper.known else None
-        capture = Capture(self.trees, progress, known, upper.mapped, sole=upper.sole)
+        stat_cache = upper.stat_cache if upper.mounted or upper.stat_cache else None
+        capture = Capture(self.trees, progress, stat_cache, upper.mapped, single_user=upper.single_user)
         root = capture.apply(upper.path, upper.base)
         if upper.mounted:
             return Captured(root, capture.skipped, capture.linked), capture.seen
@@ -94,7 +94,7 @@ class Layers(LayerCache):
             remove_tree(upper.path)
         else:
             hardlinks.separate(upper.path, capture.linked)
-            self.release(self._settle(upper.path, root.ref, upper.below, capture.cost, progress))
+            self.release(self._publish_or_squash(upper.path, root.ref, upper.below, capture.cost, progress))
         return Captured(root, capture.skipped, []), capture.seen
 
     def _write(self, snapshot: bytes, below: Layer | None, progress: Progress, weight: int = 0) -> Layer:
@@ -120,11 +120,11 @@ class Layers(LayerCache):
             writer.size,
             (time.monotonic() - started) * 1000,
         )
-        return self._settle(
+        return self._publish_or_squash(
             directory, snapshot, below, Cost(max(weight, writer.cost.weight), writer.cost.size), progress
         )
 
-    def _settle(
+    def _publish_or_squash(
         self, source: str, snapshot: bytes, below: Layer | None, cost: Cost, progress: Progress
     ) -> Layer:
         squashed = _squashable(below, cost.weight)

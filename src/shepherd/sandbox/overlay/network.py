@@ -15,15 +15,17 @@ from shepherd.errors import SandboxUnavailable
 from shepherd.sandbox.threads import in_thread
 
 RESOLVER = b"nameserver 10.0.2.3\n"
-_OTHERWISE = 'or share the host\'s whole network with network="host" (--host-network)'
+_HOST_NETWORK_HINT = 'or share the host\'s whole network with network="host" (--host-network)'
 
 
 def program() -> str:
     if (path := shutil.which("slirp4netns")) is None:
-        raise SandboxUnavailable("Outbound access needs slirp4netns.", hint=f"Install it, {_OTHERWISE}.")
+        raise SandboxUnavailable(
+            "Outbound access needs slirp4netns.", hint=f"Install it, {_HOST_NETWORK_HINT}."
+        )
     if not os.access("/dev/net/tun", os.R_OK | os.W_OK):
         raise SandboxUnavailable(
-            "Outbound access needs /dev/net/tun.", hint=f"Have it made usable by all, {_OTHERWISE}."
+            "Outbound access needs /dev/net/tun.", hint=f"Have it made usable by all, {_HOST_NETWORK_HINT}."
         )
     return path
 
@@ -47,14 +49,14 @@ async def outbound(pid: int) -> AsyncIterator[None]:
             )
         try:
             ours.setblocking(False)
-            said = b""
-            while not said.endswith(b"1") or said[-2:-1] not in (b"", b"\n"):
+            output = b""
+            while not output.endswith(b"1") or output[-2:-1] not in (b"", b"\n"):
                 if not (more := await asyncio.get_running_loop().sock_recv(ours, 4096)):
                     reason = os.pread(log.fileno(), 500, 0).decode(errors="replace").strip()
                     raise SandboxUnavailable(
-                        f"slirp4netns failed ({reason}).", hint=f"Mend that, {_OTHERWISE}."
+                        f"slirp4netns failed ({reason}).", hint=f"Mend that, {_HOST_NETWORK_HINT}."
                     )
-                said += more
+                output += more
             yield
         finally:
             relay.kill()

@@ -19,13 +19,13 @@ GIT_CONFIG, IMAGE_GIT_CONFIG = f"{_GIT_FILES}/{CONFIG_FILE}", f"{_IMAGE_GIT_FILE
 APT_CONFIG, _IMAGE_RESOLVER = "/dev/.shepherd/apt.conf", "/dev/.shepherd/resolv.conf"
 
 
-def _empty_plan(setting: BackendConfig, scratch: str) -> ZygotePlan:
+def _empty_plan(config: BackendConfig, scratch: str) -> ZygotePlan:
     """A plan for a root that shows nothing of the host."""
-    project = setting.store.graph.layout.project
+    project = config.store.graph.layout.project
     return {
         "op": "start_zygote",
-        "supervisor": setting.for_supervisor(),
-        "cache": setting.cache.path,
+        "supervisor": config.for_supervisor(),
+        "cache": config.cache.path,
         "scratch": scratch,
         "real": project if os.path.exists(os.path.join(project, excluded.FILE_NAME)) else "",
         "image": False,
@@ -40,24 +40,24 @@ def _empty_plan(setting: BackendConfig, scratch: str) -> ZygotePlan:
     }
 
 
-def image_plan(setting: BackendConfig, scratch: str, ids: IdMap | None) -> ZygotePlan:
+def image_plan(config: BackendConfig, scratch: str, ids: IdMap | None) -> ZygotePlan:
     # apt checks that it has really become another user, unless it is told to stay root.
     files = {
-        **setting.git_files(_IMAGE_GIT_FILES, hostview.SYSTEM),
+        **config.git_files(_IMAGE_GIT_FILES, hostview.SYSTEM),
         APT_CONFIG: b'APT::Sandbox::User "root";\n',
     }
-    if setting.network is True:
+    if config.network is True:
         files[_IMAGE_RESOLVER] = RESOLVER
-    elif setting.network:
+    elif config.network:
         with suppress(OSError), open("/etc/resolv.conf", "rb") as file:
             files[_IMAGE_RESOLVER] = file.read()
     resolver = _IMAGE_RESOLVER if _IMAGE_RESOLVER in files else ""
-    return {**_empty_plan(setting, scratch), "image": True, "ids": ids, "files": files, "resolver": resolver}
+    return {**_empty_plan(config, scratch), "image": True, "ids": ids, "files": files, "resolver": resolver}
 
 
-def host_plan(setting: BackendConfig, scratch: str) -> ZygotePlan:
+def host_plan(config: BackendConfig, scratch: str) -> ZygotePlan:
     """Also fills the skeleton: the lowest layer, which holds the mount points that lie inside the branch."""
-    layout, cache = setting.layout, setting.cache.path
+    layout, cache = config.layout, config.cache.path
     if any(is_within(path, layout.project) for path in ("/usr", "/etc", "/dev", "/proc", "/run")):
         raise ShepherdError(
             f"{layout.project} holds the system itself.", hint="Give the directory of a project."
@@ -68,7 +68,7 @@ def host_plan(setting: BackendConfig, scratch: str) -> ZygotePlan:
     sources = {place: f"view/{part.decode()}" for place, part in layout.places.items()}
     exposed: list[tuple[str, str | None]] = []
     links = {}
-    for path in (visible := hostview.exposed(layout, setting.expose)):
+    for path in (visible := hostview.exposed(layout, config.expose)):
         if any(is_within(path, place) for place in layout.places):
             sources[path] = f"host/{len(exposed)}"
             exposed.append((path, sources[path]))
@@ -76,7 +76,7 @@ def host_plan(setting: BackendConfig, scratch: str) -> ZygotePlan:
             links[path] = os.path.realpath(path)
         else:
             exposed.append((path, None))
-    if setting.network == "host" and not is_within(resolver := os.path.realpath("/etc/resolv.conf"), "/etc"):
+    if config.network == "host" and not is_within(resolver := os.path.realpath("/etc/resolv.conf"), "/etc"):
         exposed.append((resolver, None))
     binds = []
     for target in sorted(sources):
@@ -97,14 +97,14 @@ def host_plan(setting: BackendConfig, scratch: str) -> ZygotePlan:
                 )
                 os.symlink(os.fsencode(real), link)
     return {
-        **_empty_plan(setting, scratch),
+        **_empty_plan(config, scratch),
         "exposed": exposed,
-        "hidden": hostview.hidden(setting.store.location.private),
+        "hidden": hostview.hidden(config.store.location.private),
         "directories": [target for _, target, outermost in binds if outermost],
         "links": {**links, "/var/tmp": "/tmp", "/var/run": "/run"},
         "files": {
-            **setting.git_files(_GIT_FILES, [layout.work_tree, *visible]),
-            **({"/etc/resolv.conf": RESOLVER} if setting.network is True else {}),
+            **config.git_files(_GIT_FILES, [layout.work_tree, *visible]),
+            **({"/etc/resolv.conf": RESOLVER} if config.network is True else {}),
         },
         "binds": binds,
     }

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from contextlib import AsyncExitStack
 
 from shepherd.errors import StorageError
-from shepherd.sandbox.capture import Captured, Known
+from shepherd.sandbox.capture import Captured, StatCache
 from shepherd.sandbox.channel import Channel
 from shepherd.sandbox.config import BackendConfig
 from shepherd.sandbox.helper.messages import Mount
@@ -26,22 +26,22 @@ from shepherd.trace.images import Account
 
 
 async def hold_layer(
-    setting: BackendConfig, layers: Layers, snapshot: bytes, nearby: BaseCandidates
+    config: BackendConfig, layers: Layers, snapshot: bytes, base_candidates: BaseCandidates
 ) -> Layer:
     """The snapshot's layer, written first if it is not cached. It is held until the caller releases it."""
     made: list[Layer] = []
 
     def obtain(progress: Progress) -> None:
-        made.append(layers.obtain(snapshot, nearby, progress))
+        made.append(layers.obtain(snapshot, base_candidates, progress))
 
     try:
         if (found := layers.hold(snapshot)) is not None:
             return found
-        await in_thread(obtain, setting.progress)
+        await in_thread(obtain, config.progress)
         return made.pop()
     except OSError as error:
         raise StorageError(
-            f"Cannot write the commit's files under {setting.cache.path}: {error}.", hint=remedy(error)
+            f"Cannot write the commit's files under {config.cache.path}: {error}.", hint=remedy(error)
         ) from error
     finally:
         for abandoned in made:
@@ -58,58 +58,58 @@ class OverlaySandbox(SupervisedSandbox):
 
     def __init__(
         self,
-        setting: BackendConfig,
+        config: BackendConfig,
         layers: Layers,
         spares: SparePool,
         shell_for: Callable[[bytes], Shell],
         scratch: str,
-        sole: Account | None,
+        single_user: Account | None,
     ) -> None:
         """`shell_for` gives the shell of a snapshot, and `scratch` is where the upper directories lie."""
-        super().__init__(setting)
+        super().__init__(config)
         self._layers = layers
         self._spares = spares
         self._shell_for = shell_for
         self._scratch = scratch
-        self._sole = sole
+        self._single_user = single_user
         self._channel: Channel | None = None
         self._network = AsyncExitStack()
         self._upper = ""
         self._mounted: tuple[Layer, bytes] | None = None
         """The top lower layer, which is held, and its snapshot."""
-        self._known: Known = {}
+        self._stat_cache: StatCache = {}
 
     async def _enter(
-        self, snapshot: bytes, nearby: BaseCandidates, job: Job
+        self, snapshot: bytes, base_candidates: BaseCandidates, job: Job
     ) -> tuple[Channel, Shell, Mount | None]:
         shell = self._shell_for(snapshot)
         mount: Mount | None = None
         if self._mounted is None:
-            layer = await hold_layer(self.setting, self._layers, snapshot, nearby)
-            self._mounted, self._known = (layer, snapshot), {}
+            layer = await hold_layer(self.config, self._layers, snapshot, base_candidates)
+            self._mounted, self._stat_cache = (layer, snapshot), {}
             layers = [f"{self._layers.name}/{each.directory}" for each in layer.stack()]
             mount = {
                 "layers": layers,
                 "project": shell.project,
-                "unrecorded": self.setting.unrecorded(snapshot),
+                "unrecorded": self.config.unrecorded(snapshot),
             }
         if self._channel is None:
             name, self._channel = self._spares.take()
             self._upper = os.path.join(self._scratch, name)
-            if self.setting.network is True:
+            if self.config.network is True:
                 await self._network.enter_async_context(outbound(await self._channel.sender()))
         return self._channel, shell, mount
 
     def _has_own_loopback(self) -> bool:
-        return self.setting.network != "host"
+        return self.config.network != "host"
 
-    def _answered(self, shell: ShellState) -> None:
+    def _after_command(self, shell: ShellState) -> None:
         self._spares.refill_soon(shell)
 
     def _capture(self, progress: Progress, mapped: list[str] | None) -> Captured:
         assert self._mounted is not None
-        upper = Upper(self._upper, *self._mounted, self.busy, self._known, mapped, self._sole)
-        captured, self._known = self._layers.capture(upper, progress)
+        upper = Upper(self._upper, *self._mounted, self.busy, self._stat_cache, mapped, self._single_user)
+        captured, self._stat_cache = self._layers.capture(upper, progress)
         if not self.busy:
             self._unmounted()
         return captured

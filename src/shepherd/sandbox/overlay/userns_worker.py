@@ -1,6 +1,6 @@
 """Layers whose files belong to subordinate ids.
 
-Outside a user namespace, their owner can neither write, read nor remove such files. So a clerk does: a process
+Outside a user namespace, their owner can neither write, read nor remove such files. So a worker does: a process
 that is root in a namespace with the sandboxes' ids, and has the store open too.
 """
 
@@ -15,7 +15,7 @@ from multiprocessing.connection import Connection
 from typing import Any
 
 from shepherd.errors import SandboxUnavailable
-from shepherd.sandbox.capture import Captured, Known
+from shepherd.sandbox.capture import Captured, StatCache
 from shepherd.sandbox.channel import start_python
 from shepherd.sandbox.helper.ids import enter_user_namespace
 from shepherd.sandbox.helper.messages import IdMap
@@ -27,18 +27,18 @@ from shepherd.trace.directory.scan import Progress
 from shepherd.trace.storage.cache import sweep
 from shepherd.trace.store import Store
 
-SHELF = "mapped"
-_CLERKS = 4
+CACHE_NAME = "mapped"
+_MAX_WORKERS = 4
 
 
-class _Clerk:
-    def __init__(self, terms: tuple[object, ...]) -> None:
+class _Worker:
+    def __init__(self, arguments: tuple[object, ...]) -> None:
         start = f"import sys; sys.path[:] = {sys.path!a}; from {__name__} import main; main()"
         self._process, ours = start_python(
             ["-B", "-c", start], kept=("LD_LIBRARY_PATH", "SHEPHERD_CACHE_LIMIT")
         )
         self._connection = Connection(ours.detach())
-        self._connection.send(terms)
+        self._connection.send(arguments)
 
     def ask(self, progress: Progress, *request: object) -> Any:
         try:
@@ -71,28 +71,28 @@ class MappedLayers(Layers):
     """Finding and holding layers needs no rights, and is done here."""
 
     def __init__(self, store: Store, cache: str, scratch: str, ids: IdMap) -> None:
-        super().__init__(store.graph.trees, cache, scratch, SHELF)
-        self._terms = (ids, store.path, cache, scratch)
-        self._idle = [_Clerk(self._terms)]
-        self._turns = threading.Semaphore(_CLERKS)
+        super().__init__(store.graph.trees, cache, scratch, CACHE_NAME)
+        self._worker_arguments = (ids, store.path, cache, scratch)
+        self._idle = [_Worker(self._worker_arguments)]
+        self._capacity = threading.Semaphore(_MAX_WORKERS)
 
     def _ask(self, progress: Progress, *request: object) -> Any:
         self.trees.objects.flush()
-        with self._turns:
+        with self._capacity:
             with self._mutex:
-                clerk = self._idle.pop() if self._idle else _Clerk(self._terms)
+                worker = self._idle.pop() if self._idle else _Worker(self._worker_arguments)
             try:
-                answer = clerk.ask(progress, *request)
+                answer = worker.ask(progress, *request)
             except BaseException:
-                clerk.close()
+                worker.close()
                 raise
-            self._idle.append(clerk)
+            self._idle.append(worker)
             return answer
 
-    def obtain(self, snapshot: bytes, nearby: BaseCandidates, progress: Progress) -> Layer:
+    def obtain(self, snapshot: bytes, base_candidates: BaseCandidates, progress: Progress) -> Layer:
         with self._building:
             while (found := self.hold(snapshot)) is None:
-                below = next(filter(None, map(self.hold, nearby())), None)
+                below = next(filter(None, map(self.hold, base_candidates())), None)
                 try:
                     self._ask(progress, "obtain", snapshot, [below.snapshot] if below else [])
                 finally:
@@ -100,15 +100,15 @@ class MappedLayers(Layers):
                         self.release(below)
             return found
 
-    def capture(self, upper: Upper, progress: Progress) -> tuple[Captured, Known]:
-        captured: tuple[Captured, Known] = self._ask(progress, "capture", upper)
+    def capture(self, upper: Upper, progress: Progress) -> tuple[Captured, StatCache]:
+        captured: tuple[Captured, StatCache] = self._ask(progress, "capture", upper)
         return captured
 
     def evict(self, limit: int) -> None:
         self._ask(lambda *_: None, "evict", limit)
 
     def close(self) -> None:
-        with suppress(SandboxUnavailable, OSError):  # The next clerk tries again.
+        with suppress(SandboxUnavailable, OSError):  # The next worker tries again.
             self._ask(lambda *_: None, "tidy")
         while self._idle:
             self._idle.pop().close()
@@ -133,7 +133,7 @@ def main() -> None:
         logger.setLevel(logging.DEBUG)
         logger.addHandler(_LogForwarder(connection))
         enter_user_namespace(ids)
-        with Store(path) as store, closing(Layers(store.graph.trees, cache, scratch, SHELF)) as layers:
+        with Store(path) as store, closing(Layers(store.graph.trees, cache, scratch, CACHE_NAME)) as layers:
             while request := connection.recv():
                 try:
                     reply = "done", _serve(layers, cache, scratch, connection, request)
@@ -148,8 +148,8 @@ def _serve(layers: Layers, cache: str, scratch: str, connection: Connection, req
         connection.send(("progress", report))
 
     match request:
-        case "obtain", snapshot, nearby:
-            layers.release(layers.obtain(snapshot, lambda: nearby, progress))
+        case "obtain", snapshot, base_candidates:
+            layers.release(layers.obtain(snapshot, lambda: base_candidates, progress))
         case "capture", upper:
             return layers.capture(upper, progress)
         case "evict", limit:

@@ -25,6 +25,8 @@ from shepherd.trace.layout import is_within
 _log = logging.getLogger(__name__)
 
 _SPARE_HELPERS = 4
+_LANDLOCK_SCOPES_SIGNALS = 6
+"""The version of Landlock from which commands cannot signal the user's other processes."""
 _DEVICES = [f"/dev/{name}" for name in ("null", "zero", "full", "random", "urandom", "tty")]
 
 
@@ -37,35 +39,33 @@ def landlock_version() -> int:
     return found if (found := landlock.version()) >= landlock.LEAST_VERSION else 0
 
 
-class Seat:
-    """A slot and the helper that is confined to it. `terms` is what else that helper was allowed."""
+class Lease:
+    """A slot and the helper that is confined to it. `grants` is what else that helper was allowed."""
 
-    def __init__(self, slot: Slot, helper: Helper, shell: Shell, terms: object) -> None:
-        self.slot, self.helper, self.shell, self.terms = slot, helper, shell, terms
+    def __init__(self, slot: Slot, helper: Helper, shell: Shell, grants: object) -> None:
+        self.slot, self.helper, self.shell, self.grants = slot, helper, shell, grants
 
 
 class PortableBackend:
-    def __init__(self, setting: BackendConfig) -> None:
-        self.setting = setting
+    def __init__(self, config: BackendConfig) -> None:
+        self.config = config
         self._landlock = landlock_version()
         self.confined = bool(self._landlock)
-        self._pool = Pool(setting.store.graph.trees, setting.cache.path, setting.cache.scratch)
-        self._exposed = hostview.exposed(setting.layout, setting.expose)
-        self._git_files = os.path.join(
-            setting.cache.path, setting.cache.scratch, f"git-{os.urandom(3).hex()}"
-        )
-        self._idle: list[Seat] = []
+        self._pool = Pool(config.store.graph.trees, config.cache.path, config.cache.scratch)
+        self._exposed = hostview.exposed(config.layout, config.expose)
+        self._git_files = os.path.join(config.cache.path, config.cache.scratch, f"git-{os.urandom(3).hex()}")
+        self._idle: list[Lease] = []
 
-    def losses(self) -> str:
+    def limitations(self) -> str:
         moved = (
             "The project appears at another path in each scope, and a fork costs what its files differ by."
         )
         if not self.confined:
             return f"Commands are NOT confined: they can read and change all that you can, and use the network. {moved}"
         network = (
-            "Sockets are the host's" if self.setting.network else "No socket can be opened, even on loopback"
+            "Sockets are the host's" if self.config.network else "No socket can be opened, even on loopback"
         )
-        signals = "see" if self._landlock >= 6 else "see and signal"
+        signals = "see" if self._landlock >= _LANDLOCK_SCOPES_SIGNALS else "see and signal"
         return (
             f"{moved} The temporary directory is $TMPDIR, not /tmp. {network}. Landlock keeps the content of your "
             f"other files from commands, but they can change the modes and times of those, "
@@ -73,51 +73,51 @@ class PortableBackend:
         )
 
     async def start(self) -> None:
-        if self.setting.network is True:
+        if self.config.network is True:
             raise SandboxUnavailable(
                 "The portable backend cannot filter the network.",
                 hint='Share it whole with network="host" (--host-network).',
             )
-        for path, text in self.setting.git_files(self._git_files, self._exposed).items():
+        for path, text in self.config.git_files(self._git_files, self._exposed).items():
             os.makedirs(os.path.dirname(path), exist_ok=True)
             with open(os.open(path, os.O_WRONLY | os.O_CREAT, 0o700), "wb") as file:
                 file.write(text)
 
-    async def prepare(self, snapshot: bytes, nearby: BaseCandidates) -> None:
+    async def prepare(self, snapshot: bytes, base_candidates: BaseCandidates) -> None:
         await self.give_back(await self.take(snapshot, terminal=False), clean=True)
 
     def sandbox(self) -> PortableSandbox:
         return PortableSandbox(self)
 
-    async def take(self, snapshot: bytes, *, terminal: bool) -> Seat:
-        shown = self.setting.unrecorded(snapshot)
-        terms = (shown, terminal)
-        fitting = [seat for seat in self._idle if seat.terms == terms]
+    async def take(self, snapshot: bytes, *, terminal: bool) -> Lease:
+        shown = self.config.unrecorded(snapshot)
+        grants = (shown, terminal)
+        fitting = [lease for lease in self._idle if lease.grants == grants]
         if fitting:
-            seat = next((seat for seat in fitting if seat.slot.snapshot == snapshot), fitting[-1])
-            self._idle.remove(seat)
+            lease = next((lease for lease in fitting if lease.slot.snapshot == snapshot), fitting[-1])
+            self._idle.remove(lease)
         else:
             _log.debug("No spare sandbox was ready, so the command waits for a new helper process.")
-            seat = self._seat(self._pool.take(), shown, terminal)
-        project, inside = self.setting.store.graph.layout.project, os.fsdecode(b"/".join(self.setting.prefix))
+            lease = self._new_lease(self._pool.take(), shown, terminal)
+        project, inside = self.config.store.graph.layout.project, os.fsdecode(b"/".join(self.config.prefix))
         links = {os.path.join("project", inside, path): os.path.join(project, path) for path in shown}
         try:
-            await in_thread(lambda progress: seat.slot.show(snapshot, links, progress), self.setting.progress)
+            await in_thread(lambda progress: lease.slot.show(snapshot, links, progress), self.config.progress)
         except BaseException as error:
-            await self.give_back(seat, clean=False)
+            await self.give_back(lease, clean=False)
             if isinstance(error, OSError):
                 raise StorageError(
-                    f"Cannot write files in {seat.slot.path}: {error}.", hint=remedy(error)
+                    f"Cannot write files in {lease.slot.path}: {error}.", hint=remedy(error)
                 ) from error
             raise
-        return seat
+        return lease
 
-    def _seat(self, slot: Slot, shown: list[str], terminal: bool) -> Seat:
-        setting, layout = self.setting, self.setting.layout
+    def _new_lease(self, slot: Slot, shown: list[str], terminal: bool) -> Lease:
+        config, layout = self.config, self.config.layout
         places = {place: os.path.join(slot.path, part.decode()) for place, part in layout.places.items()}
         system = [path for path in self._exposed if not is_within(path, layout.project)]
-        real = [os.path.join(setting.store.graph.layout.project, path) for path in shown]
-        supervisor = setting.for_supervisor()
+        real = [os.path.join(config.store.graph.layout.project, path) for path in shown]
+        supervisor = config.for_supervisor()
         if not self.confined:
             supervisor["network"] = "host"
         if not sys.platform.startswith("linux"):
@@ -138,53 +138,53 @@ class PortableBackend:
             "hidden": [
                 *(
                     path
-                    for path in hostview.hidden(setting.store.location.private)
+                    for path in hostview.hidden(config.store.location.private)
                     if not is_within(path, layout.project)
                 ),
                 layout.project,
             ],
         }
         shell = host_shell(
-            setting, {**places, **{path: path for path in system}}, f"{self._git_files}/{CONFIG_FILE}"
+            config, {**places, **{path: path for path in system}}, f"{self._git_files}/{CONFIG_FILE}"
         )
-        return Seat(slot, Helper("reaper", plan), shell, (shown, terminal))
+        return Lease(slot, Helper("reaper", plan), shell, (shown, terminal))
 
-    async def give_back(self, seat: Seat, *, clean: bool) -> None:
+    async def give_back(self, lease: Lease, *, clean: bool) -> None:
         if clean:
-            self._idle.append(seat)
+            self._idle.append(lease)
             if len(self._idle) <= _SPARE_HELPERS:
                 return
-            seat = self._idle.pop(0)
+            lease = self._idle.pop(0)
         else:
-            seat.slot.snapshot = None
+            lease.slot.snapshot = None
         try:
-            await seat.helper.close()
+            await lease.helper.close()
         finally:
-            self._pool.give_back(seat.slot)
+            self._pool.give_back(lease.slot)
 
     async def close(self) -> None:
         while self._idle:
-            await (seat := self._idle.pop()).helper.close()
-            self._pool.give_back(seat.slot)
+            await (lease := self._idle.pop()).helper.close()
+            self._pool.give_back(lease.slot)
         await in_thread(lambda _: self._pool.close())
 
 
 class PortableSandbox(SupervisedSandbox):
     def __init__(self, backend: PortableBackend) -> None:
-        super().__init__(backend.setting)
+        super().__init__(backend.config)
         self._backend = backend
-        self._seat: Seat | None = None
+        self._lease: Lease | None = None
 
     async def _enter(
-        self, snapshot: bytes, nearby: BaseCandidates, job: Job
+        self, snapshot: bytes, base_candidates: BaseCandidates, job: Job
     ) -> tuple[Channel, Shell, Mount | None]:
-        if self._seat is None:
-            self._seat = await self._backend.take(snapshot, terminal=bool(job.console and job.console.size))
-        self.top = self._seat.slot.path
-        return self._seat.helper.channel, self._seat.shell, None
+        if self._lease is None:
+            self._lease = await self._backend.take(snapshot, terminal=bool(job.console and job.console.size))
+        self.top = self._lease.slot.path
+        return self._lease.helper.channel, self._lease.shell, None
 
     def _has_own_loopback(self) -> bool:
-        if self._backend.confined and not self.setting.network:
+        if self._backend.confined and not self.config.network:
             raise SandboxUnavailable(
                 "A wrapped agent needs a socket to reach the gateway, and the portable backend allows none while the "
                 "network is off.",
@@ -193,10 +193,10 @@ class PortableSandbox(SupervisedSandbox):
         return False
 
     def _capture(self, progress: Progress, mapped: list[str] | None) -> Captured:
-        assert self._seat is not None
-        return self._seat.slot.capture(progress, mapped)
+        assert self._lease is not None
+        return self._lease.slot.capture(progress, mapped)
 
     async def _leave(self, *, clean: bool) -> None:
-        seat, self._seat = self._seat, None
-        if seat is not None:
-            await self._backend.give_back(seat, clean=clean)
+        lease, self._lease = self._lease, None
+        if lease is not None:
+            await self._backend.give_back(lease, clean=clean)

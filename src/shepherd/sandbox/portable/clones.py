@@ -8,7 +8,7 @@ import os
 import sys
 from contextlib import suppress
 
-WORTH_IT = 1 << 14
+MIN_BYTES = 1 << 14
 """A file up to this size is written as quickly as it is cloned."""
 _FICLONE = 0x40049409
 

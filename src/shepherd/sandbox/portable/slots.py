@@ -13,7 +13,7 @@ from contextlib import contextmanager, suppress
 from itertools import count
 
 from shepherd.errors import StorageError
-from shepherd.sandbox.capture import Capture, Captured, Known
+from shepherd.sandbox.capture import Capture, Captured, StatCache
 from shepherd.sandbox.portable import clones
 from shepherd.trace.directory.checkout import remove_tree, set_attributes, write_leaf
 from shepherd.trace.directory.scan import OPEN_DIR, Progress, Scanner, stamp
@@ -73,7 +73,7 @@ class _Originals:
         self._writing = threading.Lock()
 
     def write(self, parent: int, name: bytes, entry: Entry) -> None:
-        if not (self._usable and entry.is_file and entry.size > clones.WORTH_IT):
+        if not (self._usable and entry.is_file and entry.size > clones.MIN_BYTES):
             write_leaf(self._trees, parent, name, entry)
             return
         original = os.path.join(self._directory, entry.ref.hex())
@@ -106,14 +106,14 @@ class Slot:
             os.makedirs(part, exist_ok=True)
         self._trees = trees
         self._originals = originals
-        self._known: Known = {}
+        self._stat_cache: StatCache = {}
         self._links: dict[str, str] = {}
         """In place of the unrecorded paths, from the top of the slot, links to the real ones."""
-        self._littered = False
+        self._has_unrecorded_files = False
 
     def capture(self, progress: Progress, mapped: list[str] | None) -> Captured:
         capture = Capture(
-            self._trees, progress, self._known, mapped, whole=True, untouched=self._links.keys()
+            self._trees, progress, self._stat_cache, mapped, whole=True, untouched=self._links.keys()
         )
         base, self.snapshot = self.snapshot or b"", None
         try:
@@ -121,19 +121,23 @@ class Slot:
         except (OSError, StorageError):  # The disk may be full of what the command wrote.
             self._update(None, base, progress)
             raise
-        self.snapshot, self._known, self._littered = root.ref, capture.seen, bool(capture.skipped)
+        self.snapshot, self._stat_cache, self._has_unrecorded_files = (
+            root.ref,
+            capture.seen,
+            bool(capture.skipped),
+        )
         return Captured(root, capture.skipped, capture.linked)
 
     def show(self, snapshot: bytes, links: dict[str, str], progress: Progress) -> None:
-        old, self.snapshot = None if self._littered or self._links else self.snapshot, None
+        old, self.snapshot = None if self._has_unrecorded_files or self._links else self.snapshot, None
         self._update(old, snapshot, progress)
         for path, real in links.items():
             self._link(os.path.join(self.path, path), real)
-        self.snapshot, self._links, self._littered = snapshot, links, False
+        self.snapshot, self._links, self._has_unrecorded_files = snapshot, links, False
 
     def _update(self, old: bytes | None, new: bytes, progress: Progress) -> None:
         started = time.monotonic()
-        updater = _Updater(self._trees, self._originals, self._known, progress)
+        updater = _Updater(self._trees, self._originals, self._stat_cache, progress)
         updater.update(
             self.lock, None if old is None else self._trees.root(old), self._trees.root(new), top=True
         )
@@ -148,7 +152,7 @@ class Slot:
                 (time.monotonic() - started) * 1000,
             )
         settled = Scanner(self._trees).settled
-        self._known |= {seen: entry for seen, entry in updater.written.items() if settled(seen)}
+        self._stat_cache |= {seen: entry for seen, entry in updater.written.items() if settled(seen)}
 
     def _link(self, path: str, real: str) -> None:
         above = os.path.dirname(path)
@@ -162,19 +166,23 @@ class Slot:
 
 
 class _Updater:
-    def __init__(self, trees: Trees, originals: _Originals, known: Known, progress: Progress) -> None:
+    def __init__(
+        self, trees: Trees, originals: _Originals, stat_cache: StatCache, progress: Progress
+    ) -> None:
         self._trees = trees
         self._originals = originals
-        self._known = known
+        self._stat_cache = stat_cache
         self._progress = progress
         self._scanner = Scanner(trees, store=False, shared=False)
-        self.written: Known = {}
+        self.written: StatCache = {}
         self.files = self.size = 0
         """How many files were written, and their bytes."""
 
     def update(self, fd: int, old: Entry | None, new: Entry, *, top: bool = False) -> None:
         """Without `old`, the directory is looked at. Those at the `top` stay, since a helper's rights are theirs."""
-        for name, was, now in self._look(fd, new) if old is None else self._trees.differences(old, new):
+        for name, was, now in (
+            self._differences_from_disk(fd, new) if old is None else self._trees.differences(old, new)
+        ):
             both = was is not None and now is not None and was.is_dir and now.is_dir
             kept = both and was and now and (top or (was.xattrs, was.owner) == (now.xattrs, now.owner))
             if not kept and not (top and name in (PROJECT, TMP, HOME)):
@@ -193,7 +201,9 @@ class _Updater:
                 if len(self.written) % 64 == 0:
                     self._progress("Preparing files", len(self.written))
 
-    def _look(self, fd: int, new: Entry) -> Iterator[tuple[bytes, Entry | None, Entry | None]]:
+    def _differences_from_disk(
+        self, fd: int, new: Entry
+    ) -> Iterator[tuple[bytes, Entry | None, Entry | None]]:
         """As `Trees.differences`, from what is on the disk. Every directory counts as different."""
         wanted = self._trees.entries(new)
         for text in os.listdir(fd):
@@ -202,18 +212,18 @@ class _Updater:
                 with _opened(fd, name) as inner:
                     was = self._scanner.directory(inner, EMPTY)
                 yield name, was, now
-            elif now is None or not self._holds(fd, text, status, now):
+            elif now is None or not self._matches(fd, text, status, now):
                 yield name, None, now
         yield from ((name, None, now) for name, now in wanted.items())
 
-    def _holds(self, fd: int, name: str, status: os.stat_result, entry: Entry) -> bool:
+    def _matches(self, fd: int, name: str, status: os.stat_result, entry: Entry) -> bool:
         seen = stamp(status)
         if status.st_nlink > 1:
             return False
         if (status.st_mode, status.st_mtime_ns, status.st_size) != (entry.mode, entry.mtime, entry.size):
             return False
         with suppress(PermissionError):
-            if (self._known.get(seen) or self._scanner.leaf(fd, name, status.st_mode, "")) == entry:
+            if (self._stat_cache.get(seen) or self._scanner.leaf(fd, name, status.st_mode, "")) == entry:
                 if self._scanner.settled(seen):
                     self.written[seen] = entry
                 return True
