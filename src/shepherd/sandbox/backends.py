@@ -28,7 +28,9 @@ _ANY_JOB = Job("", None)
 
 def chosen(backend: str, network: object) -> str:
     """The name of the backend to use, checked. SHEPHERD_BACKEND stands in for "auto"."""
-    name = os.environ.get("SHEPHERD_BACKEND") or backend if backend == "auto" else backend
+    name = backend
+    if name == "auto":
+        name = os.environ.get("SHEPHERD_BACKEND") or "auto"
     if name not in NAMES:
         raise InvalidValue(f"There is no backend {name!r}.", hint=f"Use one of: {', '.join(NAMES)}.")
     if not isinstance(network, bool) and network != "host":
@@ -37,7 +39,7 @@ def chosen(backend: str, network: object) -> str:
 
 
 class Backends:
-    """Those of one session: for the host's system and for images, with and without the network. Each starts once."""
+    """A session's backends: for the host's system and for images, with and without the network. Each starts once."""
 
     def __init__(self, name: str, config: BackendConfig) -> None:
         self._name = name
@@ -49,15 +51,17 @@ class Backends:
 
     def launch(self) -> None:
         """Have the helper for the host's system get ready while the caller does other work."""
-        self._prestarted = self._prestarted or (None if self._ready else self._overlay(self._config))
+        if self._prestarted is None and not self._ready:
+            self._prestarted = self._overlay(self._config)
 
     async def get(self, snapshot: bytes = b"", job: Job = _ANY_JOB, *, offline: bool = False) -> Backend:
-        """The one that runs this job on this snapshot, once it is known to work."""
+        """The backend that runs this job on this snapshot, once it is known to work."""
         trees = self._config.store.graph.trees
         image = settings_of(trees, trees.root(snapshot))
         single_user = None
         if image is not None and (await self._owners()).flat:
-            single_user = Account((account := job.account or image.account).uid, account.gid)
+            account = job.account or image.account
+            single_user = Account(account.uid, account.gid)
         network = False if offline else self._config.network
         block_egress = job.block_egress and (bool(network) or self._name == "portable")
         expose = () if image else job.expose
@@ -114,7 +118,8 @@ class Backends:
         overlay_error, overlay = SandboxUnavailable("Overlays need Linux."), None
         if config is self._config:
             overlay, self._prestarted = self._prestarted, None
-        if (overlay := overlay or self._overlay(config)) is not None:
+        overlay = overlay or self._overlay(config)
+        if overlay is not None:
             try:
                 return await _started(overlay)
             except SandboxUnavailable as error:

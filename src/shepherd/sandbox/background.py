@@ -1,4 +1,4 @@
-"""From the processes that are alive after a command to what a commit says of them, and back."""
+"""Describing the processes that are alive after a command, so that a commit can start them again."""
 
 from __future__ import annotations
 
@@ -14,7 +14,10 @@ _JOB_START = re.compile(r"^\[\d+\][-+ ] +\S+ +", re.M)
 
 
 def _jobs(listing: str) -> dict[str, tuple[str, str]]:
-    """From the output of `jobs -p` and then `jobs`: by process id, the text, and the directory if it is another."""
+    """Parse the output of `jobs -p` followed by that of `jobs`.
+
+    Returns each job's command line and directory, by process id. The directory is empty if it is the shell's own.
+    """
     pids, *entries = _JOB_START.split(listing)
     jobs = {}
     for pid, entry in zip(pids.split(), map(str.rstrip, entries), strict=False):
@@ -27,11 +30,14 @@ def _jobs(listing: str) -> dict[str, tuple[str, str]]:
 
 
 class Background:
-    """A process keeps the description that it first got: programs rewrite their arguments as they run."""
+    """The background processes of one sandbox.
+
+    A process keeps the description that it first got, since programs rewrite their arguments as they run.
+    """
 
     def __init__(self, shell: Shell) -> None:
         self._shell = shell
-        self._known: dict[tuple[int, int], Process | None] = {}
+        self._described: dict[tuple[int, int], Process | None] = {}
         self.running: tuple[Process, ...] = ()
 
     def update(
@@ -42,39 +48,46 @@ class Background:
         cwd: str,
         env: dict[str, str | None],
     ) -> tuple[str, ...]:
-        """`listing`, `cwd` and `env` are the shell's as it ended. Gives notes on what could not be described."""
-        again = dict(zip(reply["restarted"], restarted, strict=True))
+        """Set `running` after a command. Returns a note on each process that cannot be restarted.
+
+        `listing`, `cwd` and `env` are the shell's jobs, directory and variables as it ended.
+        """
+        restarted_by_pid = dict(zip(reply["restarted"], restarted, strict=True))
         jobs = _jobs(listing)
-        known: dict[tuple[int, int], Process | None] = {}
-        fed: set[str] = set()  # The pipes that lead to later parts of a job, which its text starts too.
+        described: dict[tuple[int, int], Process | None] = {}
+        # The pipes that lead to later stages of a pipeline. The job's command line starts those stages too.
+        job_pipes: set[str] = set()
         notes = []
         for info in reply["processes"]:
-            key, argv, (source, sink, _) = info["key"], info["argv"], info["streams"]
-            whole = info["runnable"] and not is_own_shell(argv)
-            job = jobs.get(str(key[0]))
-            if key in self._known or key[0] in again:
-                found = self._known.get(key) or again.get(key[0])
-            elif source in fed:
+            key, argv = info["key"], info["argv"]
+            pid, _ = key
+            stdin, stdout, _ = info["streams"]
+            is_runnable = info["runnable"] and not is_own_shell(argv)
+            is_new = key not in self._described and pid not in restarted_by_pid
+            has_pipe = stdout.startswith("pipe:")
+            feeds_another = has_pipe and any(stdout == other["streams"][0] for other in reply["processes"])
+            job = jobs.get(str(pid))
+            if not is_new:
+                found = self._described.get(key) or restarted_by_pid.get(pid)
+            elif stdin in job_pipes:
                 found = None
-            elif job and (
-                not whole
-                or any(sink == other["streams"][0] for other in reply["processes"] if "pipe:" in sink)
-            ):
+            elif job and (feeds_another or not is_runnable):
+                command, directory = job
+                directory = self._shell.recorded_directory(directory) if directory else cwd
                 # With -u, a variable that was not exported stops the job instead of reading as empty.
-                found = Process(
-                    ("bash", "-uc", job[0]), self._shell.recorded_directory(job[1]) if job[1] else cwd, env
-                )
-            elif whole:
+                found = Process(("bash", "-uc", command), directory, env)
+            elif is_runnable:
                 found = self._shell.recorded_process(info)
             else:
                 found = None
-                notes.append(
-                    f"process {'(a subshell)' if is_own_shell(argv) else argv[0][:80]} (cannot be restarted)"
-                )
-            if sink.startswith("pipe:") and (found is None or found.argv[:2] == ("bash", "-uc")):
-                fed.add(sink)
-            if found and key not in self._known and key[0] not in again:
-                found = replace(found, user=self._shell.recorded_user(info["user"]))
-            known[key] = found and replace(found, ports=tuple(sorted(set(info["ports"]))))
-        self._known, self.running = known, tuple(filter(None, known.values()))
+                name = "(a subshell)" if is_own_shell(argv) else argv[0][:80]
+                notes.append(f"process {name} (cannot be restarted)")
+            if has_pipe and (found is None or found.argv[:2] == ("bash", "-uc")):
+                job_pipes.add(stdout)
+            if found is not None:
+                if is_new:
+                    found = replace(found, user=self._shell.recorded_user(info["user"]))
+                found = replace(found, ports=tuple(sorted(set(info["ports"]))))
+            described[key] = found
+        self._described, self.running = described, tuple(filter(None, described.values()))
         return tuple(notes)

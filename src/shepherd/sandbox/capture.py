@@ -14,23 +14,25 @@ from shepherd.trace.images import Account
 from shepherd.trace.storage.trees import EMPTY, Entry, Trees, as_dir
 
 _BLOCK, _WEIGHT_BYTES = 4096, 1 << 16
+_NEEDED_TO_READ = {stat.S_IFDIR: stat.S_IRUSR | stat.S_IXUSR, stat.S_IFREG: stat.S_IRUSR}
 
 
 StatCache = dict[Any, Any]
-"""Entries and listings by their stamps, and the changes and results of directories by their places."""
+"""What a capture learned: entries and listings by their `Stamp`, and each directory's changes and result by path."""
 
 
 class Cost(NamedTuple):
     weight: int = 0
     """Roughly what writing some files again would take, in small files."""
     size: int = _BLOCK
-    """Their bytes on disk."""
+    """The bytes that the files take on disk."""
 
     def plus(self, entry: Entry | None) -> Cost:
         if entry and entry.is_dir:
             return Cost(self.weight, self.size + _BLOCK)
         size = entry.size if entry and entry.is_file else 0
-        return Cost(self.weight + 1 + size // _WEIGHT_BYTES, self.size + -(-size // _BLOCK) * _BLOCK)
+        blocks = (size + _BLOCK - 1) // _BLOCK
+        return Cost(self.weight + 1 + size // _WEIGHT_BYTES, self.size + blocks * _BLOCK)
 
 
 class Captured(NamedTuple):
@@ -86,7 +88,8 @@ class Capture(Scanner):
         before = self.trees.entries(lower) if self._whole else {}
         changes: dict[bytes, Entry | None] = {}
         for name in names:
-            was = before.pop(raw := os.fsencode(name), None)
+            raw = os.fsencode(name)
+            was = before.pop(raw, None)
             if self._untouched and prefix + name in self._untouched:
                 continue
             now = self._entry(fd, name, lower, prefix)
@@ -103,9 +106,9 @@ class Capture(Scanner):
             return self.trees.update(lower, changes)
         # An upper directory that stays mounted holds its earlier changes too, which are in the last result.
         earlier, made = self._stat_cache.get((prefix, lower), ({}, lower))
-        news = {name: self.trees.get(lower, name) for name in earlier.keys() - changes.keys()}
-        news |= {name: now for name, now in changes.items() if earlier.get(name, False) != now}
-        made = self.trees.update(made, news) if news or not prefix else made
+        new_changes = {name: self.trees.get(lower, name) for name in earlier.keys() - changes.keys()}
+        new_changes |= {name: now for name, now in changes.items() if earlier.get(name, False) != now}
+        made = self.trees.update(made, new_changes) if new_changes or not prefix else made
         self.seen[prefix, lower] = changes, made
         return made
 
@@ -114,10 +117,10 @@ class Capture(Scanner):
         mode = status.st_mode
         if stat.S_ISCHR(mode) and status.st_rdev == 0:  # a whiteout
             return None
-        needed = 0o500 if stat.S_ISDIR(mode) else 0o400 if stat.S_ISREG(mode) else 0
+        needed = _NEEDED_TO_READ.get(stat.S_IFMT(mode), 0)
         if mode & needed == needed or os.geteuid() == 0:
             return self._read(parent, name, status, lower, prefix)
-        # Its owner may not read it, but may change that. No process runs that could put a link there meanwhile.
+        # The owner may not read this file, but may change its mode. No process runs that could put a link there.
         os.chmod(name, stat.S_IMODE(mode) | needed, dir_fd=parent)
         try:
             entry = self._read(parent, name, status, lower, prefix)
@@ -126,7 +129,7 @@ class Capture(Scanner):
         return entry and replace(entry, mode=mode)
 
     def _listing(self, fd: int, seen: Stamp) -> tuple[list[str], bool, Entry]:
-        """A directory's names, whether it hides what lies below it, and its entry were it empty."""
+        """A directory's names, whether it hides the lower layers, and its own entry without any content."""
         found: tuple[list[str], bool, Entry] | None = (self._stat_cache or {}).get(seen)
         found = found or (os.listdir(fd), not self._whole and _is_opaque(fd), self.directory(fd, EMPTY))
         if self._stat_cache is not None and not self._whole and self.settled(seen):

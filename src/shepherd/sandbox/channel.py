@@ -35,22 +35,27 @@ class Channel:
         self._received = bytearray()
 
     async def send(self, message: Request) -> None:
-        with suppress(ConnectionError):  # The helper's last words, read next, say more than this would.
+        with suppress(ConnectionError):  # The helper's last message, which is read next, explains more.
             await asyncio.get_running_loop().sock_sendall(self.socket, wire.pack(message))
 
     async def receive(self) -> Reply:
         """The next message. A `Failed` is raised as one of Shepherd's errors."""
-        while len(self._received) < (end := wire.HEADER + wire.length(bytes(self._received[: wire.HEADER]))):
+        while len(self._received) < self._message_end():
             if not await self._fill():
                 raise SandboxUnavailable(
                     "The sandbox's helper process died, perhaps for lack of memory.",
                     hint="Nothing recorded is lost: open the branch again, and run `shepherd doctor` if this repeats.",
                 )
+        end = self._message_end()
         message: Reply = wire.unpack(bytes(self._received[wire.HEADER : end]))
         del self._received[:end]
         if message["op"] == "failed":
             raise _explain(message)
         return message
+
+    def _message_end(self) -> int:
+        """The length of the next message with its header, as far as the bytes received so far tell."""
+        return wire.HEADER + wire.length(bytes(self._received[: wire.HEADER]))
 
     async def expect(self, kind: type[R]) -> R:
         """The next message, where the protocol allows only one type."""
@@ -93,7 +98,7 @@ class Channel:
         return bool(data)
 
     async def close(self, *, wait: bool) -> None:
-        """Hang up, which ends the helper. With `wait`, return only when it has ended."""
+        """Hang up, which ends the helper. With `wait`, return only when the helper has ended."""
         try:
             with suppress(OSError):  # Unlike closing, this works even if a child has inherited the socket.
                 self.socket.shutdown(socket.SHUT_WR)
@@ -124,7 +129,7 @@ class Helper:
 def start_python(
     arguments: list[str], kept: tuple[str, ...]
 ) -> tuple[subprocess.Popen[bytes], socket.socket]:
-    """Start an interpreter with only the `kept` variables. Gives it, and a socket to its standard input."""
+    """Start an interpreter with only the `kept` variables. Returns its process and a socket to its standard input."""
     try:
         ours, theirs = socket.socketpair()
         with theirs, ExitStack() as on_failure:

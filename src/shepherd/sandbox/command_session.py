@@ -1,4 +1,4 @@
-"""Following a command as it runs: its keys and output, and stopping it for a look at its files."""
+"""Following a command as it runs: passing on its input and output, and pausing it to read or edit its files."""
 
 from __future__ import annotations
 
@@ -13,10 +13,12 @@ from shepherd.sandbox.protocol import CommandEnded, Console
 
 T = TypeVar("T")
 Work = Callable[[Frozen], Awaitable[T]]
-"""Gets what the helper says of the stopped processes. It has the channel to itself."""
+"""Work to do while the command is paused. It takes the helper's `Frozen`, and has the channel to itself."""
 
 
 class CommandSession:
+    """The runtime's side of one running command."""
+
     def __init__(self, channel: Channel) -> None:
         self._channel = channel
         self._outbox: asyncio.Queue[Request | None] = asyncio.Queue()
@@ -28,16 +30,16 @@ class CommandSession:
         self._outbox.put_nowait(message)
 
     async def while_paused(self, work: Work[T]) -> T:
-        """Stop every process, and have the work done. It is done by the command's own task, so it ends with that."""
+        """Stop every process and do the work. The work runs in the task of `follow`, so it is cancelled with that."""
         if self._ended:
             raise CommandEnded
-        self._pending_pauses.append((work, result := asyncio.get_running_loop().create_future()))
+        result: asyncio.Future[T] = asyncio.get_running_loop().create_future()
+        self._pending_pauses.append((work, result))
         self.send({"op": "freeze"})
-        value: T = await result
-        return value
+        return await result
 
     async def follow(self, console: Console | None) -> Exited:
-        """Gives the helper's reply, once the command has ended."""
+        """Handle the helper's messages until the command has ended. Returns the last one."""
         if console is not None:
             console.attach(self._send_input, self._resize)
         forwarding = asyncio.create_task(self._forward())

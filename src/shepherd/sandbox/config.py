@@ -33,10 +33,11 @@ class BackendConfig:
     progress: Progress
     warn: Callable[[str], None]
     block_egress: bool = False
+    """As `Job.block_egress`."""
     expose: tuple[str, ...] = ()
-    """Those two are as in `Job`."""
+    """As `Job.expose`."""
     prefix: Path = ()
-    """That of the snapshots which it runs, as in `Layout`."""
+    """The `Layout.prefix` of the snapshots that the backend runs."""
 
     @cached_property
     def layout(self) -> Layout:

@@ -111,21 +111,21 @@ def exposed(layout: Layout, more: Sequence[str] = ()) -> list[str]:
 
 
 def _project_aliases(layout: Layout) -> list[str]:
-    """Through these, a command must reach the branch's files, and not the real ones."""
+    """The project's other paths, through which a command must reach the branch's files and not the real ones."""
     inside = [alias for alias, real in layout.aliases.items() if is_within(real, layout.project)]
     above = {alias: real for alias, real in layout.aliases.items() if is_within(layout.project, real)}
     return [*inside, *(alias + layout.project.removeprefix(real) for alias, real in above.items())]
 
 
 def unseen(layout: Layout, paths: Sequence[str]) -> list[str]:
-    """Those that the host has, and a sandbox has not."""
+    """The files among `paths` that the host has and a sandbox cannot see."""
     seen = [layout.project, *layout.aliases, *exposed(layout), "/dev", "/proc"]
     there = (path for path in paths if os.path.isabs(path) and os.path.isfile(path))
     return [path for path in there if not any(is_within(os.path.normpath(path), top) for top in seen)]
 
 
 def environments(layout: Layout, programs: Sequence[str]) -> tuple[str, ...]:
-    """The virtual and conda environments that a sandbox lacks to run these."""
+    """The virtual and conda environments that a sandbox would need to see to run these programs."""
     tops = (os.path.dirname(os.path.dirname(os.path.normpath(path))) for path in unseen(layout, programs))
     return tuple(filter(_is_prefix, tops))
 

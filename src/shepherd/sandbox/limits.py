@@ -15,13 +15,13 @@ class Limits(Struct, frozen=True, kw_only=True):
     """Sizes are in bytes."""
 
     memory: int = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") * 3 // 4
-    """For all of a scope's processes together. Past it, the largest is killed."""
+    """The memory of all of a scope's processes together. Past this limit, the largest process is killed."""
     processes: int = 4096
-    """Threads count too. Past it, all are killed."""
+    """The number of a scope's processes and threads. Past this limit, all are killed."""
     output: int = 1 << 20
     """What is kept of each stream of a command: its start and its end."""
     file_size: int = 32 << 30
-    """Past it, a write fails."""
+    """The size of any one file. Past this limit, a write fails."""
 
     def __post_init__(self) -> None:
         for name, value in structs.asdict(self).items():

@@ -11,7 +11,7 @@ from shepherd.trace.commits import Process, State
 from shepherd.trace.images import Account
 
 BaseCandidates = Callable[[], Iterable[bytes]]
-"""Gives snapshots that probably differ little from the one wanted, the likeliest first."""
+"""Returns snapshots that probably differ little from the one wanted, the likeliest first."""
 
 
 class Console(Protocol):
@@ -26,7 +26,7 @@ class Console(Protocol):
 
 
 class CommandEnded(Exception):
-    """It is too late to look at the command as it runs."""
+    """The command ended before it could be paused."""
 
 
 class Running(Protocol):
@@ -35,7 +35,7 @@ class Running(Protocol):
     async def snapshot(self) -> State: ...
 
     async def restore(self, snapshot: bytes) -> None:
-        """Give it these files. In the temporary and home directories, new and open files stay."""
+        """Put these files under the command. In the temporary and home directories, new and open files stay."""
 
     def connect(self) -> None:
         """Lift the job's `block_egress`."""
@@ -45,7 +45,7 @@ class Service(Protocol):
     """Something outside the sandbox that serves one command, on the loopback that the command has."""
 
     async def start(self, listener: socket.socket, running: Running, *, private: bool) -> Mapping[str, str]:
-        """Gives variables for the command. Unless `private`, the host's other programs can connect too."""
+        """Returns variables for the command. Unless `private`, the host's other programs can connect too."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -56,14 +56,14 @@ class Job:
     """None for a pipe that the console feeds."""
     console: Console | None = None
     account: Account | None = None
-    """In an image, who runs it if not the image's own user."""
+    """In an image, who runs the command if not the image's own user."""
     secrets: Mapping[str, str] = field(default_factory=dict)
     """Variables for this command alone, which are never recorded."""
     service: Service | None = None
     block_egress: bool = False
-    """Whether it may connect to nothing outside the sandbox, whatever the network, until its service says so."""
+    """Whether connections to outside the sandbox are refused, until the service calls `Running.connect`."""
     expose: tuple[str, ...] = ()
-    """More of the host's directories for it to read. In an image there are none."""
+    """More of the host's directories for the command to read. In an image there are none."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -17,7 +17,9 @@ Spared = Callable[[Path, Entry | None], bool]
 def edits(trees: Trees, top: str, old: Entry, new: Entry, spared: Spared, above: Path = ()) -> Iterator[Edit]:
     """`top` is where the helper finds the snapshot's top directory."""
     for name, was, now in trees.differences(old, new):
-        if spared(path := (*above, name), now) or not (above or (now and now.is_dir)):
+        path = (*above, name)
+        is_dir = now is not None and now.is_dir
+        if spared(path, now) or not (above or is_dir):  # At the top, only directories are the command's.
             continue
         place = os.path.join(os.fsencode(top), *path)
         if was and (now is None or was.is_link or stat.S_IFMT(was.mode) != stat.S_IFMT(now.mode)):

@@ -138,15 +138,18 @@ def host_shell(config: BackendConfig, places: Mapping[str, str], git_config: str
 
 
 def image_shell(
-    config: BackendConfig, bash: str, image: Settings, more: Mapping[str, str], *, switches: bool
+    config: BackendConfig, bash: str, image: Settings, more: Mapping[str, str], *, has_users: bool
 ) -> Shell:
-    """It has nothing of the host's. `switches` says whether the sandbox has users to switch between."""
+    """A shell with none of the host's variables. `has_users` says whether the sandbox has several users."""
     defaults = {"PATH": _IMAGE_PATH, "HOME": image.account.home, **_UNATTENDED, **more, **image.env}
-    return Shell(config, bash, image.workdir, defaults, {}, image.account if switches else None)
+    return Shell(config, bash, image.workdir, defaults, {}, image.account if has_users else None)
 
 
 class Shell:
-    """`places` says where directories really are, if not at their own paths. Commits hold their own paths."""
+    """Starts bash in a recorded state, and reads the state that it ends in.
+
+    `places` maps the paths that commits hold to where those directories really are, if the two differ.
+    """
 
     def __init__(
         self,
@@ -173,7 +176,7 @@ class Shell:
         self.parse = lru_cache(maxsize=16)(self._parse)
 
     def credentials(self, account: Account | None) -> Credentials | None:
-        """What a helper has to become for a command of this user, by default the image's. None for nothing."""
+        """The ids to run a command of this user with, by default the image's user. None if no switch is needed."""
         if self._account is None:
             return None
         user = account or self._account
@@ -244,21 +247,23 @@ class Shell:
 
     def recorded_process(self, info: ProcessInfo) -> Process:
         argv = tuple(_translate(word, self._to_recorded) for word in info["argv"])
-        outputs = tuple(
-            path and self.recorded_directory(path) for path in info["files"] if any(info["files"])
-        )
+        outputs: tuple[str, ...] = ()
+        if any(info["files"]):
+            outputs = tuple(self.recorded_directory(path) if path else "" for path in info["files"])
         return Process(argv, self.recorded_directory(info["cwd"]), self._changes(info["env"]), outputs)
 
     def _parse(self, report: bytes) -> tuple[ShellState | None, str, tuple[str, ...]]:
         """The state in a shell's last report (None if it made none), its jobs, and what could not be kept."""
-        if len(parts := report.split(b"\0")) < 4:
+        parts = report.split(b"\0")
+        if len(parts) < 4:
             return None, "", ()
         env: dict[str, str] = {}
         skipped = []
         room = _MAX_ENVIRONMENT
         for _, raw_name, plain, escaped in _DECLARATION.findall(parts[-2]):
             value = re.sub(rb'\\([$`"\\])', rb"\1", plain) if plain else _unescape(escaped)
-            if (name := raw_name.decode()) in _BASH_OWN or b"\0" in value:
+            name = raw_name.decode()
+            if name in _BASH_OWN or b"\0" in value:
                 continue
             if len(value) > min(room, _MAX_VARIABLE):
                 skipped.append(f"${name} (too long)")

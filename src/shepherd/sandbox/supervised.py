@@ -31,11 +31,11 @@ from shepherd.trace.storage.trees import Entry
 _log = logging.getLogger(__name__)
 
 _SERVICE_PORT = 47800
-"""The same each time where the loopback is private, since a command may write its address into a file."""
+"""The service's port where the loopback is private. It is fixed, since a command may write it into a file."""
 
 
 class SupervisedSandbox(ABC):
-    """Takes its processes on first use, so a fork that runs nothing costs nothing."""
+    """A sandbox that takes its helper on first use, so that a fork which runs nothing costs nothing."""
 
     top: str
     """Where the helper finds the top directory of the snapshot."""
@@ -45,14 +45,14 @@ class SupervisedSandbox(ABC):
         self._current_snapshot = b""
         self._background: Background | None = None
         self._secrets: set[str] = set()
-        """The names of those that any command here was given."""
+        """The names of the secrets that any command here was given."""
         self.busy = False
 
     @abstractmethod
     async def _enter(
         self, snapshot: bytes, base_candidates: BaseCandidates, job: Job
     ) -> tuple[Channel, Shell, Mount | None]:
-        """Have a supervisor ready on these files. Also gives what it has to mount first."""
+        """Have a supervisor ready on these files. Also returns what it has to mount first."""
 
     @abstractmethod
     def _capture(self, progress: Progress, mapped: list[str] | None) -> Captured:
@@ -64,7 +64,7 @@ class SupervisedSandbox(ABC):
 
     @abstractmethod
     def _has_own_loopback(self) -> bool:
-        """If not, it has the host's. Raises SandboxUnavailable if it has none."""
+        """Whether the loopback is private rather than the host's. Raises SandboxUnavailable if there is none."""
 
     def _after_command(self, shell: ShellState) -> None:  # noqa: B027 - optional
         """The command has ended, and left the shell like this."""
@@ -86,7 +86,8 @@ class SupervisedSandbox(ABC):
             raise
 
     async def stop(self) -> None:
-        clean, self._current_snapshot, self._background, self.busy = not self.busy, b"", None, False
+        clean = not self.busy
+        self._current_snapshot, self._background, self.busy = b"", None, False
         await self._leave(clean=clean)
 
     async def captured(self, channel: Channel, mapped: list[str] | None) -> tuple[Entry, list[str]]:
@@ -158,7 +159,8 @@ class SupervisedSandbox(ABC):
             )
         self.busy = bool(reply["processes"])
         after, jobs, skipped = shell.parse(reply["state"])
-        self._after_command(after := after or state.shell)
+        after = after or state.shell
+        self._after_command(after)
         if self._secrets:
             after = replace(after, env=_without(after.env, secrets))
             for info in reply["processes"]:
@@ -218,7 +220,7 @@ class _Running:
         places = {tuple(layout.locate(place) or ()): place for place in ("/tmp", layout.home, layout.project)}
 
         def spared(path: Path, entry: Entry | None) -> bool:
-            """The command may have made it for itself, under a name that it did not use the last time."""
+            """Keep new and open files outside the project: this run may use names that the recorded one did not."""
             place = max((each for each in places if path[: len(each)] == each), key=len, default=None)
             return place is not None and places[place] != layout.project and (entry is None or path in in_use)
 

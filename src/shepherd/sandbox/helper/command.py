@@ -13,7 +13,8 @@ import time
 from shepherd.sandbox.helper import wire
 from shepherd.sandbox.helper.failure import StepError
 
-if _LINUX := sys.platform.startswith("linux"):
+_LINUX = sys.platform.startswith("linux")
+if _LINUX:
     from shepherd.sandbox.helper import linux
 
 TYPE_CHECKING = False
@@ -45,7 +46,8 @@ class Output:
 
     def value(self) -> bytes:
         cut = self._total - len(self._start) - len(self._end)
-        return bytes(self._start + (b"\n[... %d bytes cut ...]\n" % cut if cut else b"") + self._end)
+        marker = b"\n[... %d bytes cut ...]\n" % cut if cut else b""
+        return bytes(self._start + marker + self._end)
 
 
 def _memory_file(data: bytes) -> int:
@@ -85,7 +87,7 @@ class AsUser:
 
 
 def spawn(program: str, argv: list[str], env: dict[str, str], actions: list[tuple[Any, ...]]) -> int:
-    """Start a new session. It does not inherit the helper's directory, which leads to the layers."""
+    """Start a program in a new session. It does not inherit the helper's directory, which leads to the layers."""
     here = os.open(".", getattr(os, "O_PATH", os.O_RDONLY))
     os.chdir("/")
     try:
@@ -105,14 +107,19 @@ def spawn(program: str, argv: list[str], env: dict[str, str], actions: list[tupl
 
 def _fork_and_exec(program: str, argv: list[str], env: dict[str, str], actions: list[tuple[Any, ...]]) -> int:
     report, failure = os.pipe()
-    if (pid := os.fork()) == 0:
+    pid = os.fork()
+    if pid == 0:
         try:
             os.setsid()
             for number in _SIGNALS:
                 _signal.signal(number, _signal.SIG_DFL)
             _signal.pthread_sigmask(_signal.SIG_SETMASK, ())
             for kind, *words in actions:
-                os.dup2(*(words if kind == os.POSIX_SPAWN_DUP2 else (os.open(*words[1:]), words[0])))
+                if kind == os.POSIX_SPAWN_DUP2:
+                    os.dup2(*words)
+                else:
+                    fd, path, flags, mode = words
+                    os.dup2(os.open(path, flags, mode), fd)
             os.execve(program, argv, env)
         except OSError as error:
             os.write(failure, b"%d" % (error.errno or 0))
@@ -150,18 +157,20 @@ class Command:
             os.set_blocking(self.terminal, False)
             self.resize(*launch["terminal"])
             self.streams = {self.terminal: self.outputs[0]}
-            # Opening it by name, as the leader of a new session, makes it the controlling terminal.
+            # The shell leads a new session, so opening the terminal by name makes it the controlling terminal.
             actions = [
                 (os.POSIX_SPAWN_OPEN, 0, os.ttyname(given[1]), os.O_RDWR, 0),
                 (os.POSIX_SPAWN_DUP2, 0, 2),
             ]
         else:
-            if (stdin := launch["stdin"]) is None:
+            stdin = launch["stdin"]
+            if stdin is None:
                 given[0], self._input = os.pipe()
                 os.set_blocking(self._input, False)
             else:
                 given[0] = _memory_file(stdin) if stdin else os.open("/dev/null", os.O_RDONLY)
-            (out, given[1]), (err, given[2]) = os.pipe(), os.pipe()
+            out, given[1] = os.pipe()
+            err, given[2] = os.pipe()
             self.streams = {out: self.outputs[0], err: self.outputs[1]}
         actions += [
             (os.POSIX_SPAWN_DUP2, fd, number) for number, fd in (*given.items(), (state_fd, self._state))
@@ -181,7 +190,8 @@ class Command:
 
     def abandon(self) -> None:
         """End a shell that was never started."""
-        os.kill(self.pid, _signal.SIGKILL)  # It may be in a trapped call, which nobody answers meanwhile.
+        # The shell may be waiting in an intercepted system call, which nobody would answer meanwhile.
+        os.kill(self.pid, _signal.SIGKILL)
         self.start(b"", None)
         for fd in self.streams:
             os.close(fd)

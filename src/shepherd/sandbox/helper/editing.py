@@ -36,7 +36,7 @@ def remove(path: str | bytes, parent: int | None = None) -> None:
 
 
 def _make_writable(path: bytes, kind: int) -> None:
-    """Have a directory, file or FIFO there that this process may change."""
+    """Let this process change what is at the path. If nothing is, make the directory or FIFO that `kind` names."""
     if os.path.lexists(path):
         os.chmod(path, 0o700)
     elif stat.S_ISDIR(kind):

@@ -1,6 +1,6 @@
 """Keeping commands that run a second time from repeating what they did over the network.
 
-It guards against accidents, not against a program that tries to get past: the user has allowed the network.
+The block guards against accidents, not against a program that tries to get past: the user has allowed the network.
 """
 
 from __future__ import annotations
@@ -11,7 +11,7 @@ import sys
 
 from shepherd.sandbox.helper import processes, seccomp_notify
 
-_MAPPED = bytes(10) + b"\xff\xff"
+_IPV4_IN_IPV6_PREFIX = bytes(10) + b"\xff\xff"
 
 
 class EgressBlock:
@@ -23,13 +23,18 @@ class EgressBlock:
         self._own_loopback = own_loopback
 
     def check(self, pid: int, _: int, arguments: list[int]) -> int | None:
+        """The handler of `connect`, whose second argument points to a `sockaddr_in` or a `sockaddr_in6`."""
         if not self.active:
             return None
         address = seccomp_notify.read_memory(pid, arguments[1], 24)
         descendants, port = int.from_bytes(address[:2], sys.byteorder), int.from_bytes(address[2:4], "big")
         if descendants not in (_socket.AF_INET, _socket.AF_INET6):
             return None
-        host = address[4:8] if descendants == _socket.AF_INET else address[8:24].removeprefix(_MAPPED)
+        host = (
+            address[4:8]
+            if descendants == _socket.AF_INET
+            else address[8:24].removeprefix(_IPV4_IN_IPV6_PREFIX)
+        )
         is_local = int.from_bytes(host, "big") <= 1 or (len(host) == 4 and host[0] == 127)
         if is_local and (self._own_loopback or port == self.port or port in _own_ports()):
             return None

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from typing import Any
 
     Name = tuple[int, int, str]
-    """A directory's device and inode, and a name in it. It is the same by whichever mount it is reached."""
+    """A directory's device and inode, and a name in it. Unlike a path, this is the same through every mount."""
 
 _OPEN = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK
 _SEARCH = getattr(os, "O_PATH", os.O_RDONLY)
@@ -27,14 +27,11 @@ def separate(top: str, paths: list[str], in_use: dict[str, bool] | None = None) 
 
     `in_use` has the absolute paths that processes hold open, and says whether for writing. Those are the last to be
     replaced, so that a process keeps the file that it opened. A name that is open for writing is never replaced,
-    since later writes would go to another name alone. Gives the paths that are still linked for that reason.
+    since later writes would go to another name alone. Returns the paths that are still linked for that reason.
     """
     readers, writers = _names(in_use or {})
-    for spared in (
-        readers | writers,
-        writers,
-        writers,
-    ):  # The last round finds those that are left alone by now.
+    # The third round drops from `paths` the writers' names whose other links went in the second.
+    for spared in (readers | writers, writers, writers):
         if not paths:
             break
         fd = os.open(top, _SEARCH)
@@ -54,7 +51,8 @@ def _names(in_use: dict[str, bool]) -> tuple[set[Name], set[Name]]:
             status = os.stat(directory)
         except OSError:
             continue
-        (writers if for_writing else readers).add((status.st_dev, status.st_ino, name))
+        names = writers if for_writing else readers
+        names.add((status.st_dev, status.st_ino, name))
     return readers, writers
 
 
@@ -71,7 +69,7 @@ def _nested(paths: list[str]) -> dict[str, Any]:
 
 
 def _separate_below(parent: int, names: dict[str, Any], spared: set[Name]) -> list[str]:
-    """Gives the spared paths that had other links."""
+    """Returns the spared paths that had other links."""
     here, left = os.fstat(parent), []
     for name, below in names.items():
         status = os.lstat(name, dir_fd=parent)

@@ -42,7 +42,8 @@ def enter_user_namespace(ids: IdMap | None) -> None:
 def _mapped_from_outside(write_maps: Callable[[int], None]) -> None:
     """More than one id can be mapped only by a process that is left outside."""
     wait, go = os.pipe()
-    if (mapper := os.fork()) == 0:
+    mapper = os.fork()
+    if mapper == 0:
         try:
             os.close(go)
             os.read(wait, 1)
@@ -69,7 +70,9 @@ def _map_all(pid: int) -> None:
 def _run(commands: list[list[str]], pid: int) -> None:
     quiet = [(os.POSIX_SPAWN_OPEN, 2, os.devnull, os.O_WRONLY, 0)]
     for program, *words in commands:
-        if os.waitpid(os.posix_spawn(program, [program, str(pid), *words], {}, file_actions=quiet), 0)[1]:
+        child = os.posix_spawn(program, [program, str(pid), *words], {}, file_actions=quiet)
+        _, status = os.waitpid(child, 0)
+        if status:
             os._exit(1)
 
 

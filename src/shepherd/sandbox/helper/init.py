@@ -1,4 +1,4 @@
-"""Process 1 of an overlay sandbox: mounts what it is told, and takes every process with it at the end."""
+"""Process 1 of an overlay sandbox: it mounts a snapshot's layers, and when it exits the kernel kills the rest."""
 
 from __future__ import annotations
 

@@ -307,7 +307,7 @@ class ProcessInfo(TypedDict):
     """A process that outlives the command, and that no other such process started."""
 
     key: tuple[int, int]
-    """Its id and start time."""
+    """The process's id and start time."""
     user: str
     """UID:GID."""
     argv: list[str]

@@ -75,7 +75,7 @@ def _from_ps() -> list[Process]:
 def descendants(sessions: set[int]) -> list[Process]:
     """The living descendants of this process, oldest first.
 
-    On Linux orphans stay descendants. Elsewhere they are known by `sessions`, which a daemon can leave.
+    On Linux orphans stay descendants. Elsewhere they are recognised by their `sessions`, which a daemon can leave.
     """
     children: dict[int, list[Process]] = {}
     for each in _from_proc() if HAS_PROC else _from_ps():
@@ -98,13 +98,13 @@ def signal(pids: list[int], number: int) -> None:
 
 
 def kill(victims: list[Process]) -> None:
-    """Stopping all first keeps them from forking faster than they die."""
+    """Kill the processes. Stopping all first keeps them from forking faster than they die."""
     for number in (_signal.SIGSTOP, _signal.SIGKILL):
         signal([each.pid for each in victims], number)
 
 
 def is_stopped(process: Process) -> bool:
-    """Whether none of its threads can write any more."""
+    """Whether none of the process's threads can write any more."""
     if process.threads == 1:
         return process.state in "Tt"
     tasks = f"/proc/{process.pid}/task"
@@ -112,7 +112,7 @@ def is_stopped(process: Process) -> bool:
 
 
 def own_memory(process: Process) -> int:
-    """Its share of memory that the kernel cannot simply drop. Slower to learn than `memory`, and never more."""
+    """A process's share of the memory that the kernel cannot drop. It is at most `memory`, and slower to read."""
     lines = [line.split() for line in _read(f"/proc/{process.pid}/smaps_rollup").splitlines()]
     shares = [int(words[1]) << 10 for words in lines if words[0] in (b"Pss_Anon:", b"Pss_Shmem:")]
     return sum(shares) if shares else process.memory
@@ -148,8 +148,11 @@ def files_in_use(processes: list[Process]) -> dict[str, bool]:
             except OSError:
                 continue
         for line in _read(f"/proc/{each.pid}/maps").splitlines():
-            if len(row := line.split(None, 5)) > 5:
-                uses.append((os.fsdecode(row[5].replace(b"\\012", b"\n")), row[1][1::2] == b"ws"))
+            row = line.split(None, 5)
+            if len(row) > 5:
+                permissions, path = row[1], row[5]
+                is_shared_writable = permissions in (b"rw-s", b"rwxs", b"-w-s", b"-wxs")
+                uses.append((os.fsdecode(path.replace(b"\\012", b"\n")), is_shared_writable))
     # Sorting puts the writers of a path after its readers, so that they decide its value.
     return {path: for_writing for path, for_writing in sorted(uses) if path.startswith("/")}
 
@@ -167,11 +170,12 @@ def listening() -> dict[str, int]:
 
 
 def describe(processes: list[Process]) -> list[ProcessInfo]:
-    """What it would take to start again each process that no other one here started."""
+    """Describe each process that none of the others started, with all that it takes to start it again."""
     tops: dict[int, ProcessInfo] = {}
     links = {each.pid: _descriptors(each) for each in processes}
     has_sockets = any(link.startswith("socket:") for held in links.values() for link in held)
-    ports, parents = listening() if has_sockets else {}, {each.pid: each.parent for each in processes}
+    ports = listening() if has_sockets else {}
+    parents = {each.pid: each.parent for each in processes}
     for each in processes:
         top = each.pid
         while parents[top] in parents:

@@ -1,4 +1,4 @@
-"""The portable backend's helper: a confined supervisor, under a parent that clears up if that one is killed."""
+"""The portable backend's helper: a confined supervisor, whose parent kills what is left if the supervisor dies."""
 
 from __future__ import annotations
 

@@ -1,6 +1,6 @@
 """Renaming a directory that lies in a lower layer.
 
-In a user namespace overlayfs answers EXDEV, which breaks even `git mv`. So seccomp holds each rename call,
+In a user namespace overlayfs answers EXDEV, which breaks even `git mv`. So seccomp intercepts each rename call,
 the directory is rebuilt in the upper layer, and the call goes on as the program made it.
 """
 
@@ -19,7 +19,7 @@ _OPEN_DIR = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
 
 
 def prepare(pid: int, number: int, arguments: list[int], device: int | None) -> None:
-    """Make ready for one held call. `device` is the overlay's."""
+    """Copy up the directories that one intercepted call renames. `device` is the overlay's device number."""
     if number == linux.CALLS.get("rename"):
         paths = [(linux.AT_FDCWD, arguments[0])]
     else:
@@ -43,7 +43,7 @@ def _prepare(path: bytes, device: int | None) -> None:
     parent = os.open(above, os.O_RDONLY | os.O_DIRECTORY)
     try:
         status = os.fstat(parent)
-        if status.st_dev != device:  # The path is the command's word, and may lead anywhere.
+        if status.st_dev != device:  # The command chose the path, which may lead anywhere.
             return
         aside = _spare_name()
         _move(parent, name, parent, aside)

@@ -1,9 +1,9 @@
 """The filesystem that a sandbox sees.
 
-The root is built once and is read-only: the host's system directories, each behind an overlay so that its
-sockets are dead, and empty places for a branch's files. For an image it has only what a container
-gets from its runtime. The helper reaches the layers through the stage, its working
-directory, which is covered so that nothing else can.
+The root is built once and is read-only: the host's system directories, each behind an overlay so that
+its sockets cannot be connected to, and empty mount points for a branch's files. For an image the root has only what a
+container gets from its runtime. The helper reaches the layers through a staging directory, the "stage". That is the
+helper's working directory, and an empty mount covers it so that no other process can reach it.
 """
 
 from __future__ import annotations
@@ -27,10 +27,11 @@ _DEVICE_LINKS = {
     "stderr": "/proc/self/fd/2",
     "ptmx": "pts/ptmx",
 }
-_OWN_PID_MAX = [
+_KERNEL_VERSION = [
     int("".join(filter(str.isdigit, part[:2])) or 0) for part in os.uname().release.split(".")[:2]
-] >= [6, 14]
-"""Before Linux 6.14 the setting is the whole host's, and must not be touched."""
+]
+_OWN_PID_MAX = _KERNEL_VERSION >= [6, 14]
+"""Whether a PID namespace has its own `pid_max`. Before Linux 6.14 it is the host's, and must not be touched."""
 
 
 def build(plan: ZygotePlan) -> None:
@@ -95,10 +96,12 @@ def _expose(source: str, target: str, hidden: list[str], files: dict[str, bytes]
     if not os.path.isdir(source):
         return
     os.makedirs(target, exist_ok=True)
-    os.mkdir(mask := f"masks/{len(os.listdir('masks'))}")
+    mask = f"masks/{len(os.listdir('masks'))}"
+    os.mkdir(mask)
     for path in hidden:
         if path.startswith(real + "/"):
-            os.makedirs(os.path.dirname(whiteout := mask + path[len(real) :]), exist_ok=True)
+            whiteout = mask + path.removeprefix(real)
+            os.makedirs(os.path.dirname(whiteout), exist_ok=True)
             os.mknod(whiteout, stat.S_IFCHR)
     for path, text in files.items():
         if path.startswith(source + "/"):
@@ -123,9 +126,9 @@ def _expose(source: str, target: str, hidden: list[str], files: dict[str, bytes]
 
 
 def mount_private_parts(limits: dict[str, int]) -> None:
-    """What each sandbox has to itself. /proc is read-only, because root could tune the host through it."""
+    """Mount what each sandbox has to itself. /proc is read-only, because root could tune the host through it."""
     linux.mount("proc", "/proc", "proc", linux.NOSUID | linux.NODEV | linux.NOEXEC)
-    if _OWN_PID_MAX:  # A hard stop for a fork bomb, between two looks at the number of processes.
+    if _OWN_PID_MAX:  # A hard stop for a fork bomb, between two checks of the number of processes.
         try:
             fd = os.open("/proc/sys/kernel/pid_max", os.O_WRONLY)
             os.write(fd, b"%d" % min(2 * limits["processes"] + 1000, 1 << 22))

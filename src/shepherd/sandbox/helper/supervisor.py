@@ -27,22 +27,25 @@ _LINGER_SECONDS = 0.05
 _STOP_SECONDS, _START_SECONDS, _LISTEN_SECONDS = 1.0, 1.0, 10.0
 _LIMIT_CHECK_SECONDS = 0.1
 _QUICK_POLLS = 4
-"""Processes mostly stop within the time that it takes to look again, which is less than the shortest wait."""
+"""How often to check without sleeping whether processes have stopped. They mostly stop faster than any sleep."""
 
 
 class Supervisor:
-    """It must be the reaper of its orphans. Subclasses say what happens to the files around a command."""
+    """The event loop of a helper, whose process must be a subreaper or process 1, so that it inherits orphans.
+
+    Subclasses say what happens to the files before and after a command.
+    """
 
     def __init__(
         self, channel: int, config: SupervisorConfig, intercepted: dict[int, seccomp_notify.Handler]
     ) -> None:
-        """`intercepted` says what to do before some system calls."""
+        """`intercepted` has the handlers of the system calls to intercept, by their numbers."""
         self._channel = channel
         self._limits: dict[str, int] = config["limits"]
         self._shell_fds: tuple[int, int, int] = config["shell_fds"]
         if max(self._shell_fds) >= os.sysconf("SC_OPEN_MAX"):
             raise OSError(errno.EMFILE, os.strerror(errno.EMFILE))
-        for number in self._shell_fds:  # So that no other descriptor gets one.
+        for number in self._shell_fds:  # Reserve these numbers, so that no other descriptor gets one.
             os.dup2(0, number, inheritable=False)
         signals, wakeup = os.pipe()
         os.set_blocking(wakeup, False)
@@ -86,7 +89,7 @@ class Supervisor:
         self._poll.register(fd, select.POLLIN)
 
     def serve(self) -> None:
-        """Until the runtime hangs up. Every process has ended by then."""
+        """Run commands until the runtime hangs up, and then kill every process."""
         try:
             while True:
                 self._step(_LIMIT_CHECK_SECONDS if self._sessions else None)
@@ -110,7 +113,8 @@ class Supervisor:
     def _wait_for(self, condition: Callable[[], object], seconds: float) -> None:
         deadline, pause = time.monotonic() + seconds, 0.001
         while not condition() and time.monotonic() < deadline:
-            self._step(pause := min(pause * 1.2, 0.01))
+            pause = min(pause * 1.2, 0.01)
+            self._step(pause)
 
     def _receive(self, channel: int) -> None:
         self._handle_message(wire.receive(channel))
@@ -128,7 +132,8 @@ class Supervisor:
         elif message["op"] == "listen":
             port = wire.send_listener(self._channel, message["port"])
             if self._egress_block:
-                self._egress_block.active, self._egress_block.port = True, port
+                self._egress_block.active = True
+                self._egress_block.port = port
         elif message["op"] == "allow_egress":
             if self._egress_block:
                 self._egress_block.active = False
@@ -154,7 +159,7 @@ class Supervisor:
         wire.send(self._channel, {"op": "links_separated", "error": failure, "still_linked": left})
 
     def _drain(self, fd: int) -> None:
-        """Output of an earlier command's background process is read and dropped, so that it never blocks."""
+        """Read some output. That of an earlier command's background process is dropped, so that it never blocks."""
         try:
             data = os.read(fd, 65536)
         except BlockingIOError:
@@ -316,11 +321,12 @@ class Supervisor:
         while command.streams and not self._reap():
             self._step(_LINGER_SECONDS)
         descendants = self._freeze() if self._reap() else []
-        self._step(0)  # What they wrote before they stopped is still this command's output.
+        self._step(0)  # What the processes wrote before they stopped is still this command's output.
         self._command = None
         self._sessions = {each.session for each in descendants}
         status = 124 if timed_out or command.status is None else command.status
-        notes, self._notes = "".join(f"[{note}]\n" for note in self._notes).encode(), []
+        notes = "".join(f"[{note}]\n" for note in self._notes).encode()
+        self._notes = []
         if notes and self._relay:
             wire.send(self._channel, {"op": "output", "stream": 2, "data": notes})
         return {
@@ -345,7 +351,7 @@ def _any_running(descendants: list[Process]) -> bool:
 def kill_all(sessions: set[int]) -> None:
     """Kill and collect every descendant."""
     while True:
-        if os.getpid() == 1:  # Of its own PID namespace, where one signal reaches all at once.
+        if os.getpid() == 1:  # In the sandbox's own PID namespace, one signal reaches all at once.
             processes.signal([-1], _signal.SIGKILL)
         elif descendants := processes.descendants(sessions):
             processes.kill(descendants)

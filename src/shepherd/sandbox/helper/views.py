@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 
 class View:
-    """The overlay's top-level directories are bound to their places. Paths are relative to the stage."""
+    """Binds the overlay's top-level directories to their places. Paths are relative to the stage of `rootfs`."""
 
     _FLAGS = linux.NOSUID | linux.NODEV
 
@@ -69,7 +69,7 @@ class View:
 
 
 class ImageView(View):
-    """The overlay's root becomes this process's, and so that of the commands, which lack the right to change it."""
+    """Makes the overlay's root the root of this process, and so of its commands, which may not change it."""
 
     _FLAGS = linux.NODEV
 
@@ -101,7 +101,10 @@ def _is(kind: int, path: str) -> bool:
 
 
 def _show_real(source: str, target: str) -> None:
-    """Over its empty stand-in, if the branch still has that. An overlay keeps the sockets in it dead."""
+    """Mount a real path over its empty placeholder, if the branch still has that.
+
+    A directory is mounted through an overlay, so that the sockets in it cannot be connected to.
+    """
     if os.path.realpath(target) != target or not (os.path.exists(target) and os.path.exists(source)):
         return
     if os.path.isdir(source) and os.path.isdir(target):

@@ -19,9 +19,9 @@ if TYPE_CHECKING:
 HEADER = 8
 _FD_END = min(200, os.sysconf("SC_OPEN_MAX"))
 SHELL_FDS = GATE_FD, COMMAND_FD, STATE_FD = _FD_END - 3, _FD_END - 2, _FD_END - 1
-"""Where a shell waits to be let go, where it then finds its command, and where it reports its state.
+"""The descriptors on which a shell waits for its start, reads its command, and reports its state.
 
-They lie out of the way of scripts, as far as the limit on open files allows. A helper is told the runtime's.
+They lie out of the way of scripts, as far as the limit on open files allows. A helper uses the runtime's values.
 """
 
 
@@ -49,7 +49,7 @@ def send(fd: int, message: Message) -> None:
 
 
 def send_listener(fd: int, port: int) -> int:
-    """Send a socket that listens on this side's loopback, at that port if it is free. Gives its port."""
+    """Send a socket that listens on this side's loopback, at that port if it is free. Returns its port."""
     listener, channel = _socket.socket(), _socket.socket(fileno=fd)
     try:
         listener.setsockopt(_socket.SOL_SOCKET, _socket.SO_REUSEADDR, 1)

@@ -1,7 +1,7 @@
 """The long-lived helper: builds the root once, then forks a sandbox for each socket that it is handed.
 
 It is process 1 of a PID namespace that holds all the sandboxes, so when it ends they all do, and their mounts
-with them. It ends when its owner closes the control socket or dies.
+with them. The zygote ends when its owner closes the control socket or dies.
 """
 
 from __future__ import annotations

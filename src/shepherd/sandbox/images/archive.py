@@ -52,7 +52,7 @@ class _Blob(Struct):
 
 
 class _Manifest(Struct):
-    """Or an index of them."""
+    """An OCI manifest, or an index of manifests."""
 
     manifests: list[_Blob] = []
     config: _Blob | None = None
@@ -67,7 +67,7 @@ class _DockerManifest(Struct, rename="pascal"):
 class Contents(NamedTuple):
     config: Config
     layers: list[tuple[str, Opener]]
-    """Lowest first, each with the SHA-256 that it has uncompressed, if the archive says."""
+    """The layers, lowest first, each with the SHA-256 that it has uncompressed, if the archive says."""
 
 
 class Layer(io.RawIOBase):
@@ -84,7 +84,8 @@ class Layer(io.RawIOBase):
         self._hash = hashlib.sha256()
 
     def read(self, size: int = -1) -> bytes:
-        self._hash.update(data := self._stream.read(size))
+        data = self._stream.read(size)
+        self._hash.update(data)
         return bytes(data)
 
     def digest(self) -> str:
@@ -136,7 +137,8 @@ def _json(member: Callable[[str], IO[bytes]], name: str, kind: Any) -> Any:
 
 
 def _read_docker(member: Callable[[str], IO[bytes]]) -> Contents:
-    if len(images := _json(member, "manifest.json", list[_DockerManifest])) != 1:
+    images = _json(member, "manifest.json", list[_DockerManifest])
+    if len(images) != 1:
         raise InvalidArchive(f"it holds {len(images)} images, not one")
     return _contents(member, images[0].config, images[0].layers)
 
@@ -186,7 +188,7 @@ class _Pieces(io.RawIOBase):
 
 
 def write(trees: Trees, root: Entry, settings: Settings, tag: str, path: str, progress: Progress) -> str:
-    """A Docker archive of one layer. Gives that layer's digest."""
+    """Write a Docker archive of one layer. Returns that layer's digest."""
 
     def add(archive: tarfile.TarFile, directory: Entry, prefix: str) -> None:
         for name, entry in sorted(trees.entries(directory).items()):
@@ -212,9 +214,10 @@ def write(trees: Trees, root: Entry, settings: Settings, tag: str, path: str, pr
             add(inner, root, "")
         layer.seek(0)
         digest = f"sha256:{hashlib.file_digest(layer, 'sha256').hexdigest()}"
+        owner = settings.account.owner
         config = {
             "Env": [f"{name}={value}" for name, value in settings.env.items()],
-            "User": "{}:{}".format(*owner) if (owner := settings.account.owner) else "",
+            "User": f"{owner[0]}:{owner[1]}" if owner else "",
             "WorkingDir": "" if settings.workdir == "/" else settings.workdir,
         }
         description = {

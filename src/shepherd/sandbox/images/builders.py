@@ -18,11 +18,11 @@ _LOG_TAIL_BYTES = 1500
 
 
 class Failed(Exception):
-    """The end of what a builder printed."""
+    """A builder failed. The message is the end of what it printed."""
 
 
 class Builder:
-    """Its methods block, and end the builder's process if `progress` raises."""
+    """One of buildah, podman and docker. The methods block, and end the builder's process if `progress` raises."""
 
     def __init__(self, name: str, progress: Progress) -> None:
         self.name = name
@@ -40,7 +40,8 @@ class Builder:
             try:
                 started, pause = time.monotonic(), 0.005
                 while process.poll() is None:
-                    time.sleep(pause := min(pause * 1.5, 0.1))
+                    pause = min(pause * 1.5, 0.1)
+                    time.sleep(pause)
                     self._progress(
                         f"{stage or 'Waiting for ' + self.name}, seconds", int(time.monotonic() - started)
                     )
@@ -75,7 +76,7 @@ class Builder:
         self._run("Fetching the image", *(buildah if self.name == "buildah" else ("save", "-o", archive, id)))
 
     def build(self, dockerfile: str, context: str, scratch: str) -> str:
-        """Gives the new image's id."""
+        """Returns the new image's id."""
         start = {"buildah": ("bud", "--layers", "--format=docker"), "podman": ("build", "--format=docker")}
         named = os.path.join(scratch, "id")
         self._run(
@@ -92,7 +93,7 @@ class Builder:
 
 
 def _terminate(process: subprocess.Popen[bytes]) -> None:
-    """A builder that is asked first gets to unmount what it mounted."""
+    """End a builder, with SIGTERM first so that it can unmount what it mounted."""
     for number in (signal.SIGTERM, signal.SIGKILL):
         if process.poll() is None:
             os.killpg(process.pid, number)
@@ -103,14 +104,15 @@ def _terminate(process: subprocess.Popen[bytes]) -> None:
 
 
 def installed(progress: Progress) -> list[Builder]:
-    """SHEPHERD_BUILDER names the only one to try."""
-    if (chosen := os.environ.get("SHEPHERD_BUILDER")) and chosen not in NAMES:
+    """The builders on PATH. If SHEPHERD_BUILDER is set, only the one that it names."""
+    chosen = os.environ.get("SHEPHERD_BUILDER")
+    if chosen and chosen not in NAMES:
         raise ImageError(f"SHEPHERD_BUILDER cannot be {chosen!r}.", hint=f"Use one of: {', '.join(NAMES)}.")
     return [Builder(name, progress) for name in ([chosen] if chosen else NAMES) if shutil.which(name)]
 
 
 def working(progress: Progress) -> Iterator[Builder]:
-    """Raises Failed if there is none: Docker's client, say, is often there without its daemon."""
+    """The builders that answer. Raises Failed if none does: Docker's client is often there without its daemon."""
     problems, found = [], False
     for builder in installed(progress):
         try:

@@ -17,11 +17,12 @@ from shepherd.trace.storage.trees import EMPTY, Entry, Trees
 
 
 def fingerprint(path: str, excluded: Collection[str]) -> str:
-    """Changes whenever anything at or under the path does, but for stores and the directories `excluded`."""
+    """A digest that changes whenever anything at or under the path does, except stores and `excluded` directories."""
     hasher, newest, todo = blake3(os.fsencode(path)), 0, [path]
     while todo:
-        status = os.lstat(here := todo.pop())
-        if stat.S_ISDIR(status.st_mode):  # Its times say nothing that its names do not.
+        here = todo.pop()
+        status = os.lstat(here)
+        if stat.S_ISDIR(status.st_mode):  # A directory's times say nothing that its names do not.
             if here in excluded or os.path.basename(here) == STORE_NAME:
                 continue
             hasher.update(ascii((here, status.st_mode, status.st_uid, status.st_gid)).encode())
@@ -39,7 +40,10 @@ def _names(directory: str) -> list[str]:
 
 
 class DirectoryReader(Scanner):
-    """What the user owns becomes root's. What they may not read is imported empty, and listed in `unreadable`."""
+    """Reads a directory into a tree, in which the user's own files belong to root.
+
+    What the user may not read is imported empty, and listed in `unreadable`.
+    """
 
     def __init__(self, trees: Trees, progress: Progress | None, excluded: Collection[str] = ()) -> None:
         super().__init__(trees, progress)
@@ -47,8 +51,9 @@ class DirectoryReader(Scanner):
         self._excluded = excluded
 
     def read(self, path: str, parent: int | None = None, name: str = "", prefix: str = "") -> Entry | None:
-        """None for a device or a socket."""
-        status = os.lstat(name := name or path, dir_fd=parent)
+        """The entry for a path, or None for a device, a socket or an excluded directory."""
+        name = name or path
+        status = os.lstat(name, dir_fd=parent)
         is_dir = stat.S_ISDIR(status.st_mode)
         bare = Entry(status.st_mode, status.st_mtime_ns, owner=self._owner(status))
         if is_dir and (path in self._excluded or (prefix and name == STORE_NAME)):
@@ -74,7 +79,7 @@ class DirectoryReader(Scanner):
             os.close(fd)
 
     def _owner(self, status: os.stat_result) -> Owner:
-        owner = tuple(
-            0 if id == own else id for id, own in zip((status.st_uid, status.st_gid), self._user, strict=True)
-        )
-        return (owner[0], owner[1]) if any(owner) else None
+        own_uid, own_gid = self._user
+        uid = 0 if status.st_uid == own_uid else status.st_uid
+        gid = 0 if status.st_gid == own_gid else status.st_gid
+        return (uid, gid) if uid or gid else None

@@ -60,7 +60,7 @@ def _mapped_image(name: str, map: Mapping[str, PathLike]) -> PathLike | None:
 
 
 class Library:
-    """Its methods block, so call them in a thread."""
+    """Finds or imports the images of one store. The methods block, so call them in a thread."""
 
     def __init__(self, store: Store, cache: Cache, progress: Progress, warn: Callable[[str], None]) -> None:
         self._private = set(store.location.private)
@@ -86,7 +86,7 @@ class Library:
             return self._once(key, lambda: self._archive(path, os.path.basename(path)))
 
     def files(self, path: str | Commit) -> Commit:
-        """Any directory, as the root of a commit: for files that are to be copied into branches."""
+        """Import any directory as the root of a commit, so that its files can be copied into branches."""
         if isinstance(path, Commit):
             return path
         with self._reading(path):
@@ -119,7 +119,7 @@ class Library:
 
     @contextmanager
     def _locked(self, key: str) -> Iterator[None]:
-        """Among all threads and processes, one at a time for each key."""
+        """Hold the key's lock, which excludes all other threads and processes."""
         with closing(Locks(os.path.join(self._cache.path, "images.locks"))) as locks:
             started = time.monotonic()
             while not locks.take(int.from_bytes(digest(os.fsencode(key))[:7])):
@@ -144,9 +144,8 @@ class Library:
 
     def _root_directory(self, path: str) -> Commit:
         if not any(os.path.lexists(os.path.join(path, name)) for name in ("bin", "usr")):
-            files = [
-                each for name in ("Dockerfile", "Containerfile") if os.path.isfile(each := f"{path}/{name}")
-            ]
+            candidates = (f"{path}/Dockerfile", f"{path}/Containerfile")
+            files = [each for each in candidates if os.path.isfile(each)]
             advice = f"To build an image, give {files[0]}." if files else "Make one with debootstrap, say."
             raise ImageError(f"{path} is not a root filesystem: it has neither bin nor usr.", hint=advice)
         live = {os.path.join(path, name) for name in ("proc", "sys", "dev")}
@@ -158,7 +157,7 @@ class Library:
             with self._trees.objects.batch():
                 root = as_dir(reader.read(path))
             if lost := sorted(reader.unreadable):
-                more = f" and {len(lost) - _LISTED:,} more" * (len(lost) > _LISTED)
+                more = f" and {len(lost) - _LISTED:,} more" if len(lost) > _LISTED else ""
                 self._warn(
                     f"In {path}, you may not read {', '.join(lost[:_LISTED])}{more}, so those are empty."
                 )
@@ -170,7 +169,8 @@ class Library:
         commit, chain = None, "layers:"
         with archive.opened(path) as (config, layers):
             for claimed, opener in layers:
-                chain = claimed and chain and f"layers:{digest(f'{chain} {claimed}'.encode()).hex()}"
+                # The key names all layers so far. From the first layer without a digest, none is cached.
+                chain = f"layers:{digest(f'{chain} {claimed}'.encode()).hex()}" if claimed and chain else ""
                 commit = self._layer(commit, chain, claimed, opener)
         root = self._root_of(commit)
         env = {name: value for name, _, value in (each.partition("=") for each in config.env or ()) if name}
@@ -185,7 +185,8 @@ class Library:
                 root = Unpacker(self._trees, self._root_of(below), self._progress).unpack(
                     cast(IO[bytes], layer)
                 )
-                if claimed not in ("", found := layer.digest()):
+                found = layer.digest()
+                if claimed and claimed != found:
                     raise InvalidArchive(f"its layer {claimed:.19} is damaged")
             return self._record(below, found[:19], root, Settings())
 
@@ -199,7 +200,8 @@ class Library:
     def _fetch(self, builder: Builder, id: str, label: str) -> Commit:
         def make() -> Commit:
             with self._scratch() as scratch:
-                builder.save(id, path := os.path.join(scratch, "image.tar"))
+                path = os.path.join(scratch, "image.tar")
+                builder.save(id, path)
                 return self._archive(path, label)
 
         return self._once(f"id:{id}", make)
@@ -248,7 +250,8 @@ class Library:
             builder = next(builders.working(self._progress))
             tags = {name: self._load_into(builder, base) for name, base in bases.items()}
             with self._scratch() as scratch:
-                with open(mapped := os.path.join(scratch, "Dockerfile"), "wb") as file:
+                mapped = os.path.join(scratch, "Dockerfile")
+                with open(mapped, "wb") as file:
                     file.write(
                         os.fsencode(_FROM.sub(lambda line: line[1] + tags.get(line[2], line[2]), text))
                     )
@@ -264,7 +267,7 @@ class Library:
             raise ImageError(f"{path} cannot be built. {failure}\n", hint=hint) from None
 
     def _load_into(self, builder: Builder, base: Commit) -> str:
-        """The name under which the builder has one of the store's images."""
+        """Give the builder one of the store's images, unless it has it already. Returns the image's tag there."""
         tag = f"localhost/shepherd-base:{base.tree[:24]}"
         with self._locked(tag):
             if not builder.identify(tag):
@@ -291,7 +294,8 @@ class Library:
 
 
 def _is_dockerfile(path: str) -> bool:
-    if _DOCKERFILE_NAME.fullmatch(name := os.path.basename(path)) and not _ARCHIVE_NAME.search(name):
+    name = os.path.basename(path)
+    if _DOCKERFILE_NAME.fullmatch(name) and not _ARCHIVE_NAME.search(name):
         return True
     if not os.path.isfile(path):
         return False

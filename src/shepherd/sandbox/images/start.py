@@ -23,9 +23,11 @@ _BASH = ("/bin/bash", "/usr/bin/bash", "/usr/local/bin/bash")
 
 def bash_in(trees: Trees, top: Entry) -> str | None:
     layout = Layout("/", Settings())
-    return next(
-        (path for path in _BASH if (found := layout.resolve(trees, top, path)[1]) and found.is_file), None
-    )
+    for path in _BASH:
+        _, found = layout.resolve(trees, top, path)
+        if found and found.is_file:
+            return path
+    return None
 
 
 def first_snapshot(trees: Trees, top: Entry, label: str, image: Image, project: Entry | None) -> Entry:
@@ -56,7 +58,7 @@ def first_snapshot(trees: Trees, top: Entry, label: str, image: Image, project: 
 
 
 def _completed(trees: Trees, top: Entry) -> Entry:
-    """With what a container runtime would supply: mount points, /tmp, and a name for the loopback address."""
+    """Add what a container runtime would supply: mount points, /tmp, and a name for the loopback address."""
 
     def find(path: str) -> Entry | None:
         return trees.find(top, (ROOT, *os.fsencode(path).split(b"/")))
@@ -64,11 +66,13 @@ def _completed(trees: Trees, top: Entry) -> Entry:
     supplied = dict.fromkeys(("proc", "sys", "dev"), EMPTY)
     if find("tmp") is None:
         supplied["tmp"] = Entry(stat.S_IFDIR | 0o1777)
-    if (etc := find("etc")) is None or etc.is_dir:
-        hosts = trees.content(file) if (file := find("etc/hosts")) and file.is_file else b""
+    etc = find("etc")
+    if etc is None or etc.is_dir:
+        hosts_file, resolver = find("etc/hosts"), find("etc/resolv.conf")
+        hosts = trees.content(hosts_file) if hosts_file and hosts_file.is_file else b""
         if b"localhost" not in hosts:
             supplied["etc/hosts"] = images.text_file(trees, _HOSTS + hosts)
-        if not ((resolver := find("etc/resolv.conf")) and resolver.is_file):
+        if resolver is None or not resolver.is_file:
             supplied["etc/resolv.conf"] = images.text_file(trees, b"")
     for path, entry in supplied.items():
         top = trees.put(top, (ROOT, *os.fsencode(path).split(b"/")), entry, 0)

@@ -19,7 +19,7 @@ _MAX_LINKS = 40
 
 
 class InvalidArchive(Exception):
-    """What is wrong with an archive, for the caller to say of which."""
+    """An archive cannot be used. The message says why, and the caller adds the archive's name."""
 
 
 def parts_of(name: str) -> list[bytes]:
@@ -38,7 +38,7 @@ def parts_of(name: str) -> list[bytes]:
 
 
 class _Directory:
-    """One that is being changed: the entry that it had, and the names that this layer has set or removed."""
+    """A directory being changed: the entry that it had, and the names that this layer has set or removed."""
 
     def __init__(self, entry: Entry) -> None:
         self.entry = entry
@@ -79,23 +79,29 @@ class Unpacker:
         return directory.changes.setdefault(name, _Directory(found)) if found and found.is_dir else found
 
     def _parent(self, path: str, parts: list[bytes]) -> _Directory:
-        """Links on the way are followed as they would be inside the image. Missing directories are made."""
-        way, todo, links = [self._root], parts[-2::-1], 0
+        """The directory that holds a path, made if it is missing. Links are followed as inside the image."""
+        way = [self._root]
+        todo = list(reversed(parts[:-1]))
+        links = 0
         while todo:
-            if (name := todo.pop()) == b"..":
+            name = todo.pop()
+            if name in (b"", b"."):
+                continue
+            if name == b"..":
                 if len(way) == 1:
                     raise InvalidArchive(f"the path {path!r} escapes its root through a link")
                 way.pop()
-            elif name in (b"", b"."):
                 continue
-            elif isinstance(found := self._child(way[-1], name), _Directory):
+            found = self._child(way[-1], name)
+            if isinstance(found, _Directory):
                 way.append(found)
             elif found is None:
                 way[-1].changes[name] = made = _Directory(EMPTY)
                 way.append(made)
-            elif found.is_link and (links := links + 1) <= _MAX_LINKS:
+            elif found.is_link and links < _MAX_LINKS:
+                links += 1
                 way = way[:1] if found.ref.startswith(b"/") else way
-                todo += found.ref.split(b"/")[::-1]
+                todo += reversed(found.ref.split(b"/"))
             else:
                 raise InvalidArchive(f"the path {path!r} leads through something that is no directory")
         if len(way) >= MAX_DEPTH:
@@ -108,7 +114,8 @@ class Unpacker:
         if name == _OPAQUE:
             self._hide_below(parent)
         elif name.startswith(_WHITEOUT):
-            if not isinstance(parent.changes.get(hidden := name[len(_WHITEOUT) :]), Entry):
+            hidden = name.removeprefix(_WHITEOUT)
+            if not isinstance(parent.changes.get(hidden), Entry):
                 parent.changes[hidden] = None
         elif member.isdir():
             was = self._child(parent, name)
@@ -128,7 +135,7 @@ class Unpacker:
                 self._hide_below(each)
 
     def _leaf(self, archive: tarfile.TarFile, member: tarfile.TarInfo) -> Entry | None:
-        """None for a device, which a tree cannot hold and a sandbox has its own of."""
+        """The entry for a member, or None for a device: a tree cannot hold one, and a sandbox has its own."""
         if member.islnk():
             parts = parts_of(member.linkname)
             target = self._child(self._parent(member.linkname, parts), parts[-1]) if parts else None
@@ -138,7 +145,8 @@ class Unpacker:
                 )
             return target
         if member.issym():
-            if not 0 < len(link := os.fsencode(member.linkname)) < 4096 or b"\0" in link:
+            link = os.fsencode(member.linkname)
+            if not 0 < len(link) < 4096 or b"\0" in link:
                 raise InvalidArchive(f"the link {member.name!r} has an impossible target")
             bare = _bare(member, stat.S_IFLNK)
             return replace(bare, mode=stat.S_IFLNK | 0o777, size=len(link), ref=link, xattrs=())

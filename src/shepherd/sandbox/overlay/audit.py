@@ -12,11 +12,11 @@ from shepherd.trace.directory.scan import OPEN_DIR, Progress, Scanner
 from shepherd.trace.storage.trees import EMPTY, Entry, Trees, as_dir
 
 _COMPARED_MODE = ~(stat.S_ISUID | stat.S_ISGID)
-"""The kernel drops those bits where it cannot give a file its owner."""
+"""The set-id bits are not compared, since the kernel drops them where it cannot give a file its owner."""
 
 
 class Audit(LayerCache):
-    """What the user may not read is passed over, since their commands cannot have rewritten it either."""
+    """Checks the layer cache. It skips what the user may not read, which their commands cannot have changed."""
 
     def __init__(self, trees: Trees, cache: str, scratch: str, name: str) -> None:
         super().__init__(cache, scratch, name)
@@ -38,7 +38,7 @@ class Audit(LayerCache):
                         "and was evicted. Commands that ran on it saw wrong files."
                     )
                     self._withdraw(key)
-            except StoreCorrupt:  # Its commit was pruned, so nothing vouches for it or for the layers on it.
+            except StoreCorrupt:  # The layer's commit was pruned, so there is nothing to compare it with.
                 self._withdraw(key)
             finally:
                 self._unpin(link.directory)

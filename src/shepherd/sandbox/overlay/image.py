@@ -51,5 +51,5 @@ class ImageBackend(OverlayBackend):
             assert image is not None
             more = {"GIT_CONFIG_SYSTEM": IMAGE_GIT_CONFIG} if image.has_project else {}
             more |= {"APT_CONFIG": APT_CONFIG} if self.single_user else {}
-            self._shells[key] = image_shell(self.config, bash, image, more, switches=not self.single_user)
+            self._shells[key] = image_shell(self.config, bash, image, more, has_users=not self.single_user)
         return self._shells[key]

@@ -22,6 +22,7 @@ from shepherd.trace.storage.sizes import parse_size
 
 _KEY_BYTES, _NAME_BYTES = 16, 6
 _TALLY_BYTES = 1 << 14
+"""How many added bytes each byte of the tally file stands for."""
 _DEFAULT_LIMIT = "8G"
 
 
@@ -81,10 +82,12 @@ class LayerCache:
         return {key: link for key in keys if (link := self._read(key))}
 
     def _pin(self, directory: str) -> bool:
+        """Keep a directory from eviction until `_unpin`. Returns False if it is being evicted."""
         with self._mutex:
-            held = self._holders[directory] > 0 or self._locks.take(int(directory, 16), shared=True)
-            self._holders[directory] += held
-            return held
+            if not self._holders[directory] and not self._locks.take(int(directory, 16), shared=True):
+                return False
+            self._holders[directory] += 1
+            return True
 
     def _unpin(self, directory: str) -> None:
         with self._mutex:
@@ -94,14 +97,13 @@ class LayerCache:
                 self._locks.release(int(directory, 16))
 
     def hold(self, snapshot: bytes, directory: str | None = None) -> Layer | None:
-        """The snapshot's layer, if it and all under it are cached. None is evicted before `release`."""
+        """The snapshot's layer, if it and all under it are cached. None of them is evicted before `release`."""
         link = self._read(snapshot)
         if link is None or directory not in (None, link.directory) or not self._pin(link.directory):
             return None
-        below = None
-        if self._read(snapshot) != link or (
-            link.below and not (below := self.hold(link.below, link.below_directory))
-        ):
+        is_current = self._read(snapshot) == link  # The layer may have been evicted before it was pinned.
+        below = self.hold(link.below, link.below_directory) if is_current and link.below else None
+        if not is_current or (link.below and below is None):
             self._unpin(link.directory)
             return None
         if directory is None:
@@ -133,7 +135,7 @@ class LayerCache:
         return layer
 
     def _count(self, size: int) -> None:
-        """The length of one file says how much all processes have added since the last eviction."""
+        """Count added bytes, and evict when enough have come. All processes share the tally, as a file's length."""
         fd = os.open(self._tally, os.O_WRONLY | os.O_CREAT, 0o600)
         try:
             added = os.fstat(fd).st_size + size // _TALLY_BYTES + 1
@@ -154,7 +156,8 @@ class LayerCache:
                 when = os.lstat(self._link(top)).st_mtime
                 used[top] = max(used[top], when)
                 while (lower := links.get(link.below)) and lower.directory == link.below_directory:
-                    used[link.below] = max(used[link.below], when := when + 1e-6)  # It outlasts those above.
+                    when += 1e-6  # A layer must outlast the layers above it.
+                    used[link.below] = max(used[link.below], when)
                     link = lower
                 if link.below:
                     broken.add(top)
@@ -184,7 +187,7 @@ class LayerCache:
         return True
 
     def _is_linked(self, directory: str) -> bool:
-        """It may have been published since the listing was made."""
+        """Whether a directory is published now, which it may have become since `evict` listed the cache."""
         return any(link.directory == directory for link in self._links(os.listdir(self._root)).values())
 
     def close(self) -> None:

@@ -29,7 +29,7 @@ _FANOUT = 8
 
 
 def _squashable(below: Layer | None, weight: int) -> tuple[Layer | None, int] | None:
-    """If a new layer should absorb some under it: the layer that it would then lie on, and its weight.
+    """If a new layer should absorb some under it, the layer that it would then lie on and its weight. Else None.
 
     Layers are merged with others of their own order of magnitude. So a stack stays logarithmically deep, and
     a file is written again only a logarithmic number of times.
@@ -83,7 +83,7 @@ class Layers(LayerCache):
     def capture(self, upper: Upper, progress: Progress) -> tuple[Captured, StatCache]:
         """Read an upper directory. Unless it is still mounted, it becomes the layer of the snapshot that results.
 
-        Also gives the `stat_cache` for the next capture of the same directory.
+        Also returns the `stat_cache` for the next capture of the same directory.
         """
         stat_cache = upper.stat_cache if upper.mounted or upper.stat_cache else None
         capture = Capture(self.trees, progress, stat_cache, upper.mapped, single_user=upper.single_user)

@@ -32,7 +32,10 @@ def program() -> str:
 
 @asynccontextmanager
 async def outbound(pid: int) -> AsyncIterator[None]:
-    """`pid` is a process in the sandbox. The relay ends when its socket closes, so it dies with this process."""
+    """Relay the connections of the sandbox that holds the process `pid`.
+
+    The relay ends when its socket closes, so it dies with this process.
+    """
     ours, theirs = socket.socketpair()
     with ours, tempfile.TemporaryFile() as log:
         with theirs:
@@ -50,7 +53,7 @@ async def outbound(pid: int) -> AsyncIterator[None]:
         try:
             ours.setblocking(False)
             output = b""
-            while not output.endswith(b"1") or output[-2:-1] not in (b"", b"\n"):
+            while output.rpartition(b"\n")[2] != b"1":  # After any other lines, "1" says that it is ready.
                 if not (more := await asyncio.get_running_loop().sock_recv(ours, 4096)):
                     reason = os.pread(log.fileno(), 500, 0).decode(errors="replace").strip()
                     raise SandboxUnavailable(

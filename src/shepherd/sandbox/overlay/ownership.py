@@ -16,8 +16,9 @@ from shepherd.sandbox.helper.messages import IdMap, Ready
 
 class Ownership(NamedTuple):
     flat: bool = False
+    """Whether a sandbox can have only one user, who then owns every file."""
     subordinate: IdMap | None = None
-    """The helper's `ids`, if those are in use."""
+    """The map of subordinate ids for the helper, if they are in use."""
 
 
 def _ranges(path: str) -> list[tuple[int, int]]:
@@ -36,7 +37,9 @@ def _ranges(path: str) -> list[tuple[int, int]]:
 def subordinate_ids() -> IdMap | None:
     commands = []
     for kind, own in (("uid", os.geteuid()), ("gid", os.getegid())):
-        if not (ranges := _ranges(f"/etc/sub{kind}")) or not (program := shutil.which(f"new{kind}map")):
+        ranges = _ranges(f"/etc/sub{kind}")
+        program = shutil.which(f"new{kind}map")
+        if not ranges or not program:
             return None
         words, inner = [0, own, 1], 1
         for start, count in ranges:

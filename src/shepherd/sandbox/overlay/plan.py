@@ -56,7 +56,10 @@ def image_plan(config: BackendConfig, scratch: str, ids: IdMap | None) -> Zygote
 
 
 def host_plan(config: BackendConfig, scratch: str) -> ZygotePlan:
-    """Also fills the skeleton: the lowest layer, which holds the mount points that lie inside the branch."""
+    """A plan for a root that shows the host's system.
+
+    Also fills the skeleton: the lowest layer, which holds the mount points that lie inside the branch.
+    """
     layout, cache = config.layout, config.cache.path
     if any(is_within(path, layout.project) for path in ("/usr", "/etc", "/dev", "/proc", "/run")):
         raise ShepherdError(
@@ -68,7 +71,8 @@ def host_plan(config: BackendConfig, scratch: str) -> ZygotePlan:
     sources = {place: f"view/{part.decode()}" for place, part in layout.places.items()}
     exposed: list[tuple[str, str | None]] = []
     links = {}
-    for path in (visible := hostview.exposed(layout, config.expose)):
+    visible = hostview.exposed(layout, config.expose)
+    for path in visible:
         if any(is_within(path, place) for place in layout.places):
             sources[path] = f"host/{len(exposed)}"
             exposed.append((path, sources[path]))
@@ -76,7 +80,8 @@ def host_plan(config: BackendConfig, scratch: str) -> ZygotePlan:
             links[path] = os.path.realpath(path)
         else:
             exposed.append((path, None))
-    if config.network == "host" and not is_within(resolver := os.path.realpath("/etc/resolv.conf"), "/etc"):
+    resolver = os.path.realpath("/etc/resolv.conf")
+    if config.network == "host" and not is_within(resolver, "/etc"):
         exposed.append((resolver, None))
     binds = []
     for target in sorted(sources):
@@ -91,10 +96,9 @@ def host_plan(config: BackendConfig, scratch: str) -> ZygotePlan:
         if (parts := layout.locate(alias)) is None:
             links[alias] = real
         elif len(parts) > 1:
+            link = os.path.join(os.fsencode(skeleton), *parts)
             with suppress(OSError):  # A mount point lies there already, and takes precedence.
-                os.makedirs(
-                    os.path.dirname(link := os.path.join(os.fsencode(skeleton), *parts)), exist_ok=True
-                )
+                os.makedirs(os.path.dirname(link), exist_ok=True)
                 os.symlink(os.fsencode(real), link)
     return {
         **_empty_plan(config, scratch),

@@ -1,6 +1,6 @@
 """Layers whose files belong to subordinate ids.
 
-Outside a user namespace, their owner can neither write, read nor remove such files. So a worker does: a process
+Outside a user namespace, the user can neither write, read nor remove such files. So a worker does: a process
 that is root in a namespace with the sandboxes' ids, and has the store open too.
 """
 
@@ -62,13 +62,13 @@ class _Worker:
         return value
 
     def close(self) -> None:
-        """It stops at its next report."""
+        """Hang up and wait. A busy worker stops at its next report of progress."""
         self._connection.close()
         self._process.wait()
 
 
 class MappedLayers(Layers):
-    """Finding and holding layers needs no rights, and is done here."""
+    """`Layers` that has workers write, read and remove files. Finding and holding layers needs no worker."""
 
     def __init__(self, store: Store, cache: str, scratch: str, ids: IdMap) -> None:
         super().__init__(store.graph.trees, cache, scratch, CACHE_NAME)

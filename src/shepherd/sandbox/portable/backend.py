@@ -31,12 +31,13 @@ _DEVICES = [f"/dev/{name}" for name in ("null", "zero", "full", "random", "urand
 
 
 def landlock_version() -> int:
-    """Zero if there is none that is of use."""
+    """The version of the kernel's Landlock, or zero if it has none that is new enough."""
     if not sys.platform.startswith("linux"):
         return 0
     from shepherd.sandbox.helper import landlock
 
-    return found if (found := landlock.version()) >= landlock.LEAST_VERSION else 0
+    version = landlock.version()
+    return version if version >= landlock.LEAST_VERSION else 0
 
 
 class Lease:
@@ -164,7 +165,8 @@ class PortableBackend:
 
     async def close(self) -> None:
         while self._idle:
-            await (lease := self._idle.pop()).helper.close()
+            lease = self._idle.pop()
+            await lease.helper.close()
             self._pool.give_back(lease.slot)
         await in_thread(lambda _: self._pool.close())
 

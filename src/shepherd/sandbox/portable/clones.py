@@ -14,7 +14,7 @@ _FICLONE = 0x40049409
 
 
 def clone(source: str, parent: int, name: bytes) -> int:
-    """Gives a descriptor of the new file."""
+    """Clone `source` as `name` in the directory `parent`. Returns a descriptor of the new file."""
     with open(source, "rb", buffering=0) as original:
         if sys.platform == "darwin":
             if ctypes.CDLL(None, use_errno=True).fclonefileat(original.fileno(), parent, name, 0):
@@ -33,7 +33,8 @@ def supported(directory: str) -> bool:
     fd = os.open(directory, os.O_RDONLY)
     try:
         with suppress(OSError):
-            with open(probe := os.path.join(directory, "probe"), "wb") as file:
+            probe = os.path.join(directory, "probe")
+            with open(probe, "wb") as file:
                 file.write(b"probe")
             os.close(clone(probe, fd, b"clone"))
             return True

@@ -79,7 +79,8 @@ class _Originals:
         original = os.path.join(self._directory, entry.ref.hex())
         with self._writing:
             if not os.path.exists(original):
-                remove_tree(partial := f"{original}.partial")
+                partial = f"{original}.partial"
+                remove_tree(partial)
                 write_leaf(
                     self._trees,
                     parent,
@@ -95,7 +96,7 @@ class _Originals:
 
 
 class Slot:
-    """`snapshot` is what it holds, or None if that has to be found out by looking."""
+    """One directory of the pool. `snapshot` is what it holds, or None if only reading the disk can tell."""
 
     def __init__(self, trees: Trees, path: str, originals: _Originals) -> None:
         self.path = path
@@ -108,7 +109,7 @@ class Slot:
         self._originals = originals
         self._stat_cache: StatCache = {}
         self._links: dict[str, str] = {}
-        """In place of the unrecorded paths, from the top of the slot, links to the real ones."""
+        """The links that stand in for excluded paths: each real path, by the link's path from the top of the slot."""
         self._has_unrecorded_files = False
 
     def capture(self, progress: Progress, mapped: list[str] | None) -> Captured:
@@ -129,7 +130,8 @@ class Slot:
         return Captured(root, capture.skipped, capture.linked)
 
     def show(self, snapshot: bytes, links: dict[str, str], progress: Progress) -> None:
-        old, self.snapshot = None if self._has_unrecorded_files or self._links else self.snapshot, None
+        old = None if self._has_unrecorded_files or self._links else self.snapshot
+        self.snapshot = None
         self._update(old, snapshot, progress)
         for path, real in links.items():
             self._link(os.path.join(self.path, path), real)
@@ -179,19 +181,23 @@ class _Updater:
         """How many files were written, and their bytes."""
 
     def update(self, fd: int, old: Entry | None, new: Entry, *, top: bool = False) -> None:
-        """Without `old`, the directory is looked at. Those at the `top` stay, since a helper's rights are theirs."""
-        for name, was, now in (
-            self._differences_from_disk(fd, new) if old is None else self._trees.differences(old, new)
-        ):
-            both = was is not None and now is not None and was.is_dir and now.is_dir
-            kept = both and was and now and (top or (was.xattrs, was.owner) == (now.xattrs, now.owner))
+        """Change a directory from `old` to `new`. Without `old`, read the disk to learn what is there.
+
+        The directories at the `top` are never replaced, since a helper's Landlock rules are tied to them.
+        """
+        changes = self._differences_from_disk(fd, new) if old is None else self._trees.differences(old, new)
+        for name, was, now in changes:
+            kept = False
+            if was and now and was.is_dir and now.is_dir:
+                kept = top or (was.xattrs, was.owner) == (now.xattrs, now.owner)
             if not kept and not (top and name in (PROJECT, TMP, HOME)):
                 remove_tree(os.fsdecode(name), fd)
                 if now and now.is_dir:
                     os.mkdir(name, 0o700, dir_fd=fd)
             if now and now.is_dir:
+                content = None if old is None else was
                 with _opened(fd, name) as inner:
-                    self.update(inner, EMPTY if not kept else None if old is None else was, now)
+                    self.update(inner, content if kept else EMPTY, now)
                     set_attributes(inner, now)
             elif now:
                 self._originals.write(fd, name, now)
@@ -207,7 +213,8 @@ class _Updater:
         """As `Trees.differences`, from what is on the disk. Every directory counts as different."""
         wanted = self._trees.entries(new)
         for text in os.listdir(fd):
-            status, now = os.lstat(text, dir_fd=fd), wanted.pop(name := os.fsencode(text), None)
+            name = os.fsencode(text)
+            status, now = os.lstat(text, dir_fd=fd), wanted.pop(name, None)
             if stat.S_ISDIR(status.st_mode):
                 with _opened(fd, name) as inner:
                     was = self._scanner.directory(inner, EMPTY)
