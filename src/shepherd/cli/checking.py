@@ -15,7 +15,7 @@ from shepherd.errors import ShepherdError
 from shepherd.sandbox.overlay import userns_worker
 from shepherd.sandbox.overlay.audit import Audit
 from shepherd.trace.recovery.cached import refill_from
-from shepherd.trace.recovery.heads import Fate
+from shepherd.trace.recovery.heads import BranchRepair
 from shepherd.trace.recovery.repair import Repair, repair
 from shepherd.trace.storage.cache import Cache, forget_imports
 from shepherd.trace.storage.fsck import Findings, check
@@ -132,7 +132,7 @@ def _show_repair(report: Repair) -> None:
     say(f"The damaged database is kept as {report.damaged_file}. Remove it once you are content.")
 
 
-def _described(fate: Fate) -> str:
+def _described(fate: BranchRepair) -> str:
     if fate.step is None:
         text = f"{fate.branch} had no whole commit, and is gone."
     else:

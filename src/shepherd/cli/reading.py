@@ -97,14 +97,14 @@ def _follow(store: Store, args: Namespace) -> None:
         sys.stdout.flush()
 
     branch = store.branch(args.ref)
-    moves = len(store.refs.former_heads(branch.id))
+    moves = len(store.refs.reflog(branch.id))
     seen = store.graph.log(branch.head)
     report(seen[-(args.last or 0) :])
     while True:
         time.sleep(_POLL_SECONDS)
         now = store.refs.get(args.ref)
         # A revert or discard between two looks may have left commits behind; the old heads lead to them.
-        former = store.refs.former_heads(branch.id)[moves:]
+        former = store.refs.reflog(branch.id)[moves:]
         moves += len(former)
         gone = now is None or now.id != branch.id
         for head in former or ([] if now is None or gone else [now.head]):

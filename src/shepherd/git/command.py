@@ -1,4 +1,4 @@
-"""Running Git on the host. It is only ever pointed at the user's own repositories, never at an agent's."""
+"""Running Git on the host. Git is only ever pointed at the user's own repositories, never at an agent's."""
 
 from __future__ import annotations
 

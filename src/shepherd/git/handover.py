@@ -17,7 +17,7 @@ _OBJECT_ID = re.compile(r"[0-9a-f]{40}|[0-9a-f]{64}")
 
 
 class NewBranch:
-    """Made only if the name is free in the project's repository."""
+    """A Git branch that is about to be made. The constructor raises unless its name is free in the repository."""
 
     def __init__(self, project: str, name: str) -> None:
         self._project = project
@@ -54,7 +54,7 @@ class NewBranch:
         return True
 
     def present(self, ids: Iterable[str]) -> list[str]:
-        """Those of these objects that the repository has."""
+        """The ids, among these, of the objects that the repository has."""
         asked = "".join(f"{id}\n" for id in ids if _OBJECT_ID.fullmatch(id)).encode()
         answers = (
             git(self._project, "cat-file", "--batch-check=%(objectname)", stdin=asked).decode().splitlines()
@@ -70,7 +70,8 @@ class NewBranch:
         try:
             os.makedirs(os.path.dirname(path), exist_ok=True)
             hasher = sha256()
-            with open(partial := f"{path}.partial", "wb") as file:
+            partial = f"{path}.partial"
+            with open(partial, "wb") as file:
                 for piece in pieces:
                     hasher.update(piece)
                     file.write(piece)
@@ -86,7 +87,7 @@ class NewBranch:
             raise StorageError(f"Cannot write {path}: {error.strerror}.", hint=remedy(error)) from error
 
     def create(self, pack: Iterable[bytes], tip: str) -> None:
-        """The pack is an agent's, so Git checks every object in it, and that nothing is missing."""
+        """Unpack the objects and make the ref. The pack is an agent's, so Git checks that it is valid and complete."""
         try:
             if not _OBJECT_ID.fullmatch(tip):
                 raise GitFailed(f"{tip[:80]!r} is no commit")

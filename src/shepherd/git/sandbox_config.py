@@ -1,6 +1,6 @@
 """The user's own Git settings as a sandbox gets them: without logins, and with copies of the files that they name.
 
-They are read when a sandbox starts, like the rest of the host's system, and are not recorded.
+The settings are read when a sandbox starts, like the rest of the host's system, and are not recorded.
 """
 
 from __future__ import annotations
@@ -11,20 +11,20 @@ from contextlib import suppress
 from pathlib import Path
 
 from shepherd.git import config
-from shepherd.git.config import Setting
+from shepherd.git.config import ConfigEntry
 from shepherd.trace.layout import is_within
 
 CONFIG_FILE = "config"
-_DEFAULTS = [Setting("user.name", "Shepherd"), Setting("user.email", "shepherd@localhost")]
+_DEFAULTS = [ConfigEntry("user.name", "Shepherd"), ConfigEntry("user.email", "shepherd@localhost")]
 _DEFAULT_FILES = {"core.excludesfile": "ignore", "core.attributesfile": "attributes"}
-NAMING_FILES = {
+_FILE_KEYS = {
     *_DEFAULT_FILES,
     "core.hookspath",
     "commit.template",
     "init.templatedir",
     "blame.ignorerevsfile",
 }
-_NAMING_PROGRAMS = re.compile(
+_COMMAND_KEYS = re.compile(
     r"(filter|diff|merge)\..*\.(clean|smudge|process|textconv|command|driver)|alias\..*"
 )
 _PATH_IN_COMMAND = re.compile(r"(?<![\w/.$}-])(?:~|\$HOME|\$\{HOME\})?/[^\s'\";|&<>()]+")
@@ -32,21 +32,24 @@ _SCRIPTS = (".py", ".sh", ".pl", ".rb", ".js", ".sed", ".awk", ".jq")
 _MAX_BYTES = 1 << 20
 
 
-def names_host_file(setting: Setting, work_tree: str) -> bool:
+def names_host_file(setting: ConfigEntry, work_tree: str) -> bool:
     path = os.path.expanduser(setting.value or "")
-    return setting.key in NAMING_FILES and os.path.isabs(path) and not is_within(path, work_tree)
+    return setting.key in _FILE_KEYS and os.path.isabs(path) and not is_within(path, work_tree)
 
 
 def files(project: str, directory: str, visible: list[str]) -> dict[str, bytes]:
-    """By their paths under `directory` in the sandbox. What lies in the `visible` directories is there already."""
+    """The config file and the files that it names, by their paths under `directory` in the sandbox.
+
+    A file in one of the `visible` directories is not copied, since the sandbox sees it already.
+    """
     copies = _Copies(directory, [project, *visible])
     found = config.read(project if os.path.isdir(project) else "/")
-    settings = [Setting(key, config.user_file([], key, name)) for key, name in _DEFAULT_FILES.items()]
+    settings = [ConfigEntry(key, config.user_file([], key, name)) for key, name in _DEFAULT_FILES.items()]
     settings += [
         each for each in found if each.scope not in ("local", "worktree") or names_host_file(each, project)
     ]
     moved = [copies.moved(each) for each in config.without_logins(settings)]
-    text = config.as_file([*_DEFAULTS, *moved, Setting("safe.directory", "*")])
+    text = config.as_file([*_DEFAULTS, *moved, ConfigEntry("safe.directory", "*")])
     return {**copies.files, f"{directory}/{CONFIG_FILE}": text}
 
 
@@ -56,15 +59,15 @@ class _Copies:
         self._directory = directory
         self._visible = visible
 
-    def moved(self, setting: Setting) -> Setting:
-        if setting.value and setting.key in NAMING_FILES:
+    def moved(self, setting: ConfigEntry) -> ConfigEntry:
+        if setting.value and setting.key in _FILE_KEYS:
             return setting._replace(value=self._copy(os.path.expanduser(setting.value)))
-        if setting.value and _NAMING_PROGRAMS.fullmatch(setting.key):
+        if setting.value and _COMMAND_KEYS.fullmatch(setting.key):
             return setting._replace(value=_PATH_IN_COMMAND.sub(self._program, setting.value))
         return setting
 
     def _program(self, word: re.Match[str]) -> str:
-        """Other files that a command names, such as a filter's key, stay outside."""
+        """Copy a path in a command if it is a program. Other files, such as a filter's key, stay outside."""
         path = os.path.expanduser(re.sub(r"^\$\{?HOME\}?", "~", word[0]))
         is_program = os.path.isfile(path) and (os.access(path, os.X_OK) or path.endswith(_SCRIPTS))
         return self._copy(path) if is_program else word[0]

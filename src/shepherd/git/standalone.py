@@ -14,7 +14,7 @@ from msgspec.structs import replace
 
 from shepherd.git import config, sandbox_config
 from shepherd.git.command import GitFailed, git, line
-from shepherd.git.config import Setting
+from shepherd.git.config import ConfigEntry
 from shepherd.trace.directory.importer import Filter, Reader
 from shepherd.trace.images import text_file
 from shepherd.trace.layout import is_within
@@ -28,13 +28,13 @@ _PER_WORK_TREE = re.compile(
 _OF_OTHER_WORK_TREES = ("worktrees", "modules", "commondir", "gitdir", "locked")
 _INDEXES_OF_OBJECTS = re.compile(r"info|pack/multi-pack-index.*")
 _MAX_ALTERNATES_DEPTH = 6
-"""Git follows no more."""
+"""Git follows alternates no deeper than this."""
 
 
-class Standalone:
-    """`settings` are those in force in the work tree."""
+class StandaloneReader:
+    """Reads one work tree's Git directory into a tree. `settings` are the settings in force in that work tree."""
 
-    def __init__(self, reader: Reader, work_tree: str, settings: list[Setting]) -> None:
+    def __init__(self, reader: Reader, work_tree: str, settings: list[ConfigEntry]) -> None:
         self._reader = reader
         self._trees = reader.trees
         self._work_tree = work_tree
@@ -42,14 +42,14 @@ class Standalone:
 
     def read(self, git_dir: str) -> Entry:
         if is_within(git_dir, self._reader.project):
-            entry = self._one(git_dir, lambda _: True)
+            entry = self._read_directory(git_dir, lambda _: True)
         else:
-            entry = self._one(git_dir, lambda path: path not in _OF_OTHER_WORK_TREES)
+            entry = self._read_directory(git_dir, lambda path: path not in _OF_OTHER_WORK_TREES)
         common = git_dir
         with suppress(FileNotFoundError):
             common = os.path.realpath(os.path.join(git_dir, _lines(f"{git_dir}/commondir")[0]))
         if common != git_dir:
-            shared = self._one(
+            shared = self._read_directory(
                 common, lambda path: not (path in _OF_OTHER_WORK_TREES or _PER_WORK_TREE.fullmatch(path))
             )
             entry = self._trees.overlaid(shared, entry)
@@ -63,8 +63,8 @@ class Standalone:
             entry = self._trees.update(entry, {b"lfs": lfs})
         return entry
 
-    def _one(self, git_dir: str, wanted: Filter) -> Entry:
-        """One real directory, with those of its submodules."""
+    def _read_directory(self, git_dir: str, wanted: Filter) -> Entry:
+        """Read one real Git directory, with the Git directories of its submodules."""
         configs: list[str] = []
 
         def is_read_as_it_is(path: str) -> bool:
@@ -95,7 +95,7 @@ class Standalone:
         return self._reader.leaf(None, real, os.stat(real).st_mode, "") if os.path.isfile(real) else None
 
     def _config(self, git_dir: str, path: str) -> Entry | None:
-        """The file itself if it can stay as it is. It is left out if Git cannot say what it holds."""
+        """A config file without its logins and host paths. None, to leave the file out, if Git cannot read it."""
         file, is_top = os.path.join(git_dir, path), "/" not in path
         settings = config.read(self._work_tree, "--file", file, git_dir=os.path.dirname(file))
         kept = [
@@ -103,14 +103,13 @@ class Standalone:
         ]
         if not settings:
             return None
-        is_plain = not re.search(
-            rb"(?m)^\s*[#;]", Path(file).read_bytes()
-        )  # A comment may hold an old login.
+        # A comment may hold an old login, so a file with comments is written anew.
+        is_plain = not re.search(rb"(?m)^\s*[#;]", Path(file).read_bytes())
         if kept == settings and is_plain:
             return self._followed(os.path.realpath(file))
         return text_file(self._trees, config.as_file(kept))
 
-    def _points_outside(self, setting: Setting) -> bool:
+    def _points_outside(self, setting: ConfigEntry) -> bool:
         if setting.key == "core.bare":
             return config.is_true([setting], setting.key)
         is_own_path = setting.key in ("core.worktree", "lfs.storage")
@@ -118,11 +117,12 @@ class Standalone:
 
     def _with_borrowed_objects(self, entry: Entry, git_dir: str, objects: str) -> Entry:
         path = tuple(os.fsencode(objects).split(b"/"))
-        lenders = _alternates(os.path.realpath(os.path.join(git_dir, objects)), _MAX_ALTERNATES_DEPTH)
-        if not lenders or (own := self._trees.find(entry, path)) is None:
+        alternates = _alternates(os.path.realpath(os.path.join(git_dir, objects)), _MAX_ALTERNATES_DEPTH)
+        own = self._trees.find(entry, path)
+        if not alternates or own is None:
             return entry
-        for lender in dict.fromkeys(lenders):
-            borrowed = self._reader.read(lender, lambda inner: not _INDEXES_OF_OBJECTS.fullmatch(inner))
+        for alternate in dict.fromkeys(alternates):
+            borrowed = self._reader.read(alternate, lambda inner: not _INDEXES_OF_OBJECTS.fullmatch(inner))
             own = self._trees.overlaid(borrowed, own)
         return self._trees.put(entry, path, self._trees.update(own, {b"info": None}), None)
 

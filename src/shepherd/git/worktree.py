@@ -11,7 +11,7 @@ import msgspec
 
 from shepherd.git import config
 from shepherd.git.command import GitFailed, git, line
-from shepherd.git.standalone import Standalone
+from shepherd.git.standalone import StandaloneReader
 from shepherd.trace.directory.importer import Reader, WorkTree
 from shepherd.trace.images import text_file
 from shepherd.trace.layout import can_be_work_tree, is_within
@@ -27,7 +27,7 @@ class Repository(NamedTuple):
 
 
 def enclosing(project: str) -> Repository | None:
-    """The repository that Git finds from the project, unless that one ignores the project."""
+    """The repository that Git finds from the project, unless that repository ignores the project."""
     if "GIT_DIR" not in os.environ and not any(os.path.lexists(up / ".git") for up in _upwards(project)):
         return None
     try:
@@ -76,18 +76,22 @@ def read(reader: Reader) -> WorkTree:
     wanted |= {str(above / name) for above in PurePath(way).parents for name in _RULE_FILES}
     top = reader.read(around.work_tree, (wanted - {way}).__contains__)
     top = trees.update(top, {GIT: _git_directory(reader, around)})
-    return WorkTree(trees.put(top, names := tuple(os.fsencode(way).split(b"/")), content, None), names)
+    names = tuple(os.fsencode(way).split(b"/"))
+    return WorkTree(trees.put(top, names, content, None), names)
 
 
 def _git_dir_to_read(work_tree: str, project: str) -> str | None:
-    """None if its .git points into the project, as a submodule's does, or at nothing."""
+    """A work tree's Git directory. None if its .git points at nothing, or into the project as a submodule's does."""
     path = os.path.join(work_tree, ".git")
     if os.path.isdir(path) and not os.path.islink(path):
         return path if os.access(path, os.R_OK | os.X_OK) else None
     if os.path.isfile(path):
         with open(path, "rb") as file:
             path = os.path.join(work_tree, os.fsdecode(pointer_target(file.read(8192)) or b".git"))
-    if "\0" in path or is_within(path := os.path.realpath(path), project):
+    if "\0" in path:
+        return None
+    path = os.path.realpath(path)
+    if is_within(path, project):
         return None
     return path if os.path.lexists(os.path.join(path, "HEAD")) else None
 
@@ -106,7 +110,7 @@ def _tracked(repository: Repository) -> list[bytes]:
 
 def _git_directory(reader: Reader, repository: Repository) -> Entry:
     settings = config.read(repository.work_tree, git_dir=repository.git_dir)
-    entry = Standalone(reader, repository.work_tree, settings).read(repository.git_dir)
+    entry = StandaloneReader(reader, repository.work_tree, settings).read(repository.git_dir)
     notes = Notes(ignores_case=config.is_true(settings, "core.ignorecase"))
     with suppress(OSError):
         notes.excludes = Path(

@@ -9,12 +9,12 @@ from typing import Any
 from shepherd.models.caching import breakpoints
 from shepherd.models.hosted import Hosted, StreamCut
 from shepherd.models.protocol import Reply, Request
-from shepherd.models.wire import Json, keeping, parsed, usage_of
+from shepherd.models.wire import Json, parsed, usage_of, with_raw
 from shepherd.trace import codec
 from shepherd.trace.messages import Message, ToolCall, Usage
 
 MAX_OUTPUT_TOKENS = 16_384
-"""The API has no default."""
+"""The limit on a reply when the task sets none. The API requires one."""
 _FORMAT = "anthropic"
 STOPS = {"max_tokens": "length", "model_context_window_exceeded": "length", "refusal": "refusal"}
 
@@ -104,14 +104,14 @@ class AnthropicMessages(Hosted):
             text = text or (response.get("stop_details") or {}).get("explanation") or ""
         message = Message("assistant", text, tuple(calls))
         return Reply(
-            keeping(message, _FORMAT, blocks, to_blocks(message)),
-            spent(response),
+            with_raw(message, _FORMAT, blocks, to_blocks(message)),
+            read_usage(response),
             stop,
             {"response_id": response.get("id")},
         )
 
 
-def spent(response: Json) -> Usage:
+def read_usage(response: Json) -> Usage:
     usage = response.get("usage") or {}
     cached, stored = usage.get("cache_read_input_tokens"), usage.get("cache_creation_input_tokens")
     total = sum(count or 0 for count in (usage.get("input_tokens"), cached, stored))
@@ -137,7 +137,7 @@ def to_blocks(message: Message) -> list[Json]:
 
 
 def _id(call_id: str) -> str:
-    """Another provider's ids may hold characters that this one rejects."""
+    """A call's id without the characters that this API rejects, which another provider's ids may hold."""
     return re.sub(r"[^A-Za-z0-9_-]", "_", call_id)
 
 

@@ -11,8 +11,8 @@ from shepherd.trace import codec
 from shepherd.trace.messages import Message, ToolSpec
 from shepherd.trace.storage.objects import digest
 
-_WORTH_WAITING = 2048
-"""Bytes of shared prefix. No hosted model caches fewer than 512 tokens."""
+_MIN_SHARED_BYTES = 2048
+"""The shortest shared prefix that is worth waiting for. No hosted model caches fewer than 512 tokens."""
 
 
 def family_key(messages: Sequence[Message], tools: Sequence[ToolSpec]) -> str:
@@ -39,14 +39,17 @@ def breakpoints(request: Request) -> set[int]:
 
 
 class Warmup:
-    """Of the requests that go on from one point at once, lets one go first and the rest when it has been read."""
+    """Staggers concurrent requests that share a prefix: one goes first, and the rest once it has filled the cache."""
 
     def __init__(self) -> None:
         self._leaders: dict[bytes, asyncio.Event] = {}
 
     @asynccontextmanager
     async def turn(self, request: Request) -> AsyncIterator[Callable[[], None]]:
-        """Gives the function to call when the reply begins. Leaving the block releases the others too."""
+        """Wait for this request's turn. Yields the function that releases the others, to call when the reply begins.
+
+        Leaving the block releases them too.
+        """
         messages = request.messages
         shared = codec.encode(
             (request.tools, messages[: _last_reply(messages) or len(messages) - request.notes])
@@ -54,7 +57,7 @@ class Warmup:
         key = digest(shared)
         if leader := self._leaders.get(key):
             await leader.wait()
-        if leader or len(shared) < _WORTH_WAITING:
+        if leader or len(shared) < _MIN_SHARED_BYTES:
             yield lambda: None
             return
         self._leaders[key] = begun = asyncio.Event()

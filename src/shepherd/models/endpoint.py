@@ -9,11 +9,12 @@ from shepherd.errors import ModelError
 
 
 class Endpoint:
-    """`address` is the URL without the parts that may hold a secret."""
+    """A provider's `url` and `key`. `address` is the URL without the parts that may hold a secret."""
 
     def __init__(self, user: str, variables: str, default_url: str, key_name: str = "API_KEY") -> None:
-        """`variables` is their prefix, and `user` says who needs them."""
-        self.key = os.environ.get(name := f"{variables}_{key_name}", "").strip()
+        """`variables` is the prefix of the environment variables, and `user` names who needs them, for errors."""
+        name = f"{variables}_{key_name}"
+        self.key = os.environ.get(name, "").strip()
         url = os.environ.get(f"{variables}_BASE_URL", "").strip()
         if not self.key and not url:
             raise ModelError(

@@ -108,26 +108,30 @@ class HuggingFace:
         (sampler, prompter), request = self._loaded, call.request
         prompt = prompter.encode(request)
         tokens = prompt.earlier + prompt.new
-        if (room := sampler.context - len(tokens)) <= 0:
+        room = sampler.context - len(tokens)
+        if room <= 0:
             raise context_full(self.name, f"{len(tokens)} tokens, of {sampler.context}")
         limit = min(request.max_output_tokens or MAX_OUTPUT_TOKENS, room)
-        random = Random(
-            None if request.seed is None else f"{request.seed}/{len(tokens)}"
-        )  # Each turn draws anew.
+        # The prompt's length is part of the seed, so that each turn draws other numbers.
+        random = Random(None if request.seed is None else f"{request.seed}/{len(tokens)}")
         return Sampling(call, prompt, tokens, limit, request.temperature, random)
 
     def _step(self, active: list[Sampling]) -> None:
         if not active:
             return
         sampler, prompter = self._loaded
-        over = [each for each in active if each.call.abandoned]
-        for each in () if over else sampler.step(active):
+        abandoned = [each for each in active if each.call.abandoned]
+        for each in abandoned:
+            active.remove(each)
+            sampler.reader.release(each, active)
+        if abandoned:
+            return
+        for each in sampler.step(active):
             call, sampled = each.call, each.tokens[-len(each.logprobs) :]
             ended = sampled[-1] in sampler.endings
             text = prompter.decode(sampled[:-1] if ended else sampled)
-            if len(text) > call.shown and not text.endswith(
-                "\ufffd"
-            ):  # Else the rest of a character is to come.
+            ends_mid_character = text.endswith("\ufffd")
+            if len(text) > call.shown and not ends_mid_character:
                 call.on_text(text[call.shown :])
                 call.shown = len(text)
             if ended or len(sampled) == each.limit:
@@ -137,9 +141,6 @@ class HuggingFace:
                 active.remove(each)
                 sampler.reader.release(each, active)
                 call.reply.set_result(reply)
-        for each in over:
-            active.remove(each)
-            sampler.reader.release(each, active)
 
     async def forget(self) -> None:
         """Drop the prompt cache, as is needed once the weights have changed."""

@@ -1,4 +1,4 @@
-"""Between messages and token ids.
+"""Converting between messages and token ids.
 
 Decoding a reply and encoding it again need not give the ids that were sampled. So a reply keeps its ids, with
 those of the prompt since the reply before, and later prompts are built on them.
@@ -36,7 +36,7 @@ def _extended(context: bytes, message: Message) -> bytes:
 
 
 def _seal(context: bytes, reply: Message) -> str:
-    """Kept ids stand for one reply in one context. If either is edited, they no longer apply."""
+    """A digest that ties kept token ids to one reply in one context. If either is edited, the ids no longer apply."""
     return _extended(context, replace(reply, raw={})).hex()[:16]
 
 
@@ -134,11 +134,9 @@ class Prompter:
         )
 
     def forced(self, request: Request) -> Reply:
-        """The reply that the request dictates, with the token that ends a turn. Nothing was left to chance."""
-        said = [
-            {"role": "user", "content": "."},
-            {"role": "assistant", "content": (marker := self._identity.hex())},
-        ]
+        """The reply that the request dictates, with the token that ends a turn. Its logprobs are all zero."""
+        marker = self._identity.hex()
+        said = [{"role": "user", "content": "."}, {"role": "assistant", "content": marker}]
         ending = self._ids(self._render(said, request).partition(marker)[2])[:1]
         tokens = self._ids(request.forced or "") + (ending or [self._tokenizer.eos_token_id])
         reply = self.recorded(request, self.encode(request), tokens, [0.0] * len(tokens), True, 0)

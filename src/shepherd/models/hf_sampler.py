@@ -13,7 +13,7 @@ from shepherd.models.hf_calls import Sampling
 from shepherd.models.hf_tree import GROUPED, NodeCache, Pass, Tree, reads_trees
 
 CACHE_BYTES = 2 << 30
-"""Beyond this the least recently used sequences are dropped, but never the latest."""
+"""Beyond this size of the key-value cache, the least recently used sequences are dropped, but never the latest."""
 _CHUNK = {"cpu": 256, "cuda": 4096}
 """Prompt tokens read in one pass. It bounds memory, and how long a cancelled call runs on."""
 
@@ -25,11 +25,11 @@ def load(name: str, device: str | None = None) -> tuple[Any, Any]:
     model = AutoModelForCausalLM.from_pretrained(name, dtype=dtype, trust_remote_code=False)
     if model.config._attn_implementation == "sdpa" and reads_trees(model):
         model.set_attn_implementation(GROUPED)
-    for module in model.modules() if device == "cpu" else ():
-        if isinstance(
-            module, torch.nn.Linear
-        ):  # Stored by columns, it multiplies a few rows up to twice as fast.
-            module.weight.data = module.weight.data.T.contiguous().T
+    if device == "cpu":
+        for module in model.modules():
+            if isinstance(module, torch.nn.Linear):
+                # Weights that are stored by columns multiply a few rows up to twice as fast.
+                module.weight.data = module.weight.data.T.contiguous().T
     return model.to(device).eval(), AutoTokenizer.from_pretrained(name, trust_remote_code=False)
 
 
@@ -47,7 +47,8 @@ class _TreeReader:
             node = self._tree.find(path, token)
             if node is not None and (node in work.rows or not is_last):  # The last is read for its logits.
                 path.append(node)
-                sequence.cached += not is_last
+                if not is_last:
+                    sequence.cached += 1
             elif len(work.rows) < self._chunk or is_last:
                 path.append(self._tree.grow(path, token) if node is None else node)
                 work.add(path, token)
@@ -55,7 +56,7 @@ class _TreeReader:
                 return
 
     def read(self, active: Sequence[Sampling]) -> tuple[list[Sampling], Any]:
-        """Those that have been read to their end, and their logits."""
+        """Run one forward pass. Returns the sequences that have been read to their end, and their logits."""
         work = Pass()
         for sequence in active:
             self._schedule(sequence, work)
@@ -64,13 +65,13 @@ class _TreeReader:
         self._cache.new = torch.tensor(list(work.rows), device=self._model.device)
         self._cache.capacity = self._tree.size
         rows = torch.tensor([work.rows[each.path[-1]] for each in ready] or [0], device=self._model.device)
-        return ready, self._model(**arguments, cache=self._cache, use_cache=True, logits_to_keep=rows).logits[
-            0
-        ]
+        output = self._model(**arguments, cache=self._cache, use_cache=True, logits_to_keep=rows)
+        return ready, output.logits[0]
 
     def release(self, sequence: Sampling, active: Sequence[Sampling]) -> None:
         self._kept.append(sequence.path)
-        if len(self._tree.nodes) <= (most := CACHE_BYTES // max(self._cache.node_bytes, 1)):
+        most = CACHE_BYTES // max(self._cache.node_bytes, 1)
+        if len(self._tree.nodes) <= most:
             del self._kept[: -max(len(self._tree.nodes), 1)]
             return
         keep = {node for each in active for node in each.path}
@@ -97,7 +98,8 @@ class _PlainReader:
         output = self._model(input_ids=ids, cache=cache, use_cache=True, logits_to_keep=1)
         self._cache = output.cache
         first.path += tokens
-        return [first] * (len(first.path) == len(first.tokens)), output.logits[0]
+        ready = [first] if len(first.path) == len(first.tokens) else []
+        return ready, output.logits[0]
 
     def release(self, sequence: Sampling, active: Sequence[Sampling]) -> None:
         pass
@@ -116,9 +118,9 @@ class Sampler:
         self.reader = (_TreeReader if reads_trees(self._model) else _PlainReader)(self._model)
 
     def step(self, active: Sequence[Sampling]) -> list[Sampling]:
-        """One forward pass. Gives the sequences that it added a token to.
+        """One forward pass. Returns the sequences that it added a token to.
 
-        A token's log probability is that in the distribution that it was drawn from, which is not cut.
+        A token's log probability comes from the distribution that it was drawn from, with no top-k or top-p.
         """
         with torch.inference_mode():
             ready, logits = self.reader.read(active)
@@ -127,8 +129,8 @@ class Sampler:
             settings = [
                 (each.temperature or 1.0, each.random.random(), each.temperature == 0) for each in ready
             ]
-            heat, draws, greedy = torch.tensor(settings, device=logits.device).T[..., None]
-            logprobs = torch.log_softmax(logits.float() / heat, -1)
+            temperatures, draws, greedy = torch.tensor(settings, device=logits.device).T[..., None]
+            logprobs = torch.log_softmax(logits.float() / temperatures, -1)
             sums = logprobs.exp().cumsum(-1)
             drawn = torch.searchsorted(sums, draws * sums[:, -1:]).clamp(max=sums.shape[-1] - 1)
             tokens = torch.where(greedy > 0, logprobs.argmax(-1, keepdim=True), drawn)

@@ -19,8 +19,13 @@ GROUPED = "grouped_sdpa"
 
 
 def _grouped(module: Any, query: Any, key: Any, value: Any, mask: Any, **options: Any) -> Any:
-    """Given a mask, transformers copies each key head for every query head. This puts those side by side instead."""
-    plain, (batch, heads, rows, _), groups = AttentionInterface()["sdpa"], query.shape, key.shape[1]
+    """Grouped-query attention that stacks the query heads which share a key head.
+
+    Given a mask, transformers would instead copy each key head for every query head.
+    """
+    plain = AttentionInterface()["sdpa"]
+    batch, heads, rows, _ = query.shape
+    groups = key.shape[1]
     if (
         mask is None
         or mask.shape[1:3] != (1, rows)
@@ -40,7 +45,7 @@ AttentionMaskInterface.register(GROUPED, AttentionMaskInterface()["sdpa"])
 
 
 def reads_trees(model: Any) -> bool:
-    """Sliding-window and recurrent layers forget their past, and ALiBi takes no positions."""
+    """Whether the model can read a tree. Sliding-window and recurrent layers cannot, and nor can ALiBi."""
     config = model.config.get_text_config()
     positioned = getattr(config, "rope_parameters", None) or config.model_type == "gpt2"
     return (
@@ -55,7 +60,7 @@ class Pass:
 
     def __init__(self) -> None:
         self.rows: dict[int, int] = {}
-        """By node."""
+        """The row of each node in the pass."""
         self._tokens: list[int] = []
         self._positions: list[int] = []
         self._paths: list[tuple[list[int], list[int]]] = []
@@ -64,7 +69,8 @@ class Pass:
         """Read the last node of this path. The list may grow later."""
         if not self._paths or self._paths[-1][0] is not path:
             self._paths.append((path, []))
-        self._paths[-1][1].append(row := len(self.rows))
+        row = len(self.rows)
+        self._paths[-1][1].append(row)
         self.rows[path[-1]] = row
         self._tokens.append(token)
         self._positions.append(len(path) - 1)
@@ -114,9 +120,9 @@ class NodeCache(DynamicCache):  # type: ignore[misc]
 class Tree:
     def __init__(self) -> None:
         self.nodes: dict[tuple[int, int], int] = {}
-        """By parent and token."""
+        """Each node, by its parent and its token."""
         self.size = 0
-        """Above every node's number."""
+        """One more than the highest number that a node has had."""
         self._free: list[int] = []
 
     def find(self, path: Sequence[int], token: int) -> int | None:

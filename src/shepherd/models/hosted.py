@@ -17,7 +17,7 @@ from shepherd.models.wire import Json
 from shepherd.trace import codec
 
 RETRIES = 4
-"""The SDKs retry connection faults, 408, 409, 429 and 5xx, with backoff, and honour Retry-After."""
+"""How often the SDKs retry connection faults, 408, 409, 429 and 5xx, with backoff and Retry-After."""
 _STREAM_ATTEMPTS = 3
 _CONTEXT_FULL = re.compile(
     r"context[_ ](length|size|window|limit)|prompt is too long|maximum context|exceed_context", re.IGNORECASE

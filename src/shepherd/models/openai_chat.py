@@ -10,12 +10,12 @@ from msgspec.structs import asdict
 from shepherd.models.caching import breakpoints
 from shepherd.models.hosted import Hosted, StreamCut
 from shepherd.models.protocol import Reply, Request
-from shepherd.models.wire import Json, keeping, openai_text, openai_usage, sendable, takes_breakpoints
+from shepherd.models.wire import Json, openai_text, openai_usage, takes_breakpoints, valid_arguments, with_raw
 from shepherd.trace import codec
 from shepherd.trace.messages import Message, ToolCall, Usage
 
 _FORMAT = "openai-chat"
-_GROWING = frozenset(
+_APPENDED_FIELDS = frozenset(
     {"content", "refusal", "arguments", "reasoning", "reasoning_content", "text", "summary", "signature"}
 )
 
@@ -83,7 +83,7 @@ class OpenAIChat(Hosted):
             arguments = call["function"].get("arguments") or "{}"
             text = arguments if isinstance(arguments, str) else codec.encode(arguments).decode()
             calls.append(ToolCall(call["function"]["name"], text, call["id"]))
-            call["function"]["arguments"] = sendable(calls[-1])
+            call["function"]["arguments"] = valid_arguments(calls[-1])
             call.setdefault("type", "function")
         content = raw.get("content") or raw.get("refusal") or ""
         if not isinstance(content, str):
@@ -94,16 +94,18 @@ class OpenAIChat(Hosted):
             raw.pop("content", None)
         message = Message("assistant", content, tuple(calls))
         reason = choice.get("finish_reason")
-        refused = raw.get("refusal") or reason == "content_filter"
+        stop = "length" if reason == "length" else ""
+        if raw.get("refusal") or reason == "content_filter":
+            stop = "refusal"
         return Reply(
-            keeping(message, _FORMAT, raw, to_wire(message)),
-            spent(response),
-            "refusal" if refused else "length" if reason == "length" else "",
+            with_raw(message, _FORMAT, raw, to_wire(message)),
+            read_usage(response),
+            stop,
             {"response_id": response.get("id")},
         )
 
 
-def spent(response: Json) -> Usage:
+def read_usage(response: Json) -> Usage:
     return openai_usage(response, "prompt", "completion")
 
 
@@ -119,7 +121,11 @@ def to_wire(message: Message, marked: bool | None = None) -> Json:
         wire["tool_call_id"] = message.tool_call_id
     if message.tool_calls:
         wire["tool_calls"] = [
-            {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": sendable(call)}}
+            {
+                "id": call.id,
+                "type": "function",
+                "function": {"name": call.name, "arguments": valid_arguments(call)},
+            }
             for call in message.tool_calls
         ]
     return wire
@@ -135,7 +141,7 @@ def _continues(item: Json, piece: Json) -> bool:
 def _extend(whole: Json, delta: Json) -> None:
     """Add a streamed piece. Text grows, list items are matched by their `index`, other values are set."""
     for key, value in delta.items():
-        if isinstance(value, str) and key in _GROWING:
+        if isinstance(value, str) and key in _APPENDED_FIELDS:
             whole[key] = whole.get(key, "") + value
         elif isinstance(value, dict):
             _extend(whole.setdefault(key, {}), value)

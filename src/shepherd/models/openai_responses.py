@@ -10,7 +10,7 @@ from msgspec.structs import asdict
 from shepherd.models.caching import breakpoints
 from shepherd.models.hosted import Hosted, StreamCut
 from shepherd.models.protocol import Reply, Request
-from shepherd.models.wire import Json, keeping, openai_text, openai_usage, sendable, takes_breakpoints
+from shepherd.models.wire import Json, openai_text, openai_usage, takes_breakpoints, valid_arguments, with_raw
 from shepherd.trace.messages import Message, ToolCall, Usage
 
 _FORMAT = "openai-responses"
@@ -77,26 +77,28 @@ class OpenAIResponses(Hosted):
         calls = []
         for item in items:
             if item["type"] == "function_call":
-                calls.append(call := ToolCall(item["name"], item.get("arguments") or "{}", item["call_id"]))
-                item["arguments"] = sendable(call)
+                call = ToolCall(item["name"], item.get("arguments") or "{}", item["call_id"])
+                calls.append(call)
+                item["arguments"] = valid_arguments(call)
         text = "".join(part.get("text") or part.get("refusal") or "" for part in parts)
         message = Message("assistant", text, tuple(calls))
         reason = (response.get("incomplete_details") or {}).get("reason")
         refused = reason == "content_filter" or any(part["type"] == "refusal" for part in parts)
-        usage = spent(response)
+        usage = read_usage(response)
         # llama.cpp calls a reply completed even when it ran into the limit.
         cut = response.get("status") == "incomplete" or (
             request.max_output_tokens is not None and usage.output_tokens == request.max_output_tokens
         )
+        stop = "length" if cut else ""
         return Reply(
-            keeping(message, _FORMAT, items, to_items(message)),
+            with_raw(message, _FORMAT, items, to_items(message)),
             usage,
-            "refusal" if refused else "length" if cut else "",
+            "refusal" if refused else stop,
             {"response_id": response.get("id")},
         )
 
 
-def spent(response: Json) -> Usage:
+def read_usage(response: Json) -> Usage:
     return openai_usage(response, "input", "output")
 
 
@@ -113,7 +115,7 @@ def to_items(message: Message, marked: bool | None = None) -> list[Json]:
             return [{"type": "function_call_output", "call_id": message.tool_call_id, "output": text}]
         return [{"type": "message", "role": message.role, "content": text}]
     calls: list[Json] = [
-        {"type": "function_call", "call_id": call.id, "name": call.name, "arguments": sendable(call)}
+        {"type": "function_call", "call_id": call.id, "name": call.name, "arguments": valid_arguments(call)}
         for call in message.tool_calls
     ]
     said: Json = {"type": "message", "role": "assistant", "content": message.content}

@@ -18,7 +18,7 @@ class Request:
     seed: int | None = None
     max_output_tokens: int | None = None
     cache_key: str = ""
-    """The same for a conversation and all its forks."""
+    """A key for the provider's prompt cache, which a conversation shares with all its forks."""
     notes: int = 0
     """How many of the last messages were injected, and so may differ between sibling forks."""
     on_text: Callable[[str], None] | None = field(default=None, compare=False)
@@ -43,7 +43,7 @@ class Reply:
 
 
 class Model(Protocol):
-    """It may also have a `name` for the trace, and an async `close`."""
+    """A model may also have a `name` for the trace, and an async `close`."""
 
     async def complete(self, request: Request) -> Reply: ...
 

@@ -50,7 +50,7 @@ class TokenServer(Hosted):
         self._prompter, self._special = Prompter(self.name, tokenizer), tokenizer.added_tokens_decoder
 
     @abstractmethod
-    def asking(self, tokens: list[int], limit: int, temperature: float, seed: int | None) -> Json: ...
+    def request_body(self, tokens: list[int], limit: int, temperature: float, seed: int | None) -> Json: ...
 
     @abstractmethod
     def sampled(self, response: Json) -> Sampled: ...
@@ -61,10 +61,9 @@ class TokenServer(Hosted):
     def body(self, request: Request) -> Json:
         prompt, limit = self._prompter.encode(request), request.max_output_tokens or MAX_OUTPUT_TOKENS
         tokens, temperature = prompt.earlier + prompt.new, request.temperature
-        seed = (
-            None if request.seed is None else (request.seed + 1_000_003 * len(tokens)) % 2**31
-        )  # Each turn its own.
-        return self.asking(tokens, limit, 1.0 if temperature is None else temperature, seed)
+        # The prompt's length is part of the seed, so that each turn draws other numbers.
+        seed = None if request.seed is None else (request.seed + 1_000_003 * len(tokens)) % 2**31
+        return self.request_body(tokens, limit, 1.0 if temperature is None else temperature, seed)
 
     @asynccontextmanager
     async def send(self, body: Json) -> AsyncIterator[Any]:
@@ -98,16 +97,14 @@ class VLLM(TokenServer):
     provider = "vllm"
     route = "/v1/completions"
 
-    def asking(self, tokens: list[int], limit: int, temperature: float, seed: int | None) -> Json:
+    def request_body(self, tokens: list[int], limit: int, temperature: float, seed: int | None) -> Json:
         uncut = {"top_p": 1, "top_k": -1, "min_p": 0, "repetition_penalty": 1}
         settings = {"max_tokens": limit, "temperature": temperature, "seed": seed, **uncut}
         return {"model": self.model, "prompt": tokens, "logprobs": 0, "return_token_ids": True, **settings}
 
     def sampled(self, response: Json) -> Sampled:
-        choice, details = (
-            response["choices"][0],
-            (response.get("usage") or {}).get("prompt_tokens_details") or {},
-        )
+        choice = response["choices"][0]
+        details = (response.get("usage") or {}).get("prompt_tokens_details") or {}
         cut = choice["finish_reason"] == "length"
         return Sampled(
             choice["token_ids"], choice["logprobs"]["token_logprobs"], cut, details.get("cached_tokens")
@@ -118,13 +115,14 @@ class SGLang(TokenServer):
     provider = "sglang"
     route = "/generate"
 
-    def asking(self, tokens: list[int], limit: int, temperature: float, seed: int | None) -> Json:
+    def request_body(self, tokens: list[int], limit: int, temperature: float, seed: int | None) -> Json:
         settings = {"max_new_tokens": limit, "temperature": temperature, "top_p": 1, "top_k": -1}
         return {"input_ids": tokens, "return_logprob": True, "sampling_params": settings}
 
     def sampled(self, response: Json) -> Sampled:
         about = response["meta_info"]
-        if (reason := about["finish_reason"]["type"]) == "abort":
+        reason = about["finish_reason"]["type"]
+        if reason == "abort":
             raise StreamCut(about["finish_reason"])
         items = about["output_token_logprobs"]
         return Sampled(
@@ -136,7 +134,7 @@ class LlamaCpp(TokenServer):
     provider = "llamacpp"
     route = "/completion"
 
-    def asking(self, tokens: list[int], limit: int, temperature: float, seed: int | None) -> Json:
+    def request_body(self, tokens: list[int], limit: int, temperature: float, seed: int | None) -> Json:
         settings = {"n_predict": limit, "temperature": temperature, "seed": seed, "samplers": ["temperature"]}
         return {"prompt": tokens, "n_probs": 1, "return_tokens": True, "cache_prompt": True, **settings}
 

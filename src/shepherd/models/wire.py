@@ -33,12 +33,12 @@ def parsed(arguments: str) -> Json:
         return {}
 
 
-def sendable(call: ToolCall) -> str:
-    """Servers parse the arguments of earlier calls, so one broken call would fail every later request."""
+def valid_arguments(call: ToolCall) -> str:
+    """A call's arguments, or "{}" if they are broken. Servers parse earlier calls, and would reject every request."""
     return call.arguments if parsed(call.arguments) else "{}"
 
 
-def keeping(message: Message, format: str, received: object, rebuilt: object) -> Message:
+def with_raw(message: Message, format: str, received: object, rebuilt: object) -> Message:
     """The message with what the provider sent, unless its plain fields are enough to rebuild that."""
     return message if received == rebuilt else replace(message, raw={format: received})
 

@@ -25,7 +25,7 @@ def _block(html: str) -> str:
 
 
 def _framed(*parts: str) -> str:
-    """The classes keep a notebook from reading dollar signs as mathematics."""
+    """Wrap the parts in a block, whose classes keep a notebook from reading dollar signs as mathematics."""
     return f'<div class="tex2jax_ignore mathjax_ignore">{"".join(parts)}</div>'
 
 
@@ -37,8 +37,11 @@ def diff_html(diff: Diff) -> str:
         lines = patch[patch.find("\n@@ ") + 1 or patch.find("\n") + 1 :].rstrip("\n").split("\n")
         shown = "".join(f'<div style="{_TINTS.get(line[:1], "")}">{_text(line)}</div>' for line in lines)
         parts.append(f"<div><b>{_text(change.path)}</b> {change.status}</div>{_block(shown)}")
-    more = len(diff.own) - _FILES
-    return _framed(*parts or ["No file of the project changed."], f"And {more:,} more files." * (more > 0))
+    if not parts:
+        parts.append("No file of the project changed.")
+    if len(diff.own) > _FILES:
+        parts.append(f"And {len(diff.own) - _FILES:,} more files.")
+    return _framed(*parts)
 
 
 @to_html.register(Commit)
@@ -49,7 +52,8 @@ def commit_html(commit: Commit, parent: Commit | None) -> str:
     elif isinstance(event, ModelOutcome):
         text += f"\n{spending(commit.usage)}"
     heading = f"<div><b>{event.kind}</b> <code>{commit.id[:10]}</code> step {commit.index}</div>"
-    changes = diff_html(diff) if parent and (diff := commit.diff(parent)).own else ""
+    diff = commit.diff(parent) if parent else None
+    changes = diff_html(diff) if diff is not None and diff.own else ""
     return _framed(heading, _block(_text(shortened(text.rstrip(), _CHARACTERS))), changes)
 
 
@@ -57,12 +61,12 @@ def log_html(name: str, graph: Graph, head: Commit) -> str:
     first = max(head.index + 1 - _STEPS, 0)
     rows = []
     for commit in graph.log(head.seq, first):
-        style = "text-align:left" + ";color:#e5534b" * went_wrong(commit.event)
+        style = "text-align:left;color:#e5534b" if went_wrong(commit.event) else "text-align:left"
         cells = (str(commit.index), commit.id[:10], commit.event.kind, one_line(summary(commit.event), 120))
         rows.append("".join(f'<td style="{style}">{escape(cell)}</td>' for cell in cells))
-    facts = [
-        f"{head.index:,} steps" + f", the last {_STEPS} shown" * bool(first),
-        spending(graph.usage(head.seq)),
-    ]
+    steps = f"{head.index:,} steps"
+    if first:
+        steps += f", the last {_STEPS} shown"
+    facts = [steps, spending(graph.usage(head.seq))]
     heading = f"<div><b>{_text(name)}</b>: {'; '.join(filter(None, facts))}</div>"
     return _framed(heading, "<table>", *(f"<tr>{row}</tr>" for row in rows), "</table>")

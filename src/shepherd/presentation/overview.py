@@ -46,14 +46,15 @@ def went_wrong(event: events.Event) -> bool:
 
 
 def last_task(store: Store, head: int) -> tuple[Commit | None, str]:
-    """Its start, and whether it is unfinished, failed or done. With none, the branch is idle."""
+    """The start of the latest task, and its status: "unfinished", "failed" or "done". Without a task, "idle"."""
     marks = [commit for kinds in ("task.*", "detach") for commit in store.graph.log(head, kinds=kinds)]
     tasks = history.tasks(sorted(marks, key=lambda commit: commit.seq))
-    start, end = tasks[-1] if tasks else (None, None)
-    return (
-        start,
-        "idle" if start is None else "unfinished" if end is None else "failed" if end.error else "done",
-    )
+    if not tasks:
+        return None, "idle"
+    start, end = tasks[-1]
+    if end is None:
+        return start, "unfinished"
+    return start, "failed" if end.error else "done"
 
 
 def branch_data(store: Store, branch: Branch) -> dict[str, Any]:

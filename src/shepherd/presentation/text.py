@@ -25,8 +25,8 @@ def excerpt(text: str, lines: int) -> list[str]:
 
 
 def shortened(text: str, limit: int) -> str:
-    """Its start and its end."""
+    """The text, or its start and its end if it is longer than `limit`."""
     cut = len(text) - limit
-    return (
-        text if cut <= 0 else f"{text[: limit // 2]}\n[... {cut} characters cut ...]\n{text[-(limit // 2) :]}"
-    )
+    if cut <= 0:
+        return text
+    return f"{text[: limit // 2]}\n[... {cut} characters cut ...]\n{text[-(limit // 2) :]}"

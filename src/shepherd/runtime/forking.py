@@ -33,7 +33,7 @@ def own_commit(branch: LiveBranch, ref: Ref) -> Commit:
     """The commit that `ref` names. The id of one of the branch's former heads means that very execution."""
     commit = branch.store.commit(ref)
     if isinstance(ref, str) and commit.id.startswith(ref):
-        former = map(branch.store.graph.get, reversed(branch.store.refs.former_heads(branch.id)))
+        former = map(branch.store.graph.get, reversed(branch.store.refs.reflog(branch.id)))
         return next((head for head in former if head == commit), commit)
     return commit
 

@@ -15,7 +15,7 @@ from shepherd.sandbox.helper.wire import SHELL_FDS
 from shepherd.sandbox.limits import Limits
 from shepherd.trace.directory import excluded
 from shepherd.trace.directory.scan import Progress
-from shepherd.trace.layout import UNRECORDED, Layout, Path
+from shepherd.trace.layout import EXCLUDED, Layout, Path
 from shepherd.trace.storage.cache import Cache
 from shepherd.trace.storage.trees import Entry
 from shepherd.trace.store import Store
@@ -55,10 +55,10 @@ class BackendConfig:
         """The user's Git settings, by their paths under a directory of the sandbox."""
         return sandbox_config.files(self.store.graph.layout.project, directory, visible)
 
-    def unrecorded(self, snapshot: bytes) -> list[str]:
+    def excluded_paths(self, snapshot: bytes) -> list[str]:
         """The project's real paths that a sandbox on this snapshot shows read-only."""
         trees = self.store.graph.trees
-        listing = trees.get(trees.root(snapshot), UNRECORDED)
+        listing = trees.get(trees.root(snapshot), EXCLUDED)
         return self._shown(listing) if listing else []
 
     @cached_property

@@ -18,7 +18,7 @@ _NAME = re.compile(r"\w[\w./+-]{0,199}")
 
 
 class Branch(Struct, frozen=True):
-    """A row of the branches table. `head` and `start` number executions; an `id` is never used twice."""
+    """A row of the branches table. `head` and `start` are the `seq` of executions; an `id` is never used twice."""
 
     id: int
     name: str
@@ -28,7 +28,7 @@ class Branch(Struct, frozen=True):
 
 
 def check_name(name: str, *, numbered: bool = False) -> None:
-    """With `numbered`, it may end in `-*`."""
+    """Raise unless this is a valid branch name. With `numbered`, the name may end in `-*`."""
     if not isinstance(name, str) or not _NAME.fullmatch(
         name[:-1] if numbered and name.endswith("-*") else name
     ):
@@ -39,7 +39,7 @@ def check_name(name: str, *, numbered: bool = False) -> None:
 
 
 class Branches:
-    """A branch's writer holds the lock that has the branch's id for its number."""
+    """The branches of a store. A branch's writer holds the lock whose number is the branch's id."""
 
     def __init__(self, database: Database) -> None:
         self._database = database
@@ -84,16 +84,17 @@ class Branches:
             return stem
         rows = self._database.rows("SELECT seq FROM sqlite_sequence WHERE name = 'branches'")
         number = rows[0][0] + 1 if rows else 1
-        while self.get(name := f"{stem.rstrip('-')}-{number}"):
+        stem = stem.rstrip("-")
+        while self.get(f"{stem}-{number}"):
             number += 1
-        return name
+        return f"{stem}-{number}"
 
     def configure(self, id: int, settings: dict[str, Any]) -> None:
         with self._database.transaction() as db:
             db.execute("UPDATE branches SET settings = ? WHERE id = ?", (codec.encode(settings), id))
 
     def move(self, id: int, head: int | None) -> None:
-        """Point the branch elsewhere, or with None drop it. Its old head is remembered."""
+        """Point the branch elsewhere, or with None drop it. Its old head goes into the reflog."""
         with self._database.transaction() as db:
             db.execute("INSERT INTO former_heads SELECT id, head, ? FROM branches WHERE id = ?", (time(), id))
             db.execute("DELETE FROM handles WHERE owner = ?", (id,))
@@ -107,7 +108,8 @@ class Branches:
         with self._database.transaction() as db:
             db.execute("UPDATE branches SET head = ? WHERE id = ?", (head, id))
 
-    def former_heads(self, id: int) -> list[int]:
+    def reflog(self, id: int) -> list[int]:
+        """The heads that the branch was moved away from, oldest first."""
         rows = self._database.rows("SELECT head FROM former_heads WHERE branch = ? ORDER BY rowid", (id,))
         return [head for (head,) in rows]
 
@@ -128,7 +130,8 @@ class Branches:
                 hint="Wait for it, or fork it.",
             )
         self._held.add(branch.id)
-        if not (current := self._select("WHERE id = ?", branch.id)):
+        current = self._select("WHERE id = ?", branch.id)
+        if not current:
             self.unlock(branch.id)
             raise ShepherdError(
                 f"The branch {branch.name} has just been discarded.", hint="See `shepherd ls`."

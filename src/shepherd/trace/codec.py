@@ -23,7 +23,7 @@ def encode(value: object) -> bytes:
 
 
 def encodable(value: T) -> T:
-    """For others to read. Bytes that are not UTF-8 become question marks, since no API accepts them."""
+    """The value with a question mark for each byte that is not UTF-8, since no API accepts those."""
     try:
         msgspec.json.encode(value)
     except UnicodeEncodeError:

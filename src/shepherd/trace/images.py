@@ -32,7 +32,7 @@ class Account(Struct, frozen=True, omit_defaults=True):
 
     @property
     def owner(self) -> Owner:
-        """As an entry spells it: in an image, None is root."""
+        """The account as an `Entry.owner`, where in an image None stands for root."""
         return (self.uid, self.gid) if self.uid or self.gid else None
 
 
@@ -66,7 +66,7 @@ _loaded: WeakKeyDictionary[Trees, dict[bytes, Settings]] = WeakKeyDictionary()
 
 
 def settings_of(trees: Trees, top: Entry) -> Settings | None:
-    """None for a snapshot that runs on the host's system."""
+    """The image settings of a snapshot, or None if it runs on the host's system."""
     if (file := trees.get(top, IMAGE)) is None:
         return None
     known = _loaded.setdefault(trees, {})
@@ -102,7 +102,12 @@ def account(trees: Trees, top: Entry, user: str) -> Account:
         raise InvalidValue(
             f"There is no user {name!r} in the image's /etc/passwd.", hint="Name another, or a number."
         )
-    uid = int(row[2]) if row else 0 if name == "root" else int(name)
+    if row:
+        uid = int(row[2])
+    elif name == "root":
+        uid = 0
+    else:
+        uid = int(name)
     home = (row and row[5]) or ("/" if uid else "/root")
     groups = list(table(b"group", slice(2, 3)))
     if not group:

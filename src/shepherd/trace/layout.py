@@ -12,8 +12,8 @@ from shepherd.trace.images import ROOT, Settings, settings_of
 from shepherd.trace.storage.trees import Entry, Trees, as_dir
 
 PROJECT, TMP, HOME = b"project", b"tmp", b"home"
-UNRECORDED = b"unrecorded"
-"""Beside those three, a file that lists the paths which `.shepherdignore` left out."""
+EXCLUDED = b"unrecorded"
+"""The name of the file at the top of a snapshot that lists the paths which `.shepherdignore` left out."""
 PREFIX = b"prefix"
 """If the project is a subfolder of a Git work tree, PROJECT holds that tree, and this file the way to the project."""
 _MAX_LINKS = 40
@@ -34,7 +34,8 @@ def prefix_of(trees: Trees, root: Entry) -> Path:
 
 def work_tree_path(trees: Trees, root: Entry) -> Path:
     """The way from the top of a snapshot to the directory that Git would see whole: the project, or one above it."""
-    return image.project_path if (image := settings_of(trees, root)) else (PROJECT,)
+    image = settings_of(trees, root)
+    return image.project_path if image else (PROJECT,)
 
 
 def project_path(trees: Trees, root: Entry) -> Path:
@@ -50,7 +51,7 @@ def shown(path: Sequence[bytes], project: Path = (PROJECT,)) -> str:
     """A path from the top of a tree, as a user would write it."""
     if path[0] == PROJECT == project[0] or tuple(path[: len(project)]) == project:
         return os.fsdecode(os.path.relpath(b"/".join((b"", *path)), b"/".join((b"", *project))))
-    start = {TMP: [b"/tmp"], HOME: [b"~"], ROOT: [b""], UNRECORDED: [b".shepherdignore"]}.get(path[0], [])
+    start = {TMP: [b"/tmp"], HOME: [b"~"], ROOT: [b""], EXCLUDED: [b".shepherdignore"]}.get(path[0], [])
     return os.fsdecode(b"/".join([*start, *path[1:]])) or "."
 
 
@@ -66,7 +67,7 @@ def can_be_work_tree(directory: str) -> bool:
 
 
 class Layout:
-    """`places` maps an absolute path to the top-level directory of the tree that is shown there."""
+    """Maps a sandbox's paths to a snapshot's. `places` gives the top-level directory that is shown at each path."""
 
     def __init__(self, project: str, image: Settings | None = None, prefix: Path = ()) -> None:
         self.project = self.work_tree = project
@@ -88,7 +89,7 @@ class Layout:
         self.places[self.work_tree] = PROJECT
 
     def of(self, trees: Trees, root: Entry) -> Layout:
-        """A snapshot of an image, or of a subfolder in its work tree, has a layout of its own."""
+        """The layout of a snapshot. That of an image, or of a subfolder in its work tree, differs from this one."""
         if image := settings_of(trees, root):
             return Layout(image.workdir, image)
         return self.with_prefix(prefix_of(trees, root))
@@ -123,25 +124,28 @@ class Layout:
         here, links = "/", 0
         while todo:
             there = os.path.normpath(os.path.join(here, todo.pop()))
-            entry = trees.find(root, parts) if (parts := self.locate(there)) else None
+            parts = self.locate(there)
+            entry = trees.find(root, parts) if parts else None
             if entry is None and not is_within(there, self.work_tree):
                 there = self.aliases.get(there, there)
             if entry is None or not entry.is_link:
                 here = there
                 continue
-            if (links := links + 1) > _MAX_LINKS:
+            links += 1
+            if links > _MAX_LINKS:
                 raise ShepherdError(f"{name} is a loop of symbolic links.", hint="Name the file itself.")
             if entry.ref.startswith(b"/"):
                 here = "/"
             todo += os.fsdecode(entry.ref).split("/")[::-1]
-        if (parts := self.locate(here)) is None:
+        parts = self.locate(here)
+        if parts is None:
             raise ShepherdError(
                 f"{name} leads to {here}, outside the branch.", hint="Use a path in the project, /tmp or ~."
             )
         return here, trees.find(root, parts)
 
     def check_recorded(self, trees: Trees, root: Entry, target: str) -> None:
-        listing = trees.get(root, UNRECORDED)
+        listing = trees.get(root, EXCLUDED)
         for path in map(os.fsdecode, trees.content(listing).split(b"\0") if listing else ()):
             if is_within(target, os.path.join(self.project, path)):
                 raise ShepherdError(

@@ -82,7 +82,8 @@ class Store:
         if branch := self.refs.get(ref):
             return self.graph.get(branch.head)
         if step := re.fullmatch(r"([^@]+)@(-?[0-9]{1,18})", ref):
-            head = branch.head if (branch := self.refs.get(step[1])) else self.commit(step[1]).seq
+            branch = self.refs.get(step[1])
+            head = branch.head if branch else self.commit(step[1]).seq
             index, last = int(step[2]), self.graph.depth(head)
             if not -last - 1 <= index <= last:
                 raise UnknownRef(f"There is no {ref}: the steps of {step[1]} run from 0 to {last}.")

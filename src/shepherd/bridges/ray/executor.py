@@ -24,7 +24,7 @@ from shepherd.runtime.scope import Scope
 from shepherd.runtime.session import Session
 from shepherd.sandbox.threads import in_thread
 from shepherd.trace.exchange import transfer
-from shepherd.trace.exchange.transfer import Port
+from shepherd.trace.exchange.transfer import SyncEndpoint
 
 _TRIES = 4
 _SHUNNED_SECONDS = 60
@@ -71,7 +71,7 @@ class RayExecutor(Executor):
         self._address = address
         self._connected = False
         self._nodes: dict[tuple[Session, str], _Node] = {}
-        self._ports: dict[Session, Port] = {}
+        self._ports: dict[Session, SyncEndpoint] = {}
         self._lost: dict[str, float] = {}
 
     async def __aenter__(self) -> Self:
@@ -147,7 +147,7 @@ class RayExecutor(Executor):
         job = payload.pack(
             (head, (controls.named, controls.model), controls.offline, work, args, kwargs), modules=True
         )
-        port = self._ports.setdefault(session, Port(session.store.graph))
+        port = self._ports.setdefault(session, SyncEndpoint(session.store.graph))
         done = await self._somewhere(session, port, job)
         for message in done.warnings:
             session.observer.warn(message)
@@ -166,7 +166,7 @@ class RayExecutor(Executor):
             raise error
         return result
 
-    async def _somewhere(self, session: Session, port: Port, job: Parcel) -> Done:
+    async def _somewhere(self, session: Session, port: SyncEndpoint, job: Parcel) -> Done:
         """Only the try that comes back whole moves the branch, so lost work is counted once."""
         for _ in range(_TRIES):
             node = await self._least_busy(session)
@@ -186,7 +186,7 @@ class RayExecutor(Executor):
             hint=f"Check that every node has this release of Shepherd. Ray said: {cause}",
         )
 
-    async def _on(self, node: _Node, port: Port, job: Parcel) -> Done:
+    async def _on(self, node: _Node, port: SyncEndpoint, job: Parcel) -> Done:
         async def here(method: str, *args: Any) -> Any:
             return await in_thread(lambda _: getattr(port, method)(*args))
 

@@ -13,7 +13,7 @@ from shepherd.bridges.ray import payload
 from shepherd.bridges.ray.payload import Parcel
 from shepherd.errors import ShepherdError
 from shepherd.runtime.session import Session
-from shepherd.trace.exchange.transfer import Name, Port, name_of
+from shepherd.trace.exchange.transfer import Name, SyncEndpoint, name_of
 from shepherd.trace.storage.cache import lock_directory
 from shepherd.trace.store import Store
 from shepherd.workspace.observer import Observer
@@ -65,7 +65,7 @@ class Worker:
         self._session = await self._exits.enter_async_context(
             Session(store, observer=self._warnings, **settings)
         )
-        self._port = Port(store.graph)
+        self._port = SyncEndpoint(store.graph)
 
     async def port(self, method: str, *args: Any) -> Any:
         return await asyncio.to_thread(getattr(self._port, method), *args)

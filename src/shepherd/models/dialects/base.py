@@ -20,11 +20,11 @@ FIELD = "$field"
 
 
 class Dialect(ABC):
-    """A request is a list of items, which grows from call to call, and some parameters."""
+    """One API's wire format. It splits a request into items, whose list grows from call to call, and parameters."""
 
     api: ClassVar[type[Hosted]]
     path: ClassVar[str]
-    """From the provider's base URL."""
+    """The endpoint's path, relative to the provider's base URL."""
     conversation: ClassVar[str]
     """The field that holds the messages."""
     prefix: ClassVar[tuple[str, ...]]
@@ -108,7 +108,7 @@ class Dialect(ABC):
 
     @abstractmethod
     def set_arguments(self, response: Json, number: int, arguments: Json) -> None:
-        """Change those of the reply's Nth tool call."""
+        """Replace the arguments of the reply's Nth tool call."""
 
     @abstractmethod
     def events(self, response: Json, parameters: Json) -> Iterator[Json]:
@@ -127,7 +127,7 @@ class Dialect(ABC):
 
 
 def text_of(content: Any) -> str:
-    """A part that is not text, such as an image, is named by its type and a digest."""
+    """A message's content as text. A part that is not text, such as an image, is named by its type and a digest."""
     if isinstance(content, list):
         return "\n".join(filter(None, map(text_of, content)))
     if not isinstance(content, dict):
@@ -159,7 +159,10 @@ def unmarked(part: Any) -> Any:
 
 
 def fingerprint(item: Json) -> bytes:
-    """Equal for two items that a model would read alike. To take a marker, a text may become a block."""
+    """A digest that is equal for two items which a model would read alike.
+
+    It ignores cache markers, and whether a text was turned into a block in order to carry one.
+    """
     data = codec.encode(item)
     if not isinstance(item.get("content"), list) and b"cache_" not in data:
         return digest(data)

@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 from msgspec.structs import replace
 
 from shepherd.models.dialects.base import Dialect, as_arguments, text_of
-from shepherd.models.openai_chat import OpenAIChat, spent, to_wire
+from shepherd.models.openai_chat import OpenAIChat, read_usage, to_wire
 from shepherd.models.protocol import Reply
 from shepherd.models.wire import Json
 from shepherd.trace.messages import Message, ToolCall
@@ -65,7 +65,7 @@ class Chat(Dialect):
 
     def reply(self, response: Json) -> Reply:
         stop = _STOPS.get(response["choices"][0].get("finish_reason"), "")
-        return Reply(self.message(response), spent(response), stop)
+        return Reply(self.message(response), read_usage(response), stop)
 
     def response(self, reply: Reply, model: str, id: str) -> Json:
         reason = {stop: name for name, stop in _STOPS.items()}.get(reply.stop)

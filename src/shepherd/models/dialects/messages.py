@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 
 from msgspec.structs import replace
 
-from shepherd.models.anthropic_messages import STOPS, AnthropicMessages, spent, to_blocks
+from shepherd.models.anthropic_messages import STOPS, AnthropicMessages, read_usage, to_blocks
 from shepherd.models.dialects.base import Dialect, as_arguments, text_of
 from shepherd.models.protocol import Reply
 from shepherd.models.wire import Json, parsed
@@ -57,7 +57,7 @@ class Messages(Dialect):
         ]
         rest = [block for block in blocks if block["type"] != "tool_result"]
         role: Any = "system" if item["role"] == "system" else "user"
-        return results + [Message(role, text_of(rest))] * bool(rest)
+        return [*results, Message(role, text_of(rest))] if rest else results
 
     def items(self, messages: Sequence[Message], earlier: Sequence[Json] = ()) -> list[Json]:
         turns: list[Json] = []
@@ -77,7 +77,7 @@ class Messages(Dialect):
         return self.read_item({"role": "assistant", "content": response["content"]})[0]
 
     def reply(self, response: Json) -> Reply:
-        return Reply(self.message(response), spent(response), STOPS.get(response["stop_reason"], ""))
+        return Reply(self.message(response), read_usage(response), STOPS.get(response["stop_reason"], ""))
 
     def response(self, reply: Reply, model: str, id: str) -> Json:
         ordinary = "tool_use" if reply.message.tool_calls else "end_turn"

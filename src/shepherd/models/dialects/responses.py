@@ -8,18 +8,18 @@ from typing import Any, ClassVar
 from msgspec.structs import replace
 
 from shepherd.models.dialects.base import Dialect, as_arguments, text_of
-from shepherd.models.openai_responses import OpenAIResponses, spent, to_items
+from shepherd.models.openai_responses import OpenAIResponses, read_usage, to_items
 from shepherd.models.protocol import Reply
 from shepherd.models.wire import Json
 from shepherd.trace.messages import Message, ToolCall
 
 _ROLES: dict[str, Any] = {"developer": "system", "system": "system", "assistant": "assistant"}
 _ARGUMENTS = ("input", "action", "operation")
-"""Where the calls that are not of functions keep theirs."""
+"""The fields that hold the arguments of a call that is not a function call."""
 
 
 def _is_call(item: Json) -> bool:
-    """Of a tool that the client runs. Those that the provider runs have no `call_id`."""
+    """Whether the item calls a tool that the client runs. Calls that the provider runs have no `call_id`."""
     return "call_id" in item and str(item.get("type")).endswith("_call")
 
 
@@ -90,11 +90,10 @@ class Responses(Dialect):
         if response.get("status") == "failed":
             raise ValueError("the response failed")
         reason = (response.get("incomplete_details") or {}).get("reason")
-        return Reply(
-            self.message(response),
-            spent(response),
-            "refusal" if reason == "content_filter" else "length" * bool(reason),
-        )
+        stop = "length" if reason else ""
+        if reason == "content_filter":
+            stop = "refusal"
+        return Reply(self.message(response), read_usage(response), stop)
 
     def response(self, reply: Reply, model: str, id: str) -> Json:
         output = [{**item, "status": "completed"} for item in to_items(replace(reply.message, raw={}))]

@@ -41,7 +41,7 @@ class _Init(Supervisor):
     def before(self, request: Run) -> None:
         mount = request["mount"]
         if mount is not None:
-            self._view.mount(mount["layers"], mount["project"], mount["unrecorded"])
+            self._view.mount(mount["layers"], mount["project"], mount["excluded_paths"])
 
     def after(self, *, busy: bool) -> bool:
         changed = self._view.changed()

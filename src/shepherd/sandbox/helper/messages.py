@@ -149,7 +149,7 @@ class Mount(TypedDict):
     layers: list[str]
     """Relative to the cache, topmost first."""
     project: str
-    unrecorded: list[str]
+    excluded_paths: list[str]
     """The paths in the project at which the real files are shown."""
 
 

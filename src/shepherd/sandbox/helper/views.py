@@ -28,7 +28,7 @@ class View:
         self.device: int | None = None
         """The overlay's device number, while it is mounted."""
 
-    def mount(self, layers: list[str], project: str, unrecorded: list[str]) -> None:
+    def mount(self, layers: list[str], project: str, excluded_paths: list[str]) -> None:
         """Show these layers, topmost first, under an empty upper directory."""
         self.clear()
         os.mkdir(self._upper)
@@ -38,7 +38,7 @@ class View:
         linux.mount("overlay", "view", "overlay", self._FLAGS, options)
         self.device = os.stat("view").st_dev
         self._show()
-        for path in unrecorded if self._real else ():
+        for path in excluded_paths if self._real else ():
             _show_real(f"real/{path}", os.path.join(project, path))
 
     def _show(self) -> None:

@@ -11,7 +11,7 @@ from shepherd.errors import ImageError
 from shepherd.sandbox.images.source import Image
 from shepherd.trace import images
 from shepherd.trace.images import ROOT, Settings
-from shepherd.trace.layout import UNRECORDED, Layout, is_within, project_of
+from shepherd.trace.layout import EXCLUDED, Layout, is_within, project_of
 from shepherd.trace.storage.trees import EMPTY, Entry, Trees, as_dir
 
 _PROJECT_PLACE = "/workspace"
@@ -54,7 +54,7 @@ def first_snapshot(trees: Trees, top: Entry, label: str, image: Image, project: 
     elif present is None:
         top = trees.put(top, settings.project_path, replace(EMPTY, owner=account.owner), 0)
     top = images.snapshot(trees, as_dir(trees.get(top, ROOT)), settings)
-    return trees.update(top, {UNRECORDED: project and trees.get(project, UNRECORDED)})
+    return trees.update(top, {EXCLUDED: project and trees.get(project, EXCLUDED)})
 
 
 def _completed(trees: Trees, top: Entry) -> Entry:

@@ -91,7 +91,7 @@ class OverlaySandbox(SupervisedSandbox):
             mount = {
                 "layers": layers,
                 "project": shell.project,
-                "unrecorded": self.config.unrecorded(snapshot),
+                "excluded_paths": self.config.excluded_paths(snapshot),
             }
         if self._channel is None:
             name, self._channel = self._spares.take()

@@ -91,7 +91,7 @@ class PortableBackend:
         return PortableSandbox(self)
 
     async def take(self, snapshot: bytes, *, terminal: bool) -> Lease:
-        shown = self.config.unrecorded(snapshot)
+        shown = self.config.excluded_paths(snapshot)
         grants = (shown, terminal)
         fitting = [lease for lease in self._idle if lease.grants == grants]
         if fitting:

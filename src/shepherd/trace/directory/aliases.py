@@ -15,7 +15,7 @@ _used: set[str] = set()
 
 
 def note(path: str) -> None:
-    """This process was given the path, and may use it in a command."""
+    """Remember a path that this process was given, and so may use in a command."""
     _used.add(os.path.abspath(path))
 
 

@@ -47,7 +47,10 @@ def check_has_project(store: Store, head: Commit) -> None:
 
 
 class Applier:
-    """`scan` imports the directory as it is. `decide` sees the merge before it is written, and may raise."""
+    """Applies commits to the user's directory, and undoes that.
+
+    `scan` imports the directory as it is. `decide` sees each merge before it is written, and may raise.
+    """
 
     def __init__(self, store: Store, scan: Callable[[], Entry], decide: Callable[[Merged], None]) -> None:
         self._store = store
@@ -56,7 +59,7 @@ class Applier:
         self._decide = decide
 
     def plan(self, source: Source) -> Applied:
-        """As a plain `apply`, with nothing written."""
+        """What `apply` would do with its default options. Nothing is written."""
         check_has_project(self._store, source.head)
         before = self._scan()
         return Applied(before, Reconciler(self._store, *source).into_directory(before, None, ignored=False))
@@ -119,13 +122,12 @@ class Applier:
         return [*reconciler.applies, *filter(reconciler.is_own, also or [])]
 
     def _nothing_to_undo(self, source: Source | str) -> ShepherdError:
-        name = (
-            source
-            if isinstance(source, str)
-            else source.branch.name
-            if source.branch
-            else source.head.id[:10]
-        )
+        if isinstance(source, str):
+            name = source
+        elif source.branch:
+            name = source.branch.name
+        else:
+            name = source.head.id[:10]
         applied = dict.fromkeys(
             each.name or self._store.graph.get(each.source).id[:10]
             for each in reversed(Timeline(self._store).standing)

@@ -14,8 +14,8 @@ from contextlib import contextmanager
 from shepherd.trace.directory.scan import xattr_names
 from shepherd.trace.storage.trees import Entry
 
-_OF_THE_CONTENT = ("security.ima", "security.evm")
-"""The kernel computes these from a file's content, so another content must not get them."""
+_CONTENT_XATTRS = ("security.ima", "security.evm")
+"""The kernel computes these attributes from a file's content, so they must not be copied to other content."""
 _LABELS = "security."
 
 
@@ -30,8 +30,9 @@ def changed_owner(was: Entry, now: Entry) -> tuple[int, int]:
 def change(fd: int, was: Entry, now: Entry) -> None:
     """Make the changes of owner, extended attributes and mode that lead from `was` to `now`, and no others."""
     mode = now.mode if now.mode != was.mode else os.fstat(fd).st_mode
-    if (owner := changed_owner(was, now)) != (-1, -1):
-        give(fd, *owner)
+    owner = changed_owner(was, now)
+    if owner != (-1, -1):
+        try_chown(fd, *owner)
     if was.xattrs != now.xattrs and hasattr(os, "setxattr"):
         old, new = dict(was.xattrs), dict(now.xattrs)
         with writable(fd):
@@ -42,21 +43,21 @@ def change(fd: int, was: Entry, now: Entry) -> None:
     set_mode(fd, mode)  # A change of owner clears the set-id bits, so this comes last.
 
 
-def give(fd: int, user: int, group: int) -> bool:
+def try_chown(fd: int, user: int, group: int) -> bool:
     """Set the owner and group, where -1 is for one that stays. Says whether that was allowed."""
     status = os.fstat(fd)
     try:
         if user not in (-1, status.st_uid) or group not in (-1, status.st_gid):
             os.fchown(fd, user, group)
     except OSError as error:
-        if error.errno not in (errno.EPERM, errno.EINVAL):  # With the second, this namespace has no such id.
+        if error.errno not in (errno.EPERM, errno.EINVAL):  # EINVAL: this namespace has no such id.
             raise
         return False
     return True
 
 
 def set_mode(fd: int, mode: int) -> None:
-    """Do nothing if it has that mode already, since only its owner may call chmod."""
+    """Set a file's mode, unless the file has it already: only the owner may call chmod."""
     if stat.S_IMODE(os.fstat(fd).st_mode) != stat.S_IMODE(mode):
         os.fchmod(fd, stat.S_IMODE(mode))
 
@@ -84,7 +85,7 @@ def copy(source: int, target: int) -> None:
     for name in inherited.keys() - wanted.keys():
         if not name.startswith(_LABELS):
             os.removexattr(target, name)
-    # An ACL can take away the write permission that the others need, so it comes after them.
+    # An ACL can take away the write permission that the others need, so it is set last.
     for name, value in sorted(
         wanted.items() - inherited.items(), key=lambda pair: pair[0].startswith("system.")
     ):
@@ -97,4 +98,4 @@ def copy(source: int, target: int) -> None:
 
 
 def _xattrs(fd: int) -> dict[str, bytes]:
-    return {name: os.getxattr(fd, name) for name in xattr_names(fd) if name not in _OF_THE_CONTENT}
+    return {name: os.getxattr(fd, name) for name in xattr_names(fd) if name not in _CONTENT_XATTRS}

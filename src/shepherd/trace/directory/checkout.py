@@ -13,7 +13,7 @@ from shepherd.trace.storage.objects import CHUNK
 from shepherd.trace.storage.trees import Entry, Trees
 
 CREATE = os.O_WRONLY | os.O_CREAT | os.O_EXCL
-_RECURSION = 100
+_MAX_RECURSION = 100
 
 
 def write_leaf(trees: Trees, parent: int, name: bytes, entry: Entry, *, durable: bool = False) -> None:
@@ -32,13 +32,13 @@ def write_leaf(trees: Trees, parent: int, name: bytes, entry: Entry, *, durable:
         os.symlink(entry.ref, name, dir_fd=parent)
     else:
         os.mkfifo(name, dir_fd=parent)
-    _give(entry, name, dir_fd=parent, follow_symlinks=False)
+    _set_owner(entry, name, dir_fd=parent, follow_symlinks=False)
     if not entry.is_link:
         os.chmod(name, stat.S_IMODE(entry.mode), dir_fd=parent)
     os.utime(name, ns=(entry.mtime, entry.mtime), dir_fd=parent, follow_symlinks=False)
 
 
-def _give(entry: Entry, file: int | bytes, **where: Any) -> None:
+def _set_owner(entry: Entry, file: int | bytes, **where: Any) -> None:
     try:
         if entry.owner and os.geteuid() == 0:
             os.chown(file, *entry.owner, **where)
@@ -60,7 +60,7 @@ def set_attributes(fd: int, entry: Entry) -> None:
     # The order matters: attributes need write permission, and a change of owner clears set-id bits.
     for name, value in entry.xattrs if hasattr(os, "setxattr") else ():
         os.setxattr(fd, name, value)
-    _give(entry, fd)
+    _set_owner(entry, fd)
     os.fchmod(fd, stat.S_IMODE(entry.mode))
     os.utime(fd, ns=(entry.mtime, entry.mtime))
 
@@ -79,7 +79,7 @@ def remove_tree(path: str, parent: int | None = None) -> None:
 
 
 def _unlink_or_unlock(name: str, parent: int | None) -> bool:
-    """Whether it is gone. A directory is left, open to its owner."""
+    """Remove a file, or give a directory's owner every permission on it. Returns whether the name is gone."""
     mode = os.lstat(name, dir_fd=parent).st_mode
     if not stat.S_ISDIR(mode):
         os.unlink(name, dir_fd=parent)
@@ -89,13 +89,13 @@ def _unlink_or_unlock(name: str, parent: int | None) -> bool:
 
 
 def _empty(fd: int, top: int, depth: int) -> bool:
-    """What lies too deep to recurse into is moved to the top. Says whether anything was."""
+    """Empty a directory. What lies too deep to recurse into is moved to `top`. Returns whether anything was."""
     moved = False
     for name in os.listdir(fd):
         with suppress(FileNotFoundError):
             if _unlink_or_unlock(name, fd):
                 continue
-            if depth == _RECURSION:
+            if depth == _MAX_RECURSION:
                 os.rename(name, os.urandom(8).hex(), src_dir_fd=fd, dst_dir_fd=top)
                 moved = True
                 continue

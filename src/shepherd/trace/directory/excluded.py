@@ -55,8 +55,9 @@ def listing(paths: Iterable[str]) -> bytes:
 
 
 def still_named(project: str, store: str, listed: bytes) -> list[str]:
-    """The list may come from anywhere, so a path is shown only if the project's own file names it today."""
-    if (matches := rule(project, store)) is None:
+    """The listed paths that the project's `.shepherdignore` names today. The list itself may come from anywhere."""
+    matches = rule(project, store)
+    if matches is None:
         return []
 
     def allowed(relative: str) -> bool:

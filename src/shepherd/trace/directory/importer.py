@@ -16,7 +16,7 @@ from shepherd.trace.causes import remedy
 from shepherd.trace.directory import excluded
 from shepherd.trace.directory.scan import OPEN_DIR, Progress, Scanner, Stamp, check_depth, stamp
 from shepherd.trace.images import text_file
-from shepherd.trace.layout import HOME, PREFIX, PROJECT, TMP, UNRECORDED, Path
+from shepherd.trace.layout import EXCLUDED, HOME, PREFIX, PROJECT, TMP, Path
 from shepherd.trace.storage.cache import STAT_CACHE
 from shepherd.trace.storage.location import STORE_NAME, Location
 from shepherd.trace.storage.objects import digest
@@ -25,7 +25,7 @@ from shepherd.trace.storage.trees import EMPTY, Entry, Trees
 Filter = Callable[[str], bool]
 """Says whether a path, from the top of what is being read, is wanted."""
 
-_AROUND = {TMP: Entry(stat.S_IFDIR | 0o1777), HOME: Entry(stat.S_IFDIR | 0o700)}
+_EMPTY_TMP_AND_HOME = {TMP: Entry(stat.S_IFDIR | 0o1777), HOME: Entry(stat.S_IFDIR | 0o700)}
 
 
 class _Listing(Struct, array_like=True, gc=False):
@@ -34,7 +34,7 @@ class _Listing(Struct, array_like=True, gc=False):
     names: bytes
     stamps: bytes
     subdirectories: dict[bytes, Entry]
-    """With them, the stand-ins for unrecorded paths."""
+    """The entries of the subdirectories, and the placeholders of excluded paths."""
     content: Entry
 
 
@@ -58,7 +58,7 @@ class WorkTree(NamedTuple):
 
 
 def without_project(trees: Trees) -> Entry:
-    return trees.update(EMPTY, {PROJECT: EMPTY, **_AROUND})
+    return trees.update(EMPTY, {PROJECT: EMPTY, **_EMPTY_TMP_AND_HOME})
 
 
 def import_project(
@@ -79,7 +79,7 @@ def import_project(
             cache = msgspec.msgpack.decode(file.read(), type=_Cache)
     except (FileNotFoundError, msgspec.DecodeError):
         cache = _Cache()
-    # The cache vouches for objects, so gc has to know of it. If gc has been first, those may be gone.
+    # Tell gc that the cache's snapshot is in use. If gc has pruned it already, its objects may be gone.
     with trees.objects.transaction() as db:
         writer = trees.objects.writers.own
         keep = "UPDATE imports SET writer = max(writer, ?) WHERE snapshot = ?"
@@ -88,17 +88,18 @@ def import_project(
     try:
         with trees.objects.batch():
             top, prefix = read(reader)
-        parts = {PROJECT: top, **_AROUND}
+        parts = {PROJECT: top, **_EMPTY_TMP_AND_HOME}
         if prefix:
             parts[PREFIX] = text_file(trees, b"/".join(prefix), 0o600)
         if reader.left_out:
-            parts[UNRECORDED] = text_file(trees, excluded.listing(reader.left_out), 0o600)
+            parts[EXCLUDED] = text_file(trees, excluded.listing(reader.left_out), 0o600)
         root = trees.update(EMPTY, parts)
         with trees.objects.transaction() as db:
             db.execute("INSERT OR IGNORE INTO imports VALUES (?, ?)", (root.ref, writer))
             db.execute(keep, (writer, root.ref))
         if reader.listings != cache.listings:
-            with open(scratch := f"{path}.{os.urandom(4).hex()}", "wb") as file:
+            scratch = f"{path}.{os.urandom(4).hex()}"
+            with open(scratch, "wb") as file:
                 file.write(msgspec.msgpack.encode(_Cache(root.ref, reader.listings)))
             os.replace(scratch, path)
     except OSError as error:
@@ -131,7 +132,7 @@ class Reader(Scanner):
         self._private = {
             (status.st_dev, status.st_ino) for status in map(os.stat, filter(os.path.isdir, location.private))
         }
-        self._leaves_out = excluded.rule(project, location.store)
+        self._is_excluded = excluded.rule(project, location.store)
         self._elsewhere = ""
         self._wanted: Filter | None = None
 
@@ -140,7 +141,7 @@ class Reader(Scanner):
         return self._walk(None, self.project, "")
 
     def read(self, directory: str, wanted: Filter) -> Entry:
-        """Any other directory, by its real path."""
+        """Read a directory other than the project, by its real path."""
         self._elsewhere, self._wanted = f"{directory}/".removeprefix(f"{self.project}/"), wanted
         return self._walk(None, directory, self._elsewhere)
 
@@ -168,8 +169,8 @@ class Reader(Scanner):
                 is_dir = stat.S_ISDIR(status.st_mode)
                 if is_dir and (name == STORE_NAME or (status.st_dev, status.st_ino) in self._private):
                     continue
-                if self._leaves_out and (stand_in := self._stand_in(prefix + name, status.st_mode)):
-                    subdirectories[os.fsencode(name)] = stand_in
+                if self._is_excluded and (placeholder := self._placeholder(prefix + name, status.st_mode)):
+                    subdirectories[os.fsencode(name)] = placeholder
                 elif not is_dir:
                     stamps[name] = stamp(status)
                 elif name == ".git":
@@ -197,11 +198,11 @@ class Reader(Scanner):
         self.listings[key] = now
         return now.content
 
-    def _stand_in(self, path: str, mode: int) -> Entry | None:
-        assert self._leaves_out is not None
+    def _placeholder(self, path: str, mode: int) -> Entry | None:
+        assert self._is_excluded is not None
         if os.path.isabs(path) or not (stat.S_ISDIR(mode) or stat.S_ISREG(mode)):
             return None
-        if not self._leaves_out(path, stat.S_ISDIR(mode)):
+        if not self._is_excluded(path, stat.S_ISDIR(mode)):
             return None
         self.left_out.append(path)
         if len(self.left_out) > excluded.MAX_PATHS:
@@ -214,7 +215,7 @@ class Reader(Scanner):
     def _leaves(
         self, fd: int, prefix: str, stamps: dict[str, Stamp], old: _Listing | None
     ) -> tuple[dict[bytes, Entry | None], list[Stamp | None]]:
-        """The entries of these files, and the stamps that can vouch for them next time."""
+        """The entries of these files, and their stamps for the stat cache: None for a stamp that is unreliable."""
         known: dict[bytes, Stamp | None] = {}
         before: dict[bytes, Entry] = {}
         if old is not None:

@@ -16,13 +16,13 @@ import time
 _IN_MEMORY = (0x01021994, 0x858458F6, 0x958458F6)
 """The numbers by which statfs(2) names tmpfs, ramfs and hugetlbfs."""
 _WITHOUT_LEASES = (0x794C7630, 0x6969, 0xFF534D42, 0xFE534D42)
-"""The same for overlayfs, whose leases overlook mappings, and for NFS and SMB, which refuse most."""
+"""The numbers for overlayfs, whose leases overlook mappings, and for NFS and SMB, which refuse most."""
 _WRITEBACK_NS = 60 * 1_000_000_000
 """By default the kernel writes a changed page to disk well within this time."""
 
 
-class Mappings:
-    """Remembers the type of each filesystem, so it serves one pass over some files."""
+class MmapDetector:
+    """Tells which files may be written through `mmap`. It caches filesystem types, so use it for only one scan."""
 
     def __init__(self) -> None:
         self._filesystems: dict[int, int] = {}
@@ -49,7 +49,7 @@ class Mappings:
 
 
 def _filesystem_type(fd: int) -> int:
-    """Zero if it is unknown."""
+    """The `f_type` that statfs(2) gives, or zero if it is unknown."""
     statfs = (ctypes.c_ulong * 32)()
     if sys.platform == "linux":
         ctypes.CDLL(None).fstatfs(fd, statfs)

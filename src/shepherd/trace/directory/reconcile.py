@@ -7,7 +7,7 @@ from functools import cached_property
 from shepherd.trace.branches import Branch
 from shepherd.trace.commits import Commit
 from shepherd.trace.directory.timeline import Apply, Node
-from shepherd.trace.layout import UNRECORDED, Path, project_of, project_path
+from shepherd.trace.layout import EXCLUDED, Path, project_of, project_path
 from shepherd.trace.merging.bases import Bases
 from shepherd.trace.merging.gitdir import GIT
 from shepherd.trace.merging.merge import Merged, merge_trees, transplant
@@ -20,7 +20,9 @@ _NEVER_WRITTEN = (GIT, STORE_NAME.encode())
 
 
 class Reconciler:
-    """`branch` is the one that `head` was reached by, if any. With `again`, earlier applies do not count.
+    """Merges one commit with the directory, in either direction.
+
+    `branch` is the branch that `head` was reached by, if any. With `again`, earlier applies do not count.
 
     The directory is taken as it is now, or as it was at the import `until`.
     """
@@ -58,10 +60,10 @@ class Reconciler:
 
     @cached_property
     def _own_commits(self) -> set[int]:
-        """Those made on the branch, reverted ones included."""
+        """The executions that were made on the branch, reverted ones included."""
         assert self._branch is not None
         first = self._graph.depth(self._branch.start) + 1
-        heads = (self._head.seq, *self._store.refs.former_heads(self._branch.id))
+        heads = (self._head.seq, *self._store.refs.reflog(self._branch.id))
         return {seq for head in heads for seq, _ in self._graph.line(head, first, self._graph.depth(head))}
 
     @cached_property
@@ -91,7 +93,7 @@ class Reconciler:
         without_reverted, base, conflicts = self._follow_reverts(directory, flipped, ignored=True)
         ours = self._head.root
         base, theirs = (transplant(self._trees, root, ours) for root in (base, without_reverted))
-        theirs = self._trees.update(theirs, {UNRECORDED: self._trees.get(directory, UNRECORDED)})
+        theirs = self._trees.update(theirs, {EXCLUDED: self._trees.get(directory, EXCLUDED)})
         if theirs.tree == base.tree and not conflicts:
             return None
         merged = merge_trees(self._trees, base, ours, theirs, prefer)
@@ -107,7 +109,7 @@ class Reconciler:
         over lines that are first taken back and then made again.
         """
         steps: list[tuple[Entry, Entry]] = []
-        for old, new in [*map(self._taking_back, reversed(self.reverted)), (self.base, self._head.root)]:
+        for old, new in [*map(self._reverting_step, reversed(self.reverted)), (self.base, self._head.root)]:
             if steps and project_of(self._trees, steps[-1][1]).tree == project_of(self._trees, old).tree:
                 old = steps.pop()[0]
             steps.append((old, new))
@@ -117,12 +119,17 @@ class Reconciler:
             directory, conflicts = merged.root, conflicts | merged.conflicts
         return directory, steps[-1][0], conflicts
 
-    def _taking_back(self, apply: Apply) -> tuple[Entry, Entry]:
-        """What the directory got, and the part of it that stays: what it had before, and what the head still has."""
+    def _reverting_step(self, apply: Apply) -> tuple[Entry, Entry]:
+        """The two trees whose difference reverts an apply: what the directory got, and the part of that which stays.
+
+        What stays is what the directory had before, and what the head still has.
+        """
         earlier = self.bases.ancestry.links(apply.node).previous
-        keepers = [Node(self._head.seq), *filter(None, [earlier])]
+        keeping_sides = [Node(self._head.seq), *filter(None, [earlier])]
         got = self._graph.get(apply.source).root
-        stays = self.bases.tree(keepers, [Node(apply.source)]) or self._graph.ancestor(apply.source, 0).root
+        stays = (
+            self.bases.tree(keeping_sides, [Node(apply.source)]) or self._graph.ancestor(apply.source, 0).root
+        )
         for path in self.bases.left_out(apply.node):
             got, stays = (self.bases.with_path(root, path, self.base) for root in (got, stays))
         return got, stays

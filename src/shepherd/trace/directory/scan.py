@@ -8,14 +8,15 @@ import stat
 import time
 from collections.abc import Callable
 
-from shepherd.trace.directory.mappings import Mappings
+from shepherd.trace.directory.mappings import MmapDetector
 from shepherd.trace.storage.objects import digest, put_stream
 from shepherd.trace.storage.trees import Entry, Trees
 
 Progress = Callable[[str, int], None]
-"""Told what is being done and how many files are through."""
+"""A callback that takes the name of the stage under way, and how many files are done."""
 
 Stamp = tuple[int, int, int, int, int]
+"""The fields of a file's status by which a stat cache tells that the file is unchanged. See `stamp`."""
 
 OPEN_DIR = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
 OPEN_FILE = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK
@@ -27,7 +28,7 @@ _BOOKKEEPING = ("user.overlay.", "user.shepherd.")
 
 
 def stamp(status: os.stat_result) -> Stamp:
-    """Changes whenever the file does: a program can put the modification time back, but not `ctime`."""
+    """A value that changes whenever the file does: a program can put `mtime` back, but not `ctime`."""
     return (status.st_ctime_ns, status.st_mtime_ns, status.st_size, status.st_ino, status.st_mode)
 
 
@@ -58,7 +59,7 @@ class Scanner:
         self._progress = progress
         self._started = time.time_ns()
         self._user = (os.geteuid(), os.getegid())
-        self._mappings = Mappings() if shared else None
+        self._mappings = MmapDetector() if shared else None
         self._unreliable: set[Stamp] = set()
 
     def settled(self, seen: Stamp) -> bool:
@@ -121,7 +122,8 @@ def xattr_names(fd: int) -> list[str]:
 
 
 def _xattrs(fd: int) -> tuple[tuple[bytes, bytes], ...]:
-    if not (names := xattr_names(fd)):
+    names = xattr_names(fd)
+    if not names:
         return ()
     kept = (name for name in names if name.startswith("user.") and not name.startswith(_BOOKKEEPING))
     return tuple(sorted((os.fsencode(name), os.getxattr(fd, name)) for name in kept))

@@ -21,7 +21,7 @@ from shepherd.trace.store import Store
 
 
 class Node(NamedTuple):
-    """A point in history. Each sorts after all that it includes.
+    """A point in history. A node sorts after all the nodes that it includes.
 
     An execution has its own `seq`. An apply, or its undoing, has that of the last execution before it.
     """
@@ -38,12 +38,13 @@ class Apply(NamedTuple):
     source: int
     """The execution that was applied."""
     state: str
-    """It goes "writing", "done", and with an undo "undoing" and "undone"."""
+    """First "writing" and then "done". An undo makes it "undoing" and then "undone"."""
     before: bytes
     after: bytes
+    """The directory's snapshots before and after the apply."""
     undo_from: bytes | None
     undo_to: bytes | None
-    """Those four are the snapshots of the change, and of its undoing."""
+    """The directory's snapshots before and after the undo."""
     branch: int | None
     name: str | None
     """The branch that was applied. It is unknown for a bare commit, and in a store from before format 3."""
@@ -66,7 +67,7 @@ class Apply(NamedTuple):
 
 @contextmanager
 def locked(store: Store, operation: int = fcntl.LOCK_EX) -> Iterator[None]:
-    """An apply has the directory to itself. Imports share it, so that each comes wholly before or after."""
+    """Lock the directory. An apply locks it alone and imports share it, so that no import sees half an apply."""
     fd = os.open(store.path, os.O_RDONLY)
     try:
         fcntl.flock(fd, operation)
@@ -84,9 +85,9 @@ def is_of_a_directory(store: Store, first: Commit) -> bool:
 
 
 class Timeline:
-    """It is read once, when first needed. One store may serve several directories, each with its own.
+    """One directory's history, read once when first needed. A store that serves several directories has several.
 
-    With `until`, it ends at that import, whatever other processes have done since.
+    With `until`, the timeline ends at that import, whatever other processes have done since.
     """
 
     _OWN = "(project = ? OR inode = ?)"
@@ -107,11 +108,10 @@ class Timeline:
 
     @cached_property
     def applies(self) -> list[Apply]:
-        """Oldest first."""
+        """The directory's applies, oldest first."""
         query = f"SELECT {', '.join(Apply._fields)} FROM applies WHERE {self._OWN} ORDER BY id"
-        return [
-            each for row in self._database.rows(query, self._key) if (each := Apply(*row)).node <= self._end
-        ]
+        applies = (Apply(*row) for row in self._database.rows(query, self._key))
+        return [each for each in applies if each.node <= self._end]
 
     @cached_property
     def standing(self) -> list[Apply]:
@@ -125,7 +125,7 @@ class Timeline:
 
     @cached_property
     def nodes(self) -> list[Node]:
-        """Oldest first. Each includes the one before."""
+        """The directory's imports, applies and undos, oldest first. Each includes the one before."""
         query = f"SELECT seq, project FROM directory_states WHERE project IS NULL OR {self._OWN}"
         states = [
             Node(seq)
@@ -136,7 +136,7 @@ class Timeline:
         return sorted(node for node in (*states, *applies) if node <= self._end)
 
     def add_state(self, seq: int) -> None:
-        """The execution is an import of the directory as it is now."""
+        """Record that this execution is an import of the directory as it is now."""
         with self._database.transaction() as db:
             db.execute("INSERT INTO directory_states VALUES (?, ?, ?)", (seq, *self._key))
 
@@ -186,5 +186,5 @@ class Timeline:
 
 def _mark_undone(db: sqlite3.Connection, id: int) -> None:
     db.execute(f"UPDATE applies SET undone_at = {LAST_EXECUTION} WHERE id = ?", (id,))
-    # Its number may be used again, once gc has removed the row.
+    # The apply's id may be used again, once gc has removed the row.
     db.execute("UPDATE applies SET replaced_by = NULL WHERE replaced_by = ?", (id,))

@@ -20,12 +20,14 @@ from shepherd.trace.merging.byproducts import Path
 from shepherd.trace.storage.trees import Entry, Trees
 
 STAGING = b".shepherd-apply"
-_PASSING_BITS = stat.S_IWUSR | stat.S_ISUID | stat.S_ISGID
+_TRANSIENT_BITS = stat.S_IWUSR | stat.S_ISUID | stat.S_ISGID
 """The bits of a mode that can be wrong for a moment, while a file is changed in place."""
 
 
 class Rewriter:
-    """With `strict`, a path that holds something unexpected raises. Without, it is left and listed in `left`.
+    """Makes one change of the user's directory.
+
+    With `strict`, a path that holds something unexpected raises. Without, the path is left and listed in `left`.
 
     `unlinked` lists the files that were hard links and are now separate, so that their other names did not change.
     """
@@ -129,7 +131,7 @@ class Rewriter:
         """Whether a change in place between `was` and `now`, in either direction, may have been cut short here."""
         if self._strict or not (now and found.is_file and was.is_file and now.is_file):
             return False
-        if (found.mode ^ was.mode) & (found.mode ^ now.mode) & ~_PASSING_BITS:
+        if (found.mode ^ was.mode) & (found.mode ^ now.mode) & ~_TRANSIENT_BITS:
             return False
         if not set(was.xattrs) & set(now.xattrs) <= set(found.xattrs) <= {*was.xattrs, *now.xattrs}:
             return False
@@ -143,7 +145,8 @@ class Rewriter:
     def _is_start_of(self, parent: int, name: bytes, entry: Entry) -> bool:
         with _opened(parent, name, OPEN_FILE) as fd, open(fd, "rb", closefd=False) as file:
             for piece in self._trees.objects.pieces(entry.ref, entry.size):
-                if not bytes(piece).startswith(data := file.read(len(piece))):
+                data = file.read(len(piece))
+                if not bytes(piece).startswith(data):
                     return False
                 if not data:
                     break
@@ -175,7 +178,7 @@ class Rewriter:
             return False
         status = os.fstat(old)
         with _staging(parent), _opened(parent, STAGING, CREATE) as new:
-            if not attributes.give(new, status.st_uid, status.st_gid):
+            if not attributes.try_chown(new, status.st_uid, status.st_gid):
                 return False
             write_content(self._trees, new, now)
             attributes.copy(old, new)
@@ -188,7 +191,7 @@ class Rewriter:
         return True
 
     def _overwrite(self, parent: int, name: bytes, old: int, was: Entry, now: Entry) -> None:
-        """Write in place. At any moment the file holds the start of its new content, which a crash can be told by."""
+        """Write in place. The file always holds a prefix of its new content, by which a crash is recognised."""
         status = os.fstat(old)
         if status.st_nlink > 1:
             raise OSError(
@@ -210,19 +213,19 @@ class Rewriter:
         user, group = attributes.changed_owner(was, now)
         owner = (status.st_uid if user == -1 else user, status.st_gid if group == -1 else group)
         if (stat.S_IFMT(was.mode), was.ref) == (stat.S_IFMT(now.mode), now.ref) and status.st_nlink == 1:
-            _give_if_allowed(parent, name, *owner)
+            _chown_if_allowed(parent, name, *owner)
             if was.mode != now.mode and not now.is_link:
                 os.chmod(name, stat.S_IMODE(now.mode), dir_fd=parent)
             return
         with _staging(parent):
             write_leaf(self._trees, parent, STAGING, now, durable=True)
-            _give_if_allowed(parent, STAGING, *owner)
+            _chown_if_allowed(parent, STAGING, *owner)
             if not now.is_link:
                 os.chmod(STAGING, stat.S_IMODE(now.mode), dir_fd=parent)
             os.rename(STAGING, name, src_dir_fd=parent, dst_dir_fd=parent)
 
 
-def _give_if_allowed(parent: int, name: bytes, user: int, group: int) -> None:
+def _chown_if_allowed(parent: int, name: bytes, user: int, group: int) -> None:
     for ids in ((-1, group), (user, -1)):
         with suppress(OSError):
             os.chown(name, *ids, dir_fd=parent, follow_symlinks=False)

@@ -27,7 +27,7 @@ MAX_EXECUTIONS = 2_000_000
 
 Id = Annotated[bytes, Meta(min_length=32, max_length=32)]
 Place = Annotated[int, Meta(ge=0)]
-"""An execution's number within the bundle: those that it needs come first, then those that it holds."""
+"""An execution's number within a bundle. The executions that the bundle needs come before those that it holds."""
 
 
 class Header(Struct, array_like=True, tag="header"):
@@ -62,7 +62,7 @@ class End(Struct, array_like=True, tag="end"):
 Record = Header | Object | Execution | End
 _decode = msgspec.msgpack.Decoder(Record).decode
 _LOCAL_INFO = frozenset({"files", "file", "origin"})
-"""What an execution knows of its own machine and store, such as where the task's code lies."""
+"""The keys of `info` that only mean something on one machine, such as where a task's code lies."""
 
 
 class DamagedBundle(StoreCorrupt):
@@ -74,17 +74,19 @@ def damaged(problem: str) -> DamagedBundle:
 
 
 def read_records(file: BinaryIO) -> Iterator[Header | Object | Execution]:
-    """Ends without an error only if the stream was whole."""
+    """The bundle's records. The iteration ends without an error only if the stream was whole."""
     if file.read(len(MAGIC)) != MAGIC:
         raise StoreCorrupt(
             "That is not a bundle.", hint="Make one with `shepherd export REF --format bundle -o FILE`."
         )
     hasher, offset = blake3(MAGIC), len(MAGIC)
     while True:
-        length = int.from_bytes(prefix := file.read(4))
+        prefix = file.read(4)
+        length = int.from_bytes(prefix)
         if length > MAX_RECORD_BYTES:
             raise damaged(f"the record at byte {offset} claims to be over {MAX_RECORD_BYTES >> 20} MiB long")
-        if len(data := file.read(length)) < length or len(prefix) < 4:
+        data = file.read(length)
+        if len(data) < length or len(prefix) < 4:
             raise damaged(f"it is cut off in the record at byte {offset}")
         if offset == len(MAGIC):
             _check_format(data)
@@ -102,7 +104,7 @@ def read_records(file: BinaryIO) -> Iterator[Header | Object | Execution]:
 
 
 def _check_format(header: bytes) -> None:
-    """A later format may lay out even the rest of its header differently."""
+    """Refuse a later format by its number alone, since even the rest of its header may be laid out differently."""
     try:
         tag, number = map(msgspec.msgpack.decode, msgspec.msgpack.decode(header, type=list[msgspec.Raw])[:2])
     except (ValueError, TypeError, OverflowError, RecursionError):
@@ -115,7 +117,7 @@ def _check_format(header: bytes) -> None:
 
 
 def export(store: Store, ref: str, bases: Sequence[str], file: BinaryIO) -> int:
-    """Write all that `ref` needs and `bases` do not. Gives the number of commits written."""
+    """Write all that `ref` needs and `bases` do not. Returns the number of commits written."""
     graph, hasher = store.graph, blake3()
 
     def write(data: bytes) -> None:
@@ -123,7 +125,8 @@ def export(store: Store, ref: str, bases: Sequence[str], file: BinaryIO) -> int:
         file.write(data)
 
     def record(value: Record) -> None:
-        if len(data := msgspec.msgpack.encode(value)) > MAX_RECORD_BYTES:
+        data = msgspec.msgpack.encode(value)
+        if len(data) > MAX_RECORD_BYTES:
             raise LimitExceeded(
                 f"An event is over {MAX_RECORD_BYTES >> 20} MiB long.", hint="Export a step before it."
             )
@@ -163,7 +166,7 @@ def execution(commit: Commit, places: Mapping[int, int]) -> Execution:
 
 
 def carried(info: Mapping[str, Any], renumber: Callable[[int], int]) -> dict[str, Any]:
-    """An execution's record on its way into or out of a bundle, with the heads of its scopes numbered anew."""
+    """An execution's `info` on its way into or out of a bundle, with the heads of its scopes numbered anew."""
     kept = {name: value for name, value in info.items() if name not in _LOCAL_INFO}
     if "scopes" in kept:
         kept["scopes"] = {name: renumber(number) for name, number in kept["scopes"].items()}

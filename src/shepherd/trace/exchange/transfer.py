@@ -14,7 +14,7 @@ from shepherd.trace.storage import reach
 Name = tuple[bytes, float]
 """An execution in any store: its commit's id, and its time."""
 Caller = Callable[..., Awaitable[Any]]
-"""Calls the method of that name on a `Port`, wherever that is."""
+"""Calls the method of that name on a `SyncEndpoint`, wherever that is."""
 
 _KEYS, _BYTES = 5000, 16 << 20
 
@@ -23,8 +23,8 @@ def name_of(commit: Commit) -> Name:
     return bytes.fromhex(commit.id), commit.time
 
 
-class Port:
-    """One store's side. Its methods block."""
+class SyncEndpoint:
+    """One store's side of a transfer. Its methods block."""
 
     def __init__(self, graph: Graph) -> None:
         self._graph = graph
@@ -50,7 +50,7 @@ class Port:
         return keys
 
     def lacking(self, keys: list[bytes]) -> list[bytes]:
-        """The others are marked as in use, so that gc leaves them."""
+        """The keys that this store lacks. The objects that it has are marked as in use, so that gc leaves them."""
         keep = "UPDATE objects SET writer = max(writer, ?) WHERE id = ?"
         with self._graph.objects.transaction() as db:
             return [
@@ -58,11 +58,12 @@ class Port:
             ]
 
     def read(self, keys: list[bytes]) -> list[Object]:
-        """The first of them: as many as make a message of a bounded size."""
+        """The objects of the first keys, as many as make a message of a bounded size."""
         found, size = [], 0
         for key in keys:
-            found.append(each := Object(key, *self._graph.objects.stored(key)))
-            if (size := size + len(each.data)) >= _BYTES:
+            found.append(Object(key, *self._graph.objects.stored(key)))
+            size += len(found[-1].data)
+            if size >= _BYTES:
                 break
         return found
 
@@ -87,14 +88,19 @@ class Port:
 
 
 async def send(source: Caller, target: Caller, names: list[Name], files: Mapping[str, str]) -> int:
-    """Give `target` these executions. `files` says where it has the code of their tasks. Gives the bytes of objects."""
+    """Copy these executions to `target`, and return the size of the objects that were sent.
+
+    `files` says where the target has the code of their tasks.
+    """
     new = await target("unknown", await source("history", names))
     keys, size = await source("contents", new), 0
     for start in range(0, len(keys), _KEYS):
         lacking = await target("lacking", keys[start : start + _KEYS])
         while lacking:
-            await target("write", objects := await source("read", lacking))
-            lacking, size = lacking[len(objects) :], size + sum(len(each.data) for each in objects)
-    # Those that it had may have new labels.
+            objects = await source("read", lacking)
+            await target("write", objects)
+            lacking = lacking[len(objects) :]
+            size += sum(len(each.data) for each in objects)
+    # The named executions are sent even if the target has them, since they may have new annotations.
     await target("insert", *await source("records", list({*new, *names})), files)
     return size

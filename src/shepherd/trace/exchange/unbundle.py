@@ -27,7 +27,7 @@ class Imported(Struct):
     name: str
     head: str
     commits: int
-    """How many were new here."""
+    """How many commits were new to this store."""
 
 
 class _Info(Struct):
@@ -45,7 +45,8 @@ class _Info(Struct):
 def unbundle(store: Store, file: BinaryIO, name: str | None, progress: Progress) -> Imported:
     """Make the branch, or move one of that name forward."""
     graph, records = store.graph, bundle.read_records(file)
-    if not isinstance(header := next(records, None), Header) or header.format < 1:
+    header = next(records, None)
+    if not isinstance(header, Header) or header.format < 1:
         raise damaged("it has no header")
     executions: list[Execution] = []
     for count, record in enumerate(records):
@@ -60,7 +61,9 @@ def unbundle(store: Store, file: BinaryIO, name: str | None, progress: Progress)
             raise damaged("it has two headers")
         elif not graph.objects.put_stored(record.id, record.compressed, record.data):
             raise damaged(f"object {record.id.hex()} is not intact")
-    check_name(name := header.name if name is None else name)
+    if name is None:
+        name = header.name
+    check_name(name)
     graph.objects.flush()
 
     def point(seqs: list[int]) -> None:
@@ -85,11 +88,11 @@ def insert(
     files: Mapping[str, str],
     also: Callable[[list[int]], None] | None = None,
 ) -> tuple[list[int], int]:
-    """All or nothing. Gives the number that each place has in this store, and how many executions were added.
+    """Add all the executions or none. Returns the `seq` of each `Place` in this store, and how many were added.
 
-    Of their code, only `files` may ever be loaded. `also` is called with those numbers inside the transaction.
+    Of their tasks' code, only `files` may ever be loaded. `also` is called with those numbers inside the transaction.
     """
-    find_needed(graph, needs)  # To fail early. It counts only in the transaction, where gc cannot prune.
+    find_needed(graph, needs)  # Fail early. Only the check in the transaction is safe from gc.
     for snapshot in {each.snapshot for each in executions}:  # The slow part, before other writers must wait.
         verifier.snapshot(snapshot)
     with graph.objects.transaction() as db:
@@ -133,7 +136,8 @@ def _add(
         except (ValueError, IndexError, RecursionError) as error:
             raise damaged(f"the record of commit {each.id.hex()} is not valid ({error})") from None
         same = "SELECT min(seq) FROM executions WHERE commit_id = ? AND time = ? AND parent IS ? AND snapshot = ?"
-        if (seq := db.execute(same, (each.id, each.time, parent, each.snapshot)).fetchone()[0]) is None:
+        (seq,) = db.execute(same, (each.id, each.time, parent, each.snapshot)).fetchone()
+        if seq is None:
             kind, depth = graph.event(each.id).kind, get(parent).index + 1 if parent else 0
             row = (
                 each.id,
@@ -161,7 +165,8 @@ def _info(execution: Execution, seqs: list[int]) -> dict[str, Any]:
 
 
 def _point(store: Store, name: str, head: int, start: int) -> None:
-    if (branch := store.refs.get(name)) is None:
+    branch = store.refs.get(name)
+    if branch is None:
         branch = store.refs.create(name, "", start, {})
     else:
         branch = store.refs.lock(branch)

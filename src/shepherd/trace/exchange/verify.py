@@ -9,7 +9,7 @@ from shepherd.errors import StoreCorrupt
 from shepherd.trace.commits import Commit, Graph
 from shepherd.trace.events import ReadOutcome
 from shepherd.trace.images import IMAGE, ROOT, settings_of
-from shepherd.trace.layout import HOME, PREFIX, PROJECT, TMP, UNRECORDED, prefix_of
+from shepherd.trace.layout import EXCLUDED, HOME, PREFIX, PROJECT, TMP, prefix_of
 from shepherd.trace.storage.objects import CHUNK
 from shepherd.trace.storage.trees import EMPTY, MAX_SPLITS, Entry, bucket, tree_id
 
@@ -21,7 +21,7 @@ _KINDS = (stat.S_IFREG, stat.S_IFDIR, stat.S_IFLNK, stat.S_IFIFO)
 
 
 class _Summary(NamedTuple):
-    """Of a node: its tree id and its number of names; then, for all under it, entries, bytes and levels."""
+    """A verified node: its tree id and its number of names, and the entries, bytes and levels of all under it."""
 
     tree: bytes
     names: int
@@ -67,15 +67,15 @@ class Verifier:
         )
 
     def snapshot(self, key: bytes) -> bytes:
-        """Gives its tree id."""
+        """Verify a snapshot, and return its tree id."""
         summary = self._node(key, b"", 0)
         _require(summary.names <= 5, key, "it is not the top of a tree")
         trees = self._graph.trees
         top = trees.entries(trees.root(key))
         fitting = (
-            each.is_file if name in (UNRECORDED, IMAGE, PREFIX) else each.is_dir for name, each in top.items()
+            each.is_file if name in (EXCLUDED, IMAGE, PREFIX) else each.is_dir for name, each in top.items()
         )
-        known = top.keys() - {UNRECORDED} in (
+        known = top.keys() - {EXCLUDED} in (
             {PROJECT, TMP, HOME},
             {PROJECT, TMP, HOME, PREFIX},
             {ROOT, IMAGE},
@@ -87,7 +87,7 @@ class Verifier:
         return summary.tree
 
     def _node(self, key: bytes, buckets: bytes, depth: int) -> _Summary:
-        """`buckets` is the way from the directory's own node to this part of it."""
+        """Verify a node. In a split directory, `buckets` is the path from the directory's own node to this one."""
         if not key:
             return _Summary(b"", 0, 0, 0, 0)
         _require(depth <= MAX_DEPTH, key, f"it is nested more than {MAX_DEPTH} deep")
@@ -149,7 +149,7 @@ class Verifier:
             _require(len(self._graph.objects.get(key)) == size, key, "it is not as long as its file")
         else:
             pieces = self._graph.objects.piece_ids(key)
-            _require(len(pieces) == -(-size // CHUNK), key, "it is not as long as its file")
+            _require(len(pieces) == (size + CHUNK - 1) // CHUNK, key, "it is not as long as its file")
             for number, piece in enumerate(pieces):
                 self._file(piece, min(CHUNK, size - number * CHUNK))
         self._files.add((key, size))

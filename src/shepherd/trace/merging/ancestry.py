@@ -13,12 +13,13 @@ from shepherd.trace.commits import Graph
 from shepherd.trace.directory.timeline import Node, Timeline
 
 _LEFT, _RIGHT, _BELOW = 1, 2, 4
+"""The marks on a node: the left side includes it, the right side does, and it is an ancestor of a merge base."""
 _LINKS = """
 WITH RECURSIVE line(seq) AS (
     VALUES (?) UNION ALL SELECT parent FROM executions JOIN line USING (seq) WHERE parent IS NOT NULL LIMIT 128
 ) SELECT seq, parent, iif(kind = 'merge', other, NULL), iif(kind = 'merge', info, NULL)
 FROM line JOIN executions USING (seq)"""
-"""Of an execution and of those just before it, which are likely to be wanted next."""
+"""Selects the links of an execution and of those just before it, which are likely to be wanted next."""
 
 
 class Links(NamedTuple):
@@ -26,10 +27,10 @@ class Links(NamedTuple):
     source: Node | None = None
     """What a merge or an apply took in."""
     info: dict[str, Any] = {}  # noqa: RUF012 - never changed
-    """That of a merge. A "graft" had no true base, so it took the source's changes but not the files beneath them."""
+    """A merge's `info`. A "graft" had no true base, so it took the source's changes but not the files beneath them."""
 
 
-class Meeting(NamedTuple):
+class MergeBases(NamedTuple):
     bases: list[Node]
     """The latest executions that both sides include, none an ancestor of another, latest first."""
     only_left: set[Node]
@@ -68,10 +69,12 @@ class Ancestry:
         without: Collection[Node] = (),
         directory: bool = True,
         grafts: bool = False,
-    ) -> Meeting:
-        """The nodes in `without` count as having taken nothing in. With `grafts`, those of the left side do count.
+    ) -> MergeBases:
+        """Find the merge bases of two sides, and the nodes that only one side includes.
 
-        A node sorts after all that it includes, so going down that order sees the marks of each whole.
+        The sources of the nodes in `without` are not followed. Nor are the sources of grafts, except with `grafts`
+        on the left side. A node sorts after all that it includes, so in descending order its marks are complete
+        by the time it is visited.
         """
         marks: dict[Node, int] = {}
         queue: list[tuple[int, int, bool, Node]] = []
@@ -81,25 +84,32 @@ class Ancestry:
             if node not in marks:
                 heapq.heappush(queue, (-node.seq, -node.apply, not node.is_undo, node))
             marks[node] = marks.get(node, 0) | flags
-            (undecided.discard if marks[node] & _BELOW else undecided.add)(node)
+            if marks[node] & _BELOW:
+                undecided.discard(node)
+            else:
+                undecided.add(node)
 
         for side, flag in ((left, _LEFT), (right, _RIGHT)):
             for node in side:
                 mark(node, flag)
-        meeting = Meeting([], set(), set())
+        merge_bases = MergeBases([], set(), set())
         while undecided:
-            undecided.discard(node := heapq.heappop(queue)[-1])
-            if (flags := marks[node]) == _LEFT | _RIGHT:
+            node = heapq.heappop(queue)[-1]
+            undecided.discard(node)
+            flags = marks[node]
+            if flags == _LEFT | _RIGHT:
                 if not node.apply:
-                    meeting.bases.append(node)
+                    merge_bases.bases.append(node)
                     flags |= _BELOW
                 if not undecided and not node.apply:
                     break
-            elif not flags & _BELOW:
-                (meeting.only_left if flags == _LEFT else meeting.only_right).add(node)
+            elif flags == _LEFT:
+                merge_bases.only_left.add(node)
+            elif flags == _RIGHT:
+                merge_bases.only_right.add(node)
             previous, source, info = self.links(node, directory=directory)
             if previous:
                 mark(previous, flags)
             if source and node not in without and (not info.get("graft") or (grafts and flags & _LEFT)):
                 mark(source, flags)
-        return meeting
+        return merge_bases

@@ -15,7 +15,7 @@ from shepherd.trace import codec
 from shepherd.trace.commits import Commit
 from shepherd.trace.directory.timeline import Apply, Node, Timeline
 from shepherd.trace.layout import Path, is_within, project_path, work_tree_path
-from shepherd.trace.merging.ancestry import Ancestry, Meeting
+from shepherd.trace.merging.ancestry import Ancestry, MergeBases
 from shepherd.trace.merging.merge import merge_trees, transplant
 from shepherd.trace.storage.trees import EMPTY, Entry
 from shepherd.trace.store import Store
@@ -39,24 +39,24 @@ class Bases:
         self.left_out = cache(self._load_left_out)
 
     def of_branches(self, ours: Commit, theirs: Commit) -> Base | None:
-        """None if ours has theirs already."""
+        """The base for merging two branches, or None if ours includes theirs already."""
         left, right = [Node(ours.seq)], [Node(theirs.seq)]
-        meeting = self.ancestry.meet(left, right)
-        one_sided = meeting.only_left | meeting.only_right
+        merge_bases = self.ancestry.meet(left, right)
+        one_sided = merge_bases.only_left | merge_bases.only_right
         if all(self.ancestry.links(node, directory=False).previous for node in one_sided):
-            return None if meeting.bases == right else Base(self.tree(left, right) or EMPTY)
-        # They began apart. What lies around the project is then no part of the directory's history.
+            return None if merge_bases.bases == right else Base(self.tree(left, right) or EMPTY)
+        # The two began with different imports. What lies around the project is then no part of the directory's history.
         own = self.ancestry.meet(left, right, directory=False, grafts=True).bases
         if own == right:
             return None
         around = self._merged(own, frozenset()) if own else self._graph.ancestor(theirs.seq, 0).root
         if (shared := self.tree(left, right)) is None:
             return Base(around, is_graft=True)
-        is_later = any(node in self.ancestry.directory for node in meeting.only_right)
+        is_later = any(node in self.ancestry.directory for node in merge_bases.only_right)
         return Base(transplant(self._trees, shared, around), brings_directory=is_later)
 
     def of_directory(self, head: Commit, *, again: bool = False) -> Entry:
-        """With `again`, as though nothing had ever been applied."""
+        """The base for merging a commit with the directory. With `again`, as though nothing had been applied."""
         applies = frozenset(each.node for each in self.timeline.applies) if again else frozenset()
         root = self.tree(self.timeline.nodes[-1:], [Node(head.seq)], applies)
         if root is None:
@@ -65,28 +65,28 @@ class Bases:
             unseen = self.ancestry.meet(self.timeline.nodes[-1:], [Node(head.seq)], without=applies).only_left
             for each in reversed(self.timeline.standing):
                 if each.node not in unseen and self._is_own_work([Node(head.seq)], each):
-                    root = self._less(root, each)
+                    root = self._without_apply(root, each)
         return root
 
     def tree(self, left: Sequence[Node], right: Sequence[Node], without: Nodes = frozenset()) -> Entry | None:
-        """What both sides have. None if they never met."""
+        """The tree that both sides share, or None if they have no common ancestor."""
 
         @cache
-        def meet(without: Nodes) -> tuple[Meeting, Entry | None]:
-            meeting = self.ancestry.meet(left, right, without=without)
-            return meeting, self._merged(meeting.bases, without) if meeting.bases else None
+        def meet(without: Nodes) -> tuple[MergeBases, Entry | None]:
+            merge_bases = self.ancestry.meet(left, right, without=without)
+            return merge_bases, self._merged(merge_bases.bases, without) if merge_bases.bases else None
 
-        meeting, root = meet(without)
+        merge_bases, root = meet(without)
         if root is None:
             return None
-        for path in sorted({path for paths in self._omissions(meeting).values() for path in paths}):
+        for path in sorted({path for paths in self._omissions(merge_bases).values() for path in paths}):
             dropped = without
             while more := self._omitting(meet(dropped)[0], path) - dropped:
                 dropped |= more
             earlier = meet(dropped)[1] or self._graph.ancestor(right[0].seq, 0).root
             root = self.with_path(root, path, earlier)
-        for each in self._undone_on_one_side(meeting, left, right):
-            root = self._less(root, each)
+        for each in self._undone_on_one_side(merge_bases, left, right):
+            root = self._without_apply(root, each)
         return root
 
     def with_path(self, root: Entry, path: str, donor: Entry) -> Entry:
@@ -103,20 +103,20 @@ class Bases:
         return parts if parts[: len(top)] == top and parts != top else None
 
     def _merged(self, bases: list[Node], without: Nodes) -> Entry:
-        """Where histories cross, the base is itself a merge, of their several meeting points."""
+        """Where histories cross, the base is itself a merge, of their several merge bases."""
         root = self._graph.get(bases[0].seq).root
         for count, node in enumerate(bases[1:], 1):
             below = self.tree(bases[:count], [node], without) or EMPTY
             root = merge_trees(self._trees, below, root, self._graph.get(node.seq).root, target="base").root
         return root
 
-    def _omissions(self, meeting: Meeting) -> dict[Node, list[str]]:
+    def _omissions(self, merge_bases: MergeBases) -> dict[Node, list[str]]:
         """The paths left out by each merge and apply that only one side includes."""
-        found = {node: self.left_out(node) for node in meeting.only_left | meeting.only_right}
+        found = {node: self.left_out(node) for node in merge_bases.only_left | merge_bases.only_right}
         return {node: paths for node, paths in found.items() if paths}
 
-    def _omitting(self, meeting: Meeting, path: str) -> Nodes:
-        omissions = self._omissions(meeting).items()
+    def _omitting(self, merge_bases: MergeBases, path: str) -> Nodes:
+        omissions = self._omissions(merge_bases).items()
         return frozenset(node for node, paths in omissions if any(is_within(path, each) for each in paths))
 
     def _load_left_out(self, node: Node) -> list[str]:
@@ -133,14 +133,14 @@ class Bases:
         return merged.kept
 
     def _undone_on_one_side(
-        self, meeting: Meeting, left: Sequence[Node], right: Sequence[Node]
+        self, merge_bases: MergeBases, left: Sequence[Node], right: Sequence[Node]
     ) -> list[Apply]:
-        """Those whose branch saw them in the directory, and has not seen them undone. It keeps its work."""
-        one_sided = meeting.only_left | meeting.only_right
+        """The undone applies whose branch saw them in the directory but not their undoing, and so keeps its work."""
+        one_sided = merge_bases.only_left | merge_bases.only_right
         found = []
         for each in reversed(self.timeline.applies) if any(node.is_undo for node in one_sided) else ():
             if each.undo_node in one_sided and each.node not in one_sided:
-                knowing, other = (left, right) if each.undo_node in meeting.only_left else (right, left)
+                knowing, other = (left, right) if each.undo_node in merge_bases.only_left else (right, left)
                 has_it_again = any(self.ancestry.includes(node, Node(each.source)) for node in knowing)
                 if self._is_own_work(other, each) and not has_it_again:
                     found.append(each)
@@ -149,6 +149,6 @@ class Bases:
     def _is_own_work(self, side: Sequence[Node], apply: Apply) -> bool:
         return any(self.ancestry.includes(node, Node(apply.source), directory=False) for node in side)
 
-    def _less(self, root: Entry, apply: Apply) -> Entry:
+    def _without_apply(self, root: Entry, apply: Apply) -> Entry:
         after, before = self._trees.root(apply.after), self._trees.root(apply.before)
         return merge_trees(self._trees, after, root, before, "ours", target="base").root

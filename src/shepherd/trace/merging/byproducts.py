@@ -51,9 +51,9 @@ class _Directory(NamedTuple):
     entry: Entry
     repository: GitDirectory | None = None
     depth: int = 0
-    """That of the repository's work tree."""
+    """The depth of the repository's work tree."""
     rules: tuple[tuple[int, GitIgnoreSpec], ...] = ()
-    """Nearest first, each with the depth of its file."""
+    """The ignore rules, nearest first, each with the depth of its file."""
     is_ignored: bool = False
 
 
@@ -133,7 +133,7 @@ class ByProducts:
 
     @classmethod
     def of(cls, trees: Trees, *roots: Entry) -> ByProducts:
-        """For paths that start at the project of each snapshot."""
+        """The by-products of these snapshots, for paths that start at the project."""
         return cls([GitView(trees, root, prefix_of(trees, root)) for root in roots])
 
     def unit(self, path: Path, is_dir: bool) -> Path | None:

@@ -27,7 +27,9 @@ class Change(Struct, frozen=True):
 
     @property
     def status(self) -> str:
-        return "added" if self.old is None else "deleted" if self.new is None else "modified"
+        if self.old is None:
+            return "added"
+        return "deleted" if self.new is None else "modified"
 
 
 def describe(change: Change) -> str:
@@ -108,7 +110,7 @@ class Diff:
         return list(dict.fromkeys(change.path for change in self.own))
 
     def patch(self, *, by_products: bool = False, binary: bool = False) -> str:
-        """Bytes that are not UTF-8 appear as surrogate escapes, so `os.fsencode` gives the exact patch.
+        """The patch. Bytes that are not UTF-8 appear as surrogate escapes, so `os.fsencode` gives it exactly.
 
         With `binary`, the files that are not text are in it too, for `git apply`.
         """
@@ -140,10 +142,10 @@ class Diff:
         elif hunks:
             ends = [b"\t" if b" " in label else b"" for label in labels]
             header += b"--- %s%s\n+++ %s%s\n%s" % (labels[0], ends[0], labels[1], ends[1], hunks)
-        return header and b"diff --git %s %s\n" % names + header
+        return b"diff --git %s %s\n" % names + header if header else b""
 
     def _hunks(self, old: Entry | None, new: Entry | None) -> bytes | None:
-        """None for content that is not text."""
+        """The hunks between two files, or None if either is not text."""
         import pygit2
 
         if any(entry and entry.size > _MAX_TEXT_BYTES for entry in (old, new)):
@@ -196,7 +198,7 @@ def _literal(old: bytes | None, new: bytes | None) -> bytes:
 
 
 def git_mode(entry: Entry | None) -> int:
-    """Zero for what a patch cannot express."""
+    """The entry's mode as Git writes it, or zero for what a patch cannot express."""
     if entry and entry.is_file:
         return 0o100755 if entry.mode & 0o100 else 0o100644
     return 0o120000 if entry and entry.is_link else 0

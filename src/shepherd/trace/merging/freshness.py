@@ -21,8 +21,8 @@ _SNIFFED_BYTES = 8000
 """As many as Git looks at, to tell binary files from text."""
 
 
-class Clock:
-    """For one merge. Paths start at the top of the snapshot."""
+class MergeTimes:
+    """Chooses the times of the files of one merge. Paths start at the top of the snapshot."""
 
     def __init__(self, trees: Trees, work_tree: Path, by_products: ByProducts) -> None:
         self.now = time_ns()
@@ -40,7 +40,8 @@ class Clock:
     def stamped(self, path: Path, base: Entry | None, entry: Entry) -> Entry:
         """The file as the merge writes it."""
         time = self.now
-        if (inner := self._inside(path)) is not None and entry.is_file:
+        inner = self._inside(path)
+        if inner is not None and entry.is_file:
             time = self._time(base, entry)
             if time != self.now and not self._by_products.is_tracked(inner):
                 self._took_new_file = True
@@ -49,7 +50,7 @@ class Clock:
         return replace(entry, mtime=time)
 
     def renew_ours(self, base: Entry, ours: Entry, theirs: Entry, merged: Entry) -> Entry:
-        """Their products were built without our changes, which therefore get new times too."""
+        """Give the files that only we changed new times, since their side's products were built without them."""
         if not self._products and not self._took_new_file:
             return merged
         times = {
@@ -60,12 +61,13 @@ class Clock:
         return self._retimed(merged, times)
 
     def age_products(self, base: Entry, ours: Entry, theirs: Entry, merged: Entry) -> Entry:
-        """The user's own files keep their times, so the products are moved back before the earliest of them."""
+        """Date the products back to before the user's earliest change, since the user's files keep their times."""
         if not self._products:
             return merged
         earliest = min((now.mtime for _, _, now in self._only_ours(base, ours, theirs)), default=self.now)
         times = dict(pair for path in self._products for pair in self._written(ours, merged, path))
-        if (shift := max(times.values(), default=0) - earliest + _STEP_NS) <= 0:
+        shift = max(times.values(), default=0) - earliest + _STEP_NS
+        if shift <= 0:
             return merged
         return self._retimed(merged, {path: time - shift for path, time in times.items()})
 
@@ -87,7 +89,8 @@ class Clock:
         """The files that we changed and they do not have, by-products aside."""
         old, new = (as_dir(self._trees.find(root, self._work_tree)) for root in (base, ours))
         for inner, was, now in changed(self._trees, old, new, skip=self._by_products.matches):
-            other = self._trees.find(theirs, path := (*self._work_tree, *inner))
+            path = (*self._work_tree, *inner)
+            other = self._trees.find(theirs, path)
             if now and now.is_file and (other is None or other.ref != now.ref):
                 yield path, was, now
 

@@ -38,7 +38,7 @@ class GitDirectory:
 
     @classmethod
     def of(cls, trees: Trees, top: Entry, work_tree: Path) -> GitDirectory | None:
-        """That of the work tree at this path under `top`, if it lies under `top` too."""
+        """The Git directory of the work tree at this path under `top`, if it lies under `top` too."""
         entry = trees.find(top, (*work_tree, GIT))
         if entry and not entry.is_dir:
             target = entry.ref if entry.is_link else pointer_target(trees.content(entry)) or b"/"
@@ -73,7 +73,8 @@ class GitDirectory:
         return frozenset(path[:length] for path in paths for length in range(1, len(path) + 1))
 
     def _index(self) -> Iterable[bytes]:
-        if not (data := self._read(b"index")):
+        data = self._read(b"index")
+        if not data:
             return ()
         import tempfile
 

@@ -12,10 +12,10 @@ from msgspec.structs import replace
 
 from shepherd.trace import images
 from shepherd.trace.layout import (
+    EXCLUDED,
     HOME,
     PROJECT,
     TMP,
-    UNRECORDED,
     Path,
     project_of,
     project_path,
@@ -31,13 +31,13 @@ from shepherd.trace.merging.byproducts import (
     GitView,
 )
 from shepherd.trace.merging.diff import changed
-from shepherd.trace.merging.freshness import Clock
+from shepherd.trace.merging.freshness import MergeTimes
 from shepherd.trace.merging.gitdir import GIT
 from shepherd.trace.merging.textmerge import MAX_BYTES, Side, TextMerger
 from shepherd.trace.storage.trees import EMPTY, Entry, Trees, as_dir
 
 T = TypeVar("T")
-Maybe = Entry | None
+MaybeEntry = Entry | None
 LeaveOut = Callable[[Path, bool], bool]
 """Given a path and whether it is a by-product, says whether their changes to it are to be passed over."""
 Target = Literal["branch", "directory", "base"]
@@ -71,7 +71,7 @@ def merge_trees(
     leave_out: LeaveOut | None = None,
     target: Target = "branch",
 ) -> Merged:
-    """Merge whole snapshots. Of those that are laid out differently, only the projects have anything in common."""
+    """Merge whole snapshots. If they are laid out differently, only their projects are merged."""
     with closing(TextMerger()) as texts, trees.objects.batch():
         if len({project_path(trees, root) for root in (base, ours, theirs) if root.ref}) > 1:
             base, theirs = (transplant(trees, root, ours) for root in (base, theirs))
@@ -94,7 +94,7 @@ def transplant(trees: Trees, source: Entry, target: Entry) -> Entry:
     return trees.put(target, place, project, None)
 
 
-def _same(one: Maybe, other: Maybe) -> bool:
+def _same(one: MaybeEntry, other: MaybeEntry) -> bool:
     return (one and one.identity()) == (other and other.identity())
 
 
@@ -121,8 +121,8 @@ class _Merger:
         if target == "directory":
             after = GitView(trees, roots[1], ignore_file=self._merged_ignore_file)
             self._by_products = ByProductsAfterApply(after, self._views[2])
-        self._clock = Clock(trees, self._work_tree, self._by_products)
-        self._now = self._clock.now
+        self._times = MergeTimes(trees, self._work_tree, self._by_products)
+        self._now = self._times.now
         self._kept: list[Path] = []
         self._result = Merged(roots[1])
 
@@ -132,7 +132,7 @@ class _Merger:
         self._result.root = self._directory((), base, ours, theirs)
         if self._target != "base":
             self._keep_moves_whole()
-            settle = self._clock.age_products if self._target == "directory" else self._clock.renew_ours
+            settle = self._times.age_products if self._target == "directory" else self._times.renew_ours
             self._result.root = settle(base, ours, theirs, self._result.root)
         self._result.kept = [shown(path, self._project) for path in self._kept]
         self._result.kept_in_work_tree = [
@@ -160,7 +160,7 @@ class _Merger:
         if path[0] == images.ROOT:
             at_home = path[1:-1] == (b"root",) or (path[1] == b"home" and len(path) == 4)
             return path[-1] in WELL_KNOWN or (at_home and path[-1].startswith(b"."))
-        return path in ((TMP,), (UNRECORDED,), (images.IMAGE,)) or (path[0] == HOME and len(path) == 2)
+        return path in ((TMP,), (EXCLUDED,), (images.IMAGE,)) or (path[0] == HOME and len(path) == 2)
 
     def _conflict(self, path: Path, why: str, ours: T, theirs: T) -> T:
         self._result.conflicts.setdefault(shown(path, self._project), why)
@@ -169,16 +169,19 @@ class _Merger:
     def _directory(
         self, path: Path, base: Entry, ours: Entry, theirs: Entry, *, plain: bool = False
     ) -> Entry:
-        changes: dict[bytes, Maybe] = {}
+        changes: dict[bytes, MaybeEntry] = {}
         for name, was, now in self._trees.differences(base, theirs):
             if not _same(was, now):
                 mine = self._trees.get(ours, name)
-                if (merged := self._entry((*path, name), was, mine, now, plain)) is not mine:
+                merged = self._entry((*path, name), was, mine, now, plain)
+                if merged is not mine:
                     changes[name] = merged
         return replace(self._trees.update(ours, changes), mtime=self._now) if changes else ours
 
-    def _entry(self, path: Path, base: Maybe, ours: Maybe, theirs: Maybe, plain: bool) -> Maybe:
-        """They changed this path. `plain` is set inside a by-product that is being taken whole."""
+    def _entry(
+        self, path: Path, base: MaybeEntry, ours: MaybeEntry, theirs: MaybeEntry, plain: bool
+    ) -> MaybeEntry:
+        """Merge a path that their side changed. `plain` is set inside a by-product that is being taken whole."""
         if _same(ours, theirs):
             return ours
         present = [entry for entry in (base, ours, theirs) if entry]
@@ -187,13 +190,15 @@ class _Merger:
             self._kept.append(path)
             return ours
         if unit:
-            self._clock.took_by_product(path)
+            self._times.took_by_product(path)
         plain = plain or unit
         if any(entry.is_dir for entry in present):
             return self._with_directory(path, base, ours, theirs, plain)
         return self._leaf(path, base, ours, theirs, plain)
 
-    def _with_directory(self, path: Path, base: Maybe, ours: Maybe, theirs: Maybe, plain: bool) -> Maybe:
+    def _with_directory(
+        self, path: Path, base: MaybeEntry, ours: MaybeEntry, theirs: MaybeEntry, plain: bool
+    ) -> MaybeEntry:
         """A directory and a file of one name are merged apart, and clash only if both remain."""
         leaves = [None if entry is None or entry.is_dir else entry for entry in (base, ours, theirs)]
         was, mine, yours = (entry if entry and entry.is_dir else None for entry in (base, ours, theirs))
@@ -205,7 +210,7 @@ class _Merger:
         content = self._directory(path, as_dir(was), as_dir(mine), as_dir(yours), plain=plain)
         exists = bool(yours) if bool(was) == bool(mine) else bool(mine)
         if not mine and yours and self._trees.get(yours, IGNORE_FILE):
-            exists = False  # If it ends up empty, it ignores itself, as a virtual environment does.
+            exists = False  # An empty result means that it ignores itself, as a virtual environment does.
         if not content.size and not exists:
             return leaf
         if mine and yours:
@@ -219,13 +224,15 @@ class _Merger:
         sides = (directory, leaf) if mine else (leaf, directory)
         return self._conflict(path, "a file on one side and a directory on the other", *sides)
 
-    def _leaf(self, path: Path, base: Maybe, ours: Maybe, theirs: Maybe, plain: bool) -> Maybe:
+    def _leaf(
+        self, path: Path, base: MaybeEntry, ours: MaybeEntry, theirs: MaybeEntry, plain: bool
+    ) -> MaybeEntry:
         merged = theirs if _same(base, ours) else self._both_changed(path, base, ours, theirs)
         if _same(merged, ours):
             return ours
-        return merged if merged is None or plain else self._clock.stamped(path, base, merged)
+        return merged if merged is None or plain else self._times.stamped(path, base, merged)
 
-    def _both_changed(self, path: Path, base: Maybe, ours: Maybe, theirs: Maybe) -> Maybe:
+    def _both_changed(self, path: Path, base: MaybeEntry, ours: MaybeEntry, theirs: MaybeEntry) -> MaybeEntry:
         if ours is None or theirs is None:
             side = self._conflict(path, "deleted on one side and changed on the other", ours, theirs)
         elif not (ours.is_file and theirs.is_file):
@@ -236,7 +243,7 @@ class _Merger:
         # As in Git, a base sides with neither, so that two sides which settled it differently conflict again.
         return base if self._target == "base" and self._prefer is None else side
 
-    def _content(self, path: Path, base: Maybe, ours: Entry, theirs: Entry) -> Entry:
+    def _content(self, path: Path, base: MaybeEntry, ours: Entry, theirs: Entry) -> Entry:
         """Our entry, with the merged content."""
         taken = replace(ours, ref=theirs.ref, size=theirs.size)
         if ours.ref == theirs.ref or (base and base.ref == theirs.ref):
@@ -256,7 +263,7 @@ class _Merger:
         ref, size = self._trees.objects.put_file(BytesIO(text).read)
         return replace(ours, ref=ref, size=size)
 
-    def _attributes(self, path: Path, base: Maybe, ours: Entry, theirs: Entry) -> Entry:
+    def _attributes(self, path: Path, base: MaybeEntry, ours: Entry, theirs: Entry) -> Entry:
         changes = {}
         for name in ("mode", "owner", "xattrs"):
             mine, yours = getattr(ours, name), getattr(theirs, name)
@@ -264,9 +271,9 @@ class _Merger:
                 continue
             if base and getattr(base, name) == mine:
                 changes[name] = yours
-            elif name == "mode" and base:  # Bit by bit.
+            elif name == "mode" and base:  # Merge the two modes bit by bit.
                 changes[name] = mine ^ ((base.mode ^ yours) & ~(base.mode ^ mine))
-            elif name == "mode" and not (mine ^ yours) & 0o100:  # No more than two umasks.
+            elif name == "mode" and not (mine ^ yours) & 0o100:  # The two sides differ only by their umasks.
                 continue
             else:
                 changes[name] = self._conflict(path, f"a different {name} on each side", (mine,), (yours,))[0]
@@ -348,11 +355,13 @@ class _Merger:
             self._roots[which] = self._trees.put(self._roots[which], target, entry, self._now)
 
 
-def _changed_at(trees: Trees, old: Entry, new: Entry, path: Path) -> Iterator[tuple[Path, Maybe, Maybe]]:
+def _changed_at(
+    trees: Trees, old: Entry, new: Entry, path: Path
+) -> Iterator[tuple[Path, MaybeEntry, MaybeEntry]]:
     was, now = trees.find(old, path), trees.find(new, path)
     yield path, was, now
     yield from changed(trees, as_dir(was), as_dir(now), path, lambda inner, _: inner[-1] == GIT)
 
 
-def _is_leaf(entry: Maybe) -> bool:
+def _is_leaf(entry: MaybeEntry) -> bool:
     return entry is not None and not entry.is_dir

@@ -12,11 +12,12 @@ from shepherd.trace.storage.objects import Objects, digest, put_stream
 
 
 def refill_from(cache: str, objects: Objects, progress: Progress) -> None:
-    """An object is named by its hash, so a cached file that was changed can do no harm."""
+    """Store every cached file that the store lacks. Objects are named by hash, so a changed file can do no harm."""
 
     def put_if_lacking(data: bytes) -> bytes:
+        key = digest(data)
         try:
-            objects.get(key := digest(data))
+            objects.get(key)
         except StoreCorrupt:
             objects.put(data)
         return key

@@ -53,7 +53,7 @@ class _Rebuilder:
 
     @cached_property
     def _snapshots(self) -> dict[bytes, bytes]:
-        """By tree id. Snapshots of one tree differ only in their files' times, and the latest is taken."""
+        """The store's snapshots by tree id. Those of one tree differ only in their times, and the latest is taken."""
         found = {}
         small = "SELECT id FROM objects WHERE length(data) < ? ORDER BY rowid"
         for (key,) in self._graph.database.rows(small, (_MAX_TOP_BYTES,)):
@@ -71,7 +71,7 @@ class _Rebuilder:
         return _Execution(*rows[0])
 
     def add(self, seq: int, key: bytes) -> None:
-        """Raises LookupError if a parent or the files are lost too."""
+        """Make an execution's row again. Raises LookupError if a parent or the files are lost too."""
         graph = self._graph
         body = graph.objects.load(key, _decode_body)
         parent, other, *_ = [*(self._latest(id, seq) for id in body.parents), None, None]

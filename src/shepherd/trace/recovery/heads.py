@@ -21,20 +21,20 @@ EXCEPT SELECT head FROM former_heads EXCEPT SELECT seq FROM images ORDER BY seq"
 _MAX_STEM = 180
 
 
-class Fate(Struct):
+class BranchRepair(Struct):
     """What became of a damaged branch."""
 
     branch: str
     step: int | None = None
-    """The step to which it went back, or None if it is lost."""
+    """The step to which the branch went back, or None if the branch is lost."""
     former_step: int | None = None
-    """The step at which it was, if that is known."""
+    """The step at which the branch was, if that is known."""
     files_in: str | None = None
     """The new branch that holds its latest whole files, if it lost those with its steps."""
     files_step: int | None = None
 
 
-class Heads:
+class HeadRepairer:
     """`damaged` are the executions that have a row, but are not whole."""
 
     def __init__(self, store: Store, damaged: Collection[int]) -> None:
@@ -58,20 +58,22 @@ class Heads:
             parent = self._parents[seq]
             seq = parent if parent is not None and parent < seq else None
 
-    def mend(self) -> list[Fate]:
-        fates = []
+    def mend(self) -> list[BranchRepair]:
+        repairs = []
         for branch in self._store.refs.all():
             if branch.head not in self._whole:
-                fates.append(self._move_back(branch))
+                repairs.append(self._move_back(branch))
             elif branch.start not in self._whole:  # It was reverted to another line.
                 self._set_start(branch.id, min(self._line(branch.head)))
-        return fates
+        return repairs
 
-    def _move_back(self, branch: Branch) -> Fate:
+    def _move_back(self, branch: Branch) -> BranchRepair:
         line = list(self._line(branch.head))
         last = next((seq for seq in (*line, *self._line(branch.start)) if seq in self._whole), None)
         kept = None if last is None else self._graph.get(last)
-        fate = Fate(branch.name, kept.index if kept else None, self._graph.depth(line[0]) if line else None)
+        repair = BranchRepair(
+            branch.name, kept.index if kept else None, self._graph.depth(line[0]) if line else None
+        )
         self._store.refs.move(branch.id, last)
         if last is not None and branch.start not in self._whole:
             self._set_start(branch.id, last)
@@ -80,15 +82,13 @@ class Heads:
                 break
             if state := self._whole_state(seq):
                 if kept is None or state.tree.hex() != kept.tree:
-                    fate.files_in, fate.files_step = (
-                        self._keep_files(branch, kept, state),
-                        self._graph.depth(seq),
-                    )
+                    repair.files_in = self._keep_files(branch, kept, state)
+                    repair.files_step = self._graph.depth(seq)
                 break
-        return fate
+        return repair
 
     def _whole_state(self, seq: int) -> State | None:
-        """The files of an execution that is not whole, if those are."""
+        """The state of a damaged execution, if its files are whole."""
         snapshot, shell = next(self._graph.snapshots(seq)), ShellState()
         with suppress(StoreCorrupt, ValueError):
             shell = self._graph.get(seq).shell
@@ -98,7 +98,7 @@ class Heads:
             return None
 
     def _keep_files(self, branch: Branch, kept: Commit | None, state: State) -> str:
-        """They are one step on from what is left of the branch, so that `diff` and `apply` show its work."""
+        """Put the files on a new branch, a step after what is left of the old, so that `diff` and `apply` see them."""
         commit = self._graph.append(kept, Copied(".") if kept else Imported(), state)
         start = branch.start if branch.start in self._whole else (kept or commit).seq
         return self._create(f"{branch.name[:_MAX_STEM]}-recovered", commit.seq, start)

@@ -17,7 +17,9 @@ _MAGIC = b"SQLite format 3\0"
 _HEADER_BYTES, _LOG_HEADER_BYTES, _FRAME_HEADER_BYTES = 100, 32, 24
 _DEFAULT_PAGE_BYTES = 4096
 _LOCK_OFFSET = 1 << 30
-_INTEGER_BYTES = {1: 1, 2: 2, 3: 3, 4: 4, 5: 6, 6: 8}
+# The codes by which a record's header gives the type of each value.
+_FLOAT_CODE, _FIRST_BLOB_CODE = 7, 12
+_NUMBER_BYTES = {1: 1, 2: 2, 3: 3, 4: 4, 5: 6, 6: 8, _FLOAT_CODE: 8}
 _CONSTANTS = {0: None, 8: 0, 9: 1}
 _GARBLED = (IndexError, KeyError, ValueError, struct.error)
 
@@ -28,7 +30,7 @@ class Row(NamedTuple):
 
 
 class Pages:
-    """Pages are numbered from 1. One that cannot be read is all zeros.
+    """The pages of a database file, numbered from 1. A page that cannot be read is all zeros.
 
     Closing the file drops the locks of SQLite's own connections to it, so this process may have none.
     """
@@ -40,7 +42,7 @@ class Pages:
         header = _read(self._file, _HEADER_BYTES, 0)
         size = int.from_bytes(header[16:18]) if header.startswith(_MAGIC) else 0
         self._size = size if size >= 512 and size.bit_count() == 1 else _DEFAULT_PAGE_BYTES
-        self.count = -(-os.fstat(self._file).st_size // self._size)
+        self.count = (os.fstat(self._file).st_size + self._size - 1) // self._size
         self._logged: dict[int, int] = {}
         """For each page that has a newer version in the write-ahead log, where that is."""
         if self._log is not None:
@@ -78,7 +80,8 @@ class Pages:
     def pointers(self) -> dict[int, tuple[int, int]]:
         """The role and the parent of each page, from the pointer map that auto-vacuum keeps."""
         found = {}
-        for start in range(2, self.count + 1, span := self._size // 5 + 1):
+        span = self._size // 5 + 1  # A page of the map, and the pages that its 5-byte entries describe.
+        for start in range(2, self.count + 1, span):
             first = start + 1 if (start - 1) * self._size == _LOCK_OFFSET else start
             entries = struct.iter_unpack(">BI", self.page(first)[: 5 * (span - 1)])
             for number, (role, parent) in zip(range(first + 1, start + span), entries, strict=False):
@@ -91,9 +94,8 @@ class Pages:
         page, start = self.page(number), _HEADER_BYTES if number == 1 else 0
         kind, count = struct.unpack_from(">B2xH", page, start)
         start += 12 if kind in (INDEX_INTERIOR, TABLE_INTERIOR) else 8
-        if kind not in (INDEX_INTERIOR, TABLE_INTERIOR, INDEX_LEAF, TABLE_LEAF) or start + 2 * count > len(
-            page
-        ):
+        is_b_tree = kind in (INDEX_INTERIOR, TABLE_INTERIOR, INDEX_LEAF, TABLE_LEAF)
+        if not is_b_tree or start + 2 * count > len(page):
             return 0, page, []
         return kind, page, list(struct.unpack_from(f">{count}H", page, start))
 
@@ -129,7 +131,8 @@ class Pages:
             overflow = self.page(following)
             parts.append(overflow[4 : 4 + left])
             following, left = int.from_bytes(overflow[:4]), left - len(parts[-1])
-        if len(record := b"".join(parts)) != length or (rowid or 0) >> 63:
+        record = b"".join(parts)
+        if len(record) != length or (rowid or 0) >> 63:
             raise ValueError("the record is cut short")
         return Row(rowid, _values(record))
 
@@ -174,12 +177,14 @@ def _values(record: bytes) -> list[Any]:
         if code in _CONSTANTS:
             values.append(_CONSTANTS[code])
             continue
-        size = (code - 12) // 2 if code >= 12 else 8 if code == 7 else _INTEGER_BYTES[code]
+        size = (code - _FIRST_BLOB_CODE) // 2 if code >= _FIRST_BLOB_CODE else _NUMBER_BYTES[code]
         data, offset = record[offset : offset + size], offset + size
-        if code >= 12:
-            values.append(data.decode() if code % 2 else data)
+        if code >= _FIRST_BLOB_CODE:
+            values.append(data.decode() if code % 2 else data)  # An odd code stands for text.
+        elif code == _FLOAT_CODE:
+            values.append(struct.unpack(">d", data)[0])
         else:
-            values.append(struct.unpack(">d", data)[0] if code == 7 else int.from_bytes(data, signed=True))
+            values.append(int.from_bytes(data, signed=True))
     if offset != len(record):
         raise ValueError("the record is not as long as its values")
     return values

@@ -23,7 +23,7 @@ from shepherd.trace.directory.checkout import remove_tree
 from shepherd.trace.directory.scan import Progress
 from shepherd.trace.exchange.verify import Verifier
 from shepherd.trace.recovery import executions
-from shepherd.trace.recovery.heads import Fate, Heads
+from shepherd.trace.recovery.heads import BranchRepair, HeadRepairer
 from shepherd.trace.recovery.salvage import Salvage, create_tables
 from shepherd.trace.storage import inuse
 from shepherd.trace.storage.adoption import force_to_disk
@@ -36,8 +36,8 @@ from shepherd.trace.store import Store
 _EXECUTION_COLUMNS = ("seq", "source", "head", "intent", "outcome")
 _SNAPSHOT_COLUMNS = ("snapshot", "before", "after", "undo_from", "undo_to")
 _NOT_COPIED = ("writers", "imports", "sqlite_sequence")
-"""The first two are about processes and caches of the past. The last is SQLite's own."""
-_MENDED_APART = ("objects", "executions", "branches")
+"""`writers` and `imports` describe processes and caches of the past, and `sqlite_sequence` is SQLite's own."""
+_REPAIRED_SEPARATELY = ("objects", "executions", "branches")
 
 
 class Repair(Struct):
@@ -46,9 +46,9 @@ class Repair(Struct):
     saved_commits: int = 0
     lost_commits: int = 0
     rebuilt_commits: int = 0
-    """Of the saved ones, those whose executions were made again: without their times, usage and labels."""
+    """How many of the saved commits had their executions made again, without their times, usage and labels."""
     whole_branches: list[str] = []
-    changed_branches: list[Fate] = []
+    changed_branches: list[BranchRepair] = []
     lost_heads: list[str] = []
     """The branches of which only the name was left."""
     recovered_branches: list[str] = []
@@ -56,7 +56,7 @@ class Repair(Struct):
     dropped_rows: dict[str, int] = {}
     """By table, the rows that were garbled, or named something that is lost. A branch loses only its settings."""
     incomplete_tables: list[str] = []
-    """Those that may have had rows on a lost page."""
+    """The tables that may have had rows on a lost page."""
 
 
 def repair(location: Location, refill: Callable[[Store], None], progress: Progress) -> Repair:
@@ -95,7 +95,10 @@ def repair(location: Location, refill: Callable[[Store], None], progress: Progre
 
 
 def _copy(old: Salvage, path: str, progress: Progress) -> Counter[str]:
-    """In the old database's own format, which opening the new one upgrades. Gives the garbled rows by table."""
+    """Copy the readable rows to a new database, and return how many were garbled in each table.
+
+    The copy has the old database's format, which opening it upgrades.
+    """
     with closing(sqlite3.connect(path)) as db:
         create_tables(db, old.format)
         last_branch = max(old.branch_names(), default=0)
@@ -135,18 +138,20 @@ def _mend(old: Salvage, new: Store, refill: Callable[[Store], None], progress: P
 
     present = [branch.name for branch in new.refs.all()]
     report.lost_heads = [name for name in old.branch_names().values() if name not in present]
-    heads = Heads(new, damaged)
+    heads = HeadRepairer(new, damaged)
     has_gaps = bool(commit_ids.keys() - saved - damaged)
     if report.lost_heads or "branches" in old.incomplete or has_gaps:
         report.recovered_branches = heads.name_tips()
     report.changed_branches = heads.mend()
-    changed = {fate.branch for fate in report.changed_branches}
+    changed = {each.branch for each in report.changed_branches}
     report.whole_branches = [name for name in present if name not in changed]
 
     with graph.database.transaction() as db:
         db.executemany("DELETE FROM executions WHERE seq = ?", [(seq,) for seq in damaged])
         db.execute("UPDATE executions SET other = NULL WHERE other NOT IN (SELECT seq FROM executions)")
-    report.incomplete_tables = sorted((old.incomplete & old.tables.keys()) - {*_NOT_COPIED, *_MENDED_APART})
+    report.incomplete_tables = sorted(
+        (old.incomplete & old.tables.keys()) - {*_NOT_COPIED, *_REPAIRED_SEPARATELY}
+    )
     return report
 
 
@@ -166,7 +171,7 @@ def _is_json(data: bytes) -> bool:
 
 
 def _drop_garbled(db: sqlite3.Connection) -> Counter[str]:
-    """JSON that a lost overflow page has cut off. Objects need no such check, since each read verifies them."""
+    """Drop JSON that a lost overflow page has cut off. Objects need no such check, since each read verifies them."""
     db.create_function("is_json", 1, _is_json)
     statements = {
         "executions": "DELETE FROM executions WHERE info IS NOT NULL AND NOT is_json(info)",
@@ -177,14 +182,14 @@ def _drop_garbled(db: sqlite3.Connection) -> Counter[str]:
 
 
 def _drop_dangling(graph: Graph) -> Counter[str]:
-    """The rows of any other table that name a lost execution, or a snapshot that is not whole."""
+    """Drop the rows of the remaining tables that name a lost execution, or a snapshot that is not whole."""
     verifier, dropped = Verifier(graph), Counter[str]()
     columns = graph.database.rows(
         "SELECT t.name, c.name FROM sqlite_master t, pragma_table_info(t.name) c WHERE t.type = 'table'"
     )
     with graph.database.transaction() as db:
         for table, column in columns:
-            if table in (*_MENDED_APART, "sqlite_sequence"):
+            if table in (*_REPAIRED_SEPARATELY, "sqlite_sequence"):
                 continue
             if column in _EXECUTION_COLUMNS:
                 delete = f"DELETE FROM {table} WHERE {column} NOT IN (SELECT seq FROM executions)"

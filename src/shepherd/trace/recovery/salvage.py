@@ -29,12 +29,12 @@ class Column(NamedTuple):
     type: str
     required: bool
     key: int
-    """Its place in the primary key, from 1; or 0."""
+    """The column's place in the primary key, from 1; or 0."""
 
 
 class Table(NamedTuple):
     columns: list[Column]
-    """In the order in which their values are stored."""
+    """The columns, in the order in which their values are stored."""
     rowid: str | None
     """The column that is the rowid, "rowid" if none is, or None for a table WITHOUT ROWID."""
 
@@ -49,7 +49,9 @@ class Table(NamedTuple):
             values[self.rowid] = row.rowid
         for column in self.columns:
             value = values.get(column.name)
-            if column.required if value is None else not isinstance(value, _TYPES.get(column.type, object)):
+            if value is None and column.required:
+                return None
+            if value is not None and not isinstance(value, _TYPES.get(column.type, object)):
                 return None
         return values
 
@@ -121,13 +123,15 @@ class Salvage:
         suited = 0
         for name, table in self.tables.items():
             is_by_rowid = self.pages.kind(roots[name]) in (TABLE_INTERIOR, TABLE_LEAF)
-            suited += is_by_rowid == bool(table.rowid) and all(map(table.named, self.pages.rows(roots[name])))
+            if is_by_rowid == bool(table.rowid) and all(map(table.named, self.pages.rows(roots[name]))):
+                suited += 1
         return suited
 
     def _tree(self, name: str, root: int) -> list[int]:
         found, todo = [], [root]
         while todo:
-            if (number := todo.pop()) in self._seen:
+            number = todo.pop()
+            if number in self._seen:
                 continue
             self._seen.add(number)
             if 0 < number <= self.pages.count and self.pages.kind(number):
@@ -142,7 +146,10 @@ class Salvage:
         return found
 
     def _place_strays(self) -> None:
-        """Strays come last in their table, since they may be free pages that hold old rows."""
+        """Give each page that has no parent to the table that its rows fit.
+
+        Such pages come last in their table, since they may be free pages that hold old rows.
+        """
         if not self.unreadable:
             return
         for number in range(2, self.pages.count + 1):
@@ -176,7 +183,7 @@ class Salvage:
         return dict(sorted((self._index("sqlite_autoindex_branches_1", str) | in_table).items()))
 
     def commit_ids(self) -> dict[int, bytes]:
-        """By execution."""
+        """The commit id of each execution, by its `seq`."""
         in_table = {row["seq"]: row["commit_id"] for row in self.rows("executions")}
         return dict(sorted((self._index("executions_by_commit", bytes) | in_table).items()))
 

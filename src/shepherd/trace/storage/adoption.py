@@ -15,11 +15,12 @@ from shepherd.trace.store import is_store
 
 
 def adopt(store: str, project: str) -> str | None:
-    """Gives the new name of the store that the project had in the data home, if it had one: that is kept.
+    """Make `store` the project's. A store that the project had in the data home is kept, and its new path returned.
 
     A kill at any moment leaves the store whole, in its old place or its new one.
     """
-    if (stores := datahome.stores_directory()) is None or not datahome.make_writable(stores):
+    stores = datahome.stores_directory()
+    if stores is None or not datahome.make_writable(stores):
         raise StorageError(
             "The data home cannot be written to.", hint="Set XDG_DATA_HOME to a directory that can."
         )
@@ -29,7 +30,8 @@ def adopt(store: str, project: str) -> str | None:
             target, displaced = datahome.reserve(stores, project), None
             if target != store and os.path.isdir(target):
                 with inuse.exclusive(target):
-                    os.rename(target, displaced := os.path.join(stores, random_token()))
+                    displaced = os.path.join(stores, random_token())
+                    os.rename(target, displaced)
             _move(store, target)
             datahome.record_project(target, project)
     return displaced
@@ -67,8 +69,9 @@ def _move(store: str, target: str) -> None:
 
 
 def _copy(store: str, target: str) -> None:
-    """All but the cache, which is rebuilt."""
-    remove_tree(draft := os.path.join(os.path.dirname(target), "arriving"))
+    """Copy a store durably, without its cache, which is rebuilt."""
+    draft = os.path.join(os.path.dirname(target), "arriving")
+    remove_tree(draft)
     try:
         shutil.copytree(store, draft, ignore=shutil.ignore_patterns("cache"))
     except OSError:
@@ -82,11 +85,12 @@ def _copy(store: str, target: str) -> None:
 
 
 def _remove(store: str) -> None:
-    """It leaves its place in one step, since half a store would hide the whole one.
+    """Remove a store. It leaves its place in one step, since half a store would hide the whole copy.
 
-    It keeps its name meanwhile, by which imports pass over it.
+    The directory keeps its name meanwhile, by which imports recognise and skip it.
     """
-    remove_tree(leaving := f"{store}-moved")
+    leaving = f"{store}-moved"
+    remove_tree(leaving)
     os.mkdir(leaving)
     os.rename(store, os.path.join(leaving, os.path.basename(store)))
     remove_tree(leaving)

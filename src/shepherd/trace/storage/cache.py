@@ -15,7 +15,7 @@ from shepherd.trace.storage.location import Location, cache_homes, is_own_direct
 from shepherd.trace.storage.objects import digest
 
 STAT_CACHE = "stat-"
-"""How the names of the files begin in which imports note what they have read."""
+"""The prefix of the files in which imports keep their stat caches."""
 _LINK = ".store"
 """Beside a cache that lies apart from its store, the link with this suffix leads to that store."""
 
@@ -60,8 +60,9 @@ class Cache:
 
 
 def sweep(cache: str) -> None:
-    """Remove the scratch directories of the dead, and the caches of other boots."""
-    guard = lock_directory(root := os.path.dirname(cache), fcntl.LOCK_EX)
+    """Remove the scratch directories of dead processes, and the caches of other boots."""
+    root = os.path.dirname(cache)
+    guard = lock_directory(root, fcntl.LOCK_EX)
     try:
         remove_unused(os.path.join(cache, "run"))
         remove_unused(root)
@@ -70,7 +71,7 @@ def sweep(cache: str) -> None:
 
 
 def remove_cache(root: str, remove: Remove = remove_tree) -> None:
-    """As far as it is not in use, and can be removed."""
+    """Remove the parts of a cache that are not in use. Failures are ignored."""
     with suppress(OSError):
         guard = lock_directory(root, fcntl.LOCK_EX)
         try:
@@ -85,7 +86,8 @@ def remove_abandoned(remove: Remove = remove_tree) -> None:
     for home in filter(is_own_directory, cache_homes()):
         for link in glob(f"{escape(home)}/*{_LINK}"):
             if not os.path.exists(link):
-                remove_cache(root := link.removesuffix(_LINK), remove)
+                root = link.removesuffix(_LINK)
+                remove_cache(root, remove)
                 if not os.path.exists(root):
                     with suppress(OSError):
                         os.unlink(link)
@@ -119,6 +121,7 @@ def lock_directory(directory: str, operation: int) -> int:
 
 def remove_unused(parent: str, remove: Remove = remove_tree) -> None:
     for name in os.listdir(parent):
+        path = os.path.join(parent, name)
         with suppress(OSError):
-            os.close(lock_directory(path := os.path.join(parent, name), fcntl.LOCK_EX | fcntl.LOCK_NB))
+            os.close(lock_directory(path, fcntl.LOCK_EX | fcntl.LOCK_NB))
             remove(path)

@@ -20,7 +20,7 @@ FILE_NAME = "store.db"
 APPLICATION_ID = 0x53485044
 _BUSY_SECONDS = 60.0
 _SYNC_DELAY = 0.05
-"""Short enough that a checkpoint, which makes its writer wait for the disk, finds little left to force there."""
+"""Seconds from a transaction to its fsync. It is short, so that a checkpoint finds little left to wait for."""
 _SHRINK_PAGES = 4096
 _NEARLY_FULL_BYTES = 1 << 20
 
@@ -29,7 +29,7 @@ blob = bytearray
 
 
 def check_present(db: sqlite3.Connection, seq: int) -> None:
-    """For the transaction that makes a new link to an execution which no branch may have kept."""
+    """Raise if gc has pruned the execution. Call this in the transaction that makes a new link to it."""
     if not db.execute("SELECT 1 FROM executions WHERE seq = ?", (seq,)).fetchone():
         raise UnknownRef(
             "That commit was on no branch, and `shepherd gc` has pruned it.", hint="Use another."
@@ -90,7 +90,8 @@ class Database:
         raise StorageError(f"The store {os.path.dirname(self.path)} is gone. {cause}", hint=hint) from None
 
     def _prepare(self) -> None:
-        if (found := self._format()) == 0:
+        found = self._format()
+        if found == 0:
             self._use_wal()
         if found < FORMAT:
             with self.transaction() as db:

@@ -43,7 +43,7 @@ def make_writable(directory: str) -> bool:
 
 @contextmanager
 def locked(stores: str) -> Iterator[None]:
-    """One process at a time decides which project a store belongs to."""
+    """Hold the lock under which one process at a time decides which project a store belongs to."""
     fd = os.open(os.path.join(stores, "lock"), os.O_RDWR | os.O_CREAT, 0o600)
     try:
         fcntl.flock(fd, fcntl.LOCK_EX)
@@ -64,7 +64,7 @@ def recorded_project(store: str) -> Project | None:
 
 
 def record_project(store: str, project: str) -> None:
-    """Call it with the lock held."""
+    """Write down where the store's project is. The caller must hold `locked`."""
     draft = os.path.join(os.path.dirname(store), "draft")
     with open(draft, "wb") as file:
         file.write(b"%d\n%s" % (os.stat(project).st_ino, os.fsencode(project)))
@@ -107,7 +107,7 @@ def original_of(project: str, store: str) -> str | None:
 
 
 def find(project: str) -> str | None:
-    """The project's own store, which learns here of a move."""
+    """The project's own store. If the project has moved, the store's record of it is updated."""
     if (store := named_store(project)) is None or original_of(project, store):
         return None
     if recorded_project(store) != (project, os.stat(project).st_ino):
@@ -137,7 +137,8 @@ def create(project: str) -> str | None:
     if (stores := stores_directory()) is None or not make_writable(stores):
         return None
     with locked(stores):
-        os.makedirs(store := reserve(stores, project), 0o700, exist_ok=True)
+        store = reserve(stores, project)
+        os.makedirs(store, 0o700, exist_ok=True)
         record_project(store, project)
     return store
 

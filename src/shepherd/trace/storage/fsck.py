@@ -30,12 +30,12 @@ class Findings(Struct):
     commits: int = 0
     problems: list[str] = []
     damaged_branches: list[str] = []
-    """Those with a problem in their log, or in a commit that it refers to. Their other commits may still work."""
+    """The branches with a problem in their log, or in a commit that it refers to. Their other commits may work."""
 
 
 @contextmanager
 def _as_corruption(what: str) -> Iterator[None]:
-    """Garbled text, JSON or SQL raises errors of other kinds."""
+    """Raise StoreCorrupt in place of the errors that garbled text, JSON or SQL causes."""
     try:
         yield
     except (ValueError, TypeError, AttributeError) as error:
@@ -71,12 +71,15 @@ class Checker:
             self.problems[str(error)] = None
 
     def executions(self, seqs: Iterable[int]) -> None:
-        """Give them oldest first."""
+        """Check these executions, which must come oldest first."""
         for count, seq in enumerate(seqs, 1):
             is_whole = False
             with self._noting(f"execution {seq}"):
                 is_whole = self._execution(seq)
-            (self._whole if is_whole else self.damaged).add(seq)
+            if is_whole:
+                self._whole.add(seq)
+            else:
+                self.damaged.add(seq)
             self._progress("Checking commits", count)
 
     def _execution(self, seq: int) -> bool:
@@ -92,14 +95,15 @@ class Checker:
         return self._whole.issuperset(links)
 
     def branches(self, refs: Branches, names: Iterable[str]) -> list[str]:
-        """Call it after `executions`. Gives the damaged ones."""
+        """Check these branches, after `executions`. Returns the names of the damaged ones."""
         damaged = []
         for name in names:
             is_whole = False
             with self._noting(f"the branch {name}"):
                 if (branch := refs.get(name)) is None:
                     raise StoreCorrupt(f"The branch {name} cannot be found by its name.")
-                self._get(branch.head), self._get(branch.start)
+                for seq in (branch.head, branch.start):
+                    self._get(seq)  # Raises if the execution is missing or damaged.
                 is_whole = branch.head in self._whole
             if not is_whole:
                 damaged.append(name)
@@ -128,7 +132,8 @@ def fsck(store: Store, progress: Progress) -> Findings:
     """
     database = store.graph.database
     with database.reading():
-        if (verdict := database.rows("PRAGMA integrity_check(1)")[0][0]) != "ok":
+        verdict = database.rows("PRAGMA integrity_check(1)")[0][0]
+        if verdict != "ok":
             raise StoreCorrupt(f"The database {database.path} is damaged: {verdict.splitlines()[-1]}.")
         for name, table in tables_of(FORMAT).items():
             columns = database.rows('SELECT name, type, "notnull", pk FROM pragma_table_info(?)', (name,))

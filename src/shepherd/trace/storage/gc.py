@@ -25,7 +25,7 @@ from shepherd.trace.store import Store
 
 _BATCH = 1000
 _LOCK = 0
-"""No branch has this number."""
+"""The number of gc's own lock. No branch has this id."""
 _NEEDED = (
     "state != 'undone' OR EXISTS (SELECT 1 FROM directory_states WHERE seq > position AND seq <= undone_at)"
 )
@@ -73,10 +73,10 @@ def _collect(graph: Graph, grace: float, progress: Progress, dry_run: bool) -> P
             graph, (seq for (seq,) in db.execute(_ROOTS, (time.time() - grace, horizon.seq)))
         )
         snapshots = [snapshot for (snapshot,) in db.execute(_SNAPSHOTS, (horizon.writer,))]
-        doomed = [row for row in db.execute("SELECT seq FROM executions") if row[0] not in kept]
+        unreachable = [row for row in db.execute("SELECT seq FROM executions") if row[0] not in kept]
         if not dry_run:
-            _prune(db, doomed, snapshots)
-    pruned, used = Pruned(len(doomed)), reach.Reach(graph)
+            _prune(db, unreachable, snapshots)
+    pruned, used = Pruned(len(unreachable)), reach.Reach(graph)
     try:
         walks = chain(map(used.commit, reach.commits(graph, kept)), map(used.snapshot, snapshots))
         for count, _ in enumerate(chain.from_iterable(walks)):
@@ -92,8 +92,8 @@ def _collect(graph: Graph, grace: float, progress: Progress, dry_run: bool) -> P
     return pruned
 
 
-def _prune(db: sqlite3.Connection, doomed: list[tuple[int]], snapshots: list[bytes]) -> None:
-    db.executemany("DELETE FROM executions WHERE seq = ?", doomed)
+def _prune(db: sqlite3.Connection, unreachable: list[tuple[int]], snapshots: list[bytes]) -> None:
+    db.executemany("DELETE FROM executions WHERE seq = ?", unreachable)
     imports = [row for row in db.execute("SELECT snapshot FROM imports") if row[0] not in snapshots]
     db.executemany("DELETE FROM imports WHERE snapshot = ?", imports)
     for statement in _LEFTOVERS.split(";"):
@@ -107,10 +107,12 @@ def _sweep(graph: Graph, used: set[bytes], horizon: Horizon, pruned: Pruned, dry
         (last, horizon.writer, _BATCH),
     ):
         last = rows[-1][0]
-        if not (unused := [(key, size) for _, key, size in rows if key not in used]):
+        unused = [(key, size) for _, key, size in rows if key not in used]
+        if not unused:
             continue
         with graph.database.transaction() as db:
             for key, size in unused:
                 delete = "DELETE FROM objects WHERE id = ? AND writer < ?"
                 if dry_run or db.execute(delete, (key, horizon.writer)).rowcount:
-                    pruned.objects, pruned.size = pruned.objects + 1, pruned.size + size
+                    pruned.objects += 1
+                    pruned.size += size

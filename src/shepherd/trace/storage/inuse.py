@@ -11,7 +11,7 @@ from shepherd.errors import ShepherdError
 from shepherd.trace.storage.locks import Locks
 
 _LOCK = 1 << 47
-"""Clear of the branches' and the writers' locks, which are in the same file."""
+"""The lock's number, which is clear of the branches' and the writers' locks in the same file."""
 
 
 def share(store: str) -> Locks:

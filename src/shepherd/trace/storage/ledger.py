@@ -20,11 +20,12 @@ SELECT * FROM lasting_effects WHERE outcome IN old AND outcome NOT IN kept ORDER
 
 
 class ExternalEffect(NamedTuple):
-    """Execution numbers, and the compensation's state: "", "started" or "done"."""
+    """A tool call that took effect. `outcome` and `intent` are the `seq` of its two executions."""
 
     outcome: int
     intent: int
     compensation: str
+    """The state of the compensation: "", "started" or "done"."""
 
 
 class Ledger:
@@ -37,12 +38,12 @@ class Ledger:
             return db.execute(sql, parameters).rowcount > 0
 
     def mark_started(self, intent: int, branch: int) -> None:
-        """Put on the disk itself that the branch is about to make this call."""
+        """Record durably that the branch is about to make this call."""
         self._change("INSERT OR IGNORE INTO in_flight VALUES (?, ?)", intent, branch)
         self._database.sync()
 
     def mark_finished(self, intent: int, branch: int, outcome: int | None) -> None:
-        """The call has ended. With an `outcome`, it took effect."""
+        """Record that the call has ended. With an `outcome`, it took effect."""
         self._change("DELETE FROM in_flight WHERE intent = ? AND branch = ?", intent, branch)
         if outcome is not None:
             self._change("INSERT INTO lasting_effects (outcome, intent) VALUES (?, ?)", outcome, intent)
@@ -80,7 +81,7 @@ class Ledger:
         return [ExternalEffect(*row) for row in rows]
 
     def mark(self, outcome: int, was: str, now: str) -> bool:
-        """Move a compensation on, durably. False if it was not in the state `was`: someone else has it."""
+        """Move a compensation on, durably. False if it was not in the state `was`, as another process ran it."""
         sql = "UPDATE lasting_effects SET compensation = ? WHERE outcome = ? AND compensation = ?"
         changed = self._change(sql, now, outcome, was)
         self._database.sync()

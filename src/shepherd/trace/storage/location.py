@@ -36,7 +36,7 @@ def cache_homes() -> list[str]:
 
 
 def is_own_directory(path: str) -> bool:
-    """In a directory that all users share, another user may have taken the name first."""
+    """Whether only this user can write to the directory. Under /tmp, another user may have taken its name first."""
     with suppress(OSError):
         status = os.lstat(path)
         return stat.S_ISDIR(status.st_mode) and status.st_uid == os.geteuid() and not status.st_mode & 0o022
@@ -53,7 +53,7 @@ class Location:
 
     @cached_property
     def cache(self) -> str:
-        """It holds plain files that sandboxes trust, so it is kept from the commands that sweep a project."""
+        """The cache's directory. Sandboxes trust its files, so it lies outside the project, where no tool edits it."""
         if is_within(self.store, self.project):
             for home in cache_homes():
                 if (

@@ -1,4 +1,4 @@
-"""Numbered locks between processes, which the kernel frees when their holder dies. Any number cost one descriptor."""
+"""Numbered locks between processes, which the kernel frees when their holder dies. All share one descriptor."""
 
 from __future__ import annotations
 

@@ -24,6 +24,8 @@ CHUNK = 1 << 20
 _ID_BYTES = 32
 _COMPRESS_FROM = 256
 _BUFFER_BYTES, _LEFT_BUFFERED = 8 << 20, 1 << 16
+_OVERHEAD_BYTES = 200
+"""Roughly the memory that a buffered object takes besides its data."""
 _MAX_FOREIGN_BYTES = 256 << 20
 # Storing an object again marks it as in use, and mends it if it was damaged.
 _STORE = """INSERT INTO objects (id, compressed, data, writer) VALUES (?, ?, ?, ?) ON CONFLICT (id) DO UPDATE
@@ -87,7 +89,7 @@ class Objects:
         with self._database.lock:
             self._batches[key] = None if key in self._pending else self._local.batch
             self._pending[key] = (key, compressed, data)
-            self._pending_bytes += len(data) + 200
+            self._pending_bytes += len(data) + _OVERHEAD_BYTES
         if self._pending_bytes > _BUFFER_BYTES:
             self.flush()
 
@@ -103,7 +105,7 @@ class Objects:
             with self._database.lock:
                 for key in [key for key, batch in self._batches.items() if batch is mine]:
                     del self._batches[key]
-                    self._pending_bytes -= len(self._pending.pop(key)[2]) + 200
+                    self._pending_bytes -= len(self._pending.pop(key)[2]) + _OVERHEAD_BYTES
             raise
         finally:
             self._local.batch = None
@@ -121,11 +123,13 @@ class Objects:
 
     def stored(self, key: bytes) -> tuple[bool, bytes]:
         """Whether an object is compressed, and its bytes as they are kept, verified."""
-        self.unpack(key, *(row := self._row(key)))
+        row = self._row(key)
+        self.unpack(key, *row)
         return row
 
     def _row(self, key: bytes) -> tuple[bool, bytes]:
-        if not (rows := self._database.rows("SELECT compressed, data FROM objects WHERE id = ?", (key,))):
+        rows = self._database.rows("SELECT compressed, data FROM objects WHERE id = ?", (key,))
+        if not rows:
             raise self._corrupt(key, "missing from")
         return bool(rows[0][0]), rows[0][1]
 
@@ -140,10 +144,10 @@ class Objects:
         db.execute(_STORE, (blob(key), int(compressed), blob(packed), self.writers.own))
         return key
 
-    def _enrol(self) -> None:
+    def _register_writer(self) -> None:
         try:
             with self._database.transaction() as db:
-                self.writers.enrol(db)
+                self.writers.register(db)
         except BaseException:
             self.writers.close()
             raise
@@ -221,7 +225,7 @@ class _StoringTransaction(Transaction):
     def _begin(self, db: sqlite3.Connection) -> None:
         objects = self._objects
         if objects.writers.own is None:
-            objects._enrol()
+            objects._register_writer()
         super()._begin(db)
         if objects._pending:
             writer = objects.writers.own

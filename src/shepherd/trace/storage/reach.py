@@ -1,4 +1,7 @@
-"""What executions depend on: other executions, and objects."""
+"""Reachability: the other executions and the objects that an execution depends on.
+
+An execution is one occurrence of a commit: a row of the executions table, numbered by its `seq`.
+"""
 
 from __future__ import annotations
 
@@ -49,7 +52,7 @@ def commits(graph: Graph, seqs: Collection[int]) -> Iterator[Commit]:
 
 
 class Reach:
-    """Gives each object once, however many commits or snapshots need it."""
+    """Walks the objects of commits and snapshots. It yields each object once, however many need it."""
 
     def __init__(self, graph: Graph) -> None:
         self._graph = graph
@@ -63,7 +66,7 @@ class Reach:
             yield key
 
     def commit(self, commit: Commit, known: bytes = b"") -> Iterator[bytes]:
-        """What the snapshot `known` has in the same place is passed over."""
+        """The objects that a commit needs, less what the snapshot `known` has in the same place."""
         yield from self._new(bytes.fromhex(commit.id))
         yield from self._new(commit.shell_key)
         if isinstance(commit.event, ReadOutcome) and commit.event.blob:

@@ -12,10 +12,9 @@ _UNITS = ["", "K", "M", "G", "T"]
 
 
 def parse_size(text: str) -> int:
-    """As in 512M or 1.5G, in powers of 1024."""
-    if not (
-        parts := re.fullmatch(r"([0-9]{1,18}(?:\.[0-9]{1,9})?) ?([KMGT]?)(?:I?B)?", text.strip().upper())
-    ):
+    """The bytes in a size such as 512M or 1.5G, where the units are powers of 1024."""
+    parts = re.fullmatch(r"([0-9]{1,18}(?:\.[0-9]{1,9})?) ?([KMGT]?)(?:I?B)?", text.strip().upper())
+    if not parts:
         raise InvalidValue(
             f"{text!r:.40} is not a size.", hint="Write a number, with K, M, G or T if you like."
         )

@@ -35,7 +35,7 @@ def written_token(directory: str) -> str | None:
 
 
 def write_token(directory: str, token: str) -> bool:
-    """False if the directory is read-only, or its filesystem has no extended attributes."""
+    """Mark the directory. Returns False if it is read-only, or if its filesystem has no extended attributes."""
     try:
         os.setxattr(directory, ATTRIBUTE, token.encode())
     except (OSError, AttributeError):

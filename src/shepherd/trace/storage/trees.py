@@ -142,7 +142,7 @@ class Trees:
     def put(self, directory: Entry, parts: Sequence[bytes], entry: Entry | None, now: int | None) -> Entry:
         """The directory with the entry at a path set, or removed if None. Missing directories are made.
 
-        Those on the way get the time `now`, or without it keep theirs.
+        The directories on the way get the time `now`, or without it keep theirs.
         """
         if len(parts) > 1:
             entry = self.put(as_dir(self.get(directory, parts[0])), parts[1:], entry, now)
@@ -178,5 +178,6 @@ class Trees:
             return
         before, after = self.entries(old), self.entries(new)
         for name in sorted(before.keys() | after.keys()):
-            if (was := before.get(name)) != (now := after.get(name)):
+            was, now = before.get(name), after.get(name)
+            if was != now:
                 yield name, was, now

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from shepherd.trace.storage.locks import Locks
 
 _FIRST_LOCK = 1 << 48
-"""Clear of the branches' locks, which are in the same file."""
+"""The writers' locks are numbered from here, clear of the branches' locks in the same file."""
 
 LAST_EXECUTION = """max(
     ifnull((SELECT max(seq) FROM executions), 0), ifnull((SELECT since FROM writers ORDER BY id DESC LIMIT 1), 0)
@@ -32,15 +32,15 @@ class Writers:
         self._locks = Locks(os.path.join(directory, "locks"))
         self.own: int | None = None
 
-    def enrol(self, db: sqlite3.Connection) -> None:
-        """Call it in a transaction of its own: a number that was rolled back would be given out again."""
+    def register(self, db: sqlite3.Connection) -> None:
+        """Take a number. Use a transaction for this alone: a number that was rolled back would be given out again."""
         number = db.execute(f"INSERT INTO writers VALUES (NULL, {LAST_EXECUTION})").lastrowid
         assert number is not None
         self._locks.take(_FIRST_LOCK + number, shared=True)
         self.own = number
 
     def horizon(self, db: sqlite3.Connection) -> Horizon:
-        """That of the oldest writer that is alive, this one included. The dead are forgotten."""
+        """The horizon of the oldest living writer, which may be this one. The rows of older writers are deleted."""
         for number, seq in db.execute("SELECT id, since FROM writers ORDER BY id").fetchall():
             if number == self.own or self._locks.held_elsewhere(_FIRST_LOCK + number):
                 db.execute("DELETE FROM writers WHERE id < ?", (number,))
