@@ -15,7 +15,7 @@ from shepherd.errors import ShepherdError
 from shepherd.sandbox.overlay import userns_worker
 from shepherd.sandbox.overlay.audit import Audit
 from shepherd.trace.recovery.cached import refill_from
-from shepherd.trace.recovery.heads import Fate
+from shepherd.trace.recovery.heads import BranchRepair
 from shepherd.trace.recovery.repair import Repair, repair
 from shepherd.trace.storage.cache import Cache, forget_imports
 from shepherd.trace.storage.fsck import Findings, check
@@ -69,7 +69,7 @@ def _audit_cache(location: Location, reporter: Reporter) -> list[str]:
         return []
     problems = []
     with Store(location.project, store=location.store) as store, closing(Cache(location)) as cache:
-        for name in ("layers", userns_worker.SHELF):
+        for name in ("layers", userns_worker.CACHE_NAME):
             if os.path.isdir(os.path.join(cache.path, name)):
                 with closing(Audit(store.graph.trees, cache.path, cache.scratch, name)) as audit:
                     problems += audit.withdraw_wrong(reporter.progress)
@@ -132,7 +132,7 @@ def _show_repair(report: Repair) -> None:
     say(f"The damaged database is kept as {report.damaged_file}. Remove it once you are content.")
 
 
-def _described(fate: Fate) -> str:
+def _described(fate: BranchRepair) -> str:
     if fate.step is None:
         text = f"{fate.branch} had no whole commit, and is gone."
     else:

@@ -9,11 +9,12 @@ from shepherd.errors import ModelError
 
 
 class Endpoint:
-    """`address` is the URL without the parts that may hold a secret."""
+    """A provider's `url` and `key`. `address` is the URL without the parts that may hold a secret."""
 
     def __init__(self, user: str, variables: str, default_url: str, key_name: str = "API_KEY") -> None:
-        """`variables` is their prefix, and `user` says who needs them."""
-        self.key = os.environ.get(name := f"{variables}_{key_name}", "").strip()
+        """`variables` is the prefix of the environment variables, and `user` names who needs them, for errors."""
+        name = f"{variables}_{key_name}"
+        self.key = os.environ.get(name, "").strip()
         url = os.environ.get(f"{variables}_BASE_URL", "").strip()
         if not self.key and not url:
             raise ModelError(
@@ -21,7 +22,7 @@ class Endpoint:
                 hint=f"Export it, or set {variables}_BASE_URL to a server that needs none.",
             )
         if not (self.key.isascii() and self.key.isprintable()):  # The HTTP library's error would quote it.
-            raise ModelError(f"{name} holds a character that no key has. Copy it again.")
+            raise ModelError(f"{name} holds a character that no key has.", hint="Copy it again.")
         self.url = url or default_url
         if (address := _shown(self.url)) is None:
             raise ModelError(f"{variables}_BASE_URL is not a URL.", hint="Write it as http://HOST:PORT/PATH.")

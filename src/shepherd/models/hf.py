@@ -5,16 +5,15 @@ from __future__ import annotations
 import asyncio
 import time
 from collections import deque
-from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass, field
+from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
 from random import Random
 from typing import TYPE_CHECKING, Any
 
 from shepherd.errors import ModelError
 from shepherd.extras import advice
-from shepherd.models.hf_prompts import Prompt, Prompter
+from shepherd.models.hf_calls import Call, Sampling
+from shepherd.models.hf_prompts import Prompter
 from shepherd.models.protocol import Reply, Request, context_full
 
 if TYPE_CHECKING:
@@ -23,38 +22,12 @@ if TYPE_CHECKING:
 MAX_OUTPUT_TOKENS = 2048
 
 
-@dataclass(eq=False)
-class _Call:
-    request: Request
-    on_text: Callable[[str], None]
-    reply: Future[Reply] = field(default_factory=Future)
-    abandoned: bool = False
-    shown: int = 0
-
-
-@dataclass(eq=False)
-class Sampling:
-    call: _Call
-    prompt: Prompt
-    tokens: list[int]
-    """The prompt, and then what has been sampled."""
-    limit: int
-    temperature: float | None
-    random: Random
-    logprobs: list[float] = field(default_factory=list)
-    path: list[int] = field(default_factory=list)
-    """An item for each token that the model has read."""
-    cached: int = 0
-
-
 def loaded(name: str, device: str | None = None) -> tuple[Any, Any]:
     """A model and its tokenizer, by hub name or folder."""
     try:
         from shepherd.models.hf_sampler import load
     except ImportError as error:
-        raise ModelError(
-            f"hf:{name} needs torch and transformers ({error}).", hint=f"{advice('hf')}"
-        ) from None
+        raise ModelError(f"hf:{name} needs torch and transformers ({error}).", hint=advice("hf")) from None
     try:
         return load(name, device)
     except Exception as error:  # The hub, the file system and each weight format have errors of their own.
@@ -77,7 +50,7 @@ class HuggingFace:
         self.seconds = 0.0
         self._parts = parts
         self._worker = ThreadPoolExecutor(1, thread_name_prefix="shepherd-hf")
-        self._inbox: deque[_Call] = deque()
+        self._inbox: deque[Call] = deque()
         self._closing = False
 
     @cached_property
@@ -99,7 +72,7 @@ class HuggingFace:
             if request.on_text and not call.abandoned:
                 loop.call_soon_threadsafe(request.on_text, piece)
 
-        call = _Call(request, on_text)
+        call = Call(request, on_text)
         call.reply.set_running_or_notify_cancel()
         self._inbox.append(call)
         self._worker.submit(self._serve)
@@ -131,30 +104,34 @@ class HuggingFace:
                     )
             self.seconds += time.perf_counter() - started
 
-    def _begin(self, call: _Call) -> Sampling:
+    def _begin(self, call: Call) -> Sampling:
         (sampler, prompter), request = self._loaded, call.request
         prompt = prompter.encode(request)
         tokens = prompt.earlier + prompt.new
-        if (room := sampler.context - len(tokens)) <= 0:
+        room = sampler.context - len(tokens)
+        if room <= 0:
             raise context_full(self.name, f"{len(tokens)} tokens, of {sampler.context}")
         limit = min(request.max_output_tokens or MAX_OUTPUT_TOKENS, room)
-        random = Random(
-            None if request.seed is None else f"{request.seed}/{len(tokens)}"
-        )  # Each turn draws anew.
+        # The prompt's length is part of the seed, so that each turn draws other numbers.
+        random = Random(None if request.seed is None else f"{request.seed}/{len(tokens)}")
         return Sampling(call, prompt, tokens, limit, request.temperature, random)
 
     def _step(self, active: list[Sampling]) -> None:
         if not active:
             return
         sampler, prompter = self._loaded
-        over = [each for each in active if each.call.abandoned]
-        for each in () if over else sampler.step(active):
+        abandoned = [each for each in active if each.call.abandoned]
+        for each in abandoned:
+            active.remove(each)
+            sampler.reader.release(each, active)
+        if abandoned:
+            return
+        for each in sampler.step(active):
             call, sampled = each.call, each.tokens[-len(each.logprobs) :]
             ended = sampled[-1] in sampler.endings
             text = prompter.decode(sampled[:-1] if ended else sampled)
-            if len(text) > call.shown and not text.endswith(
-                "\ufffd"
-            ):  # Else the rest of a character is to come.
+            ends_mid_character = text.endswith("\ufffd")
+            if len(text) > call.shown and not ends_mid_character:
                 call.on_text(text[call.shown :])
                 call.shown = len(text)
             if ended or len(sampled) == each.limit:
@@ -164,9 +141,6 @@ class HuggingFace:
                 active.remove(each)
                 sampler.reader.release(each, active)
                 call.reply.set_result(reply)
-        for each in over:
-            active.remove(each)
-            sampler.reader.release(each, active)
 
     async def forget(self) -> None:
         """Drop the prompt cache, as is needed once the weights have changed."""

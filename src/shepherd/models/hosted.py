@@ -17,7 +17,7 @@ from shepherd.models.wire import Json
 from shepherd.trace import codec
 
 RETRIES = 4
-"""The SDKs retry connection faults, 408, 409, 429 and 5xx, with backoff, and honour Retry-After."""
+"""How often the SDKs retry connection faults, 408, 409, 429 and 5xx, with backoff and Retry-After."""
 _STREAM_ATTEMPTS = 3
 _CONTEXT_FULL = re.compile(
     r"context[_ ](length|size|window|limit)|prompt is too long|maximum context|exceed_context", re.IGNORECASE
@@ -116,11 +116,8 @@ class Hosted(ABC):
         return self._error(f"answered {status} ({detail})", advice)
 
     def _error(self, problem: str, advice: str) -> ModelError:
-        return ModelError(
-            self._endpoint.redact(
-                f"{self.name} at {self._endpoint.address} {problem}. {advice}, then resume."
-            )
-        )
+        cause = self._endpoint.redact(f"{self.name} at {self._endpoint.address} {problem}.")
+        return ModelError(cause, hint=f"{advice}, then resume.")
 
     async def close(self) -> None:
         await self.client.close()

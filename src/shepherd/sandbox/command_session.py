@@ -1,4 +1,4 @@
-"""Following a command as it runs: its keys and output, and stopping it for a look at its files."""
+"""Following a command as it runs: passing on its input and output, and pausing it to read or edit its files."""
 
 from __future__ import annotations
 
@@ -8,43 +8,49 @@ from collections.abc import Awaitable, Callable
 from typing import Any, TypeVar
 
 from shepherd.sandbox.channel import Channel
+from shepherd.sandbox.helper.messages import Exited, Frozen, Request
 from shepherd.sandbox.protocol import CommandEnded, Console
 
 T = TypeVar("T")
-Work = Callable[[dict[str, Any]], Awaitable[T]]
-"""Gets what the helper says of the stopped processes. It has the channel to itself."""
+Work = Callable[[Frozen], Awaitable[T]]
+"""Work to do while the command is paused. It takes the helper's `Frozen`, and has the channel to itself."""
 
 
-class Attendant:
+class CommandSession:
+    """The runtime's side of one running command."""
+
     def __init__(self, channel: Channel) -> None:
         self._channel = channel
-        self._outbox: asyncio.Queue[dict[str, object] | None] = asyncio.Queue()
+        self._outbox: asyncio.Queue[Request | None] = asyncio.Queue()
         self._sending = asyncio.Lock()
-        self._errands: deque[tuple[Work[Any], asyncio.Future[Any]]] = deque()
+        self._pending_pauses: deque[tuple[Work[Any], asyncio.Future[Any]]] = deque()
         self._ended = False
 
-    def tell(self, **message: object) -> None:
+    def send(self, message: Request) -> None:
         self._outbox.put_nowait(message)
 
-    async def holding(self, work: Work[T]) -> T:
-        """Stop every process, and have the work done. It is done by the command's own task, so it ends with that."""
+    async def while_paused(self, work: Work[T]) -> T:
+        """Stop every process and do the work. The work runs in the task of `follow`, so it is cancelled with that."""
         if self._ended:
             raise CommandEnded
-        self._errands.append((work, result := asyncio.get_running_loop().create_future()))
-        self.tell(hold=True)
-        value: T = await result
-        return value
+        result: asyncio.Future[T] = asyncio.get_running_loop().create_future()
+        self._pending_pauses.append((work, result))
+        self.send({"op": "freeze"})
+        return await result
 
-    async def attend(self, console: Console | None) -> dict[str, Any]:
-        """Gives the helper's reply, once the command has ended."""
+    async def follow(self, console: Console | None) -> Exited:
+        """Handle the helper's messages until the command has ended. Returns the last one."""
         if console is not None:
-            console.attach(lambda keys: self.tell(input=keys), lambda *size: self.tell(size=size))
+            console.attach(self._send_input, self._resize)
         forwarding = asyncio.create_task(self._forward())
         try:
-            while "exit_code" not in (message := await self._channel.receive()):
-                if "held" in message:
-                    await self._do_errand(message)
-                elif console is not None:
+            while True:
+                message = await self._channel.receive()
+                if message["op"] == "exited":
+                    break
+                if message["op"] == "frozen":
+                    await self._run_paused_work(message)
+                elif message["op"] == "output" and console is not None:
                     console.show(message["stream"], message["data"])
             self._outbox.put_nowait(None)
             await forwarding  # A message that was cut off would garble the next one.
@@ -52,20 +58,26 @@ class Attendant:
         finally:
             self._ended = True
             forwarding.cancel()
-            for _, result in self._errands:
+            for _, result in self._pending_pauses:
                 if not result.done():
                     result.set_exception(CommandEnded())
+
+    def _send_input(self, keys: bytes) -> None:
+        self.send({"op": "input", "data": keys})
+
+    def _resize(self, columns: int, rows: int) -> None:
+        self.send({"op": "resize", "columns": columns, "rows": rows})
 
     async def _forward(self) -> None:
         while (message := await self._outbox.get()) is not None:
             async with self._sending:
-                await self._channel.send(**message)
+                await self._channel.send(message)
 
-    async def _do_errand(self, held: dict[str, Any]) -> None:
-        work, result = self._errands[0]
+    async def _run_paused_work(self, frozen: Frozen) -> None:
+        work, result = self._pending_pauses[0]
         async with self._sending:
-            value = await work(held)
-            await self._channel.send(thaw=True)
-        self._errands.popleft()
+            value = await work(frozen)
+            await self._channel.send({"op": "thaw"})
+        self._pending_pauses.popleft()
         if not result.done():
             result.set_result(value)

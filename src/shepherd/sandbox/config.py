@@ -7,11 +7,15 @@ from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from typing import Literal
 
+from msgspec import structs
+
 from shepherd.git import sandbox_config
+from shepherd.sandbox.helper.messages import SupervisorConfig
+from shepherd.sandbox.helper.wire import SHELL_FDS
 from shepherd.sandbox.limits import Limits
 from shepherd.trace.directory import excluded
 from shepherd.trace.directory.scan import Progress
-from shepherd.trace.layout import UNRECORDED, Layout, Path
+from shepherd.trace.layout import EXCLUDED, Layout, Path
 from shepherd.trace.storage.cache import Cache
 from shepherd.trace.storage.trees import Entry
 from shepherd.trace.store import Store
@@ -29,23 +33,32 @@ class BackendConfig:
     progress: Progress
     warn: Callable[[str], None]
     block_egress: bool = False
+    """As `Job.block_egress`."""
     expose: tuple[str, ...] = ()
-    """Those two are as in `Job`."""
+    """As `Job.expose`."""
     prefix: Path = ()
-    """That of the snapshots which it runs, as in `Layout`."""
+    """The `Layout.prefix` of the snapshots that the backend runs."""
 
     @cached_property
     def layout(self) -> Layout:
         return self.store.graph.layout.with_prefix(self.prefix)
 
+    def for_supervisor(self) -> SupervisorConfig:
+        return {
+            "network": self.network,
+            "block_egress": self.block_egress,
+            "limits": structs.asdict(self.limits),
+            "shell_fds": SHELL_FDS,
+        }
+
     def git_files(self, directory: str, visible: list[str]) -> dict[str, bytes]:
         """The user's Git settings, by their paths under a directory of the sandbox."""
         return sandbox_config.files(self.store.graph.layout.project, directory, visible)
 
-    def unrecorded(self, snapshot: bytes) -> list[str]:
+    def excluded_paths(self, snapshot: bytes) -> list[str]:
         """The project's real paths that a sandbox on this snapshot shows read-only."""
         trees = self.store.graph.trees
-        listing = trees.get(trees.root(snapshot), UNRECORDED)
+        listing = trees.get(trees.root(snapshot), EXCLUDED)
         return self._shown(listing) if listing else []
 
     @cached_property

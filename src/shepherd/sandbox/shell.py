@@ -12,9 +12,10 @@ import shlex
 import shutil
 from collections.abc import Mapping
 from functools import lru_cache
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from shepherd.errors import SandboxUnavailable, ShepherdError
+from shepherd.sandbox.helper.messages import Credentials, Launch, ProcessInfo, Restart
 from shepherd.sandbox.helper.wire import COMMAND_FD, GATE_FD, STATE_FD
 from shepherd.trace.commits import Process, ShellState
 from shepherd.trace.images import Account, Settings
@@ -36,7 +37,6 @@ _UNATTENDED = {
     "GIT_EDITOR": "true",
     "GIT_TERMINAL_PROMPT": "0",
 }
-_SECRET = re.compile(r"KEY|TOKEN|SECRET|PASSW|CREDENTIAL", re.IGNORECASE)
 _BASH_OWN = frozenset({"_", "PWD", "SHLVL", "SHELLOPTS", "BASHOPTS"})
 _MAX_VARIABLE, _MAX_ENVIRONMENT = 120_000, 1_000_000  # Past the kernel's limits, no later shell could start.
 
@@ -55,6 +55,20 @@ _SCRIPT = (
 _DECLARATION = re.compile(
     rb"""^(?:declare|export) -(\w+) (\w+)=(?:"((?:[^"\\]|\\.)*+)"|\$'((?:[^'\\]|\\.)*+)')$""", re.M | re.S
 )
+_SECRET_NAME = re.compile(r"KEY|TOKEN|SECRET|PASSW|CREDENTIAL")
+_ORDINARY_WORD = re.compile(r"TOKENI[SZ](?:ERS?|ATION|E)|KEY(?:BOARD|MAP|WORD)S?|(?:MON|HOT)KEYS?")
+"""Words that only happen to contain KEY or TOKEN."""
+_LOGIN_WORD = re.compile(r"AUTH|PASS|PWD|PIN|CRED|PRIVATE|BEARER|COOKIE")
+"""Other signs of a secret, for any of which a doubtful name gets no exception."""
+_QUANTITY_WORDS = frozenset({"MAX", "MIN", "NUM", "LIMIT", "BUDGET", "COUNT", "LENGTH", "SIZE", "PER"})
+_SECRET_VALUE = re.compile(
+    r"""
+    ://[^\s:/@]{0,256}:(?!\d+[/,])\S{1,4096}@   # user:password@ in a URL, as opposed to host:port/path@
+    | https?://[^\s/@]{1,4096}@                 # a token in the place of the user
+    | (?:^|[?&;\s])(?:\w{0,32}password|passwd|pwd)=[^\s&;]   # in a query or a connection string
+    """,
+    re.IGNORECASE | re.VERBOSE,
+)
 _C_ESCAPES = dict(zip(b"abEefnrtv", b"\a\b\x1b\x1b\f\n\r\t\v", strict=True))
 
 
@@ -67,12 +81,21 @@ def interactive(label: str, term: str) -> str:
     return f"# interactive\nexec bash --rcfile <(declare -f __shepherd_save; echo {shlex.quote(start)}) -i"
 
 
-def is_secret(name: str) -> bool:
-    return bool(_SECRET.search(name))
+def is_secret(name: str, value: str = "") -> bool:
+    """Whether a variable must never be recorded. In doubt, and without its value, it counts as a secret."""
+    if _SECRET_VALUE.search(value):
+        return True
+    name = name.upper()
+    if not _SECRET_NAME.search(name):
+        return False
+    words = [word for word in name.split("_") if not _ORDINARY_WORD.fullmatch(word)]
+    if value.isdecimal() and _QUANTITY_WORDS.intersection(words):  # A number of a model's tokens.
+        words = [word for word in words if word not in ("TOKEN", "TOKENS")]
+    return any(_SECRET_NAME.search(word) or _LOGIN_WORD.search(word) for word in words)
 
 
 def split_secrets(env: Mapping[str, str]) -> tuple[dict[str, str], dict[str, str]]:
-    """The variables to record, and those whose names suggest that they must never be."""
+    """The variables to record, and the secrets, which must never be."""
     for name, value in env.items():
         if not (isinstance(name, str) and re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name)):
             raise ShepherdError(
@@ -80,7 +103,7 @@ def split_secrets(env: Mapping[str, str]) -> tuple[dict[str, str], dict[str, str
             )
         if not isinstance(value, str) or "\0" in value or len(os.fsencode(value)) > _MAX_VARIABLE:
             raise ShepherdError(f"env[{name!r}] must be a string of up to {_MAX_VARIABLE} bytes without NUL.")
-    secrets = {name: value for name, value in env.items() if is_secret(name)}
+    secrets = {name: value for name, value in env.items() if is_secret(name, value)}
     return {name: value for name, value in env.items() if name not in secrets}, secrets
 
 
@@ -89,7 +112,7 @@ def is_own_shell(argv: list[str]) -> bool:
     return len(argv) == 3 and argv[2].startswith("__shepherd_save()")
 
 
-def _moved(text: str, places: Mapping[str, str]) -> str:
+def _translate(text: str, places: Mapping[str, str]) -> str:
     """A path, or a list of them such as PATH, with each of `places` replaced by its counterpart."""
     if not places:
         return text
@@ -97,37 +120,40 @@ def _moved(text: str, places: Mapping[str, str]) -> str:
     return re.sub(f"(?<![^:])(?:{choices})(?![^/:])", lambda match: places[match[0]], text)
 
 
-def host_shell(setting: BackendConfig, places: Mapping[str, str], git_config: str) -> Shell:
+def host_shell(config: BackendConfig, places: Mapping[str, str], git_config: str) -> Shell:
     bash = shutil.which("bash", path="/usr/bin:/bin:/usr/local/bin") or shutil.which("bash")
     if bash is None:
         raise SandboxUnavailable("Commands run in bash, which is not installed.", hint="Install it.")
-    layout = setting.layout
+    layout = config.layout
     inherited = {name: value for name, value in os.environ.items() if _INHERITED.fullmatch(name)}
     own = {**_UNATTENDED, "GIT_CONFIG_SYSTEM": git_config, "HOME": layout.home, "TMPDIR": "/tmp"}
     if places:  # Git must not find the real project's repository, above the store.
         own["GIT_CEILING_DIRECTORIES"] = os.path.dirname(places[layout.work_tree])
         places = {
-            **{alias: _moved(real, places) for alias, real in layout.aliases.items()},
+            **{alias: _translate(real, places) for alias, real in layout.aliases.items()},
             **places,
             **{own[name]: own[name] for name in ("GIT_CONFIG_SYSTEM", "GIT_CEILING_DIRECTORIES")},
         }
-    return Shell(setting, bash, layout.project, {"PATH": os.defpath, **inherited, **own}, places)
+    return Shell(config, bash, layout.project, {"PATH": os.defpath, **inherited, **own}, places)
 
 
 def image_shell(
-    setting: BackendConfig, bash: str, image: Settings, more: Mapping[str, str], *, switches: bool
+    config: BackendConfig, bash: str, image: Settings, more: Mapping[str, str], *, has_users: bool
 ) -> Shell:
-    """It has nothing of the host's. `switches` says whether the sandbox has users to switch between."""
+    """A shell with none of the host's variables. `has_users` says whether the sandbox has several users."""
     defaults = {"PATH": _IMAGE_PATH, "HOME": image.account.home, **_UNATTENDED, **more, **image.env}
-    return Shell(setting, bash, image.workdir, defaults, {}, image.account if switches else None)
+    return Shell(config, bash, image.workdir, defaults, {}, image.account if has_users else None)
 
 
 class Shell:
-    """`places` says where directories really are, if not at their own paths. Commits hold their own paths."""
+    """Starts bash in a recorded state, and reads the state that it ends in.
+
+    `places` maps the paths that commits hold to where those directories really are, if the two differ.
+    """
 
     def __init__(
         self,
-        setting: BackendConfig,
+        config: BackendConfig,
         bash: str,
         project: str,
         defaults: Mapping[str, str],
@@ -137,28 +163,31 @@ class Shell:
         self.bash = bash
         self.project = project
         self._account = account
-        self._outward = places
-        self._inward = {real: place for place, real in places.items()}  # An alias gives way to the real path.
-        self._limit = f"ulimit -f {setting.limits.file_size >> 10} 2>/dev/null"
-        moved = {
-            name: _moved(value, places) for name, value in {**defaults, "SHEPHERD_PROJECT": project}.items()
+        self._to_real = places
+        self._to_recorded = {
+            real: place for place, real in places.items()
+        }  # An alias gives way to the real path.
+        self._limit = f"ulimit -f {config.limits.file_size >> 10} 2>/dev/null"
+        translated = {
+            name: _translate(value, places)
+            for name, value in {**defaults, "SHEPHERD_PROJECT": project}.items()
         }
-        self._defaults = {**moved, **setting.secrets}
+        self._defaults = {**translated, **config.secrets}
         self.parse = lru_cache(maxsize=16)(self._parse)
 
-    def credentials(self, account: Account | None) -> tuple[int, int, tuple[int, ...]] | None:
-        """What a helper has to become for a command of this user, by default the image's. None for nothing."""
+    def credentials(self, account: Account | None) -> Credentials | None:
+        """The ids to run a command of this user with, by default the image's user. None if no switch is needed."""
         if self._account is None:
             return None
         user = account or self._account
         return (user.uid, user.gid, user.groups) if user.owner or user.groups else None
 
     def _environment(self, changes: Mapping[str, str | None]) -> dict[str, str]:
-        moved = {name: value and _moved(value, self._outward) for name, value in changes.items()}
-        return {name: value for name, value in {**self._defaults, **moved}.items() if value is not None}
+        translated = {name: value and _translate(value, self._to_real) for name, value in changes.items()}
+        return {name: value for name, value in {**self._defaults, **translated}.items() if value is not None}
 
     def _path(self, recorded: str) -> str:
-        return shlex.quote(_moved(os.path.normpath(os.path.join(self.project, recorded)), self._outward))
+        return shlex.quote(_translate(os.path.normpath(os.path.join(self.project, recorded)), self._to_real))
 
     def launch(self, state: ShellState) -> tuple[list[str], dict[str, str]]:
         """The arguments and environment of a bash that reads its command from one descriptor."""
@@ -173,59 +202,68 @@ class Shell:
             _SCRIPT.format(gate=GATE_FD, command=COMMAND_FD, state=STATE_FD, enter=enter),
         ], env
 
-    def standby(self, state: ShellState) -> dict[str, Any] | None:
+    def standby(self, state: ShellState) -> Launch | None:
         """How to start a shell before the files are there. None if bash itself may need them to start."""
         if any(name.startswith("LD_") or name in ("BASH_ENV", "LOCPATH") for name in state.env):
             return None
         argv, env = self.launch(state)
         return {"shell": self.bash, "argv": argv, "env": env, "stdin": b"", "terminal": None, "account": None}
 
-    def relaunch(self, process: Process) -> tuple[object, ...]:
-        """The same for a bash that turns into a recorded process, with its ports and credentials."""
+    def relaunch(self, process: Process) -> Restart:
+        """How to start a bash that turns into a recorded process."""
         outputs = "".join(
             f"exec {n}>>{self._path(path)}; " for n, path in enumerate(process.outputs, 1) if path
         )
         script = f'{self._limit}; {outputs}cd {self._path(process.cwd)} && exec -- "$@"'
-        words = [_moved(word, self._outward) for word in process.argv]
+        words = [_translate(word, self._to_real) for word in process.argv]
         ids = re.fullmatch(r"([0-9]{1,9}):([0-9]{1,9})", process.user)
         account = self.credentials(Account(int(ids[1]), int(ids[2])) if ids else None)
-        return ["bash", "-c", script, "bash", *words], self._environment(process.env), process.ports, account
+        return {
+            "argv": ["bash", "-c", script, "bash", *words],
+            "env": self._environment(process.env),
+            "ports": process.ports,
+            "account": account,
+        }
 
     def recorded_user(self, user: str) -> str:
         own = self._account
         return user if own and user != f"{own.uid}:{own.gid}" else ""
 
     def inward(self, path: str) -> str:
-        return _moved(path, self._inward)
+        return _translate(path, self._to_recorded)
 
     def recorded_directory(self, path: str) -> str:
-        path = _moved(self._defaults["HOME"] + path[1:] if path.startswith("~") else path, self._inward)
+        path = _translate(
+            self._defaults["HOME"] + path[1:] if path.startswith("~") else path, self._to_recorded
+        )
         return os.path.relpath(path, self.project) if is_within(path, self.project) else path
 
     def _changes(self, env: Mapping[str, str]) -> dict[str, str | None]:
         return {
-            name: _moved(env[name], self._inward) if name in env else None
+            name: _translate(env[name], self._to_recorded) if name in env else None
             for name in sorted((env.keys() | self._defaults.keys()) - _BASH_OWN)
             if env.get(name) != self._defaults.get(name)
         }
 
-    def recorded_process(self, facts: Mapping[str, Any]) -> Process:
-        argv = tuple(_moved(word, self._inward) for word in facts["argv"])
-        outputs = tuple(
-            path and self.recorded_directory(path) for path in facts["files"] if any(facts["files"])
-        )
-        return Process(argv, self.recorded_directory(facts["cwd"]), self._changes(facts["env"]), outputs)
+    def recorded_process(self, info: ProcessInfo) -> Process:
+        argv = tuple(_translate(word, self._to_recorded) for word in info["argv"])
+        outputs: tuple[str, ...] = ()
+        if any(info["files"]):
+            outputs = tuple(self.recorded_directory(path) if path else "" for path in info["files"])
+        return Process(argv, self.recorded_directory(info["cwd"]), self._changes(info["env"]), outputs)
 
     def _parse(self, report: bytes) -> tuple[ShellState | None, str, tuple[str, ...]]:
         """The state in a shell's last report (None if it made none), its jobs, and what could not be kept."""
-        if len(parts := report.split(b"\0")) < 4:
+        parts = report.split(b"\0")
+        if len(parts) < 4:
             return None, "", ()
         env: dict[str, str] = {}
         skipped = []
         room = _MAX_ENVIRONMENT
         for _, raw_name, plain, escaped in _DECLARATION.findall(parts[-2]):
             value = re.sub(rb'\\([$`"\\])', rb"\1", plain) if plain else _unescape(escaped)
-            if (name := raw_name.decode()) in _BASH_OWN or b"\0" in value:
+            name = raw_name.decode()
+            if name in _BASH_OWN or b"\0" in value:
                 continue
             if len(value) > min(room, _MAX_VARIABLE):
                 skipped.append(f"${name} (too long)")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Collection
@@ -14,8 +15,9 @@ from shepherd.errors import SandboxUnavailable, ShepherdError, StorageError
 from shepherd.sandbox.background import Background
 from shepherd.sandbox.capture import Captured
 from shepherd.sandbox.channel import Channel
-from shepherd.sandbox.command_session import Attendant
+from shepherd.sandbox.command_session import CommandSession
 from shepherd.sandbox.config import BackendConfig
+from shepherd.sandbox.helper.messages import Exited, Frozen, Launch, LinksSeparated, Mount, Reported
 from shepherd.sandbox.protocol import BaseCandidates, Finished, Job
 from shepherd.sandbox.restoring import Path, edits
 from shepherd.sandbox.shell import Shell
@@ -26,29 +28,31 @@ from shepherd.trace.directory.scan import Progress
 from shepherd.trace.layout import PROJECT, shown
 from shepherd.trace.storage.trees import Entry
 
+_log = logging.getLogger(__name__)
+
 _SERVICE_PORT = 47800
-"""The same each time where the loopback is private, since a command may write its address into a file."""
+"""The service's port where the loopback is private. It is fixed, since a command may write it into a file."""
 
 
 class SupervisedSandbox(ABC):
-    """Takes its processes on first use, so a fork that runs nothing costs nothing."""
+    """A sandbox that takes its helper on first use, so that a fork which runs nothing costs nothing."""
 
     top: str
     """Where the helper finds the top directory of the snapshot."""
 
-    def __init__(self, setting: BackendConfig) -> None:
-        self.setting = setting
-        self._showing = b""
+    def __init__(self, config: BackendConfig) -> None:
+        self.config = config
+        self._current_snapshot = b""
         self._background: Background | None = None
         self._secrets: set[str] = set()
-        """The names of those that any command here was given."""
+        """The names of the secrets that any command here was given."""
         self.busy = False
 
     @abstractmethod
     async def _enter(
-        self, snapshot: bytes, nearby: BaseCandidates, job: Job
-    ) -> tuple[Channel, Shell, dict[str, Any]]:
-        """Have a supervisor ready on these files. Also gives what to add to its request."""
+        self, snapshot: bytes, base_candidates: BaseCandidates, job: Job
+    ) -> tuple[Channel, Shell, Mount | None]:
+        """Have a supervisor ready on these files. Also returns what it has to mount first."""
 
     @abstractmethod
     def _capture(self, progress: Progress, mapped: list[str] | None) -> Captured:
@@ -60,16 +64,16 @@ class SupervisedSandbox(ABC):
 
     @abstractmethod
     def _has_own_loopback(self) -> bool:
-        """If not, it has the host's. Raises SandboxUnavailable if it has none."""
+        """Whether the loopback is private rather than the host's. Raises SandboxUnavailable if there is none."""
 
-    def _answered(self, shell: ShellState) -> None:  # noqa: B027 - optional
+    def _after_command(self, shell: ShellState) -> None:  # noqa: B027 - optional
         """The command has ended, and left the shell like this."""
 
-    async def run(self, state: State, nearby: BaseCandidates, job: Job) -> Finished:
-        database = self.setting.store.graph.database
+    async def run(self, state: State, base_candidates: BaseCandidates, job: Job) -> Finished:
+        database = self.config.store.graph.database
         try:
             database.check_in_place()
-            return await self._run(state, nearby, job)
+            return await self._run(state, base_candidates, job)
         except BaseException as error:
             self.busy = True
             await self.stop()
@@ -77,12 +81,13 @@ class SupervisedSandbox(ABC):
                 database.check_in_place()  # Whatever failed, the store's absence would be the cause.
             if isinstance(error, OSError) and error.errno in LIMITS:
                 raise SandboxUnavailable(
-                    f"The command could not be run: {error.strerror}.", hint=f"{remedy(error)}"
+                    f"The command could not be run: {error.strerror}.", hint=remedy(error)
                 ) from error
             raise
 
     async def stop(self) -> None:
-        clean, self._showing, self._background, self.busy = not self.busy, b"", None, False
+        clean = not self.busy
+        self._current_snapshot, self._background, self.busy = b"", None, False
         await self._leave(clean=clean)
 
     async def captured(self, channel: Channel, mapped: list[str] | None) -> tuple[Entry, list[str]]:
@@ -90,29 +95,31 @@ class SupervisedSandbox(ABC):
         try:
             root, skipped, linked = await in_thread(lambda progress: self._capture(progress, mapped))
             if linked:
-                await channel.send(separate=linked, top=self.top)
-                reply = await channel.receive()
-                if reply["failure"]:
-                    raise OSError(*reply["failure"])
+                await channel.send({"op": "separate_links", "top": self.top, "paths": linked})
+                reply = await channel.expect(LinksSeparated)
+                if reply["error"]:
+                    raise OSError(*reply["error"])
                 skipped += [
-                    f"{path} (hard link, kept while it is open for writing)" for path in reply["left"]
+                    f"{path} (hard link, kept while it is open for writing)" for path in reply["still_linked"]
                 ]
             return root, skipped
         except OSError as error:
             raise StorageError(
                 f"The command's changes could not be recorded ({error}), so they were dropped and the branch "
                 f"has its files from before.",
-                hint=f"{remedy(error)}",
+                hint=remedy(error),
             ) from error
 
-    async def _run(self, state: State, nearby: BaseCandidates, job: Job) -> Finished:
+    async def _run(self, state: State, base_candidates: BaseCandidates, job: Job) -> Finished:
         alive = self._background.running if self._background else ()
-        if self._showing and (state.snapshot != self._showing or state.shell.processes != alive):
+        if self._current_snapshot and (
+            state.snapshot != self._current_snapshot or state.shell.processes != alive
+        ):
             await self.stop()
-        channel, shell, extra = await self._enter(state.snapshot, nearby, job)
+        channel, shell, mount = await self._enter(state.snapshot, base_candidates, job)
         restart = () if self._background else state.shell.processes
         self._background = background = self._background or Background(shell)
-        self._showing, self.busy = state.snapshot, True
+        self._current_snapshot, self.busy = state.snapshot, True
         argv, env = shell.launch(state.shell)
         running, secrets = _Running(self, channel, shell, state), job.secrets
         if job.service is not None:
@@ -120,39 +127,54 @@ class SupervisedSandbox(ABC):
             listener = await channel.listener(_SERVICE_PORT if private else 0)
             secrets = {**secrets, **await job.service.start(listener, running, private=private)}
         self._secrets.update(secrets)
+        launch: Launch = {
+            "shell": shell.bash,
+            "argv": argv,
+            "env": {**env, **secrets},
+            "stdin": job.stdin,
+            "terminal": job.console.size if job.console else None,
+            "account": shell.credentials(job.account),
+        }
         await channel.send(
-            **extra,
-            shell=shell.bash,
-            argv=argv,
-            env={**env, **secrets},
-            account=shell.credentials(job.account),
-            restart=[shell.relaunch(each) for each in restart],
-            command=os.fsencode(job.command),
-            stdin=job.stdin,
-            timeout=job.timeout,
-            relay=job.console is not None,
-            terminal=job.console.size if job.console else None,
+            {
+                "op": "run",
+                "mount": mount,
+                "restart": [shell.relaunch(process) for process in restart],
+                "launch": launch,
+                "command": os.fsencode(job.command),
+                "timeout": job.timeout,
+                "relay": job.console is not None,
+            }
         )
-        reply = await (
-            running.attendant.attend(job.console) if job.console or job.service else channel.receive()
-        )
+        if job.console or job.service:
+            reply = await running.session.follow(job.console)
+        else:
+            reply = await channel.expect(Exited)
+        if restart:
+            _log.debug(
+                "Restarted %d background processes before the command, in %.1f ms: %s.",
+                len(restart),
+                reply["restart_seconds"] * 1000,
+                ", ".join(process.argv[0] for process in restart),
+            )
         self.busy = bool(reply["processes"])
         after, jobs, skipped = shell.parse(reply["state"])
-        self._answered(after := after or state.shell)
+        after = after or state.shell
+        self._after_command(after)
         if self._secrets:
             after = replace(after, env=_without(after.env, secrets))
-            for facts in reply["processes"]:
-                facts["env"] = _without(facts["env"], self._secrets)
+            for info in reply["processes"]:
+                info["env"] = _without(info["env"], self._secrets)
         skipped += background.update(reply, restart, jobs, after.cwd, after.env)
         snapshot, tree = state.snapshot, state.tree
         if reply["changed"]:
             root, left = await self.captured(channel, reply["mapped"])
-            project = (PROJECT, *self.setting.prefix)
+            project = (PROJECT, *self.config.prefix)
             skipped += tuple(sorted(shown(os.fsencode(path).split(b"/"), project) for path in left))
             snapshot, tree = root.ref, root.tree
-            self._showing = snapshot
+            self._current_snapshot = snapshot
         if self.busy:
-            await channel.send(thaw=True)
+            await channel.send({"op": "thaw"})
         state = State(snapshot, tree, replace(after, processes=background.running))
         output = reply["stdout"], reply["stderr"]
         return Finished(reply["exit_code"], *output, reply["timed_out"], state, skipped, restart)
@@ -164,47 +186,46 @@ def _without(env: dict[str, Any], names: Collection[str]) -> dict[str, Any]:
 
 class _Running:
     def __init__(self, sandbox: SupervisedSandbox, channel: Channel, shell: Shell, state: State) -> None:
-        self.attendant = Attendant(channel)
+        self.session = CommandSession(channel)
         self._sandbox = sandbox
         self._channel = channel
         self._shell = shell
         self._state = state
 
     async def snapshot(self) -> State:
-        return await self.attendant.holding(self._read)
+        return await self.session.while_paused(self._read)
 
     async def restore(self, snapshot: bytes) -> None:
-        await self.attendant.holding(partial(self._write, snapshot))
+        await self.session.while_paused(partial(self._write, snapshot))
 
     def connect(self) -> None:
-        self.attendant.tell(connect=True)
+        self.session.send({"op": "allow_egress"})
 
-    async def _read(self, held: dict[str, Any]) -> State:
-        root, _ = await self._sandbox.captured(self._channel, held["mapped"])
+    async def _read(self, frozen: Frozen) -> State:
+        root, _ = await self._sandbox.captured(self._channel, frozen["mapped"])
         return replace(self._state, snapshot=root.ref, tree=root.tree)
 
-    async def _report(self) -> dict[str, Any]:
-        await self._channel.send(report=True)
-        return await self._channel.receive()
+    async def _report(self) -> Reported:
+        await self._channel.send({"op": "report"})
+        return await self._channel.expect(Reported)
 
-    async def _write(self, snapshot: bytes, held: dict[str, Any]) -> None:
-        graph = self._sandbox.setting.store.graph
-        old, new = map(graph.trees.root, ((await self._read(held)).snapshot, snapshot))
+    async def _write(self, snapshot: bytes, frozen: Frozen) -> None:
+        graph = self._sandbox.config.store.graph
+        old, new = map(graph.trees.root, ((await self._read(frozen)).snapshot, snapshot))
         layout = graph.layout.of(graph.trees, new)
         in_use = {
-            tuple(layout.locate(self._shell.inward(path)) or ()) for path in (await self._report())["open"]
+            tuple(layout.locate(self._shell.inward(path)) or ())
+            for path in (await self._report())["open_files"]
         }
         places = {tuple(layout.locate(place) or ()): place for place in ("/tmp", layout.home, layout.project)}
 
         def spared(path: Path, entry: Entry | None) -> bool:
-            """The command may have made it for itself, under a name that it did not use the last time."""
+            """Keep new and open files outside the project: this run may use names that the recorded one did not."""
             place = max((each for each in places if path[: len(each)] == each), key=len, default=None)
             return place is not None and places[place] != layout.project and (entry is None or path in in_use)
 
         for edit in edits(graph.trees, self._sandbox.top, old, new, spared):
-            await self._channel.send(edit=edit)
-        if failure := (await self._report())["failure"]:
+            await self._channel.send(edit)
+        if failure := (await self._report())["error"]:
             error = OSError(*failure)
-            raise StorageError(
-                f"The recorded files could not be put back ({error}).", hint=f"{remedy(error)}"
-            )
+            raise StorageError(f"The recorded files could not be put back ({error}).", hint=remedy(error))

@@ -15,7 +15,7 @@ from shepherd.trace.directory.scan import Progress
 T = TypeVar("T")
 
 
-class _Abandoned(Exception):
+class _Cancelled(Exception):
     pass
 
 
@@ -23,22 +23,22 @@ async def in_thread(
     work: Callable[[Progress], T], progress: Progress | None = None, pool: Executor | None = None
 ) -> T:
     """If cancelled, `work` is stopped at its next report and awaited, so none of it outlives the call."""
-    abandoned = False
+    cancelled = False
 
     def report(stage: str, files: int) -> None:
-        if abandoned:
-            raise _Abandoned
+        if cancelled:
+            raise _Cancelled
         if progress:
             progress(stage, files)
 
     try:
         future = asyncio.get_running_loop().run_in_executor(pool, work, report)
     except RuntimeError as error:
-        raise SandboxUnavailable(f"Cannot start a thread: {error}.", hint=f"{remedy(error)}") from error
+        raise SandboxUnavailable(f"Cannot start a thread: {error}.", hint=remedy(error)) from error
     try:
         return await asyncio.shield(future)
     except asyncio.CancelledError:
-        abandoned = True
+        cancelled = True
         with suppress(Exception):
             await future
         raise

@@ -11,17 +11,20 @@ import termios
 import time
 
 from shepherd.sandbox.helper import wire
+from shepherd.sandbox.helper.failure import StepError
 
-if _LINUX := sys.platform.startswith("linux"):
+_LINUX = sys.platform.startswith("linux")
+if _LINUX:
     from shepherd.sandbox.helper import linux
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
+    from shepherd.sandbox.helper.messages import Credentials, Launch
+
 _STATE_BYTES = 8 << 20
 _SIGNALS = (_signal.SIGPIPE, _signal.SIGXFSZ, _signal.SIGINT, _signal.SIGQUIT, _signal.SIGHUP)
-_LAUNCH = ("shell", "argv", "env", "stdin", "terminal", "account")
 
 
 class Output:
@@ -43,7 +46,8 @@ class Output:
 
     def value(self) -> bytes:
         cut = self._total - len(self._start) - len(self._end)
-        return bytes(self._start + (b"\n[... %d bytes cut ...]\n" % cut if cut else b"") + self._end)
+        marker = b"\n[... %d bytes cut ...]\n" % cut if cut else b""
+        return bytes(self._start + marker + self._end)
 
 
 def _memory_file(data: bytes) -> int:
@@ -59,10 +63,10 @@ def _memory_file(data: bytes) -> int:
     return fd
 
 
-class Acting:
+class AsUser:
     """Within the block, files are made and programs started as this user, group and groups. None changes nothing."""
 
-    def __init__(self, account: tuple[int, int, tuple[int, ...]] | None) -> None:
+    def __init__(self, account: Credentials | None) -> None:
         self._account = account
 
     def __enter__(self) -> None:
@@ -73,7 +77,7 @@ class Acting:
                 os.setresgid(gid, gid, 0)
                 os.setresuid(uid, uid, 0)
             except OSError as error:
-                raise OSError(error.errno, error.strerror, f"become {uid}:{gid}") from None
+                raise StepError("switch_user", error.errno, error.strerror, f"become {uid}:{gid}") from None
 
     def __exit__(self, *exception: object) -> None:
         if self._account is not None:
@@ -83,17 +87,19 @@ class Acting:
 
 
 def spawn(program: str, argv: list[str], env: dict[str, str], actions: list[tuple[Any, ...]]) -> int:
-    """Start a new session. It does not inherit the helper's directory, which leads to the layers."""
+    """Start a program in a new session. It does not inherit the helper's directory, which leads to the layers."""
     here = os.open(".", getattr(os, "O_PATH", os.O_RDONLY))
     os.chdir("/")
     try:
-        return os.posix_spawn(
-            program, argv, env, file_actions=actions, setsid=True, setsigmask=(), setsigdef=_SIGNALS
-        )
-    except (
-        NotImplementedError
-    ):  # A Python built for an old C library, as conda's is, cannot ask for a session.
-        return _fork_and_exec(program, argv, env, actions)
+        try:
+            return os.posix_spawn(
+                program, argv, env, file_actions=actions, setsid=True, setsigmask=(), setsigdef=_SIGNALS
+            )
+        except NotImplementedError:
+            # A Python built for an old C library, as conda's is, cannot ask for a session.
+            return _fork_and_exec(program, argv, env, actions)
+    except OSError as error:
+        raise StepError("start_shell", error.errno, error.strerror, program) from None
     finally:
         os.fchdir(here)
         os.close(here)
@@ -101,14 +107,19 @@ def spawn(program: str, argv: list[str], env: dict[str, str], actions: list[tupl
 
 def _fork_and_exec(program: str, argv: list[str], env: dict[str, str], actions: list[tuple[Any, ...]]) -> int:
     report, failure = os.pipe()
-    if (pid := os.fork()) == 0:
+    pid = os.fork()
+    if pid == 0:
         try:
             os.setsid()
             for number in _SIGNALS:
                 _signal.signal(number, _signal.SIG_DFL)
             _signal.pthread_sigmask(_signal.SIG_SETMASK, ())
             for kind, *words in actions:
-                os.dup2(*(words if kind == os.POSIX_SPAWN_DUP2 else (os.open(*words[1:]), words[0])))
+                if kind == os.POSIX_SPAWN_DUP2:
+                    os.dup2(*words)
+                else:
+                    fd, path, flags, mode = words
+                    os.dup2(os.open(path, flags, mode), fd)
             os.execve(program, argv, env)
         except OSError as error:
             os.write(failure, b"%d" % (error.errno or 0))
@@ -128,9 +139,9 @@ class Command:
     `streams` maps each descriptor that is still open for reading to the output that it feeds.
     """
 
-    def __init__(self, request: dict[str, Any], output_limit: int, shell_fds: tuple[int, int, int]) -> None:
+    def __init__(self, launch: Launch, output_limit: int, shell_fds: tuple[int, int, int]) -> None:
         gate_fd, command_fd, state_fd = shell_fds
-        self._launch = [request[name] for name in _LAUNCH]
+        self.launch = launch
         self.deadline = float("inf")
         self.status: int | None = None
         self.terminal: int | None = None
@@ -141,35 +152,34 @@ class Command:
         given = {command_fd: os.dup(self._text)}
         given[gate_fd], self._gate = os.pipe()
         actions: list[tuple[Any, ...]] = []
-        if request["terminal"]:
+        if launch["terminal"]:
             self.terminal, given[1] = os.openpty()
             os.set_blocking(self.terminal, False)
-            self.resize(*request["terminal"])
+            self.resize(*launch["terminal"])
             self.streams = {self.terminal: self.outputs[0]}
-            # Opening it by name, as the leader of a new session, makes it the controlling terminal.
+            # The shell leads a new session, so opening the terminal by name makes it the controlling terminal.
             actions = [
                 (os.POSIX_SPAWN_OPEN, 0, os.ttyname(given[1]), os.O_RDWR, 0),
                 (os.POSIX_SPAWN_DUP2, 0, 2),
             ]
         else:
-            if (stdin := request["stdin"]) is None:
+            stdin = launch["stdin"]
+            if stdin is None:
                 given[0], self._input = os.pipe()
                 os.set_blocking(self._input, False)
             else:
                 given[0] = _memory_file(stdin) if stdin else os.open("/dev/null", os.O_RDONLY)
-            (out, given[1]), (err, given[2]) = os.pipe(), os.pipe()
+            out, given[1] = os.pipe()
+            err, given[2] = os.pipe()
             self.streams = {out: self.outputs[0], err: self.outputs[1]}
         actions += [
             (os.POSIX_SPAWN_DUP2, fd, number) for number, fd in (*given.items(), (state_fd, self._state))
         ]
         try:
-            self.pid = spawn(request["shell"], request["argv"], request["env"], actions)
+            self.pid = spawn(launch["shell"], launch["argv"], launch["env"], actions)
         finally:
             for fd in given.values():
                 os.close(fd)
-
-    def suits(self, request: dict[str, Any]) -> bool:
-        return self._launch == [request[name] for name in _LAUNCH]
 
     def start(self, text: bytes, timeout: float | None) -> None:
         self.deadline = time.monotonic() + (timeout or float("inf"))
@@ -180,7 +190,8 @@ class Command:
 
     def abandon(self) -> None:
         """End a shell that was never started."""
-        os.kill(self.pid, _signal.SIGKILL)  # It may be in a trapped call, which nobody answers meanwhile.
+        # The shell may be waiting in an intercepted system call, which nobody would answer meanwhile.
+        os.kill(self.pid, _signal.SIGKILL)
         self.start(b"", None)
         for fd in self.streams:
             os.close(fd)

@@ -1,31 +1,31 @@
-"""User and group ids inside a sandbox.
-
-A plan's `ids` is None for every id to keep its number; a user and a group, to be those and have no others; or the
-commands that map the user to root and their subordinate ids to the rest, each lacking only the process id.
-"""
+"""User and group ids inside a sandbox."""
 
 from __future__ import annotations
 
+import errno
 import os
 
-from shepherd.sandbox.helper import linux, wire
+from shepherd.sandbox.helper import failure, linux, seccomp, wire
+from shepherd.sandbox.helper.failure import StepError
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable
-    from typing import Any
+
+    from shepherd.sandbox.helper.messages import IdMap, IdsPlan
 
 
 def main() -> None:
-    """Only try it."""
+    """Report whether the plan's user namespace can be made."""
     try:
-        enter_user_namespace(wire.receive(0)["ids"])
-        wire.send(0, ready=True)
+        plan: IdsPlan = wire.receive(0)
+        enter_user_namespace(plan["ids"])
+        wire.send(0, {"op": "ready"})
     except OSError as error:
-        wire.send(0, error=(error.errno, error.strerror, error.filename))
+        wire.send(0, failure.report(error))
 
 
-def enter_user_namespace(ids: dict[str, Any] | None) -> None:
+def enter_user_namespace(ids: IdMap | None) -> None:
     uid, gid = os.geteuid(), os.getegid()
     if ids and "commands" in ids:
         _mapped_from_outside(lambda pid: _run(ids["commands"], pid))
@@ -42,7 +42,8 @@ def enter_user_namespace(ids: dict[str, Any] | None) -> None:
 def _mapped_from_outside(write_maps: Callable[[int], None]) -> None:
     """More than one id can be mapped only by a process that is left outside."""
     wait, go = os.pipe()
-    if (mapper := os.fork()) == 0:
+    mapper = os.fork()
+    if mapper == 0:
         try:
             os.close(go)
             os.read(wait, 1)
@@ -56,7 +57,7 @@ def _mapped_from_outside(write_maps: Callable[[int], None]) -> None:
         os.close(go)
         os.close(wait)
     if os.waitpid(mapper, 0)[1]:
-        raise OSError(1, "the id map was refused", "user namespace")
+        raise StepError("new_namespace", errno.EPERM, "the id map was refused", "user namespace")
 
 
 def _map_all(pid: int) -> None:
@@ -69,7 +70,9 @@ def _map_all(pid: int) -> None:
 def _run(commands: list[list[str]], pid: int) -> None:
     quiet = [(os.POSIX_SPAWN_OPEN, 2, os.devnull, os.O_WRONLY, 0)]
     for program, *words in commands:
-        if os.waitpid(os.posix_spawn(program, [program, str(pid), *words], {}, file_actions=quiet), 0)[1]:
+        child = os.posix_spawn(program, [program, str(pid), *words], {}, file_actions=quiet)
+        _, status = os.waitpid(child, 0)
+        if status:
             os._exit(1)
 
 
@@ -78,19 +81,22 @@ def _write(path: str, text: str) -> None:
         with open(path, "wb", buffering=0) as file:
             file.write(text.encode())
     except OSError as error:
-        raise OSError(error.errno, error.strerror, "user namespace") from error
+        raise StepError("new_namespace", error.errno, error.strerror, "user namespace") from error
 
 
-def pretend() -> None:
+def ignore_id_changes() -> None:
     """Where there is one id, have every call that would change an owner or a user do nothing, and succeed."""
-    calls = linux.ID_CALLS
-    linux.add_filter(
+    seccomp.add_filter(
         [
-            (linux.LOAD, 0, 0, 4),  # the architecture
-            (linux.JUMP_IF_EQUAL, 0, len(calls) + 1, linux.CALLS["audit"]),
-            (linux.LOAD, 0, 0, 0),  # the call's number
-            *((linux.JUMP_IF_EQUAL, len(calls) - index, 0, number) for index, number in enumerate(calls)),
-            (linux.FINISH, 0, 0, linux.ALLOW),
-            (linux.FINISH, 0, 0, 0x50000),  # error number 0
+            seccomp.load(seccomp.ARCHITECTURE),
+            seccomp.jump_unless_equal(linux.CALLS["audit_arch"], "allow"),
+            seccomp.load(seccomp.CALL_NUMBER),
+            *(seccomp.jump_if_equal(number, "skip") for number in linux.ID_CALLS),
+            "allow",
+            seccomp.finish(seccomp.ALLOW),
+            "skip",
+            seccomp.finish(
+                seccomp.ERRNO | 0
+            ),  # With error number 0, the call is skipped and seems to succeed.
         ]
     )

@@ -8,7 +8,7 @@ import stat
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from typing import Any
+    from shepherd.sandbox.helper.messages import ProcessInfo
 
 HAS_PROC = os.path.isdir("/proc/self/fd")
 _PAGE = os.sysconf("SC_PAGE_SIZE")
@@ -16,13 +16,13 @@ _LISTENING = b"0A"
 
 
 class Process:
-    __slots__ = ("born", "memory", "parent", "pid", "session", "state", "threads")
+    __slots__ = ("memory", "parent", "pid", "session", "start_time", "state", "threads")
 
     def __init__(
-        self, pid: int, state: str, parent: int, session: int, threads: int, born: int, memory: int
+        self, pid: int, state: str, parent: int, session: int, threads: int, start_time: int, memory: int
     ) -> None:
         self.pid, self.state, self.parent, self.session = pid, state, parent, session
-        self.threads, self.born, self.memory = threads, born, memory
+        self.threads, self.start_time, self.memory = threads, start_time, memory
 
 
 def _read(path: str) -> bytes:
@@ -51,8 +51,10 @@ def _from_proc() -> list[Process]:
     found = []
     for pid in filter(str.isdigit, os.listdir("/proc")):
         if fields := _read(f"/proc/{pid}/stat").rpartition(b") ")[2].split():
-            parent, session, threads, born, pages = (int(fields[n]) for n in (1, 3, 17, 19, 21))
-            found.append(Process(int(pid), fields[0].decode(), parent, session, threads, born, pages * _PAGE))
+            parent, session, threads, start_time, pages = (int(fields[n]) for n in (1, 3, 17, 19, 21))
+            found.append(
+                Process(int(pid), fields[0].decode(), parent, session, threads, start_time, pages * _PAGE)
+            )
     return found
 
 
@@ -70,10 +72,10 @@ def _from_ps() -> list[Process]:
     return found
 
 
-def family(sessions: set[int]) -> list[Process]:
+def descendants(sessions: set[int]) -> list[Process]:
     """The living descendants of this process, oldest first.
 
-    On Linux orphans stay descendants. Elsewhere they are known by `sessions`, which a daemon can leave.
+    On Linux orphans stay descendants. Elsewhere they are recognised by their `sessions`, which a daemon can leave.
     """
     children: dict[int, list[Process]] = {}
     for each in _from_proc() if HAS_PROC else _from_ps():
@@ -83,7 +85,7 @@ def family(sessions: set[int]) -> list[Process]:
     for each in found:
         found += children.pop(each.pid, ())
     return sorted(
-        (each for each in found if each.state != "Z" or each.threads > 1), key=lambda p: (p.born, p.pid)
+        (each for each in found if each.state != "Z" or each.threads > 1), key=lambda p: (p.start_time, p.pid)
     )
 
 
@@ -95,14 +97,14 @@ def signal(pids: list[int], number: int) -> None:
             continue
 
 
-def kill(doomed: list[Process]) -> None:
-    """Stopping all first keeps them from forking faster than they die."""
+def kill(victims: list[Process]) -> None:
+    """Kill the processes. Stopping all first keeps them from forking faster than they die."""
     for number in (_signal.SIGSTOP, _signal.SIGKILL):
-        signal([each.pid for each in doomed], number)
+        signal([each.pid for each in victims], number)
 
 
-def is_still(process: Process) -> bool:
-    """Whether none of its threads can write any more."""
+def is_stopped(process: Process) -> bool:
+    """Whether none of the process's threads can write any more."""
     if process.threads == 1:
         return process.state in "Tt"
     tasks = f"/proc/{process.pid}/task"
@@ -110,7 +112,7 @@ def is_still(process: Process) -> bool:
 
 
 def own_memory(process: Process) -> int:
-    """Its share of memory that the kernel cannot simply drop. Slower to learn than `memory`, and never more."""
+    """A process's share of the memory that the kernel cannot drop. It is at most `memory`, and slower to read."""
     lines = [line.split() for line in _read(f"/proc/{process.pid}/smaps_rollup").splitlines()]
     shares = [int(words[1]) << 10 for words in lines if words[0] in (b"Pss_Anon:", b"Pss_Shmem:")]
     return sum(shares) if shares else process.memory
@@ -146,8 +148,11 @@ def files_in_use(processes: list[Process]) -> dict[str, bool]:
             except OSError:
                 continue
         for line in _read(f"/proc/{each.pid}/maps").splitlines():
-            if len(row := line.split(None, 5)) > 5:
-                uses.append((os.fsdecode(row[5].replace(b"\\012", b"\n")), row[1][1::2] == b"ws"))
+            row = line.split(None, 5)
+            if len(row) > 5:
+                permissions, path = row[1], row[5]
+                is_shared_writable = permissions in (b"rw-s", b"rwxs", b"-w-s", b"-wxs")
+                uses.append((os.fsdecode(path.replace(b"\\012", b"\n")), is_shared_writable))
     # Sorting puts the writers of a path after its readers, so that they decide its value.
     return {path: for_writing for path, for_writing in sorted(uses) if path.startswith("/")}
 
@@ -164,23 +169,24 @@ def listening() -> dict[str, int]:
     }
 
 
-def describe(processes: list[Process]) -> list[dict[str, Any]]:
-    """What it would take to start again each process that no other one here started."""
-    tops: dict[int, dict[str, Any]] = {}
+def describe(processes: list[Process]) -> list[ProcessInfo]:
+    """Describe each process that none of the others started, with all that it takes to start it again."""
+    tops: dict[int, ProcessInfo] = {}
     links = {each.pid: _descriptors(each) for each in processes}
     has_sockets = any(link.startswith("socket:") for held in links.values() for link in held)
-    ports, parents = listening() if has_sockets else {}, {each.pid: each.parent for each in processes}
+    ports = listening() if has_sockets else {}
+    parents = {each.pid: each.parent for each in processes}
     for each in processes:
         top = each.pid
         while parents[top] in parents:
             top = parents[top]
         if top not in tops:
-            tops[top] = _facts(next(p for p in processes if p.pid == top))
+            tops[top] = _describe_one(next(p for p in processes if p.pid == top))
         tops[top]["ports"] += [ports[link] for link in links[each.pid] if link in ports]
     return list(tops.values())
 
 
-def _facts(process: Process) -> dict[str, Any]:
+def _describe_one(process: Process) -> ProcessInfo:
     here = f"/proc/{process.pid}"
     argv = os.fsdecode(_read(f"{here}/cmdline")).removesuffix("\0").split("\0")
     pairs = (each.partition("=") for each in os.fsdecode(_read(f"{here}/environ")).split("\0"))
@@ -196,7 +202,7 @@ def _facts(process: Process) -> dict[str, Any]:
     status = [line.split() for line in _read(f"{here}/status").splitlines()]
     return {
         "user": b":".join(words[2] for words in status if words[:1] in ([b"Uid:"], [b"Gid:"])).decode(),
-        "key": (process.pid, process.born),
+        "key": (process.pid, process.start_time),
         "argv": argv,
         "runnable": any(os.path.isfile(program) for program in programs),
         "cwd": cwd,

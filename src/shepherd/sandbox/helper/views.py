@@ -11,15 +11,15 @@ from shepherd.sandbox.helper.editing import remove
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from typing import Any
+    from shepherd.sandbox.helper.messages import ZygotePlan
 
 
 class View:
-    """The overlay's top-level directories are bound to their places. Paths are relative to the stage."""
+    """Binds the overlay's top-level directories to their places. Paths are relative to the stage of `rootfs`."""
 
     _FLAGS = linux.NOSUID | linux.NODEV
 
-    def __init__(self, plan: dict[str, Any], name: str) -> None:
+    def __init__(self, plan: ZygotePlan, name: str) -> None:
         self._binds: list[tuple[str, str, bool]] = plan["binds"]
         self._real: str = plan["real"]
         self._skeleton = f"{plan['scratch']}/skeleton"
@@ -28,7 +28,7 @@ class View:
         self.device: int | None = None
         """The overlay's device number, while it is mounted."""
 
-    def mount(self, layers: list[str], project: str, unrecorded: list[str]) -> None:
+    def mount(self, layers: list[str], project: str, excluded_paths: list[str]) -> None:
         """Show these layers, topmost first, under an empty upper directory."""
         self.clear()
         os.mkdir(self._upper)
@@ -38,7 +38,7 @@ class View:
         linux.mount("overlay", "view", "overlay", self._FLAGS, options)
         self.device = os.stat("view").st_dev
         self._show()
-        for path in unrecorded if self._real else ():
+        for path in excluded_paths if self._real else ():
             _show_real(f"real/{path}", os.path.join(project, path))
 
     def _show(self) -> None:
@@ -69,15 +69,15 @@ class View:
 
 
 class ImageView(View):
-    """The overlay's root becomes this process's, and so that of the commands, which lack the right to change it."""
+    """Makes the overlay's root the root of this process, and so of its commands, which may not change it."""
 
     _FLAGS = linux.NODEV
 
-    def __init__(self, plan: dict[str, Any], name: str) -> None:
+    def __init__(self, plan: ZygotePlan, name: str) -> None:
         super().__init__(plan, name)
         self._resolver: str = plan["resolver"]
         self._stage, self._outside = os.open(".", os.O_PATH), os.open("/", os.O_PATH)
-        linux.name_host(b"localhost")
+        linux.set_hostname(b"localhost")
 
     def _show(self) -> None:
         linux.mount("view/root", "image", flags=linux.BIND)
@@ -101,7 +101,10 @@ def _is(kind: int, path: str) -> bool:
 
 
 def _show_real(source: str, target: str) -> None:
-    """Over its empty stand-in, if the branch still has that. An overlay keeps the sockets in it dead."""
+    """Mount a real path over its empty placeholder, if the branch still has that.
+
+    A directory is mounted through an overlay, so that the sockets in it cannot be connected to.
+    """
     if os.path.realpath(target) != target or not (os.path.exists(target) and os.path.exists(source)):
         return
     if os.path.isdir(source) and os.path.isdir(target):

@@ -25,7 +25,7 @@ from shepherd.sandbox.images import archive, builders
 from shepherd.sandbox.images.builders import Builder, Failed
 from shepherd.sandbox.images.directory import DirectoryReader, fingerprint
 from shepherd.sandbox.images.source import Image
-from shepherd.sandbox.images.unpack import Unfit, Unpacker
+from shepherd.sandbox.images.unpack import InvalidArchive, Unpacker
 from shepherd.trace import images
 from shepherd.trace.causes import remedy
 from shepherd.trace.commits import Commit, State
@@ -47,12 +47,12 @@ _FROM = re.compile(r"^([ \t]*FROM[ \t]+(?:--\S+[ \t]+)*|[ \t]*COPY[ \t].*?--from
 _STAGE = re.compile(r"^[ \t]*FROM[ \t].*[ \t]AS[ \t]+(\S+)", re.I | re.M)
 _UNREADABLE = (tarfile.TarError, EOFError, zlib.error, zstandard.ZstdError)
 _LISTED = 5
-_OTHERWISE = (
+_MAP_HINT = (
     "Or name a local root directory or archive in its place, with --image-map NAME=PATH or sp.Image(map=)."
 )
 
 
-def _stand_in(name: str, map: Mapping[str, PathLike]) -> PathLike | None:
+def _mapped_image(name: str, map: Mapping[str, PathLike]) -> PathLike | None:
     short = name.removeprefix("docker.io/").removeprefix("library/")
     spellings = {name, short, short.removesuffix(":latest"), short if ":" in short else f"{short}:latest"}
     fitting = (map[each] for each in map if any(fnmatchcase(spelling, each) for spelling in spellings))
@@ -60,7 +60,7 @@ def _stand_in(name: str, map: Mapping[str, PathLike]) -> PathLike | None:
 
 
 class Library:
-    """Its methods block, so call them in a thread."""
+    """Finds or imports the images of one store. The methods block, so call them in a thread."""
 
     def __init__(self, store: Store, cache: Cache, progress: Progress, warn: Callable[[str], None]) -> None:
         self._private = set(store.location.private)
@@ -86,7 +86,7 @@ class Library:
             return self._once(key, lambda: self._archive(path, os.path.basename(path)))
 
     def files(self, path: str | Commit) -> Commit:
-        """Any directory, as the root of a commit: for files that are to be copied into branches."""
+        """Import any directory as the root of a commit, so that its files can be copied into branches."""
         if isinstance(path, Commit):
             return path
         with self._reading(path):
@@ -96,7 +96,7 @@ class Library:
     def _reading(self, name: str) -> Iterator[None]:
         try:
             yield
-        except (Unfit, InvalidValue) as problem:
+        except (InvalidArchive, InvalidValue) as problem:
             raise ImageError(
                 f"{name} is refused: {str(problem).rstrip('.')}.", hint="Make the image again."
             ) from None
@@ -106,11 +106,9 @@ class Library:
                 hint="Save or download it again.",
             ) from None
         except OSError as error:
-            raise ImageError(
-                f"Cannot import {name}: {error}.", hint=f"{remedy(error, 'Check it.')}"
-            ) from error
+            raise ImageError(f"Cannot import {name}: {error}.", hint=remedy(error, "Check it.")) from error
 
-    def _known(self, key: str) -> Commit | None:
+    def _cached(self, key: str) -> Commit | None:
         rows = self._graph.database.rows("SELECT seq FROM images WHERE key = ?", (key,))
         return self._graph.get(rows[0][0]) if rows else None
 
@@ -120,8 +118,8 @@ class Library:
         return commit
 
     @contextmanager
-    def _turn(self, key: str) -> Iterator[None]:
-        """Among all threads and processes, one at a time for each key."""
+    def _locked(self, key: str) -> Iterator[None]:
+        """Hold the key's lock, which excludes all other threads and processes."""
         with closing(Locks(os.path.join(self._cache.path, "images.locks"))) as locks:
             started = time.monotonic()
             while not locks.take(int.from_bytes(digest(os.fsencode(key))[:7])):
@@ -132,10 +130,10 @@ class Library:
             yield
 
     def _once(self, key: str, make: Callable[[], Commit]) -> Commit:
-        if (found := self._known(key)) is not None:
+        if (found := self._cached(key)) is not None:
             return found
-        with self._turn(key):
-            return self._known(key) or self._remember(key, make())
+        with self._locked(key):
+            return self._cached(key) or self._remember(key, make())
 
     def _record(self, below: Commit | None, label: str, root: Entry, settings: Settings) -> Commit:
         top = images.snapshot(self._trees, root, settings)
@@ -146,33 +144,33 @@ class Library:
 
     def _root_directory(self, path: str) -> Commit:
         if not any(os.path.lexists(os.path.join(path, name)) for name in ("bin", "usr")):
-            files = [
-                each for name in ("Dockerfile", "Containerfile") if os.path.isfile(each := f"{path}/{name}")
-            ]
+            candidates = (f"{path}/Dockerfile", f"{path}/Containerfile")
+            files = [each for each in candidates if os.path.isfile(each)]
             advice = f"To build an image, give {files[0]}." if files else "Make one with debootstrap, say."
-            raise ImageError(f"{path} is not a root filesystem: it has neither bin nor usr. {advice}")
+            raise ImageError(f"{path} is not a root filesystem: it has neither bin nor usr.", hint=advice)
         live = {os.path.join(path, name) for name in ("proc", "sys", "dev")}
         return self._directory(path, self._private | live)
 
-    def _directory(self, path: str, passed_over: set[str]) -> Commit:
+    def _directory(self, path: str, excluded: set[str]) -> Commit:
         def make() -> Commit:
-            reader = DirectoryReader(self._trees, self._progress, passed_over)
+            reader = DirectoryReader(self._trees, self._progress, excluded)
             with self._trees.objects.batch():
                 root = as_dir(reader.read(path))
             if lost := sorted(reader.unreadable):
-                more = f" and {len(lost) - _LISTED:,} more" * (len(lost) > _LISTED)
+                more = f" and {len(lost) - _LISTED:,} more" if len(lost) > _LISTED else ""
                 self._warn(
                     f"In {path}, you may not read {', '.join(lost[:_LISTED])}{more}, so those are empty."
                 )
             return self._record(None, os.path.basename(path), root, Settings())
 
-        return self._once(f"directory:{fingerprint(path, passed_over)}", make)
+        return self._once(f"directory:{fingerprint(path, excluded)}", make)
 
     def _archive(self, path: str, label: str) -> Commit:
         commit, chain = None, "layers:"
         with archive.opened(path) as (config, layers):
             for claimed, opener in layers:
-                chain = claimed and chain and f"layers:{digest(f'{chain} {claimed}'.encode()).hex()}"
+                # The key names all layers so far. From the first layer without a digest, none is cached.
+                chain = f"layers:{digest(f'{chain} {claimed}'.encode()).hex()}" if claimed and chain else ""
                 commit = self._layer(commit, chain, claimed, opener)
         root = self._root_of(commit)
         env = {name: value for name, _, value in (each.partition("=") for each in config.env or ()) if name}
@@ -187,8 +185,9 @@ class Library:
                 root = Unpacker(self._trees, self._root_of(below), self._progress).unpack(
                     cast(IO[bytes], layer)
                 )
-                if claimed not in ("", found := layer.digest()):
-                    raise Unfit(f"its layer {claimed:.19} is damaged")
+                found = layer.digest()
+                if claimed and claimed != found:
+                    raise InvalidArchive(f"its layer {claimed:.19} is damaged")
             return self._record(below, found[:19], root, Settings())
 
         return self._once(key, make) if key else make()
@@ -201,13 +200,14 @@ class Library:
     def _fetch(self, builder: Builder, id: str, label: str) -> Commit:
         def make() -> Commit:
             with self._scratch() as scratch:
-                builder.save(id, path := os.path.join(scratch, "image.tar"))
+                path = os.path.join(scratch, "image.tar")
+                builder.save(id, path)
                 return self._archive(path, label)
 
         return self._once(f"id:{id}", make)
 
     def _named(self, name: str, map: Mapping[str, PathLike]) -> Commit:
-        if (local := _stand_in(name, map)) is not None:
+        if (local := _mapped_image(name, map)) is not None:
             return self.get(Image(local))
         if not _REFERENCE.fullmatch(name) or _ARCHIVE_NAME.search(name) or _is_dockerfile(name):
             raise ImageError(
@@ -223,7 +223,8 @@ class Library:
                 return self._once(key, lambda: self._pull(name))
         except Failed as failure:
             raise ImageError(
-                f"{name} is no file here, and cannot be pulled. {failure}\nCheck the name. {_OTHERWISE}"
+                f"{name} is no file here, and cannot be pulled. {failure}\n",
+                hint=f"Check the name. {_MAP_HINT}",
             ) from None
 
     def _pull(self, name: str) -> Commit:
@@ -241,15 +242,16 @@ class Library:
             text = file.read()
         own = {"scratch", *(name.lower() for name in _STAGE.findall(text))}
         names = [name for _, name in _FROM.findall(text) if name.lower() not in own and not name.isdecimal()]
-        bases = {name: self.get(Image(local)) for name in names if (local := _stand_in(name, map))}
+        bases = {name: self.get(Image(local)) for name in names if (local := _mapped_image(name, map))}
         context = os.path.realpath(os.path.dirname(path))
         inputs = ascii([text, fingerprint(context, self._private), [each.tree for each in bases.values()]])
 
         def make() -> Commit:
             builder = next(builders.working(self._progress))
-            tags = {name: self._hand_over(builder, base) for name, base in bases.items()}
+            tags = {name: self._load_into(builder, base) for name, base in bases.items()}
             with self._scratch() as scratch:
-                with open(mapped := os.path.join(scratch, "Dockerfile"), "wb") as file:
+                mapped = os.path.join(scratch, "Dockerfile")
+                with open(mapped, "wb") as file:
                     file.write(
                         os.fsencode(_FROM.sub(lambda line: line[1] + tags.get(line[2], line[2]), text))
                     )
@@ -259,17 +261,15 @@ class Library:
         try:
             return self._once(f"dockerfile:{digest(inputs.encode()).hex()}", make)
         except Failed as failure:
-            unmapped = f" If its base cannot be pulled, mend that. {_OTHERWISE}" * (
-                set(names) != bases.keys()
-            )
-            raise ImageError(
-                f"{path} cannot be built. {failure}\nMend that, and try again.{unmapped}"
-            ) from None
+            hint = "Mend that, and try again."
+            if set(names) != bases.keys():
+                hint += f" If its base cannot be pulled, mend that. {_MAP_HINT}"
+            raise ImageError(f"{path} cannot be built. {failure}\n", hint=hint) from None
 
-    def _hand_over(self, builder: Builder, base: Commit) -> str:
-        """The name under which the builder has one of the store's images."""
+    def _load_into(self, builder: Builder, base: Commit) -> str:
+        """Give the builder one of the store's images, unless it has it already. Returns the image's tag there."""
         tag = f"localhost/shepherd-base:{base.tree[:24]}"
-        with self._turn(tag):
+        with self._locked(tag):
             if not builder.identify(tag):
                 settings = images.settings_of(self._trees, base.root) or Settings()
                 with self._scratch() as scratch:
@@ -294,7 +294,8 @@ class Library:
 
 
 def _is_dockerfile(path: str) -> bool:
-    if _DOCKERFILE_NAME.fullmatch(name := os.path.basename(path)) and not _ARCHIVE_NAME.search(name):
+    name = os.path.basename(path)
+    if _DOCKERFILE_NAME.fullmatch(name) and not _ARCHIVE_NAME.search(name):
         return True
     if not os.path.isfile(path):
         return False

@@ -18,8 +18,8 @@ _XATTR = "SCHILY.xattr."
 _MAX_LINKS = 40
 
 
-class Unfit(Exception):
-    """What is wrong with an archive, for the caller to say of which."""
+class InvalidArchive(Exception):
+    """An archive cannot be used. The message says why, and the caller adds the archive's name."""
 
 
 def parts_of(name: str) -> list[bytes]:
@@ -28,17 +28,17 @@ def parts_of(name: str) -> list[bytes]:
     for part in os.fsencode(name).split(b"/"):
         if part == b"..":
             if not parts:
-                raise Unfit(f"the path {name!r} escapes its root")
+                raise InvalidArchive(f"the path {name!r} escapes its root")
             parts.pop()
         elif len(part) > 255 or b"\0" in part:
-            raise Unfit(f"the path {name!r:.80} is not a possible one")
+            raise InvalidArchive(f"the path {name!r:.80} is not a possible one")
         elif part not in (b"", b"."):
             parts.append(part)
     return parts
 
 
 class _Directory:
-    """One that is being changed: the entry that it had, and the names that this layer has set or removed."""
+    """A directory being changed: the entry that it had, and the names that this layer has set or removed."""
 
     def __init__(self, entry: Entry) -> None:
         self.entry = entry
@@ -79,27 +79,33 @@ class Unpacker:
         return directory.changes.setdefault(name, _Directory(found)) if found and found.is_dir else found
 
     def _parent(self, path: str, parts: list[bytes]) -> _Directory:
-        """Links on the way are followed as they would be inside the image. Missing directories are made."""
-        way, todo, links = [self._root], parts[-2::-1], 0
+        """The directory that holds a path, made if it is missing. Links are followed as inside the image."""
+        way = [self._root]
+        todo = list(reversed(parts[:-1]))
+        links = 0
         while todo:
-            if (name := todo.pop()) == b"..":
-                if len(way) == 1:
-                    raise Unfit(f"the path {path!r} escapes its root through a link")
-                way.pop()
-            elif name in (b"", b"."):
+            name = todo.pop()
+            if name in (b"", b"."):
                 continue
-            elif isinstance(found := self._child(way[-1], name), _Directory):
+            if name == b"..":
+                if len(way) == 1:
+                    raise InvalidArchive(f"the path {path!r} escapes its root through a link")
+                way.pop()
+                continue
+            found = self._child(way[-1], name)
+            if isinstance(found, _Directory):
                 way.append(found)
             elif found is None:
                 way[-1].changes[name] = made = _Directory(EMPTY)
                 way.append(made)
-            elif found.is_link and (links := links + 1) <= _MAX_LINKS:
+            elif found.is_link and links < _MAX_LINKS:
+                links += 1
                 way = way[:1] if found.ref.startswith(b"/") else way
-                todo += found.ref.split(b"/")[::-1]
+                todo += reversed(found.ref.split(b"/"))
             else:
-                raise Unfit(f"the path {path!r} leads through something that is no directory")
+                raise InvalidArchive(f"the path {path!r} leads through something that is no directory")
         if len(way) >= MAX_DEPTH:
-            raise Unfit(f"the path {path!r:.80} is nested more than {MAX_DEPTH} deep")
+            raise InvalidArchive(f"the path {path!r:.80} is nested more than {MAX_DEPTH} deep")
         return way[-1]
 
     def _add(
@@ -108,7 +114,8 @@ class Unpacker:
         if name == _OPAQUE:
             self._hide_below(parent)
         elif name.startswith(_WHITEOUT):
-            if not isinstance(parent.changes.get(hidden := name[len(_WHITEOUT) :]), Entry):
+            hidden = name.removeprefix(_WHITEOUT)
+            if not isinstance(parent.changes.get(hidden), Entry):
                 parent.changes[hidden] = None
         elif member.isdir():
             was = self._child(parent, name)
@@ -128,16 +135,19 @@ class Unpacker:
                 self._hide_below(each)
 
     def _leaf(self, archive: tarfile.TarFile, member: tarfile.TarInfo) -> Entry | None:
-        """None for a device, which a tree cannot hold and a sandbox has its own of."""
+        """The entry for a member, or None for a device: a tree cannot hold one, and a sandbox has its own."""
         if member.islnk():
             parts = parts_of(member.linkname)
             target = self._child(self._parent(member.linkname, parts), parts[-1]) if parts else None
             if not isinstance(target, Entry):
-                raise Unfit(f"{member.name!r} is a hard link to {member.linkname!r}, which is no file in it")
+                raise InvalidArchive(
+                    f"{member.name!r} is a hard link to {member.linkname!r}, which is no file in it"
+                )
             return target
         if member.issym():
-            if not 0 < len(link := os.fsencode(member.linkname)) < 4096 or b"\0" in link:
-                raise Unfit(f"the link {member.name!r} has an impossible target")
+            link = os.fsencode(member.linkname)
+            if not 0 < len(link) < 4096 or b"\0" in link:
+                raise InvalidArchive(f"the link {member.name!r} has an impossible target")
             bare = _bare(member, stat.S_IFLNK)
             return replace(bare, mode=stat.S_IFLNK | 0o777, size=len(link), ref=link, xattrs=())
         if member.isfifo():
@@ -156,7 +166,7 @@ class Unpacker:
 def _bare(member: tarfile.TarInfo, kind: int) -> Entry:
     owner = (member.uid, member.gid)
     if not all(0 <= id <= MAX_ID for id in owner) or not abs(member.mtime) < 1 << 33:
-        raise Unfit(f"{member.name!r} has an impossible owner or time")
+        raise InvalidArchive(f"{member.name!r} has an impossible owner or time")
     xattrs = sorted(
         (os.fsencode(name.removeprefix(_XATTR)), os.fsencode(value))
         for name, value in member.pax_headers.items()

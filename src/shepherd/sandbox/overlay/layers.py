@@ -6,13 +6,15 @@ between two snapshots. It never changes once published.
 
 from __future__ import annotations
 
+import logging
 import os
 import stat
 import threading
+import time
 from typing import NamedTuple
 
 from shepherd.errors import StoreCorrupt
-from shepherd.sandbox.capture import Capture, Captured, Cost, Known
+from shepherd.sandbox.capture import Capture, Captured, Cost, StatCache
 from shepherd.sandbox.helper import hardlinks
 from shepherd.sandbox.overlay.layer_cache import Layer, LayerCache
 from shepherd.sandbox.protocol import BaseCandidates
@@ -21,24 +23,30 @@ from shepherd.trace.directory.scan import OPEN_DIR, Progress
 from shepherd.trace.images import Account
 from shepherd.trace.storage.trees import Entry, Trees, as_dir
 
-_FAN = 8
+_log = logging.getLogger(__name__)
+
+_FANOUT = 8
 
 
 def _squashable(below: Layer | None, weight: int) -> tuple[Layer | None, int] | None:
-    """If a new layer should absorb some under it: the layer that it would then lie on, and its weight.
+    """If a new layer should absorb some under it, the layer that it would then lie on and its weight. Else None.
 
     Layers are merged with others of their own order of magnitude. So a stack stays logarithmically deep, and
     a file is written again only a logarithmic number of times.
     """
     count, level = 1, 1
     while below is not None and below.below is not None:
-        if max(below.cost.weight, weight // count) >= _FAN**level:
-            if count >= _FAN * level:
+        if max(below.cost.weight, weight // count) >= _FANOUT**level:
+            if count >= _FANOUT * level:
                 break
             level += 1
         else:
             count, weight, below = count + 1, weight + below.cost.weight, below.below
-    return (below, weight) if count >= _FAN * level else None
+    return (below, weight) if count >= _FANOUT * level else None
+
+
+def _depth(layer: Layer | None) -> int:
+    return len(list(layer.stack())) if layer else 0
 
 
 class Upper(NamedTuple):
@@ -48,9 +56,9 @@ class Upper(NamedTuple):
     below: Layer
     base: bytes
     mounted: bool
-    known: Known
+    stat_cache: StatCache
     mapped: list[str] | None
-    sole: Account | None
+    single_user: Account | None
 
 
 class Layers(LayerCache):
@@ -59,25 +67,26 @@ class Layers(LayerCache):
         self.trees = trees
         self._building = threading.Lock()
 
-    def obtain(self, snapshot: bytes, nearby: BaseCandidates, progress: Progress) -> Layer:
+    def obtain(self, snapshot: bytes, base_candidates: BaseCandidates, progress: Progress) -> Layer:
         """Hold the layer for a snapshot, written on top of the nearest cached one if there is none yet."""
         with self._building:
             if (found := self.hold(snapshot)) is not None:
                 return found
-            below = next(filter(None, map(self.hold, nearby())), None)
+            _log.debug("The layer of snapshot %.12s is not in the cache.", snapshot.hex())
+            below = next(filter(None, map(self.hold, base_candidates())), None)
             try:
                 return self._write(snapshot, below, progress)
             finally:
                 if below is not None:
                     self.release(below)
 
-    def capture(self, upper: Upper, progress: Progress) -> tuple[Captured, Known]:
+    def capture(self, upper: Upper, progress: Progress) -> tuple[Captured, StatCache]:
         """Read an upper directory. Unless it is still mounted, it becomes the layer of the snapshot that results.
 
-        Also gives the `known` for the next capture of the same directory.
+        Also returns the `stat_cache` for the next capture of the same directory.
         """
-        known = upper.known if upper.mounted or upper.known else None
-        capture = Capture(self.trees, progress, known, upper.mapped, sole=upper.sole)
+        stat_cache = upper.stat_cache if upper.mounted or upper.stat_cache else None
+        capture = Capture(self.trees, progress, stat_cache, upper.mapped, single_user=upper.single_user)
         root = capture.apply(upper.path, upper.base)
         if upper.mounted:
             return Captured(root, capture.skipped, capture.linked), capture.seen
@@ -85,11 +94,12 @@ class Layers(LayerCache):
             remove_tree(upper.path)
         else:
             hardlinks.separate(upper.path, capture.linked)
-            self.release(self._settle(upper.path, root.ref, upper.below, capture.cost, progress))
+            self.release(self._publish_or_squash(upper.path, root.ref, upper.below, capture.cost, progress))
         return Captured(root, capture.skipped, []), capture.seen
 
     def _write(self, snapshot: bytes, below: Layer | None, progress: Progress, weight: int = 0) -> Layer:
         directory = os.path.join(self._scratch, os.urandom(6).hex())
+        started = time.monotonic()
         writer = _Writer(self.trees, progress)
         os.mkdir(directory)
         fd = os.open(directory, OPEN_DIR)
@@ -103,16 +113,27 @@ class Layers(LayerCache):
             return self._write(snapshot, None, progress)  # The layer below may be of a pruned commit.
         finally:
             os.close(fd)
-        return self._settle(
+        _log.debug(
+            "Wrote the layer of snapshot %.12s from the store: %d files, %d bytes, %.1f ms.",
+            snapshot.hex(),
+            writer.files,
+            writer.size,
+            (time.monotonic() - started) * 1000,
+        )
+        return self._publish_or_squash(
             directory, snapshot, below, Cost(max(weight, writer.cost.weight), writer.cost.size), progress
         )
 
-    def _settle(
+    def _publish_or_squash(
         self, source: str, snapshot: bytes, below: Layer | None, cost: Cost, progress: Progress
     ) -> Layer:
-        if (squashed := _squashable(below, cost.weight)) is not None:
+        squashed = _squashable(below, cost.weight)
+        if squashed is not None:
+            base, weight = squashed
+            merged = _depth(below) - _depth(base) + 1
+            _log.debug("Squashing %d layers into one, for snapshot %.12s.", merged, snapshot.hex())
             remove_tree(source)
-            return self._write(snapshot, squashed[0], progress, squashed[1])
+            return self._write(snapshot, base, progress, weight)
         return self.publish(source, snapshot, below, cost)
 
 
@@ -120,7 +141,8 @@ class _Writer:
     def __init__(self, trees: Trees, progress: Progress) -> None:
         self._trees = trees
         self._progress = progress
-        self._files = 0
+        self.files = 0
+        self.size = 0
         self.cost = Cost()
 
     def write(self, fd: int, old: Entry, new: Entry) -> None:
@@ -139,6 +161,7 @@ class _Writer:
                 os.mknod(name, stat.S_IFCHR, dir_fd=fd)  # a whiteout
             else:
                 write_leaf(self._trees, fd, name, now)
-            self._files += 1
-            if self._files % 64 == 0:
-                self._progress("Preparing files", self._files)
+                self.size += now.size
+            self.files += 1
+            if self.files % 64 == 0:
+                self._progress("Preparing files", self.files)

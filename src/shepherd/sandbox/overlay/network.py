@@ -15,22 +15,27 @@ from shepherd.errors import SandboxUnavailable
 from shepherd.sandbox.threads import in_thread
 
 RESOLVER = b"nameserver 10.0.2.3\n"
-_OTHERWISE = 'or share the host\'s whole network with network="host" (--host-network)'
+_HOST_NETWORK_HINT = 'or share the host\'s whole network with network="host" (--host-network)'
 
 
 def program() -> str:
     if (path := shutil.which("slirp4netns")) is None:
-        raise SandboxUnavailable("Outbound access needs slirp4netns.", hint=f"Install it, {_OTHERWISE}.")
+        raise SandboxUnavailable(
+            "Outbound access needs slirp4netns.", hint=f"Install it, {_HOST_NETWORK_HINT}."
+        )
     if not os.access("/dev/net/tun", os.R_OK | os.W_OK):
         raise SandboxUnavailable(
-            f"Outbound access needs /dev/net/tun. Have it made usable by all, {_OTHERWISE}."
+            "Outbound access needs /dev/net/tun.", hint=f"Have it made usable by all, {_HOST_NETWORK_HINT}."
         )
     return path
 
 
 @asynccontextmanager
 async def outbound(pid: int) -> AsyncIterator[None]:
-    """`pid` is a process in the sandbox. The relay ends when its socket closes, so it dies with this process."""
+    """Relay the connections of the sandbox that holds the process `pid`.
+
+    The relay ends when its socket closes, so it dies with this process.
+    """
     ours, theirs = socket.socketpair()
     with ours, tempfile.TemporaryFile() as log:
         with theirs:
@@ -47,14 +52,14 @@ async def outbound(pid: int) -> AsyncIterator[None]:
             )
         try:
             ours.setblocking(False)
-            said = b""
-            while not said.endswith(b"1") or said[-2:-1] not in (b"", b"\n"):
+            output = b""
+            while output.rpartition(b"\n")[2] != b"1":  # After any other lines, "1" says that it is ready.
                 if not (more := await asyncio.get_running_loop().sock_recv(ours, 4096)):
                     reason = os.pread(log.fileno(), 500, 0).decode(errors="replace").strip()
                     raise SandboxUnavailable(
-                        f"slirp4netns failed ({reason}).", hint=f"Mend that, {_OTHERWISE}."
+                        f"slirp4netns failed ({reason}).", hint=f"Mend that, {_HOST_NETWORK_HINT}."
                     )
-                said += more
+                output += more
             yield
         finally:
             relay.kill()

@@ -7,16 +7,18 @@ import pwd
 import shutil
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from shepherd.errors import SandboxUnavailable
 from shepherd.sandbox.channel import Helper
+from shepherd.sandbox.helper.messages import IdMap, Ready
 
 
 class Ownership(NamedTuple):
     flat: bool = False
-    subordinate: dict[str, Any] | None = None
-    """The helper's `ids`, if those are in use."""
+    """Whether a sandbox can have only one user, who then owns every file."""
+    subordinate: IdMap | None = None
+    """The map of subordinate ids for the helper, if they are in use."""
 
 
 def _ranges(path: str) -> list[tuple[int, int]]:
@@ -32,10 +34,12 @@ def _ranges(path: str) -> list[tuple[int, int]]:
     return [(int(start), int(count)) for start, count in own if start.isdecimal() and count.isdecimal()]
 
 
-def subordinate_ids() -> dict[str, Any] | None:
+def subordinate_ids() -> IdMap | None:
     commands = []
     for kind, own in (("uid", os.geteuid()), ("gid", os.getegid())):
-        if not (ranges := _ranges(f"/etc/sub{kind}")) or not (program := shutil.which(f"new{kind}map")):
+        ranges = _ranges(f"/etc/sub{kind}")
+        program = shutil.which(f"new{kind}map")
+        if not ranges or not program:
             return None
         words, inner = [0, own, 1], 1
         for start, count in ranges:
@@ -55,9 +59,9 @@ async def ownership(warn: Callable[[str], None]) -> Ownership:
         return Ownership()
     why = "You have no subordinate ids"
     if ids := subordinate_ids():
-        helper = Helper("ids", {"ids": ids})
+        helper = Helper("ids", {"op": "try_ids", "ids": ids})
         try:
-            await helper.channel.receive()
+            await helper.channel.expect(Ready)
             return Ownership(subordinate=ids)
         except SandboxUnavailable:
             why = "newuidmap refused your subordinate ids"

@@ -4,14 +4,12 @@ from __future__ import annotations
 
 import os
 from contextlib import suppress
-from typing import Any
-
-from msgspec import structs
 
 from shepherd.errors import ShepherdError
 from shepherd.git.sandbox_config import CONFIG_FILE
 from shepherd.sandbox import hostview
 from shepherd.sandbox.config import BackendConfig
+from shepherd.sandbox.helper.messages import IdMap, ZygotePlan
 from shepherd.sandbox.overlay.network import RESOLVER
 from shepherd.trace.directory import excluded
 from shepherd.trace.layout import HOME, PROJECT, TMP, is_within
@@ -21,44 +19,48 @@ GIT_CONFIG, IMAGE_GIT_CONFIG = f"{_GIT_FILES}/{CONFIG_FILE}", f"{_IMAGE_GIT_FILE
 APT_CONFIG, _IMAGE_RESOLVER = "/dev/.shepherd/apt.conf", "/dev/.shepherd/resolv.conf"
 
 
-def _common(setting: BackendConfig, scratch: str) -> dict[str, Any]:
-    project = setting.store.graph.layout.project
+def _empty_plan(config: BackendConfig, scratch: str) -> ZygotePlan:
+    """A plan for a root that shows nothing of the host."""
+    project = config.store.graph.layout.project
     return {
-        "cache": setting.cache.path,
+        "op": "start_zygote",
+        "supervisor": config.for_supervisor(),
+        "cache": config.cache.path,
         "scratch": scratch,
         "real": project if os.path.exists(os.path.join(project, excluded.FILE_NAME)) else "",
-        "network": setting.network,
-        "curfew": setting.block_egress,
-        "limits": structs.asdict(setting.limits),
-    }
-
-
-def image_plan(setting: BackendConfig, scratch: str, ids: dict[str, Any] | None) -> dict[str, Any]:
-    # apt checks that it has really become another user, unless it is told to stay root.
-    files = {
-        **setting.git_files(_IMAGE_GIT_FILES, hostview.SYSTEM),
-        APT_CONFIG: b'APT::Sandbox::User "root";\n',
-    }
-    if setting.network is True:
-        files[_IMAGE_RESOLVER] = RESOLVER
-    elif setting.network:
-        with suppress(OSError), open("/etc/resolv.conf", "rb") as file:
-            files[_IMAGE_RESOLVER] = file.read()
-    nothing_of_the_host: dict[str, Any] = {
+        "image": False,
+        "ids": None,
         "exposed": [],
         "hidden": [],
         "directories": [],
         "links": {},
+        "files": {},
         "binds": [],
+        "resolver": "",
     }
+
+
+def image_plan(config: BackendConfig, scratch: str, ids: IdMap | None) -> ZygotePlan:
+    # apt checks that it has really become another user, unless it is told to stay root.
+    files = {
+        **config.git_files(_IMAGE_GIT_FILES, hostview.SYSTEM),
+        APT_CONFIG: b'APT::Sandbox::User "root";\n',
+    }
+    if config.network is True:
+        files[_IMAGE_RESOLVER] = RESOLVER
+    elif config.network:
+        with suppress(OSError), open("/etc/resolv.conf", "rb") as file:
+            files[_IMAGE_RESOLVER] = file.read()
     resolver = _IMAGE_RESOLVER if _IMAGE_RESOLVER in files else ""
-    own = {"image": True, "ids": ids, "files": files, "resolver": resolver}
-    return {**_common(setting, scratch), **nothing_of_the_host, **own}
+    return {**_empty_plan(config, scratch), "image": True, "ids": ids, "files": files, "resolver": resolver}
 
 
-def host_plan(setting: BackendConfig, scratch: str) -> dict[str, Any]:
-    """Also fills the skeleton: the lowest layer, which holds the mount points that lie inside the branch."""
-    layout, cache = setting.layout, setting.cache.path
+def host_plan(config: BackendConfig, scratch: str) -> ZygotePlan:
+    """A plan for a root that shows the host's system.
+
+    Also fills the skeleton: the lowest layer, which holds the mount points that lie inside the branch.
+    """
+    layout, cache = config.layout, config.cache.path
     if any(is_within(path, layout.project) for path in ("/usr", "/etc", "/dev", "/proc", "/run")):
         raise ShepherdError(
             f"{layout.project} holds the system itself.", hint="Give the directory of a project."
@@ -69,7 +71,8 @@ def host_plan(setting: BackendConfig, scratch: str) -> dict[str, Any]:
     sources = {place: f"view/{part.decode()}" for place, part in layout.places.items()}
     exposed: list[tuple[str, str | None]] = []
     links = {}
-    for path in (visible := hostview.exposed(layout, setting.expose)):
+    visible = hostview.exposed(layout, config.expose)
+    for path in visible:
         if any(is_within(path, place) for place in layout.places):
             sources[path] = f"host/{len(exposed)}"
             exposed.append((path, sources[path]))
@@ -77,7 +80,8 @@ def host_plan(setting: BackendConfig, scratch: str) -> dict[str, Any]:
             links[path] = os.path.realpath(path)
         else:
             exposed.append((path, None))
-    if setting.network == "host" and not is_within(resolver := os.path.realpath("/etc/resolv.conf"), "/etc"):
+    resolver = os.path.realpath("/etc/resolv.conf")
+    if config.network == "host" and not is_within(resolver, "/etc"):
         exposed.append((resolver, None))
     binds = []
     for target in sorted(sources):
@@ -92,22 +96,19 @@ def host_plan(setting: BackendConfig, scratch: str) -> dict[str, Any]:
         if (parts := layout.locate(alias)) is None:
             links[alias] = real
         elif len(parts) > 1:
+            link = os.path.join(os.fsencode(skeleton), *parts)
             with suppress(OSError):  # A mount point lies there already, and takes precedence.
-                os.makedirs(
-                    os.path.dirname(link := os.path.join(os.fsencode(skeleton), *parts)), exist_ok=True
-                )
+                os.makedirs(os.path.dirname(link), exist_ok=True)
                 os.symlink(os.fsencode(real), link)
     return {
-        **_common(setting, scratch),
-        "image": False,
-        "ids": None,
+        **_empty_plan(config, scratch),
         "exposed": exposed,
-        "hidden": hostview.hidden(setting.store.location.private),
+        "hidden": hostview.hidden(config.store.location.private),
         "directories": [target for _, target, outermost in binds if outermost],
         "links": {**links, "/var/tmp": "/tmp", "/var/run": "/run"},
         "files": {
-            **setting.git_files(_GIT_FILES, [layout.work_tree, *visible]),
-            **({"/etc/resolv.conf": RESOLVER} if setting.network is True else {}),
+            **config.git_files(_GIT_FILES, [layout.work_tree, *visible]),
+            **({"/etc/resolv.conf": RESOLVER} if config.network is True else {}),
         },
         "binds": binds,
     }

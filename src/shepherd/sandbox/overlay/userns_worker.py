@@ -1,11 +1,12 @@
 """Layers whose files belong to subordinate ids.
 
-Outside a user namespace, their owner can neither write, read nor remove such files. So a clerk does: a process
+Outside a user namespace, the user can neither write, read nor remove such files. So a worker does: a process
 that is root in a namespace with the sandboxes' ids, and has the store open too.
 """
 
 from __future__ import annotations
 
+import logging
 import os
 import sys
 import threading
@@ -14,9 +15,10 @@ from multiprocessing.connection import Connection
 from typing import Any
 
 from shepherd.errors import SandboxUnavailable
-from shepherd.sandbox.capture import Captured, Known
+from shepherd.sandbox.capture import Captured, StatCache
 from shepherd.sandbox.channel import start_python
 from shepherd.sandbox.helper.ids import enter_user_namespace
+from shepherd.sandbox.helper.messages import IdMap
 from shepherd.sandbox.overlay.layer_cache import Layer
 from shepherd.sandbox.overlay.layers import Layers, Upper
 from shepherd.sandbox.protocol import BaseCandidates
@@ -25,65 +27,72 @@ from shepherd.trace.directory.scan import Progress
 from shepherd.trace.storage.cache import sweep
 from shepherd.trace.store import Store
 
-SHELF = "mapped"
-_CLERKS = 4
+CACHE_NAME = "mapped"
+_MAX_WORKERS = 4
 
 
-class _Clerk:
-    def __init__(self, terms: tuple[object, ...]) -> None:
+class _Worker:
+    def __init__(self, arguments: tuple[object, ...]) -> None:
         start = f"import sys; sys.path[:] = {sys.path!a}; from {__name__} import main; main()"
         self._process, ours = start_python(
             ["-B", "-c", start], kept=("LD_LIBRARY_PATH", "SHEPHERD_CACHE_LIMIT")
         )
         self._connection = Connection(ours.detach())
-        self._connection.send(terms)
+        self._connection.send(arguments)
 
     def ask(self, progress: Progress, *request: object) -> Any:
         try:
             self._connection.send(request)
-            while (reply := self._connection.recv())[0] == "progress":
-                progress(*reply[1])
+            while True:
+                kind, value = self._connection.recv()
+                if kind == "progress":
+                    progress(*value)
+                elif kind == "log":
+                    name, level, text = value
+                    logging.getLogger(name).log(level, "%s", text)
+                else:
+                    break
         except (EOFError, ConnectionError):
             raise SandboxUnavailable(
-                "The process that handles an image's files died, perhaps for lack of memory. Nothing recorded is "
-                "lost: run the command again."
+                "The process that handles an image's files died, perhaps for lack of memory.",
+                hint="Nothing recorded is lost: run the command again.",
             ) from None
-        if reply[0] == "error":
-            raise reply[1]
-        return reply[1]
+        if kind == "error":
+            raise value
+        return value
 
     def close(self) -> None:
-        """It stops at its next report."""
+        """Hang up and wait. A busy worker stops at its next report of progress."""
         self._connection.close()
         self._process.wait()
 
 
 class MappedLayers(Layers):
-    """Finding and holding layers needs no rights, and is done here."""
+    """`Layers` that has workers write, read and remove files. Finding and holding layers needs no worker."""
 
-    def __init__(self, store: Store, cache: str, scratch: str, ids: dict[str, Any]) -> None:
-        super().__init__(store.graph.trees, cache, scratch, SHELF)
-        self._terms = (ids, store.path, cache, scratch)
-        self._idle = [_Clerk(self._terms)]
-        self._turns = threading.Semaphore(_CLERKS)
+    def __init__(self, store: Store, cache: str, scratch: str, ids: IdMap) -> None:
+        super().__init__(store.graph.trees, cache, scratch, CACHE_NAME)
+        self._worker_arguments = (ids, store.path, cache, scratch)
+        self._idle = [_Worker(self._worker_arguments)]
+        self._capacity = threading.Semaphore(_MAX_WORKERS)
 
     def _ask(self, progress: Progress, *request: object) -> Any:
         self.trees.objects.flush()
-        with self._turns:
+        with self._capacity:
             with self._mutex:
-                clerk = self._idle.pop() if self._idle else _Clerk(self._terms)
+                worker = self._idle.pop() if self._idle else _Worker(self._worker_arguments)
             try:
-                answer = clerk.ask(progress, *request)
+                answer = worker.ask(progress, *request)
             except BaseException:
-                clerk.close()
+                worker.close()
                 raise
-            self._idle.append(clerk)
+            self._idle.append(worker)
             return answer
 
-    def obtain(self, snapshot: bytes, nearby: BaseCandidates, progress: Progress) -> Layer:
+    def obtain(self, snapshot: bytes, base_candidates: BaseCandidates, progress: Progress) -> Layer:
         with self._building:
             while (found := self.hold(snapshot)) is None:
-                below = next(filter(None, map(self.hold, nearby())), None)
+                below = next(filter(None, map(self.hold, base_candidates())), None)
                 try:
                     self._ask(progress, "obtain", snapshot, [below.snapshot] if below else [])
                 finally:
@@ -91,26 +100,40 @@ class MappedLayers(Layers):
                         self.release(below)
             return found
 
-    def capture(self, upper: Upper, progress: Progress) -> tuple[Captured, Known]:
-        captured: tuple[Captured, Known] = self._ask(progress, "capture", upper)
+    def capture(self, upper: Upper, progress: Progress) -> tuple[Captured, StatCache]:
+        captured: tuple[Captured, StatCache] = self._ask(progress, "capture", upper)
         return captured
 
     def evict(self, limit: int) -> None:
         self._ask(lambda *_: None, "evict", limit)
 
     def close(self) -> None:
-        with suppress(SandboxUnavailable, OSError):  # The next clerk tries again.
+        with suppress(SandboxUnavailable, OSError):  # The next worker tries again.
             self._ask(lambda *_: None, "tidy")
         while self._idle:
             self._idle.pop().close()
         super().close()
 
 
+class _LogForwarder(logging.Handler):
+    """Sends the worker's log records to the process that it serves, whose configuration decides what is shown."""
+
+    def __init__(self, connection: Connection) -> None:
+        super().__init__()
+        self._connection = connection
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self._connection.send(("log", (record.name, record.levelno, record.getMessage())))
+
+
 def main() -> None:
     with suppress(EOFError, ConnectionError), Connection(0) as connection:
         ids, path, cache, scratch = connection.recv()
+        logger = logging.getLogger("shepherd")
+        logger.setLevel(logging.DEBUG)
+        logger.addHandler(_LogForwarder(connection))
         enter_user_namespace(ids)
-        with Store(path) as store, closing(Layers(store.graph.trees, cache, scratch, SHELF)) as layers:
+        with Store(path) as store, closing(Layers(store.graph.trees, cache, scratch, CACHE_NAME)) as layers:
             while request := connection.recv():
                 try:
                     reply = "done", _serve(layers, cache, scratch, connection, request)
@@ -125,8 +148,8 @@ def _serve(layers: Layers, cache: str, scratch: str, connection: Connection, req
         connection.send(("progress", report))
 
     match request:
-        case "obtain", snapshot, nearby:
-            layers.release(layers.obtain(snapshot, lambda: nearby, progress))
+        case "obtain", snapshot, base_candidates:
+            layers.release(layers.obtain(snapshot, lambda: base_candidates, progress))
         case "capture", upper:
             return layers.capture(upper, progress)
         case "evict", limit:

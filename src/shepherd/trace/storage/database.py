@@ -13,20 +13,23 @@ from contextlib import contextmanager, suppress
 from typing import Any
 
 from shepherd.errors import ShepherdError, StorageError, StoreCorrupt, UnknownRef
-from shepherd.trace.causes import remedy, why_gone
+from shepherd.trace.causes import outermost_missing, remedy
 from shepherd.trace.storage.schema import FORMAT, UPGRADES
 
 FILE_NAME = "store.db"
 APPLICATION_ID = 0x53485044
 _BUSY_SECONDS = 60.0
 _SYNC_DELAY = 0.05
-"""Short enough that a checkpoint, which makes its writer wait for the disk, finds little left to force there."""
+"""Seconds from a transaction to its fsync. It is short, so that a checkpoint finds little left to wait for."""
 _SHRINK_PAGES = 4096
 _NEARLY_FULL_BYTES = 1 << 20
 
+blob = bytearray
+"""Wraps a parameter on a hot path. sqlite3 binds a bytearray at once, but first looks for an adapter for bytes."""
+
 
 def check_present(db: sqlite3.Connection, seq: int) -> None:
-    """For the transaction that makes a new link to an execution which no branch may have kept."""
+    """Raise if gc has pruned the execution. Call this in the transaction that makes a new link to it."""
     if not db.execute("SELECT 1 FROM executions WHERE seq = ?", (seq,)).fetchone():
         raise UnknownRef(
             "That commit was on no branch, and `shepherd gc` has pruned it.", hint="Use another."
@@ -75,17 +78,20 @@ class Database:
         try:
             found = os.stat(self.path)
         except (FileNotFoundError, NotADirectoryError):
-            cause = why_gone(self.path)
+            cause = f"{outermost_missing(self.path)} was moved or removed."
+            hint = "Put it back, or open the project where it is now."
         except OSError:  # It may well be there, and using it will say what is wrong.
             return
         else:
             if self._connection is None or os.path.samestat(found, self._file):
                 return
-            cause = "It was moved or removed, and another has taken its place. Open the project again."
-        raise StorageError(f"The store {os.path.dirname(self.path)} is gone. {cause}") from None
+            cause = "It was moved or removed, and another has taken its place."
+            hint = "Open the project again."
+        raise StorageError(f"The store {os.path.dirname(self.path)} is gone. {cause}", hint=hint) from None
 
     def _prepare(self) -> None:
-        if (found := self._format()) == 0:
+        found = self._format()
+        if found == 0:
             self._use_wal()
         if found < FORMAT:
             with self.transaction() as db:
@@ -123,31 +129,16 @@ class Database:
             except sqlite3.Error as error:
                 raise self._explain(error) from error
 
-    @contextmanager
-    def transaction(self) -> Iterator[sqlite3.Connection]:
-        """All or nothing. A transaction opened inside another is part of it."""
-        with self.lock:
-            try:
-                db = self._connect()
-                if db.in_transaction:
-                    yield db
-                    return
-                db.execute("BEGIN IMMEDIATE")
-                try:
-                    yield db
-                    db.execute("COMMIT")
-                except BaseException:
-                    db.rollback()
-                    raise
-            except sqlite3.Error as error:
-                raise self._explain(error) from error
-            if self._timer is None:
-                self._timer = threading.Timer(_SYNC_DELAY, self._sync_late)
-                self._timer.daemon = True
-                try:
-                    self._timer.start()
-                except RuntimeError:  # The limit on processes allows no more threads.
-                    self._sync_late()
+    def transaction(self) -> Transaction:
+        return Transaction(self)
+
+    def _sync_soon(self) -> None:
+        self._timer = timer = threading.Timer(_SYNC_DELAY, self._sync_late)
+        timer.daemon = True
+        try:
+            timer.start()
+        except RuntimeError:  # The limit on processes allows no more threads.
+            self._sync_late()
 
     @contextmanager
     def reading(self) -> Iterator[None]:
@@ -209,7 +200,7 @@ class Database:
             advice = "Another process keeps it locked. Let that one finish, or end it."
         else:
             advice = remedy(self._system_error(name) or error)
-        return StorageError(f"Cannot use the store {self.path}: {error}. {advice}")
+        return StorageError(f"Cannot use the store {self.path}: {error}.", hint=advice)
 
     def _system_error(self, name: str) -> OSError | None:
         """What probably lies behind an SQLite error of that name, since SQLite does not pass on `errno`.
@@ -238,3 +229,62 @@ class Database:
             is_limited = resource.getrlimit(resource.RLIMIT_FSIZE)[0] != resource.RLIM_INFINITY
             return OSError(errno.EFBIG if is_limited else errno.EIO, name)
         return None
+
+
+class Transaction:
+    """A block that writes all or nothing, under the database's lock. One that is opened inside another is part of it.
+
+    Every recorded event opens a transaction, so this is a class: a generator would cost several times as much.
+    """
+
+    __slots__ = ("_database", "_db", "_is_outermost")
+
+    def __init__(self, database: Database) -> None:
+        self._database = database
+        self._is_outermost = False
+
+    def _begin(self, db: sqlite3.Connection) -> None:
+        """Start the block. A subclass may write here."""
+        if not db.in_transaction:
+            self._is_outermost = True
+            db.execute("BEGIN IMMEDIATE")
+
+    def _commit(self, db: sqlite3.Connection) -> None:
+        """End a block that succeeded. The lock is still held."""
+        if self._is_outermost:
+            db.execute("COMMIT")
+            if self._database._timer is None:
+                self._database._sync_soon()
+
+    def _abort(self, error: BaseException) -> None:
+        """Roll back, and raise one of Shepherd's errors in place of one of SQLite's."""
+        try:
+            if self._is_outermost:
+                self._db.rollback()
+        except sqlite3.Error as rollback_error:
+            error = rollback_error
+        if isinstance(error, sqlite3.Error):
+            raise self._database._explain(error) from error
+
+    def __enter__(self) -> sqlite3.Connection:
+        self._database.lock.acquire()
+        try:
+            self._db = self._database._connect()
+            self._begin(self._db)
+        except BaseException as error:
+            self.__exit__(type(error), error, None)
+            raise
+        return self._db
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        try:
+            if error is not None:
+                self._abort(error)
+                return
+            try:
+                self._commit(self._db)
+            except BaseException as commit_error:
+                self._abort(commit_error)
+                raise
+        finally:
+            self._database.lock.release()
