@@ -15,6 +15,7 @@ lint: .venv/installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+	$(BIN)/python .ci/cycles.py shepherd
 
 proofs: .venv/installed-dev
 	PYTHON=$(CURDIR)/$(BIN)/python lean/check
