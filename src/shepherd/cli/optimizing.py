@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import os
 import sys
+import warnings
 from argparse import Namespace
 from collections.abc import Callable
 from dataclasses import asdict
@@ -78,7 +79,11 @@ def _branch_name(workflow: Task, *terms: object) -> str:
 @command
 async def optimize(args: Namespace) -> None:
     workflow = workflow_of(args)
-    splits, options = splits_of(args, workflow), task_options(args)
+    with warnings.catch_warnings(record=True) as caught:  # Such as for a row that is left out.
+        splits = splits_of(args, workflow)
+    for warning in caught:
+        warn(f"warning: {warning.message}")
+    options = task_options(args)
     timeout = options.pop("timeout", 600)
     options.pop("seed", None)  # It seeds the search.
     if args.proposer not in PROPOSERS and ".py:" not in args.proposer:

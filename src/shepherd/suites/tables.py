@@ -5,9 +5,12 @@ from __future__ import annotations
 import csv
 import io
 import json
+import math
 import os
 import re
+import warnings
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from itertools import islice, zip_longest
 from pathlib import Path
 from typing import Any
 
@@ -15,20 +18,22 @@ from shepherd.suites.example import SuiteError
 from shepherd.trace.layout import PathLike
 
 Cells = Iterator[tuple[str, Mapping[str, Any]]]
+"""For each row, where it stands in its file, and its cells by their headings."""
 _HEADER_WITHIN = 50
+_DECIMAL_COMMA = re.compile(r"-?[\d.]+,\d+")
 
 
 class Record(dict[str, Any]):
-    """A row, which knows where it is from."""
+    """A row of a data file. `origin` names the file and the row, for error messages."""
 
     origin = ""
 
 
-def _plain(heading: str) -> str:
+def _normalized(heading: str) -> str:
     return re.sub(r"[\s_-]+", "_", heading.strip().casefold())
 
 
-def _text(path: Path) -> str:
+def _read_text(path: Path) -> str:
     try:
         data = path.read_bytes()
         return re.sub(r"\r\n?", "\n", data.decode(json.detect_encoding(data)))
@@ -44,9 +49,11 @@ def _text(path: Path) -> str:
 
 
 def _json_values(path: Path, text: str) -> Iterator[tuple[str, Any]]:
-    """One value after another, so that JSON and JSONL are one format."""
-    decoder, space, end, line = json.JSONDecoder(), re.compile(r"\s*"), 0, 1
-    while (gap := space.match(text, end)) and (start := gap.end()) < len(text):
+    """The JSON values that follow one another in a text, so that JSON and JSONL are read alike."""
+    decoder, non_space = json.JSONDecoder(), re.compile(r"\S")
+    end, line = 0, 1
+    while found := non_space.search(text, end):
+        start = found.start()
         line += text.count("\n", end, start)
         try:
             value, end = decoder.raw_decode(text, start)
@@ -58,33 +65,55 @@ def _json_values(path: Path, text: str) -> Iterator[tuple[str, Any]]:
         line += text.count("\n", start, end)
 
 
+def _nested_rows(document: dict[str, Any]) -> list[tuple[str, Any]]:
+    """The rows in the lists of an object. With several lists, as in {"train": [], "test": []}, each is a split."""
+    lists = {key: value for key, value in document.items() if isinstance(value, list)}
+    rows = []
+    for key, items in lists.items():
+        for number, item in enumerate(items, 1):
+            if len(lists) > 1 and isinstance(item, dict):
+                item = {**item, "split": key}
+            rows.append((f"{key} item {number}", item))
+    return rows
+
+
 def _json_rows(path: Path, text: str, wanted: Collection[str]) -> Cells:
     for place, value in _json_values(path, text):
         rows = [(place, value)]
         if isinstance(value, list):
             rows = [(f"item {number}", each) for number, each in enumerate(value, 1)]
-        elif isinstance(value, dict) and not set(map(_plain, value)) & set(wanted):
-            lists = {key: each for key, each in value.items() if isinstance(each, list)}
-            rows = [
-                (
-                    f"{key} item {number}",
-                    {**each, "split": key} if len(lists) > 1 and isinstance(each, dict) else each,
-                )
-                for key, listed in lists.items()
-                for number, each in enumerate(listed, 1)
-            ] or rows
+        elif isinstance(value, dict) and not set(map(_normalized, value)) & set(wanted):
+            rows = _nested_rows(value) or rows
         for where, row in rows:
             if not isinstance(row, dict):
                 raise SuiteError(f"{path}, {where} is {json.dumps(row):.40}. Each row has to be an object.")
             yield where, row
 
 
-def _split(path: Path, text: str, delimiter: str, *, strict: bool) -> Iterator[tuple[int, list[str]]]:
+def _trim_unquoted(text: str, delimiter: str) -> str:
+    """Remove the padding around cells. `csv` cannot, since it does not tell which cells were in quotation marks."""
+    separator = re.escape(delimiter)
+    cell = rf'(?:[^\S\n{separator}]*+(?P<quoted>"(?:[^"]++|"")*+"))?(?P<rest>[^\n{separator}]*)'
+
+    def trimmed(match: re.Match[str]) -> str:
+        if match["quoted"]:
+            return match["quoted"] + match["rest"].rstrip()
+        return match["rest"].strip()
+
+    return re.sub(cell, trimmed, text)
+
+
+def _is_blank(cells: Sequence[str]) -> bool:
+    return not any(cell.strip() for cell in cells)
+
+
+def _numbered_rows(path: Path, text: str, delimiter: str, *, strict: bool) -> Iterator[tuple[int, list[str]]]:
+    """The rows that are not blank, numbered as a spreadsheet would number them."""
     number = 0
     try:
         reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True, strict=strict)
         for number, cells in enumerate(reader, 1):
-            if any(cells := [cell.strip() for cell in cells]):
+            if not _is_blank(cells):
                 yield number, cells
     except csv.Error as error:
         raise SuiteError(
@@ -92,40 +121,60 @@ def _split(path: Path, text: str, delimiter: str, *, strict: bool) -> Iterator[t
         ) from None
 
 
+def _find_header(path: Path, text: str, wanted: Collection[str]) -> tuple[int, str]:
+    """The header's row number and the delimiter. The header is the first row that names the most wanted columns."""
+    best_rank, best = (0, -math.inf, 0), (0, ",")
+    for delimiter in ",;\t|":
+        for number, cells in islice(_numbered_rows(path, text, delimiter, strict=False), _HEADER_WITHIN):
+            rank = (len(set(wanted) & set(map(_normalized, cells))), -number, len(cells))
+            if rank > best_rank:
+                best_rank, best = rank, (number, delimiter)
+    return best
+
+
 def _csv_rows(path: Path, text: str, wanted: Collection[str]) -> Cells:
-    """The header is the row that names most of the wanted columns. What stands above it is a title."""
+    """Rows above the header are a title. A cell in quotation marks keeps its spaces, and any other is trimmed."""
     csv.field_size_limit(max(csv.field_size_limit(), len(text)))
-    choices = [
-        (len(set(wanted) & set(map(_plain, cells))), -number, len(cells), delimiter)
-        for delimiter in ",;\t|"
-        for _, (number, cells) in zip(
-            range(_HEADER_WITHIN), _split(path, text, delimiter, strict=False), strict=False
-        )
-    ]
-    _, first, _, delimiter = max(choices, key=lambda choice: choice[:3], default=(0, 0, 0, ","))
+    header_number, delimiter = _find_header(path, text, wanted)
     header: list[str] = []
-    for number, cells in _split(path, text, delimiter, strict=True):
-        if number == -first:
-            header, named = cells, [_plain(cell) for cell in cells if cell]
-            if twice := [name for name in wanted if named.count(name) > 1]:
-                raise SuiteError(
-                    f"{path}, row {number} has two columns called {twice[0]}.", hint="Rename one."
-                )
-        elif header and cells != header:
-            if any(cells[len(header) :]):
-                raise SuiteError(
-                    f"{path}, row {number} has more cells than the header's {len(header)}.",
-                    hint=f"Put quotation marks around text that holds {delimiter!r}.",
-                )
-            row = {
-                name: cell for name, cell in zip(header, [*cells, *[""] * len(header)], strict=False) if name
-            }
-            for name, cell in row.items():
-                if delimiter == ";" and _plain(name) in wanted and re.fullmatch(r"-?[\d.]+,\d+", cell):
-                    raise SuiteError(
-                        f"{path}, row {number} has the number {cell}.", hint="Write it as in 1234.5."
-                    )
-            yield f"row {number}", row
+    for number, cells in _numbered_rows(path, _trim_unquoted(text, delimiter), delimiter, strict=True):
+        where = f"{path}, row {number}"
+        if number < header_number:
+            continue
+        if number == header_number:
+            header = [cell.strip() for cell in cells]
+            names = [_normalized(heading) for heading in header]
+            if twice := [name for name in wanted if names.count(name) > 1]:
+                raise SuiteError(f"{where} has two columns called {twice[0]}.", hint="Rename one.")
+            continue
+        if [cell.strip() for cell in cells] == header:  # Files that were joined with `cat` have such rows.
+            warnings.warn(
+                f"{where} repeats the header, so it is left out. If it is data, change the letter case of a "
+                f"heading in row {header_number}.",
+                stacklevel=1,
+            )
+            continue
+        if not _is_blank(cells[len(header) :]):
+            raise SuiteError(
+                f"{where} has more cells than the header's {len(header)}.",
+                hint=f"Put quotation marks around text that holds {delimiter!r}.",
+            )
+        row = {heading: cell for heading, cell in zip_longest(header, cells, fillvalue="") if heading}
+        for heading, cell in row.items():
+            if delimiter == ";" and _normalized(heading) in wanted and _DECIMAL_COMMA.fullmatch(cell.strip()):
+                raise SuiteError(f"{where} has the number {cell}.", hint="Write it as in 1234.5.")
+        yield f"row {number}", row
+
+
+def _parsed_cell(row: Record, name: str) -> Any:
+    """The JSON value in a cell. Spreadsheets write true and false in capitals."""
+    text = row[name].strip()
+    try:
+        return json.loads(text.lower() if text.isalpha() else text)
+    except ValueError:
+        raise SuiteError(
+            f"{row.origin} has {row[name]!r:.40} for {name}.", hint="Write that as JSON."
+        ) from None
 
 
 def read_rows(
@@ -140,15 +189,17 @@ def read_rows(
 
     Text in a `structured` column is read as JSON. Columns that were not asked for are kept under lower-case names.
     """
-    text, rows = _text(path := Path(os.fsdecode(file))), []
-    names = {
-        _plain((columns or {}).get(name, name)): name for name in (*(columns or ()), *optional, *required)
-    }
+    path = Path(os.fsdecode(file))
+    text = _read_text(path)
+    columns = columns or {}
+    names = {_normalized(columns.get(name, name)): name for name in (*columns, *optional, *required)}
     is_json = path.suffix.lower() in (".json", ".jsonl", ".ndjson") or text.lstrip().startswith(
         ("{", "[{", "[\n")
     )
-    for place, cells in (_json_rows if is_json else _csv_rows)(path, text, names):
-        row = Record({_plain(heading): value for heading, value in cells.items()})
+    reader = _json_rows if is_json else _csv_rows
+    rows = []
+    for place, cells in reader(path, text, names):
+        row = Record({_normalized(heading): value for heading, value in cells.items()})
         row.update({name: row.pop(heading) for heading, name in names.items() if heading in row})
         row.origin = f"{path}, {place}"
         for name in (*required, *optional):
@@ -157,17 +208,14 @@ def read_rows(
                     f"{row.origin} has no column {name}. It has: {', '.join(cells):.300}.",
                     hint=f"Rename one, or give --column {name}=HEADING.",
                 )
-            if row.get(name) in (None, ""):
+            value = row.get(name)
+            is_text_to_parse = name in structured and isinstance(value, str)
+            if value in (None, "") or (is_text_to_parse and row[name].isspace()):
                 if name in required:
                     raise SuiteError(f"{row.origin} has nothing for {name}. Fill it in, or remove that row.")
                 row.pop(name, None)
-            elif name in structured and isinstance(row[name], str):
-                try:
-                    row[name] = json.loads(row[name].lower() if row[name].isalpha() else row[name])
-                except ValueError:
-                    raise SuiteError(
-                        f"{row.origin} has {row[name]!r:.40} for {name}.", hint="Write that as JSON."
-                    ) from None
+            elif is_text_to_parse:
+                row[name] = _parsed_cell(row, name)
         rows.append(row)
     if not rows:
         raise SuiteError(
