@@ -160,6 +160,17 @@ async def until(condition):
             await asyncio.sleep(0.005)
 
 
+def is_suspended_in(function):
+    """Whether some asyncio task is waiting inside this coroutine function."""
+    for task in asyncio.all_tasks():
+        awaited = task.get_coro()
+        while hasattr(awaited, "cr_code"):
+            if awaited.cr_code is function.__code__:
+                return True
+            awaited = awaited.cr_await
+    return False
+
+
 def processes_with(marker, where="cmdline"):
     """The ids of the host's processes whose command line, or environment, holds this text."""
     found = []

@@ -4,9 +4,10 @@ import asyncio
 import os
 import shutil
 import subprocess
+import uuid
 
 import pytest
-from helpers import cli, json_value, kinds, on_disk, out, write
+from helpers import cli, json_value, kinds, on_disk, out, processes_with, until, write
 from roots import add_programs, layer, make_archive
 
 import shepherd as sp
@@ -165,8 +166,9 @@ async def test_a_commit_that_lost_its_bash_can_be_reverted(project, rootfs):
         with pytest.raises(sp.SandboxUnavailable, match=r"bash is missing.*Revert"):
             await root.sh("true")
         await root.revert(start)
-        running = asyncio.create_task(root.sh("echo > /dropped; sleep 600"))
-        await asyncio.sleep(0.2)
+        marker = uuid.uuid4().hex
+        running = asyncio.create_task(root.sh(f"echo > /dropped; exec -a {marker} sleep 600"))
+        await until(lambda: processes_with(f"{marker}\0"))
         running.cancel()
         await asyncio.wait([running])
         assert (await root.sh("test -e /dropped")).exit_code == 1

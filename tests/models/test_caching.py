@@ -3,13 +3,14 @@
 import asyncio
 import json
 import threading
-import time
+from contextlib import asynccontextmanager
 
 import pytest
 from model_server import Answer, fault
 from models.support import bash, commits, turns, work
 
 import shepherd as sp
+from shepherd.models.caching import Warmup
 
 LONG = "A goal long enough to be cached. " * 100
 
@@ -63,23 +64,32 @@ async def test_a_family_has_one_cache_key_from_its_first_request(scope, server):
     assert [keys.index(key) for key in keys] == [0, 0, 2, 2, 4, 4, 4]
 
 
-async def test_siblings_wait_until_the_first_reply_begins_and_no_longer(scope, server):
+async def test_siblings_wait_until_the_first_reply_begins_and_no_longer(scope, server, monkeypatch):
     server.script = [bash("ls"), "Done."]
     await scope.run(work, LONG)
     forks = await siblings(scope, commits(scope, "shell.outcome")[0], 4)
     server.requests.clear()
-    together, seen = threading.Barrier(4, timeout=60), []
+    together, all_arrived = threading.Barrier(4, timeout=60), threading.Event()
+    arrived, let_through, seen, turn = [], [], [], Warmup.turn
+
+    @asynccontextmanager
+    async def counted_turn(warmup, request):
+        arrived.append(request)
+        if len(arrived) == 4:  # The event is set once this request too has been held back or let through.
+            asyncio.get_running_loop().call_soon(all_arrived.set)
+        async with turn(warmup, request) as begin:
+            let_through.append(request)
+            yield begin
 
     def script(body):
-        if not seen:
-            seen.append(0)
-            time.sleep(0.2)  # Long enough for the others to arrive, were they not held back.
-            seen[0] = len(server.requests)
+        if all_arrived.wait(60) and not seen:
+            seen.append((len(let_through), len(server.requests)))
         return Answer("Done.", midway=together.wait)
 
+    monkeypatch.setattr(Warmup, "turn", counted_turn)
     server.script = script
     assert await asyncio.gather(*(fork.resume() for fork in forks)) == ["Done."] * 4
-    assert seen == [1]
+    assert seen == [(1, 1)]
     assert len(server.requests) == 4
 
 

@@ -3,9 +3,10 @@
 import asyncio
 
 import pytest
-from helpers import call, commits, kinds, out, until
+from helpers import call, commits, is_suspended_in, kinds, out, until
 
 import shepherd as sp
+from shepherd.workspace.policy import ScopePolicy
 
 
 @sp.task
@@ -189,7 +190,7 @@ async def test_a_paused_agent_holds_still_and_hears_a_note(project):
         await until(lambda: "shell.outcome" in kinds(root))
         async with root.paused():
             head = root.head
-            await asyncio.sleep(0.1)
+            await until(lambda: root.head != head or is_suspended_in(ScopePolicy.unpaused))
             assert root.head == head
             await root.inject("stop now")
         assert await running == "Stopping."

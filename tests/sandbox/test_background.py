@@ -131,7 +131,9 @@ async def test_a_process_that_its_user_stopped_stays_stopped(root):
         root,
         f"sleep 300 & echo $! > pid; sleep 0.02; kill -STOP $!; {until('grep -q stopped /proc/$!/status')}",
     )
-    await out(root, "sleep 0.05; grep -q stopped /proc/$(cat pid)/status")
+    # Once the later process has answered, the sandbox has woken all that it is going to wake.
+    await out(root, "mkfifo go done; (read < go; echo > done) &")
+    await out(root, "echo > go; cat done; grep -q stopped /proc/$(cat pid)/status")
 
 
 async def test_a_timeout_spares_earlier_processes_and_a_discard_does_not(root):

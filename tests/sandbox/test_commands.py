@@ -5,7 +5,7 @@ import uuid
 from contextlib import suppress
 
 import pytest
-from helpers import out, processes_with
+from helpers import out, processes_with, until
 
 import shepherd as sp
 
@@ -44,8 +44,11 @@ async def test_endless_output_keeps_its_start_and_end(root):
 
 async def test_a_cancelled_command_is_killed_and_changes_nothing(root):
     marker = uuid.uuid4().hex
-    with pytest.raises(TimeoutError):
-        await asyncio.wait_for(root.sh(f"echo x > f; exec -a {marker} sleep 300"), 0.3)
+    running = asyncio.create_task(root.sh(f"echo x > f; exec -a {marker} sleep 300"))
+    await until(lambda: processes_with(f"{marker}\0"))
+    running.cancel()
+    with pytest.raises(asyncio.CancelledError):
+        await running
     assert not processes_with(marker)
     assert await out(root, "ls") == "README\nsrc\n"
 

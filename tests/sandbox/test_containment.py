@@ -69,7 +69,10 @@ async def test_a_sibling_and_its_processes_are_out_of_reach(root):
         f"cat {place}/secret $TMPDIR/secret /proc/{pid}/cwd/secret; [ $$ = {pid} ] || kill {pid}"
     )
     assert seen.stdout == ""
-    await out(one, f"sleep 0.05; kill -0 {pid}")
+    # A process that has been sent a fatal signal dies, and never gets as far as being stopped.
+    await out(
+        one, f"kill -STOP {pid}; until grep -q stopped /proc/{pid}/status; do kill -0 {pid} || exit; done"
+    )
 
 
 async def test_a_process_of_the_host_cannot_be_signalled(root):

@@ -7,11 +7,24 @@ import sys
 import threading
 
 import pytest
-from helpers import PYTHON, cli, commits, json_lines, json_value, kinds, on_disk, store_of, until, write
+from helpers import (
+    PYTHON,
+    cli,
+    commits,
+    is_suspended_in,
+    json_lines,
+    json_value,
+    kinds,
+    on_disk,
+    store_of,
+    until,
+    write,
+)
 from model_server import KEY, PROVIDERS, Answer, Raw, fault, turn
 from roots import make_task
 
 import shepherd as sp
+from shepherd.workspace.policy import ScopePolicy
 
 WRITES = [("bash", {"command": "echo 1 > a"}), ("bash", {"command": "echo 2 > b; cat a"}), "Done."]
 
@@ -264,7 +277,7 @@ async def test_a_note_is_carried_from_the_next_call_on_and_a_pause_holds(root, s
     async for commit in root.watch():
         if commit.event.kind == "model.outcome":
             async with root.paused():
-                await asyncio.sleep(0.2)
+                await until(lambda: len(server.requests) > 1 or is_suspended_in(ScopePolicy.unpaused))
                 assert len(server.requests) == 1
                 await root.inject("Mind the tests.")
             break
