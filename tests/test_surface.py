@@ -14,7 +14,7 @@ from helpers import SHEPHERD, cli
 
 import shepherd as sp
 from shepherd.bridges.mcp import _Tools
-from shepherd.cli.catalogue import COMMANDS, GROUPS
+from shepherd.cli.command_table import COMMANDS, GROUPS
 from shepherd.trace.merging.diff import Change, Diff
 
 MODULES = ("shepherd", "shepherd.meta", "shepherd.meta.treerl", "shepherd.suites", "shepherd.training")

@@ -6,7 +6,7 @@ import os
 from argparse import SUPPRESS, ArgumentParser, Namespace, RawDescriptionHelpFormatter
 
 from shepherd import __version__
-from shepherd.cli.catalogue import COMMANDS, GROUPS
+from shepherd.cli.command_table import COMMANDS, GROUPS
 
 _EPILOG = """\
 REF is a branch, a unique prefix of a commit id, or BRANCH@N (step N; @0 is the first, @-1 the last).
@@ -24,9 +24,20 @@ def _unknown(name: str) -> str:
     from difflib import get_close_matches
 
     close = get_close_matches(name, COMMANDS, n=1)
-    return f"there is no command {name!r}. " + (
-        f"Did you mean {close[0]}?" if close else "See `shepherd --help`."
-    )
+    advice = f"Did you mean {close[0]}?" if close else "See `shepherd --help`."
+    return f"there is no command {name!r}. {advice}"
+
+
+def _split_at_dashes(argv: list[str]) -> tuple[list[str], list[str]]:
+    """Shepherd's own arguments, and the words of the command that `exec` or `wrap` is to run.
+
+    argparse would drop every `--`, but those after the first belong to that command.
+    """
+    if "--" in argv:
+        split = argv.index("--")
+        if "exec" in argv[:split] or "wrap" in argv[:split]:
+            return argv[:split], argv[split + 1 :]
+    return argv, []
 
 
 def parse(argv: list[str]) -> Namespace:
@@ -41,22 +52,23 @@ def parse(argv: list[str]) -> Namespace:
     parser.add_argument("--version", action="version", version=f"shepherd {__version__}")
     parser.add_argument("-C", dest="directory", metavar="DIR", help="work as if started in this directory")
     commands = parser.add_subparsers(dest="command", metavar="COMMAND", help=SUPPRESS, prog="shepherd")
-    # argparse drops every `--`, but those after the first belong to the command that `exec` or `wrap` runs.
-    split = argv.index("--") if "--" in argv and {"exec", "wrap"} & {*argv[: argv.index("--")]} else len(argv)
-    own, words, completing = argv[:split], argv[split + 1 :], "_ARGCOMPLETE" in os.environ
+    own, words = _split_at_dashes(argv)
+    completing = "_ARGCOMPLETE" in os.environ
     for name, (module, summary, *arguments) in COMMANDS.items():
         description = f"{summary[0].upper()}{summary[1:]}."
         command = commands.add_parser(name, help=summary, description=description, allow_abbrev=False)
         command.set_defaults(module=module)
-        for names, settings in arguments if name in own or completing else ():
-            command.add_argument(*names, **settings)
+        if name in own or completing:  # Declaring every command's flags would slow each start.
+            for names, settings in arguments:
+                command.add_argument(*names, **settings)
     if completing:
         from shepherd.cli.completing import complete
 
         complete(parser, commands.choices.values())
-    first = next(iter(own[2:] if own[:1] == ["-C"] else own), "-")
-    if first not in COMMANDS and not first.startswith("-"):
-        parser.error(_unknown(first))
+    rest = own[2:] if own[:1] == ["-C"] else own
+    if rest and rest[0] not in COMMANDS and not rest[0].startswith("-"):
+        parser.error(_unknown(rest[0]))
+    # argparse sees the placeholder CMD, which is then replaced with the real words.
     args, unknown = parser.parse_known_args([*own, "--", "CMD"] if words else own)
     if unknown:
         advice = "Put the command after --." if hasattr(args, "words") else "See --help."

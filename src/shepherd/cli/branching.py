@@ -5,7 +5,6 @@ from __future__ import annotations
 from argparse import Namespace
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
 import msgspec
 
@@ -30,7 +29,7 @@ from shepherd.workspace.branch import LiveBranch
 _LISTED = 20
 
 
-def _created(args: Namespace, branch: LiveBranch, advice: str) -> None:
+def _report_created(args: Namespace, branch: LiveBranch, advice: str) -> None:
     if args.json:
         say_json({"name": branch.name, "head": branch.head.id})
     else:
@@ -43,7 +42,7 @@ async def new(args: Namespace) -> None:
     async with session_for(args, create=True) as session:
         session.store.refs.check_free(args.branch)
         branch = await session.open(args.branch, args.model, image_of(args), project=not args.no_project)
-    _created(args, branch, f"Try `shepherd exec {branch.name} -- ls`.")
+    _report_created(args, branch, f"Try `shepherd exec {branch.name} -- ls`.")
 
 
 @command
@@ -51,16 +50,14 @@ async def fork(args: Namespace) -> None:
     async with session_for(args) as session:
         branch = await BranchLeases(session).fork(args.ref, args.branch, args.model, args.note)
         unfinished = any(end is None for _, end in history.tasks(branch.log()))
-    _created(args, branch, f"Carry on with `shepherd {'resume' if unfinished else 'shell'} {branch.name}`.")
+    _report_created(
+        args, branch, f"Carry on with `shepherd {'resume' if unfinished else 'shell'} {branch.name}`."
+    )
 
 
-def _in_full(report: msgspec.Struct) -> dict[str, Any]:
-    return msgspec.structs.asdict(report)
-
-
-def _undone(args: Namespace, report: UndoReport, message: str) -> int:
+def _report_undo(args: Namespace, report: UndoReport, message: str) -> int:
     if args.json:
-        say_json(_in_full(report))
+        say_json(msgspec.structs.asdict(report))
     else:
         say(message)
         for heading, effects in (
@@ -74,8 +71,11 @@ def _undone(args: Namespace, report: UndoReport, message: str) -> int:
     return 1 if report.failed else 0
 
 
-def _left_damaged_head(store: Store, name: str, ref: str | None) -> bool:
-    """A branch whose head cannot be read cannot be opened, but can still be moved or dropped."""
+def _move_if_damaged(store: Store, name: str, ref: str | None) -> bool:
+    """If the branch's head cannot be read, move the branch to `ref` without opening it, and return True.
+
+    With no `ref`, the branch is dropped.
+    """
     row = store.branch(name)
     try:
         store.graph.get(row.head)
@@ -91,27 +91,28 @@ def _left_damaged_head(store: Store, name: str, ref: str | None) -> bool:
 @command
 async def revert(args: Namespace) -> int:
     async with session_for(args) as session:
-        if _left_damaged_head(session.store, args.branch, args.ref):
+        if _move_if_damaged(session.store, args.branch, args.ref):
             return 0
         branch = reopen(session, args.branch)
         report = await branch.scope.revert(args.ref)
     undo = f"shepherd revert {branch.name} {report.previous[:ID_DIGITS]}"
     where = f"{branch.head.id[:ID_DIGITS]} (step {branch.head.index})"
-    return _undone(args, report, f"{branch.name} is now at {where}. To undo this: `{undo}`.")
+    return _report_undo(args, report, f"{branch.name} is now at {where}. To undo this: `{undo}`.")
 
 
 @command
 async def discard(args: Namespace) -> int:
     async with session_for(args) as session:
-        if _left_damaged_head(session.store, args.branch, None):
+        if _move_if_damaged(session.store, args.branch, None):
             return 0
         report = await reopen(session, args.branch).scope.discard()
     undo = f"shepherd fork {report.previous[:ID_DIGITS]} {args.branch}"
-    return _undone(args, report, f"Discarded {args.branch}. To get it back: `{undo}`.")
+    return _report_undo(args, report, f"Discarded {args.branch}. To get it back: `{undo}`.")
 
 
 @contextmanager
-def _advice_in_flags() -> Iterator[None]:
+def _conflict_hint_as_flags() -> Iterator[None]:
+    """The library's hint for a conflict names a Python argument. This replaces it with one that names the flag."""
     try:
         yield
     except UnsettledConflict as error:
@@ -119,9 +120,9 @@ def _advice_in_flags() -> Iterator[None]:
         raise MergeConflict(f"{error.cause}\n", error.paths, hint=hint) from None
 
 
-def _merged(args: Namespace, report: MergeReport, message: str, listed: int | None = _LISTED) -> None:
+def _report_merge(args: Namespace, report: MergeReport, message: str, listed: int | None = _LISTED) -> None:
     if args.json:
-        say_json(_in_full(report))
+        say_json(msgspec.structs.asdict(report))
         return
     say(message if report.paths else "No file of the project changed.")
     for path in report.paths[:listed]:
@@ -140,17 +141,17 @@ def _merged(args: Namespace, report: MergeReport, message: str, listed: int | No
 @command
 async def merge(args: Namespace) -> None:
     async with session_for(args) as session:
-        with _advice_in_flags():
+        with _conflict_hint_as_flags():
             report = await reopen(session, args.into).scope.merge(args.ref, on_conflict=args.on_conflict)
-    _merged(args, report, f"Merged {args.ref} into {args.into}:")
+    _report_merge(args, report, f"Merged {args.ref} into {args.into}:")
 
 
 @command
 async def sync(args: Namespace) -> None:
     async with session_for(args) as session:
-        with _advice_in_flags():
+        with _conflict_hint_as_flags():
             report = await reopen(session, args.branch).scope.sync(on_conflict=args.on_conflict)
-    _merged(args, report, f"Merged the directory's changes into {args.branch}:")
+    _report_merge(args, report, f"Merged the directory's changes into {args.branch}:")
 
 
 @command
@@ -158,7 +159,7 @@ async def apply(args: Namespace) -> None:
     options = directory.Options(args.on_conflict, args.ignored, args.undo, args.git_branch, args.again)
     options.check()
     async with session_for(args) as session:
-        with _advice_in_flags():
+        with _conflict_hint_as_flags():
             if args.undo and _was_applied_and_discarded(session.store, args.branch):
                 report = await directory.undo(session, args.branch, args.on_conflict)
             else:
@@ -171,7 +172,7 @@ async def apply(args: Namespace) -> None:
         message = f"Committed {args.branch}, and left your files as they are:"
     else:
         message = f"Applied {args.branch} (`shepherd apply {args.branch} --undo` takes it back):"
-    _merged(args, report, message, listed=None)
+    _report_merge(args, report, message, listed=None)
 
 
 def _was_applied_and_discarded(store: Store, name: str) -> bool:
@@ -190,7 +191,11 @@ async def bisect(args: Namespace) -> None:
         elif found.index == (session.store.commit(args.good).index if args.good else 0):
             say(f"The check fails already at step {found.index}. Name a step at which it passes with --good.")
         else:
-            cause = next(c for c in branch.log() if c.seq == found.seq or c.event.at == found.event.at != "")
+            # The intent of the same position says more than the outcome, which may be only an exit code.
+            position = found.event.at
+            cause = next(
+                c for c in branch.log() if c.seq == found.seq or (position and c.event.at == position)
+            )
             say(
                 f"The check first fails at step {found.index}, {found.id[:ID_DIGITS]}: {summary(cause.event)}"
             )

@@ -22,8 +22,8 @@ from shepherd.trace.storage.fsck import Findings, check
 from shepherd.trace.storage.location import Location, project_of_store
 from shepherd.trace.store import Store, existing_store, is_store
 
-_CURE = "`shepherd fsck --repair` saves all that is whole, and keeps the damaged database aside."
-_CONTENTS = {
+_REPAIR_HINT = "`shepherd fsck --repair` saves all that is whole, and keeps the damaged database aside."
+_TABLE_CONTENTS = {
     "annotations": "labels",
     "applies": "records of applies, which `apply --undo` needs",
     "branches": "branches' settings, such as the model",
@@ -41,7 +41,8 @@ def fsck(args: Namespace) -> int:
     with closing(Reporter()) as reporter:
         location = _location(project)
         findings, repaired = check(location, reporter.progress), None
-        if is_damaged := bool(findings.problems):
+        is_damaged = bool(findings.problems)
+        if is_damaged:
             forget_imports(location)
         if is_damaged and args.repair:
             repaired = repair(location, lambda store: _refill(store, reporter), reporter.progress)
@@ -54,8 +55,8 @@ def fsck(args: Namespace) -> int:
         if repaired:
             _show_repair(repaired)
         elif is_damaged:
-            say(_CURE)
-    return int(bool(findings.problems) and not args.repair)
+            say(_REPAIR_HINT)
+    return 1 if findings.problems and not args.repair else 0
 
 
 def _location(directory: str) -> Location:
@@ -77,7 +78,7 @@ def _audit_cache(location: Location, reporter: Reporter) -> list[str]:
 
 
 def _refill(store: Store, reporter: Reporter) -> None:
-    """Store again the files of the cache, and those of the real directory."""
+    """Recover lost file contents from the copies in the cache and in the real directory."""
     import asyncio
 
     from shepherd.runtime.session import Session
@@ -126,9 +127,9 @@ def _show_repair(report: Repair) -> None:
     for fate in report.changed_branches:
         say(_described(fate))
     for table, count in report.dropped_rows.items():
-        say(f"Lost {count:,} of the {_CONTENTS.get(table, table)}.")
+        say(f"Lost {count:,} of the {_TABLE_CONTENTS.get(table, table)}.")
     for table in report.incomplete_tables:
-        say(f"A lost page may have held {_CONTENTS.get(table, table)}.")
+        say(f"A lost page may have held {_TABLE_CONTENTS.get(table, table)}.")
     say(f"The damaged database is kept as {report.damaged_file}. Remove it once you are content.")
 
 

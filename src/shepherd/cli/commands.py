@@ -55,7 +55,7 @@ class _Terminal:
             termios.tcsetattr(0, termios.TCSADRAIN, settings)
 
 
-async def _attend(
+async def _run_recorded(
     branch: LiveBranch, script: str, timeout: float | None, console: Console | None
 ) -> ShellOutcome:
     intent = effects.shell_intent(script, timeout)
@@ -64,7 +64,7 @@ async def _attend(
     return outcome
 
 
-def _status(outcome: ShellOutcome) -> int:
+def _exit_status(outcome: ShellOutcome) -> int:
     if outcome.timed_out:
         warn("The command ran out of time. Its changes so far are recorded.")
     if outcome.skipped:
@@ -77,15 +77,15 @@ async def exec(args: Namespace) -> int:
     script = script_of(args.words)
     async with session_for(args) as session:
         branch = reopen(session, args.branch)
-        outcome = await _attend(branch, script, args.timeout, None if args.json else Output())
+        outcome = await _run_recorded(branch, script, args.timeout, None if args.json else Output())
         if args.json:
             say_json(commit_data(branch.head))
-        return _status(outcome)
+        return _exit_status(outcome)
 
 
 @command
 async def shell(args: Namespace) -> int:
-    """On a branch that is free, the visit is a step of it. Anywhere else it is a fork, kept if files changed."""
+    """On an idle branch, the session becomes its next step. Any other ref gets a fork, kept if files changed."""
     async with session_for(args) as session:
         row = session.store.refs.get(args.ref)
         in_place = row is not None and not session.store.refs.is_live(row.id)
@@ -94,10 +94,13 @@ async def shell(args: Namespace) -> int:
         try:
             if os.isatty(0):
                 warn(f"A shell at {args.ref}. What you change is recorded when you exit.")
-                with (console := _Terminal()).raw():
+                console = _Terminal()
+                with console.raw():
                     script = interactive(args.ref, os.environ.get("TERM", "dumb"))
-                    return _status(await _attend(branch, script, None, console))
-            return _status(await _attend(branch, os.fsdecode(sys.stdin.buffer.read()), None, Output()))
+                    return _exit_status(await _run_recorded(branch, script, None, console))
+            return _exit_status(
+                await _run_recorded(branch, os.fsdecode(sys.stdin.buffer.read()), None, Output())
+            )
         finally:
             if branch.head.tree != before.tree:
                 warn(f"Your changes are on the branch {branch.name}.")

@@ -34,7 +34,8 @@ def _columns(args: Namespace) -> dict[str, str]:
 def _suite(args: Namespace, name: str, file: str) -> DataSuite:
     if (name == "hover") != bool(args.corpus):
         raise InvalidValue("--corpus FILE goes with hover, which needs it: rows with a title and a text.")
-    suite: DataSuite = _SUITES[name](file, *[args.corpus] * bool(args.corpus), columns=_columns(args))
+    files = [file, args.corpus] if args.corpus else [file]
+    suite: DataSuite = _SUITES[name](*files, columns=_columns(args))
     return suite
 
 
@@ -55,31 +56,32 @@ def _cases(args: Namespace, workflow: Task, file: str) -> list[Any]:
         return usable(HarborSuite(file, image=args.image, map=parse_map(args.image_map)).examples())
     if args.metric in _SUITES:
         return _suite(args, args.metric, file).examples()
-    if (name := args.metric or "exact") not in METRICS and ".py:" not in name:
+    name = args.metric or "exact"
+    if name not in METRICS and ".py:" not in name:
         known = ", ".join([*METRICS, *_SUITES, "harbor"])
         raise InvalidValue(f"There is no metric {name!r}.", hint=f"Give one of {known}, or FILE.py:FUNCTION.")
     metric, signature = chosen_metric(METRICS.get(name) or from_file(name)), workflow.signature
     kinds = signature.parameters
     rows = read_rows(
         file,
-        [*signature.required, *[ANSWER] * (name in METRICS)],
+        [*signature.required, ANSWER] if name in METRICS else list(signature.required),
         optional=[each for each in kinds if each not in signature.required],
         structured=[each for each, kind in kinds.items() if not _takes_text(kind)],
         columns=_columns(args),
     )
-    for row in rows:  # A question that is a number is text in a CSV file, and has to be so from JSON too.
-        row.update(
-            {
-                k: str(v)
-                for k, v in row.items()
-                if k in kinds and kinds[k].annotation is str and type(v) in (int, float)
-            }
-        )
+    text_parameters = [each for each, kind in kinds.items() if kind.annotation is str]
+    for row in rows:
+        for (
+            parameter
+        ) in text_parameters:  # A number is text in a CSV file, so it has to be text from JSON too.
+            if type(row.get(parameter)) in (int, float):
+                row[parameter] = str(row[parameter])
     return [as_row(row, workflow, metric, row.origin) for row in rows]
 
 
 def _takes_text(kind: Type) -> bool:
-    options = get_args(hint) if get_origin(hint := kind.annotation) in (Union, UnionType) else (hint,)
+    hint = kind.annotation
+    options = get_args(hint) if get_origin(hint) in (Union, UnionType) else (hint,)
     return any(get_origin(each) is Literal or each in (str, Any) for each in options)
 
 
@@ -87,5 +89,6 @@ def splits_of(args: Namespace, workflow: Task) -> dict[str, list[Any]]:
     given = {name: _cases(args, workflow, file) for name in ("dev", "test") if (file := getattr(args, name))}
     rest = [name for name in ("train", "dev", "test") if name not in given]
     splits: Any = {**divide(_cases(args, workflow, args.data), args.seed or 0, rest), **given}
-    whole = as_splits(splits, workflow, METRICS["exact"])  # So that cutting them short hides no overlap.
+    # The splits are checked for overlap before --examples cuts them short, which could hide one.
+    whole = as_splits(splits, workflow, METRICS["exact"])
     return {name: list(cases.values())[: args.examples] for name, cases in whole.items()}

@@ -23,8 +23,9 @@ from shepherd.trace.directory.checkout import remove_tree
 from shepherd.trace.storage.location import STORE_NAME
 
 LABEL = "demo"
-"""On the first commit of a demo's store."""
+"""The label on the first commit of a demo's store, by which `shepherd ui` knows to use the scripted model."""
 _KEPT = 4
+"""How many earlier demos' projects are kept."""
 _BUGGY = "    return ordered[middle]\n"
 _FILES = {
     "stats.py": f"def median(values):\n    ordered = sorted(values)\n    middle = len(ordered) // 2\n{_BUGGY}",
@@ -146,7 +147,8 @@ def _kept() -> list[Path]:
 
 
 def latest() -> Path | None:
-    return next(reversed(_kept()), None)
+    projects = _kept()
+    return projects[-1] if projects else None
 
 
 def _new_project(keep: str | None) -> Path:
@@ -178,10 +180,8 @@ async def demo(args: Namespace) -> None:
             )
         views.show_patch((await root.diff()).patch())
     is_found = project == latest() and not has_store()
-    command = (
-        min(sys.argv[0], os.path.relpath(sys.argv[0]), key=len)
-        if not shutil.which("shepherd") and os.access(sys.argv[0], os.X_OK)
-        else "shepherd"
-    )
+    command = "shepherd"
+    if not shutil.which("shepherd") and os.access(sys.argv[0], os.X_OK):
+        command = min(sys.argv[0], os.path.relpath(sys.argv[0]), key=len)
     where = "" if is_found else f" -C {shlex.quote(str(project))}"
     say(f"\nSee its branches in a browser with `{shlex.quote(command)}{where} ui`.\n{_NEXT}")

@@ -41,11 +41,11 @@ async def doctor(args: Namespace) -> int:
     else:
         for check, status, detail in findings:
             print(paint(f"{status:<7}", _STYLES[status]), f"{check:<10}", safe(detail))
-    return int(any(status == "failed" for _, status, _ in findings))
+    return 1 if any(status == "failed" for _, status, _ in findings) else 0
 
 
 def _location() -> Location:
-    """That of the project's store, or of the one that it would get."""
+    """Where the project's store is, or where a new one would be made."""
     project, stores = project_directory(), datahome.stores_directory()
     if stores and datahome.make_writable(stores):
         new = os.path.join(stores, "new")
@@ -66,7 +66,7 @@ def _store() -> Finding:
 
 
 async def _sandbox() -> AsyncIterator[Finding]:
-    """The trial runs beside the cache, because overlays work on some filesystems and not on others."""
+    """Try each backend beside the cache, because overlays work on some filesystems and not on others."""
     location = _location()
     beside = os.path.dirname(location.store if location.cache == location.inner_cache else location.cache)
     while not os.path.isdir(beside):
@@ -119,11 +119,9 @@ async def _probe(scope: Scope, scratch: str) -> str:
     ):
         return "A command reached outside its sandbox. Run no agent with this backend here."
     # `mv` would hide a failed rename by copying.
-    if (
-        await scope.sh(
-            f'{shlex.quote(sys.executable)} -I -S -c \'import os; os.rename("directory", "moved")\''
-        )
-    ).exit_code:
+    rename = 'import os; os.rename("directory", "moved")'
+    renamed = await scope.sh(shlex.join([sys.executable, "-I", "-S", "-c", rename]))
+    if renamed.exit_code:
         return "A directory could not be renamed. Allow seccomp notifications on this host."
     return ""
 

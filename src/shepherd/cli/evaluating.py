@@ -46,17 +46,19 @@ def _suites(args: Namespace) -> dict[str, Sequence[Example]]:
     if args.suite == "harbor":
         if given:
             raise InvalidValue(f"--{next(iter(given))} is for cooperbench.", hint="Leave it out.")
-        found[""] = (suite := HarborSuite(args.tasks, **images)).examples()
+        suite = HarborSuite(args.tasks, **images)
+        found[""] = suite.examples()
         if args.image and any(suite.directory.rglob("environment/Dockerfile")):
             warn(
                 "With --image, Dockerfiles are not built. To build them on that image, use --image-map '*=IMAGE'."
             )
     else:
-        settings, given["policy"] = given.pop("setting", get_args(Setting)), named_task(args.policy)
+        settings = given.pop("setting", get_args(Setting))
+        given["policy"] = named_task(args.policy)
         found = {each: CooperSuite(args.tasks, each, **given, **images).examples() for each in settings}
     for setting, examples in found.items():
         found[setting] = [
-            each for each in examples if any(fnmatchcase(each.name, only) for only in args.only or "*")
+            each for each in examples if any(fnmatchcase(each.name, only) for only in args.only or ["*"])
         ]
         if not found[setting]:
             example = f", as in {examples[0].name}" if examples else ""
@@ -70,7 +72,8 @@ def _progress(reporter: Reporter, total: int) -> Callable[[Trial, bool], None]:
     def on_trial(trial: Trial, earlier: bool) -> None:
         reporter.clear()
         result = f"error: {trial.error}" if trial.reward is None else f"{trial.reward:g}"
-        note = " (from an earlier run)" if earlier else f" ({trial.stopped})" if trial.stopped else ""
+        reason = "from an earlier run" if earlier else trial.stopped
+        note = f" ({reason})" if reason else ""
         warn(one_line(f"[{next(numbers)}/{total}] {trial.example} #{trial.attempt}: {result}{note}", 300))
 
     return on_trial
@@ -78,19 +81,19 @@ def _progress(reporter: Reporter, total: int) -> Callable[[Trial, bool], None]:
 
 @command
 async def eval(args: Namespace) -> int:
-    agent, suites, reports = _agent(args), _suites(args), {}
+    agent, suites = _agent(args), _suites(args)
+    reporter, reports = Reporter(), {}
     async with (
-        session_for(args, reporter := Reporter(), create=True) as session,
+        session_for(args, reporter, create=True) as session,
         executor_for(args) as executor,
     ):
         if args.ray is None and isinstance(agent, Task):
             session.check_model(agent, args.model)
         for setting, examples in suites.items():
-            evaluation, total = (
-                Evaluation(session, examples, agent, args.model, args.name),
-                len(examples) * args.attempts,
-            )
-            evaluation.name += f"/{setting}" * bool(setting)
+            evaluation = Evaluation(session, examples, agent, args.model, args.name)
+            if setting:
+                evaluation.name += f"/{setting}"
+            total = len(examples) * args.attempts
             warn(f"{evaluation.name}: {total} trials, {executor.jobs} at a time.")
             try:
                 reports[setting] = await evaluation.run(args.attempts, executor, _progress(reporter, total))
@@ -99,26 +102,26 @@ async def eval(args: Namespace) -> int:
                 warn("Nothing recorded is lost. Run the same command to carry on.")
                 raise
     if args.json:
-        data = {setting: _data(setting, report) for setting, report in reports.items()}
+        data = {setting: _json_report(setting, report) for setting, report in reports.items()}
         say_json({"settings": data} if len(data) > 1 else data.popitem()[1])
     else:
         _show(reports)
     return 0 if all(report.rewards for report in reports.values()) else 1
 
 
-def _shares(report: Report) -> dict[str, float]:
+def _action_shares(report: Report) -> dict[str, float]:
     """For each action, the share of the scored pairs on which it was taken."""
     taken = [trial.details.get("actions", ()) for trial in report.trials if trial.reward is not None]
     return {kind: sum(kind in each for each in taken) / max(len(taken), 1) for kind in _ACTIONS}
 
 
-def _data(setting: str, report: Report) -> dict[str, Any]:
+def _json_report(setting: str, report: Report) -> dict[str, Any]:
     rule = next((trial.details["rule"] for trial in report.trials if "rule" in trial.details), None)
     pairs = {
         "setting": setting,
         "rule": rule,
         "pass_rate": report.mean_reward,
-        "action_shares": _shares(report),
+        "action_shares": _action_shares(report),
     }
     return {
         **_summary(report),
@@ -162,7 +165,7 @@ def _show(reports: dict[str, Report]) -> None:
         terminal.say_table([("TASK", *heading), *rows, _row("all", report)])
     else:
         rows = [
-            (*_row(name, each), *(f"{share:.0%}" for share in _shares(each).values()))
+            (*_row(name, each), *(f"{share:.0%}" for share in _action_shares(each).values()))
             for name, each in reports.items()
         ]
         titles = (title.replace("REWARD", "PASS RATE") for title in heading)

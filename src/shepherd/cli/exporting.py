@@ -26,7 +26,7 @@ from shepherd.trace.store import Store
 
 @contextmanager
 def _output(path: str | None) -> Iterator[BinaryIO]:
-    """A file appears under its name only when it is whole."""
+    """Open where the export goes. A regular file gets its name only once it is complete."""
     if path in (None, "-"):
         yield sys.stdout.buffer
     elif path and os.path.exists(path) and not (os.path.isfile(path) or os.path.isdir(path)):
@@ -35,8 +35,9 @@ def _output(path: str | None) -> Iterator[BinaryIO]:
     elif os.path.isdir(path or ".") or not os.path.isdir(os.path.dirname(path or "") or "."):
         raise ShepherdError(f"Cannot write to {path}.", hint="Name a file in a directory that exists.")
     else:
+        partial = f"{path}.{os.getpid()}.partial"
         try:
-            with open(partial := f"{path}.{os.getpid()}.partial", "wb") as file:
+            with open(partial, "wb") as file:
                 yield file
             os.replace(partial, str(path))
         finally:
@@ -68,7 +69,8 @@ def _text(args: Namespace, store: Store) -> bytes:
 
 
 def export(args: Namespace) -> None:
-    if len(args.base) > {"bundle": len(args.base), "patch": 1, "git": 1}.get(args.format, 0):
+    most_bases = 1 if args.format in ("patch", "git") else 0
+    if args.format != "bundle" and len(args.base) > most_bases:
         raise InvalidValue("A bundle takes several of --base, patch and git take one, and the others none.")
     to_terminal = args.output in (None, "-") and is_terminal()
     with open_store() as store:

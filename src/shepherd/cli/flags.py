@@ -1,4 +1,4 @@
-"""Flags that several commands share, and the means to declare them."""
+"""The flags that several commands share, and the functions that declare a flag."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from typing import Any
 
     Argument = tuple[tuple[str, ...], dict[str, Any]]
+    """The positional and the keyword arguments of argparse's `add_argument`."""
 
 
 def count(text: str) -> int:
@@ -19,7 +20,8 @@ def count(text: str) -> int:
 
 def duration(text: str) -> int:
     unit = {"s": 1, "m": 60, "h": 3600, "d": 86400}.get(text[-1:])
-    if not (number := text[:-1] if unit else text).isdecimal():
+    number = text[:-1] if unit else text
+    if not number.isdecimal():
         raise ArgumentTypeError(f"{text!r} is not a time such as 0, 90s, 30m, 12h or 14d")
     return int(number[:12]) * (unit or 1)
 
@@ -32,10 +34,12 @@ def seconds(text: str) -> float:
 
 
 def value(name: str, metavar: str, help: str, **more: object) -> Argument:
+    """An argument that takes a value. `name` may list several spellings, as in "-o --output"."""
     return tuple(name.split()), {"metavar": metavar, "help": help, **more}
 
 
 def flag(name: str, help: str, **more: object) -> Argument:
+    """An option that takes no value."""
     return tuple(name.split()), {"action": "store_true", "help": help, **more}
 
 
@@ -48,7 +52,8 @@ MODEL = value(
 )
 NAME = value("--name", "BRANCH", "the branch to create, or an existing one to continue")
 WORDS = value("words", "CMD", "the command, after --; a single word is a bash script", nargs="+")
-WORKER = value("--agent", "A", "FILE.py:TASK, wrap:COMMAND or mini-swe-agent (default: the built-in agent)")
+AGENT_HELP = "FILE.py:TASK, wrap:COMMAND or mini-swe-agent (default: the built-in agent)"
+AGENT = value("--agent", "A", AGENT_HELP)
 NOTE = value("--note", "TEXT", "a message for the agent's next turn")
 TIMEOUT = value("--timeout", "TIME", "the time limit, in seconds or as in 30m", type=seconds)
 TASK = value("--task", "FILE.py:TASK", "the code to run, in place of the recorded task")
@@ -62,6 +67,7 @@ CONFLICT = value(
 BACKEND = value(
     "--backend", "NAME", "auto, overlay or portable (default: $SHEPHERD_BACKEND, or auto)", default="auto"
 )
+ENV = value("-e --env", "NAME[=VALUE]", "set a variable in the sandbox", action="append", default=[])
 SANDBOX = (
     BACKEND,
     value(
@@ -73,7 +79,7 @@ SANDBOX = (
     ),
     flag("--network", "allow outbound connections, but none to the host's loopback"),
     flag("--host-network", "share the host's network", action="store_const", const="host", dest="network"),
-    value("-e --env", "NAME[=VALUE]", "set a variable in the sandbox", action="append", default=[]),
+    ENV,
 )
 IMAGE_MAP = value(
     "--image-map",
@@ -90,23 +96,22 @@ IMAGE = (
     flag("--no-project", "leave the current directory out of the image"),
 )
 SAMPLING = (
-    MODEL,
     value("--max-turns", "N", "stop, resumably, after this many model calls", type=count),
     value("--max-tokens", "N", "stop, resumably, after this many tokens", type=count),
     value("--max-output-tokens", "N", "the longest reply", type=count),
     value("--temperature", "T", "the sampling temperature", type=float),
     value("--seed", "N", "the sampling seed", type=int),
 )
-PROMPTING = (
-    value("--system", "TEXT", "replace the system prompt"),
-    flag("--text-mode", "take commands from fenced blocks, for a model without tool calls", default=None),
+TEXT_MODE = flag(
+    "--text-mode", "take commands from fenced blocks, for a model without tool calls", default=None
 )
+PROMPTING = (value("--system", "TEXT", "replace the system prompt"), TEXT_MODE)
 SUPERVISING = (
     value("--supervisor", "M", "the supervising model (default: none; rules decide)"),
     value("--policy", "P", "rules, model, polling, none or FILE.py:TASK"),
     value("--check", "CMD", "a command that the merged work has to pass"),
 )
-AGENT = (
+RUNNING = (
     *SAMPLING,
     TIMEOUT,
     value("--max-cost", "DOLLARS", "stop, resumably, once this command has spent that much", type=float),
@@ -114,7 +119,7 @@ AGENT = (
     flag("--json", "print each commit as a line of JSON"),
     *SANDBOX,
 )
-
+"""What every command that runs one agent takes, apart from its model."""
 EXECUTOR = (
     value("-j --jobs", "N", "runs at a time (default: one for each core)", type=count),
     value("--ray", "ADDRESS", "do the runs on this Ray cluster"),

@@ -20,14 +20,16 @@ def reachable(graph: Graph, heads: Iterable[int]) -> list[Commit]:
     for head in todo:
         log = graph.log(head) if not found else _until_known(graph, head, found)
         found.update((commit.seq, commit) for commit in log)
-        todo += [parents[-1] for commit in log if len(parents := _parents(commit)) > 1]
+        for commit in log:
+            todo += _parents(commit)[1:]
     return list(found.values())
 
 
 def _until_known(graph: Graph, seq: int | None, known: dict[int, Commit]) -> list[Commit]:
     log = []
     while seq is not None and seq not in known:
-        log.append(commit := graph.get(seq))
+        commit = graph.get(seq)
+        log.append(commit)
         seq = commit.parent_seq
     return log[::-1]
 
@@ -37,14 +39,16 @@ def _ordered(commits: list[Commit]) -> Iterator[Commit]:
     children: dict[int, list[Commit]] = {commit.seq: [] for commit in commits}
     waiting = Counter[int]()
     for commit in commits:
-        for parent in filter(children.__contains__, _parents(commit)):
-            children[parent].append(commit)
-            waiting[commit.seq] += 1
+        for parent in _parents(commit):
+            if parent in children:
+                children[parent].append(commit)
+                waiting[commit.seq] += 1
     stack = [commit for commit in reversed(commits) if not waiting[commit.seq]]
     while stack:
-        yield (commit := stack.pop())
+        commit = stack.pop()
+        yield commit
         following = children[commit.seq]
-        for child in (*following[:1], *following[:0:-1]):
+        for child in (*following[:1], *reversed(following[1:])):
             waiting[child.seq] -= 1
             if not waiting[child.seq]:
                 stack.append(child)
@@ -64,8 +68,11 @@ def draw(commits: list[Commit]) -> Iterator[tuple[str, Commit | None]]:
         low, high = min(marks), max(marks)
         cells = []
         for n, lane in enumerate(lanes):
-            plain = "─┼" if low < n < high else " │"
-            cells.append(marks.get(n, plain[lane is not None]) + ("─" if low <= n < high else " "))
+            if low < n < high:  # The connecting line crosses this lane.
+                plain = "─" if lane is None else "┼"
+            else:
+                plain = " " if lane is None else "│"
+            cells.append(marks.get(n, plain) + ("─" if low <= n < high else " "))
         return "".join(cells).rstrip()
 
     for commit in _ordered(commits):
@@ -78,14 +85,15 @@ def draw(commits: list[Commit]) -> Iterator[tuple[str, Commit | None]]:
         else:
             column = free_lane(0)
         lanes[column] = commit.seq
-        for merged in filter(lanes.__contains__, _parents(commit)[1:]):
+        for merged in _parents(commit)[1:]:
+            if merged not in lanes:
+                continue
             side = lanes.index(merged)
             pending[merged] -= 1
-            ends = (
-                ("├", "┤" if pending[merged] else "╯")
-                if side > column
-                else ("┤", "├" if pending[merged] else "╰")
-            )
+            if side > column:
+                ends = "├", "┤" if pending[merged] else "╯"
+            else:
+                ends = "┤", "├" if pending[merged] else "╰"
             yield row({column: ends[0], side: ends[1]}), None
             lanes[side] = merged if pending[merged] else None
         yield row({column: "●"}), commit

@@ -15,9 +15,8 @@ INTERRUPTED, BROKEN_PIPE = 130, 141
 
 
 def main(argv: list[str] | None = None) -> int:
-    if (
-        argv is None
-    ):  # Collecting among the SDKs' thousands of classes would double the time to import and exit.
+    if argv is None:
+        # Garbage collection among the SDKs' thousands of classes would double the time to import and exit.
         gc.set_threshold(50_000)
         atexit.register(gc.freeze)
     for stream in (sys.stdout, sys.stderr):
@@ -31,11 +30,12 @@ def main(argv: list[str] | None = None) -> int:
             aliases.note(args.directory)
             os.chdir(args.directory)
         module = import_module(f"shepherd.cli.{args.module}")
-        status = getattr(module, args.command + "_" * iskeyword(args.command))(args)
+        function = f"{args.command}_" if iskeyword(args.command) else args.command
+        status = getattr(module, function)(args)
         sys.stdout.flush()
         return int(status or 0)
     except KeyboardInterrupt as interrupt:
-        _complain("Interrupted.", interrupt)
+        _print_error("Interrupted.", interrupt)
         return INTERRUPTED
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
@@ -43,12 +43,12 @@ def main(argv: list[str] | None = None) -> int:
     except Exception as error:
         if os.environ.get("SHEPHERD_DEBUG"):
             raise
-        _complain(f"error: {_explain(error)}", error)
-        status = getattr(error, "exit_code", 1)  # A wrapped agent's own.
+        _print_error(f"error: {_explain(error)}", error)
+        status = getattr(error, "exit_code", 1)  # A wrapped agent that failed has its exit code passed on.
         return status if isinstance(status, int) and 0 < status < 256 else 1
 
 
-def _complain(message: str, error: BaseException) -> None:
+def _print_error(message: str, error: BaseException) -> None:
     from shepherd.cli.terminal import warn
 
     warn("\n".join([message, *getattr(error, "__notes__", ())]))
@@ -65,11 +65,13 @@ def _explain(error: BaseException) -> str:
     if isinstance(error, ShepherdError):
         return str(error)
     libraries = (os.path.dirname(os.path.dirname(__file__)), os.path.dirname(os.__file__), sys.prefix, "<")
-    frames = [frame for frame in extract_tb(error.__traceback__) if not frame.filename.startswith(libraries)]
-    if isinstance(error, OSError) and error.strerror and not frames:
+    user_frames = [
+        frame for frame in extract_tb(error.__traceback__) if not frame.filename.startswith(libraries)
+    ]
+    if isinstance(error, OSError) and error.strerror and not user_frames:
         cause = f"{error.filename}: {error.strerror}" if error.filename else error.strerror
         return f"{cause}. {remedy(error, '')}".rstrip()
     if isinstance(error, RuntimeError | MemoryError) and (advice := remedy(error, "")):
         return f"{str(error) or 'Out of memory'}. {advice}"
-    place = f" ({frames[-1].filename}, line {frames[-1].lineno})" if frames else ""
+    place = f" ({user_frames[-1].filename}, line {user_frames[-1].lineno})" if user_frames else ""
     return f"{type(error).__name__}: {error}{place}. Set SHEPHERD_DEBUG=1 to see where it came from."

@@ -32,7 +32,7 @@ def _evict_mapped(store: Store, cache: Cache, limit: int) -> None:
 
 
 def _tidy_caches(location: Location) -> None:
-    """Opening a cache removes these too, but cannot touch the layers of subordinate ids."""
+    """Remove caches that no store uses. Opening a cache does so too, but leaves the layers of subordinate ids."""
     remove_abandoned(remove_with_layers)
     if location.cache != location.inner_cache:
         remove_cache(location.inner_cache, remove_with_layers)
@@ -46,9 +46,10 @@ def gc(args: Namespace) -> None:
         if not args.dry_run:
             with (
                 closing(Cache(store.location)) as cache,
-                closing(LayerCache(cache.path, cache.scratch)) as shelf,
+                closing(LayerCache(cache.path, cache.scratch)) as layer_cache,
             ):
-                shelf.evict(limit := 0 if args.cache or pruned.commits else cache_limit())
+                limit = 0 if args.cache or pruned.commits else cache_limit()
+                layer_cache.evict(limit)
                 _evict_mapped(store, cache, limit)
                 with suppress(FileNotFoundError):
                     remove_unused(os.path.join(cache.path, "pool"))

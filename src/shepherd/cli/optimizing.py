@@ -52,7 +52,7 @@ def _progress(reporter: Reporter) -> Callable[[Candidate | Run], None]:
     return show
 
 
-def _data(branch: str, report: OptimizationReport) -> dict[str, Any]:
+def _json_report(branch: str, report: OptimizationReport) -> dict[str, Any]:
     return {
         "branch": branch,
         "name": report.name,
@@ -67,13 +67,13 @@ def _data(branch: str, report: OptimizationReport) -> dict[str, Any]:
     }
 
 
-def _branch_name(workflow: Task, *terms: object) -> str:
-    """The same for as long as the workflow's file, and the modules that it imported from beside it, are."""
+def _branch_name(workflow: Task, *settings: object) -> str:
+    """A name that changes only with the settings, the workflow's file or the modules imported from beside it."""
     beside = os.path.dirname(workflow.file)
     files = {getattr(module, "__dict__", {}).get("__file__") for module in list(sys.modules.values())}
     own = sorted(file for file in files if file and beside and os.path.dirname(file) == beside)
     code = [Path(file).read_bytes() for file in own] or workflow.source()
-    return f"optimize-{workflow.name}-{digest(ascii((code, terms)).encode()).hex()[:6]}"
+    return f"optimize-{workflow.name}-{digest(ascii((code, settings)).encode()).hex()[:6]}"
 
 
 @command
@@ -93,9 +93,11 @@ async def optimize(args: Namespace) -> None:
         )
     proposer = PROPOSERS.get(args.proposer) or from_file(args.proposer)
     model = args.model or os.environ.get("SHEPHERD_MODEL")
-    check_name(name := args.name or _branch_name(workflow, model, options))
+    name = args.name or _branch_name(workflow, model, options)
+    check_name(name)
+    reporter = Reporter()
     async with (
-        session_for(args, reporter := Reporter(), create=True) as session,
+        session_for(args, reporter, create=True) as session,
         executor_for(args) as executor,
     ):
         path = None if workflow.file else f"{args.workflow}_flow.py"
@@ -135,7 +137,7 @@ async def optimize(args: Namespace) -> None:
             raise
         applies = not workflow.file or in_project(scope, workflow.file)
     if args.json:
-        say_json(_data(name, report))
+        say_json(_json_report(name, report))
         return
     say(report.markdown())
     if not report.diff:

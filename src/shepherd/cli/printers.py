@@ -17,7 +17,7 @@ from shepherd.trace import events
 from shepherd.trace.commits import Commit
 from shepherd.workspace.observer import Observer
 
-_PATIENCE_SECONDS = 0.5
+_PROGRESS_DELAY_SECONDS = 0.5
 _OUTPUT_LINES = 10
 
 
@@ -50,20 +50,20 @@ class Reporter(Observer):
     def __init__(self) -> None:
         self._stage = ""
         self._due = self._quiet_until = 0.0
-        self._born = time.monotonic()
+        self._started = time.monotonic()
         self._drawn = False
 
     def progress(self, stage: str, files: int) -> None:
         now = time.monotonic()
         if stage != self._stage:
-            self._stage, self._due = stage, now + _PATIENCE_SECONDS
+            self._stage, self._due = stage, now + _PROGRESS_DELAY_SECONDS
         elif now >= self._due:
             self._drawn = sys.stderr.isatty()
             self._due = now + (0.1 if self._drawn else 2)
             if not self._drawn:  # A log gets a line at ever longer intervals.
                 if now < self._quiet_until:
                     return
-                self._quiet_until = now + min((now - self._born) / 4, 60)
+                self._quiet_until = now + min((now - self._started) / 4, 60)
             line = f"{stage[0].upper()}{stage[1:]}: {files:,}"
             print(f"\r{line}\x1b[K" if self._drawn else f"{line}\n", end="", file=sys.stderr, flush=True)
 
@@ -85,7 +85,7 @@ class Reporter(Observer):
 
 
 class PassthroughPrinter(Reporter):
-    """A wrapped agent tells its own story."""
+    """Passes a wrapped agent's own output through, and prints none of its steps."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -97,6 +97,8 @@ class PassthroughPrinter(Reporter):
 
 
 class JsonLines(PassthroughPrinter):
+    """Prints each commit as a line of JSON. A wrapped agent's output goes to standard error instead."""
+
     def output(self, branch: str, stream: int, data: bytes) -> None:
         super().output(branch, 2, data)
 
@@ -107,18 +109,20 @@ class JsonLines(PassthroughPrinter):
 
 
 class StepPrinter(Reporter):
-    """Prints each step under the name that forks it. One reply at a time is shown as it is written."""
+    """Prints each step beside its ref, BRANCH@N. One reply at a time is shown as it is written."""
 
     def __init__(self) -> None:
         super().__init__()
         self.last_reply = ""
-        self._asking: dict[str, set[str]] = {}
+        self._open_calls: dict[str, set[str]] = {}
+        """By branch, the positions of the model calls that await a reply."""
         self._streaming: str | None = None
         """The branch whose reply is being written on the current line."""
         self._streamed: dict[str, str] = {}
+        """By branch, the part of the current reply that has been printed."""
 
     def text(self, branch: str, piece: str) -> None:
-        if len(self._asking.get(branch, ())) != 1 or self._streaming not in (None, branch):
+        if len(self._open_calls.get(branch, ())) != 1 or self._streaming not in (None, branch):
             return
         if self._streaming is None:
             if branch in self._streamed:
@@ -136,11 +140,11 @@ class StepPrinter(Reporter):
 
     def commit(self, branch: str, commit: Commit) -> None:
         super().commit(branch, commit)
-        event, asking = commit.event, self._asking.setdefault(branch, set())
+        event, open_calls = commit.event, self._open_calls.setdefault(branch, set())
         if isinstance(event, events.ModelIntent):
-            asking.add(event.at)
+            open_calls.add(event.at)
         elif isinstance(event, events.Outcome):
-            asking.discard(event.at)
+            open_calls.discard(event.at)
         label = f"{branch}@{commit.index}"
         for line in self._lines(branch, commit):
             print(paint(f"{label:<14}", "dim"), line)
@@ -154,17 +158,19 @@ class StepPrinter(Reporter):
         match event:
             case events.ModelOutcome(message=message):
                 self.last_reply = message.content
-                shown = self._streamed.pop(branch, "") == message.content
-                spent = spending(commit.usage)
-                return ([] if shown else excerpt(message.content, 200)) + [paint(f"[{spent}]", "dim")] * bool(
-                    spent
-                )
+                was_streamed = self._streamed.pop(branch, "") == message.content
+                lines = [] if was_streamed else excerpt(message.content, 200)
+                if spent := spending(commit.usage):
+                    lines.append(paint(f"[{spent}]", "dim"))
+                return lines
             case events.ShellIntent() | events.WrapIntent():
                 return [paint(line, "cyan") for line in excerpt(f"$ {event.command}", _OUTPUT_LINES)]
             case events.ShellOutcome():
                 lines = [paint(line, "dim") for line in excerpt(event.stdout + event.stderr, _OUTPUT_LINES)]
-                status = one_line(summary(event.replace(stdout="", stderr="")), width)
-                return lines + [paint(status, "red")] * bool(event.exit_code or event.skipped)
+                if event.exit_code or event.skipped:
+                    status = one_line(summary(event.replace(stdout="", stderr="")), width)
+                    lines.append(paint(status, "red"))
+                return lines
             case events.ModelIntent() | events.Observed() | events.Imported() | events.Detached():
                 return []
             case events.ScopeIntent(op="watch") | events.ToolOutcome(result=None):

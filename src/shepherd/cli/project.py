@@ -1,4 +1,4 @@
-"""Which project a command is about."""
+"""Finding the project that a command works on."""
 
 from __future__ import annotations
 

@@ -65,7 +65,7 @@ def log(args: Namespace) -> None:
         else:
             commits = graph.reachable(store.graph, heads)
             if args.json or args.last:
-                commits = sorted(commits, key=lambda commit: commit.seq)[-(args.last or 0) :]
+                commits = _last(sorted(commits, key=lambda commit: commit.seq), args.last)
         if args.json:
             for commit in commits:
                 say_json(overview.commit_data(commit))
@@ -73,6 +73,10 @@ def log(args: Namespace) -> None:
         draw(store, commits)
         if args.ref and (total := spending(store.graph.usage(heads[0]))):
             print(terminal.paint(f"Total: {total}", "dim"))
+
+
+def _last(commits: list[Commit], count: int | None) -> list[Commit]:
+    return commits[-count:] if count else commits
 
 
 def draw(store: Store, commits: list[Commit]) -> None:
@@ -99,18 +103,21 @@ def _follow(store: Store, args: Namespace) -> None:
     branch = store.branch(args.ref)
     moves = len(store.refs.former_heads(branch.id))
     seen = store.graph.log(branch.head)
-    report(seen[-(args.last or 0) :])
+    report(_last(seen, args.last))
     while True:
         time.sleep(_POLL_SECONDS)
         now = store.refs.get(args.ref)
-        # A revert or discard between two looks may have left commits behind; the old heads lead to them.
-        former = store.refs.former_heads(branch.id)[moves:]
-        moves += len(former)
+        # A revert or discard between two polls may have left commits behind. The former heads lead to them.
+        heads = store.refs.former_heads(branch.id)[moves:]
+        moves += len(heads)
         gone = now is None or now.id != branch.id
-        for head in former or ([] if now is None or gone else [now.head]):
+        if not heads and now is not None and not gone:
+            heads = [now.head]
+        for head in heads:
             if head == seen[-1].seq:
                 continue
-            if (new := store.graph.log(head, seen[-1].index)) and new[0].seq == seen[-1].seq:
+            new = store.graph.log(head, seen[-1].index)
+            if new and new[0].seq == seen[-1].seq:
                 report(new[1:])
                 seen += new[1:]
             else:

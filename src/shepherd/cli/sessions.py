@@ -70,8 +70,9 @@ def _limits(given: list[str]) -> Limits:
 
 
 def sandbox_settings(args: Namespace) -> dict[str, Any]:
+    network = getattr(args, "network", False)
     return {
-        "network": (network := getattr(args, "network", False)),
+        "network": network,
         "env": _variables(getattr(args, "env", [])),
         "backend": backends.chosen(getattr(args, "backend", "auto"), network),
         "limits": _limits(getattr(args, "limit", [])),
@@ -100,7 +101,7 @@ async def executor_for(args: Namespace) -> AsyncIterator[Executor]:
         return
     from shepherd.bridges.ray import RayExecutor
 
-    with redirect_stdout(sys.stderr):  # Ray prints its notices, as of a dead node, where the result belongs.
+    with redirect_stdout(sys.stderr):  # Ray prints notices, such as of a dead node, on standard output.
         async with RayExecutor(args.ray, args.jobs) as executor:
             yield executor
 

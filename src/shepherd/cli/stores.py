@@ -19,7 +19,7 @@ from shepherd.trace.store import existing_store
 
 
 def store(args: Namespace) -> None:
-    if args.all + (args.remove is not None) + (args.adopt is not None) > 1:
+    if [args.all, args.remove is not None, args.adopt is not None].count(True) > 1:
         raise ShepherdError("--all, --remove and --adopt do not go together.", hint="Give one of them.")
     if args.all:
         _list(args.json)
@@ -90,14 +90,17 @@ def _remove(store: str, as_json: bool) -> None:
         raise ShepherdError(
             f"{store} is not a store of the data home.", hint="`shepherd store --all` lists those."
         )
-    with datahome.locked(stores := os.path.dirname(store)):
+    stores = os.path.dirname(store)
+    with datahome.locked(stores):
         if project := datahome.present_project(store):
             raise ShepherdError(
                 f"That store holds the history of {project}, which is still there, so it was not removed.",
                 hint="`shepherd gc` frees space in it.",
             )
         described = _described(store)
-        remove_with_layers(leaving := os.path.join(stores, "leaving"))
+        # The store is renamed first, so that a crash cannot leave half of it under its own name.
+        leaving = os.path.join(stores, "leaving")
+        remove_with_layers(leaving)
         with inuse.exclusive(store):
             os.rename(store, leaving)
         remove_with_layers(leaving)

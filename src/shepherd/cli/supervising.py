@@ -28,7 +28,7 @@ _DETAIL_LINES = 12
 
 
 @dataclass
-class _Lane:
+class _WorkerLine:
     branch: str
     step: int = 0
     doing: str = "starting"
@@ -36,34 +36,34 @@ class _Lane:
 
 
 class LiveView(Reporter):
-    """Findings and actions scroll by. On a terminal each worker has a line below; in a log, its steps scroll too."""
+    """Prints findings and actions. A terminal also gets a status line for each worker, and a log each step."""
 
     def __init__(self) -> None:
         super().__init__()
         self.supervisor = ""
-        self._lanes: dict[str, _Lane] = {}
-        self._shown = 0
+        self._workers: dict[str, _WorkerLine] = {}
+        self._lines_drawn = 0
 
     def clear(self) -> None:
         super().clear()
-        if self._shown:
-            print(f"\x1b[{self._shown}A\x1b[J", end="", flush=True)
-            self._shown = 0
+        if self._lines_drawn:
+            print(f"\x1b[{self._lines_drawn}A\x1b[J", end="", flush=True)
+            self._lines_drawn = 0
 
-    def recall(self, log: list[Commit]) -> None:
-        """Take up the workers of a supervision that is carried on."""
+    def track_workers(self, log: list[Commit]) -> None:
+        """Follow the workers whose starts are among these commits of the supervisor."""
         for event in (commit.event for commit in log):
             if isinstance(event, events.ToolIntent) and event.name == "started":
-                self._lanes[event.args["worker"]] = _Lane(event.args["branch"])
+                self._workers[event.args["worker"]] = _WorkerLine(event.args["branch"])
 
     def commit(self, branch: str, commit: Commit) -> None:
         event = commit.event
         if isinstance(event, events.Imported):
             super().commit(branch, commit)
         elif branch == self.supervisor and isinstance(event, events.ToolIntent):
-            self.recall([commit])
+            self.track_workers([commit])
             self._draw(self._intervention(event))
-        elif name := next((name for name, lane in self._lanes.items() if lane.branch == branch), None):
+        elif name := next((name for name, worker in self._workers.items() if worker.branch == branch), None):
             self._draw(self._step(name, commit))
 
     def _intervention(self, event: events.ToolIntent) -> list[str]:
@@ -84,32 +84,36 @@ class LiveView(Reporter):
         return []
 
     def _step(self, name: str, commit: Commit) -> list[str]:
-        lane, event = self._lanes[name], commit.event
-        lane.step, lane.usage = commit.index, lane.usage + commit.usage
+        worker, event = self._workers[name], commit.event
+        worker.step, worker.usage = commit.index, worker.usage + commit.usage
         if isinstance(event, events.ModelIntent):
-            lane.doing = "thinking"
+            worker.doing = "thinking"
             return []
         if isinstance(event, events.TaskEnd) and "." not in event.at:
-            lane.doing = f"crashed: {event.error}" if event.error else "done"
+            worker.doing = f"crashed: {event.error}" if event.error else "done"
         elif isinstance(event, events.Intent) and not isinstance(event, events.TaskStart):
-            lane.doing = (
+            worker.doing = (
                 summary(event)
                 if event.kind == "shell.intent"
                 else f"{event.kind.partition('.')[0]} {summary(event)}"
             )
         else:
             return []
-        return [] if terminal.is_terminal() else [one_line(f"{lane.branch}@{lane.step} {lane.doing}", 200)]
+        return (
+            [] if terminal.is_terminal() else [one_line(f"{worker.branch}@{worker.step} {worker.doing}", 200)]
+        )
 
     def _draw(self, lines: list[str]) -> None:
         self.clear()
         for line in lines:
             print(line)
-        for name, lane in self._lanes.items() if terminal.is_terminal() else ():
-            start = f"{name:<4}{f'{lane.branch}@{lane.step}':<12}{lane.usage.total_tokens:>9,} tokens  "
-            text = start + one_line(lane.doing, terminal.columns())
-            print(paint(safe(text)[: terminal.columns() - 1], "cyan"))
-            self._shown += 1
+        if terminal.is_terminal():
+            for name, worker in self._workers.items():
+                ref = f"{worker.branch}@{worker.step}"
+                start = f"{name:<4}{ref:<12}{worker.usage.total_tokens:>9,} tokens  "
+                text = start + one_line(worker.doing, terminal.columns())
+                print(paint(safe(text)[: terminal.columns() - 1], "cyan"))
+                self._lines_drawn += 1
         sys.stdout.flush()
 
 
@@ -124,7 +128,7 @@ def _workers(args: Namespace) -> dict[str, Task]:
 @command
 async def supervise(args: Namespace) -> int:
     workers, image, policy = _workers(args), image_of(args), named_task(args.policy)
-    chosen_policy(policy, args.supervisor)
+    chosen_policy(policy, args.supervisor)  # A bad policy is refused before a branch is made.
     if args.name is not None:
         check_name(args.name)
     view = LiveView()
@@ -134,7 +138,7 @@ async def supervise(args: Namespace) -> int:
             session.models.get(args.supervisor)
         branch = await session.open(args.name, args.model, image, project=not args.no_project)
         view.supervisor = branch.name
-        view.recall(branch.log())
+        view.track_workers(branch.log())
         try:
             options = {
                 "model": args.supervisor,

@@ -30,16 +30,17 @@ _OPTIONS = (
 def from_file(spec: str, what: str = "function") -> Any:
     if not (parts := _TASK_IN_FILE.fullmatch(spec)):
         raise InvalidValue(f"{spec!r} names no {what}.", hint=f"Write it as FILE.py:{what.upper()}.")
-    if not os.path.isfile(parts[1]):
-        raise ShepherdError(f"There is no file {parts[1]}.", hint="Give its path from the current directory.")
-    module = code.load_file(parts[1])
-    if not hasattr(module, parts[2]):
+    file, attribute = parts.groups()
+    if not os.path.isfile(file):
+        raise ShepherdError(f"There is no file {file}.", hint="Give its path from the current directory.")
+    module = code.load_file(file)
+    if not hasattr(module, attribute):
         tasks = ", ".join(name for name, value in vars(module).items() if isinstance(value, Task))
         advice = f"Its tasks are: {tasks}." if tasks else "Define one with @sp.task."
         raise ShepherdError(
-            f"There is no {what} {parts[2]} in {parts[1]}. {advice if what == 'task' else 'Define it.'}"
+            f"There is no {what} {attribute} in {file}. {advice if what == 'task' else 'Define it.'}"
         )
-    return getattr(module, parts[2])
+    return getattr(module, attribute)
 
 
 def load_task_file(spec: str) -> Task:
@@ -47,12 +48,12 @@ def load_task_file(spec: str) -> Task:
 
 
 def named_task(text: str | None) -> Task | str | None:
-    """The task in FILE.py:TASK. Any other text is a name, for the caller to know."""
+    """Load the task that FILE.py:TASK names. Any other text is returned as it is, for the caller to look up."""
     return load_task_file(text) if text and _TASK_IN_FILE.fullmatch(text) else text
 
 
 def _argument(task: Task, given: str) -> tuple[str, Any]:
-    """A value is text where the parameter is a string, a task where it names one, and else JSON if it can be."""
+    """Parse one --arg. Its value is text for a `str` parameter, a task for a `Task`, and otherwise JSON if it parses."""
     name, equals, text = given.partition("=")
     if not equals or name not in task.signature.parameters:
         names = ", ".join(task.signature.parameters) or "none"

@@ -44,7 +44,7 @@ def say_json(value: object) -> None:
 
 
 def say_bytes(data: bytes) -> None:
-    """Exact in a pipe or a file, and as text on a terminal."""
+    """Write the exact bytes to a pipe or a file. A terminal gets them as text, with control characters spelt out."""
     if is_terminal():
         sys.stdout.write(safe(data.decode(errors="backslashreplace")))
     else:
@@ -53,9 +53,9 @@ def say_bytes(data: bytes) -> None:
 
 
 def say_table(rows: Sequence[Sequence[str]]) -> None:
-    """The first row is the heading. The last column is cut to fit."""
+    """Print aligned columns under the first row, which is the heading. The last column is cut to fit."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)][:-1]
     for number, (*cells, last) in enumerate(rows):
         start = safe("".join(cell.ljust(width + 2) for cell, width in zip(cells, widths, strict=True)))
         line = (start + one_line(last, max(20, columns() - len(start)))).rstrip()
-        print(paint(line, "" if number else "bold"))
+        print(paint(line, "bold" if number == 0 else ""))

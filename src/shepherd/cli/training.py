@@ -42,10 +42,10 @@ def _agent(args: Namespace) -> Task:
     level, options = _GENERATED.fullmatch(args.tasks), task_options(args)
     if args.agent:
         agent = load_task_file(args.agent)
+    elif level:
+        agent = TerminalSuite(int(level[1])).agent()
     else:
-        agent = (
-            TerminalSuite(int(level[1])).agent() if level else prompted_agent().options(max_turns=_MAX_TURNS)
-        )
+        agent = prompted_agent().options(max_turns=_MAX_TURNS)
     check_agent(agent)
     return agent.options(
         **{name: value for name, value in options.items() if name not in ("seed", "temperature")}
@@ -71,7 +71,8 @@ async def train(args: Namespace) -> None:
     given = {each.name: getattr(args, each.name, None) for each in fields(training.Settings)}
     if args.flat and args.branches:
         raise InvalidValue("--flat means no branches.", hint="Leave out one of --flat and --branches.")
-    given |= {"branches": 0} if args.flat else {}
+    if args.flat:
+        given["branches"] = 0
     settings = training.Settings(**{name: value for name, value in given.items() if value is not None})
     tasks = _tasks(args, args.tasks, _TRAINING_TASKS, "train")
     test = args.test or (args.tasks if _GENERATED.fullmatch(args.tasks) else None)

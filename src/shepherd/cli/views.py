@@ -33,7 +33,8 @@ def log_line(commit: Commit, lanes: str, names: Sequence[str], width: int) -> st
     event = commit.event
     place = f"@{commit.index:<3} {event.kind:<13}"
     label = f"({', '.join(names)}) " if names else ""
-    spent = f" [{text}]" if "usage" in commit.info and (text := spending(commit.usage)) else ""
+    usage = spending(commit.usage) if "usage" in commit.info else ""
+    spent = f" [{usage}]" if usage else ""
     room = width - len(lanes) - ID_DIGITS - len(place) - len(label) - len(spent) - 3
     text = paint(one_line(summary(event), max(room, 24)), "red" if went_wrong(event) else "")
     start = f"{lanes} {paint(commit.id[:ID_DIGITS], 'yellow')} {paint(place, 'dim')}"
@@ -50,7 +51,7 @@ def show_message(message: Message) -> None:
 
 
 def show_commit(commit: Commit, intent: events.Event | None) -> None:
-    """`intent` is what an outcome answers."""
+    """Print a commit in full. If it is an outcome, `intent` is the request that it answers."""
     print(paint(f"commit {commit.id}", "yellow"))
     facts = {
         "Step": f"{commit.index} ({commit.event.kind})",

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from shepherd.cli.flags import (
     AGENT,
+    AGENT_HELP,
     BACKEND,
     BRANCH,
     CHECK,
     CONFLICT,
+    ENV,
     EXECUTOR,
     IMAGE,
     IMAGE_MAP,
@@ -18,13 +20,14 @@ from shepherd.cli.flags import (
     NOTE,
     PROMPTING,
     REF,
+    RUNNING,
     SAMPLING,
     SANDBOX,
     SUPERVISING,
     TASK,
+    TEXT_MODE,
     TIMEOUT,
     WORDS,
-    WORKER,
     count,
     duration,
     flag,
@@ -38,7 +41,7 @@ if TYPE_CHECKING:
 
 FORMATS = ("bundle", "patch", "git", "atif", "jsonl", "otel", "html")
 
-# name: the module that implements it, its summary, and its arguments
+# For each command: the module of cli/ that has a function of its name, its summary, and then its arguments.
 COMMANDS: dict[str, tuple[Any, ...]] = {
     "demo": (
         "demo",
@@ -51,11 +54,12 @@ COMMANDS: dict[str, tuple[Any, ...]] = {
         "run an agent on a new branch of the current directory",
         value("what", "PROMPT", "what the agent is to do, or FILE.py:TASK"),
         value("--arg", "NAME=VALUE", "an argument of the task: text, or JSON", action="append", default=[]),
-        WORKER,
+        AGENT,
         NAME,
         *PROMPTING,
         *IMAGE,
-        *AGENT,
+        MODEL,
+        *RUNNING,
     ),
     "wrap": (
         "running",
@@ -64,7 +68,7 @@ COMMANDS: dict[str, tuple[Any, ...]] = {
         NAME,
         value("--model", "M", "a model to answer in place of the agent's own, as in openai:NAME"),
         *IMAGE,
-        *AGENT[1:],
+        *RUNNING,
     ),
     "resume": (
         "running",
@@ -75,7 +79,8 @@ COMMANDS: dict[str, tuple[Any, ...]] = {
         value(
             "--unknown", "HOW", "retry or skip a tool call whose outcome was lost", choices=("retry", "skip")
         ),
-        *AGENT,
+        MODEL,
+        *RUNNING,
     ),
     "replay": (
         "running",
@@ -85,7 +90,8 @@ COMMANDS: dict[str, tuple[Any, ...]] = {
         flag("--reuse", "after the first difference, still reuse effects whose inputs are unchanged"),
         flag("--approve", "allow irreversible tools to run again"),
         value("--name", "BRANCH", "a name for the new branch"),
-        *AGENT,
+        MODEL,
+        *RUNNING,
     ),
     "new": (
         "branching",
@@ -94,7 +100,7 @@ COMMANDS: dict[str, tuple[Any, ...]] = {
         MODEL,
         *IMAGE,
         BACKEND,
-        SANDBOX[-1],
+        ENV,
         JSON,
     ),
     "exec": (
@@ -178,11 +184,12 @@ COMMANDS: dict[str, tuple[Any, ...]] = {
         "steer several agents to one merged, passing result",
         value("features", "PROMPT", "what each worker is to do; two or more", nargs="+"),
         NAME,
-        WORKER,
+        AGENT,
         *SUPERVISING,
         value("--max-cost", "DOLLARS", "the most that the supervising model may spend", type=float),
         *IMAGE,
         *PROMPTING,
+        MODEL,
         *SAMPLING,
         flag("-q --quiet", "print only the report"),
         JSON,
@@ -198,7 +205,7 @@ COMMANDS: dict[str, tuple[Any, ...]] = {
             choices=("harbor", "cooperbench"),
         ),
         value("tasks", "DIR", "a task, or a directory of them"),
-        value("--agent", "A", f"oracle, nop, {WORKER[1]['help']}"),
+        value("--agent", "A", f"oracle, nop, {AGENT_HELP}"),
         value("-k --attempts", "N", "trials of each task (default: 1)", type=count, default=1),
         value("--name", "NAME", "what the trials' branches start with; a new one evaluates afresh"),
         value("--image", "IMAGE", "run every task in this image, in place of its own"),
@@ -217,6 +224,7 @@ COMMANDS: dict[str, tuple[Any, ...]] = {
         *SUPERVISING,
         *EXECUTOR,
         *PROMPTING,
+        MODEL,
         *SAMPLING,
         JSON,
         *SANDBOX,
@@ -251,7 +259,8 @@ COMMANDS: dict[str, tuple[Any, ...]] = {
         value("--image", "IMAGE", "run every Harbor task in this image, in place of its own"),
         IMAGE_MAP,
         *EXECUTOR,
-        PROMPTING[1],
+        TEXT_MODE,
+        MODEL,
         *SAMPLING,
         TIMEOUT,
         JSON,
@@ -303,6 +312,7 @@ COMMANDS: dict[str, tuple[Any, ...]] = {
         value("--image", "IMAGE", "run every Harbor task in this image, in place of its own"),
         IMAGE_MAP,
         *PROMPTING,
+        MODEL,
         *SAMPLING,
         flag("--json", "print each step as a line of JSON"),
         *SANDBOX,
@@ -378,6 +388,7 @@ COMMANDS: dict[str, tuple[Any, ...]] = {
 }
 
 
+# The headings of `shepherd --help`, each with its commands.
 GROUPS = {
     "start": "demo doctor completion",
     "run an agent": "run wrap resume replay",
