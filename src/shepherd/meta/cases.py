@@ -1,4 +1,4 @@
-"""What a meta-agent needs of an example. Those of `shepherd.suites` have it all."""
+"""What a meta-agent needs of an example. The examples of `shepherd.suites` fit this protocol."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from shepherd.meta.scratch import scratch_fork
 from shepherd.meta.transcripts import shortened
 
 NOT_ITS_FAULT = (sp.SandboxUnavailable, sp.StorageError, sp.StoreCorrupt)
-"""Errors that say nothing about the run in which they came up."""
+"""Failures of the sandbox or the store. They say nothing about the agent, so they never become a score."""
 
 
 @dataclass(frozen=True)
@@ -48,13 +48,13 @@ def described(error: Exception) -> str:
 
 
 def name_for(inputs: Mapping[str, Any]) -> str:
-    """The same for inputs that differ only in letter case or spacing."""
+    """A short name for a case. Inputs that differ only in letter case or spacing get the same name."""
     texts = (each if isinstance(each, str) else json.dumps(each, default=repr) for each in inputs.values())
     return hashlib.sha256(ascii([text.casefold().split() for text in texts]).encode()).hexdigest()[:10]
 
 
 def for_branch(name: str, length: int = 80) -> str:
-    """A case's name as part of a branch's."""
+    """A case's name, made fit to be part of a branch name."""
     return re.sub(r"[^A-Za-z0-9_./+-]", "_", name)[-length:]
 
 

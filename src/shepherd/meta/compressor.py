@@ -35,7 +35,7 @@ class CompressionReport:
     calls_before: int
     calls_after: int
     branch: str | None = None
-    """That of the shorter run, if one was kept."""
+    """The branch of the shorter run, if one was kept."""
     attempts: list[Attempt] = field(default_factory=list)
     usage: sp.Usage = field(default_factory=sp.Usage)
     """What the advisor and the new runs spent."""
@@ -60,16 +60,20 @@ class _Compressor:
     task: sp.Task | None
 
     async def attempt(self, best: sp.Scope, shortcut: Shortcut) -> tuple[sp.Scope | None, str]:
-        """The shorter run if there is one, and what happened."""
-        calls = model_calls(last_task(log := best.log()))
+        """Try a shortcut. Returns the shorter run, or None, with the reason."""
+        log = best.log()
+        calls = model_calls(last_task(log))
         if not 1 <= shortcut.call < len(calls) or not shortcut.hint.strip():
             return None, f"it needs a hint, and a call from 1 to {len(calls) - 1}"
         retry, kept = await best.fork(log[calls[shortcut.call - 1].index - 1]), False
         try:
             await retry.inject(shortcut.hint)
-            with retry.budget(calls=len(calls) - shortcut.call):  # One more could not be shorter.
+            with retry.budget(
+                calls=len(calls) - shortcut.call
+            ):  # With one more call, it would be no shorter.
                 await retry.resume(self.task)
-            if (after := len(model_calls(last_task(retry.log())))) >= len(calls):
+            after = len(model_calls(last_task(retry.log())))
+            if after >= len(calls):
                 return None, "it was no shorter"
             if not await _passes(retry, self.check, self.timeout):
                 return None, "the check failed"
@@ -78,7 +82,9 @@ class _Compressor:
         except sp.LimitExceeded:
             return None, "it was no shorter"
         except Exception as error:
-            if retry.head.event.kind != "task.end":  # Not the task's own failure.
+            if (
+                retry.head.event.kind != "task.end"
+            ):  # The task was interrupted, which says nothing about the hint.
                 raise
             return None, f"the task failed with {type(error).__name__}: {error}"
         finally:
@@ -109,14 +115,17 @@ async def compress(
         raise sp.ShepherdError("The branch has no finished task to compress.", hint="Run one, or resume it.")
     if not await _passes(scope, check, check_timeout):
         raise sp.ShepherdError("The check fails on the run as it is.", hint="Give a run that passes it.")
-    await (await scope.fork(name=name)).discard()  # A name that cannot be had is refused before any work.
+    await (await scope.fork(name=name)).discard()  # A bad or taken name is refused before any work.
     compressor, best = _Compressor(check, check_timeout, task), scope
     tried: list[Attempt] = []
-    with scope.budget(calls=2**62) as budget:
-        while len(tried) < attempts and len(model_calls(now := last_task(best.log()))) > 1:
-            async with scratch_fork(best, model=model) as desk:
+    with scope.budget(calls=2**62) as budget:  # This budget only counts what is spent.
+        while len(tried) < attempts:
+            shortest = last_task(best.log())
+            if len(model_calls(shortest)) <= 1:
+                break
+            async with scratch_fork(best, model=model) as scratch:
                 failed = [f"{each.shortcut}: {each.reason}" for each in tried if not each.kept]
-                shortcut = await desk.run(advisor or advise, transcript(now), failed)
+                shortcut = await scratch.run(advisor or advise, transcript(shortest), failed)
             if shortcut is None:
                 break
             shorter, reason = await compressor.attempt(best, shortcut)

@@ -10,7 +10,7 @@ T = TypeVar("T")
 
 
 async def all_of(work: Iterable[Awaitable[T]]) -> list[T]:
-    """If one fails, the others are stopped before that is raised."""
+    """Like `asyncio.gather`, but if one awaitable fails, the others are cancelled and awaited before it raises."""
     tasks = [asyncio.ensure_future(each) for each in work]
     try:
         return await asyncio.gather(*tasks)

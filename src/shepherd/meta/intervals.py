@@ -10,18 +10,21 @@ _Z = 1.959964
 
 
 def interval(groups: Sequence[Sequence[float]], *, signed: bool = False) -> tuple[float, float] | None:
-    """Wilson's for rewards from 0 to 1, at the sample size that the spread between groups implies; else the normal.
+    """A 95% confidence interval of the mean of all values. Values within a group may be correlated.
 
-    `signed` values, such as differences, could have been negative even if none is, so they get the normal.
+    Rewards from 0 to 1 get the Wilson score interval, at the effective sample size that the cluster-robust variance
+    implies. Other values get the normal interval. So do `signed` values, such as differences, which could have been
+    negative even if none is.
     """
-    if not (values := [value for group in groups for value in group]):
+    values = [value for group in groups for value in group]
+    if not values:
         return None
-    mean, count, fewest = fmean(values), len(values), len(groups)
+    mean, count, clusters = fmean(values), len(values), len(groups)
     spread = sum((sum(group) - mean * len(group)) ** 2 for group in groups)
-    variance = spread / count**2 * fewest / max(fewest - 1, 1)
+    variance = spread / count**2 * clusters / max(clusters - 1, 1)
     if signed or not all(0 <= value <= 1 for value in values):
-        return (mean - _Z * math.sqrt(variance), mean + _Z * math.sqrt(variance)) if fewest > 1 else None
-    size = min(max(mean * (1 - mean) / max(variance, 1e-12), fewest), count)
+        return (mean - _Z * math.sqrt(variance), mean + _Z * math.sqrt(variance)) if clusters > 1 else None
+    size = min(max(mean * (1 - mean) / max(variance, 1e-12), clusters), count)
     centre = (mean + _Z**2 / (2 * size)) / (1 + _Z**2 / size)
     half = _Z * math.sqrt(mean * (1 - mean) / size + _Z**2 / (4 * size**2)) / (1 + _Z**2 / size)
     return max(0.0, min(mean, centre - half)), min(1.0, max(mean, centre + half))

@@ -51,5 +51,5 @@ def _lines(log: Sequence[sp.Commit]) -> Iterator[str]:
 
 
 def transcript(log: Sequence[sp.Commit], limit: int = _CHARACTERS) -> str:
-    """`limit` bounds each entry."""
+    """The log as text, with each entry cut to `limit` characters."""
     return "\n".join(shortened(line, limit) for line in _lines(log))

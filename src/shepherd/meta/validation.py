@@ -1,4 +1,4 @@
-"""Checking what a meta-agent is asked for, and knowing the same request again."""
+"""Validating a meta-agent's arguments, and a key by which a later call with the same arguments is recognised."""
 
 from __future__ import annotations
 
@@ -20,6 +20,12 @@ def check_count(name: str, value: object, least: int = 1) -> None:
         raise sp.InvalidValue(f"{name} cannot be {value!r}.", hint=f"Give a whole number from {least} up.")
 
 
-def key_of(terms: object) -> str:
+def close_if_coroutine(value: object) -> None:
+    """For a task that was called where it should have been passed. Python would warn that it was never awaited."""
+    if callable(close := getattr(value, "close", None)):
+        close()
+
+
+def key_of(arguments: object) -> str:
     """A digest that is the same in another process, where objects have other addresses."""
-    return hashlib.sha256(re.sub(r" at 0x\w+", "", ascii(terms)).encode()).hexdigest()
+    return hashlib.sha256(re.sub(r" at 0x\w+", "", ascii(arguments)).encode()).hexdigest()

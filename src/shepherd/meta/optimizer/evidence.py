@@ -1,4 +1,4 @@
-"""What a proposer may know: every candidate, and the runs on the training split. Nothing here leads to the others."""
+"""What a proposer may know: every candidate, and the runs on the training split. The other splits stay hidden."""
 
 from __future__ import annotations
 
@@ -15,16 +15,16 @@ from shepherd.meta.transcripts import last_task
 @dataclass(frozen=True)
 class Evidence:
     candidates: Sequence[Candidate]
-    """By their numbers, the failed and rejected ones included."""
+    """Every candidate, at the index of its number. Failed and rejected ones are included."""
     best: Candidate
     runs: Mapping[int, Mapping[str, Run]]
-    """By candidate and example. The best candidate has a run of every training example."""
+    """The training runs, by candidate and example. The best candidate has a run of every training example."""
     task: str
     """The workflow's name in its source."""
     scope: sp.Scope
     """A branch for this proposal's own work. It has the project without its data, and the proposer's model."""
     random: Random
-    """Seeded by the search's seed and the new candidate's number."""
+    """A generator that is seeded by the search's seed and the new candidate's number."""
 
     async def trace(self, run: Run) -> list[sp.Commit]:
         """The commits of a run, from the start of the workflow."""

@@ -15,22 +15,24 @@ _TRIES = 20
 
 
 def _conversations(log: Sequence[sp.Commit]) -> Iterator[tuple[str, Pairs]]:
-    """Each one that is plain text, with the name of the task that held it."""
+    """The log's conversations that have no tool calls, each with the name of the task that held it."""
     tasks: dict[str, str] = {}
-    first: dict[str, str] = {}
+    first: dict[str, str] = {}  # By the position of a model call, that of its conversation's first call.
     asked: dict[str, str] = {}
     turns: dict[str, list[tuple[str, str]]] = {}
     for event in (commit.event for commit in log):
         if isinstance(event, sp.events.TaskStart):
             tasks[event.at] = event.name
         elif isinstance(event, sp.events.ModelIntent) and event.messages:
-            first[event.at], asked[event.at] = first.get(event.after, event.at), event.messages[-1].content
+            first[event.at] = first.get(event.after, event.at)
+            asked[event.at] = event.messages[-1].content
         elif isinstance(event, sp.events.ModelOutcome) and event.at in first:
             reply = "" if event.error or event.message.tool_calls else event.message.content
             turns.setdefault(first[event.at], []).append((asked[event.at], reply))
     for at, pairs in turns.items():
         if all(reply.strip() for _, reply in pairs):
-            yield tasks[max((each for each in tasks if at.startswith(each + ".")), key=len)], pairs
+            innermost = max((each for each in tasks if at.startswith(each + ".")), key=len)
+            yield tasks[innermost], pairs
 
 
 def _demonstrations(found: Sequence[Site], log: Sequence[sp.Commit]) -> dict[Site, Pairs]:
@@ -58,10 +60,13 @@ async def few_shot(evidence: Evidence) -> Edit | None:
             hint="Use another.",
         )
     failing = [name for name, run in own.items() if run.score < PASSING]
-    for _ in range(_TRIES if passing and failing else 0):
+    if not passing or not failing:
+        return None
+    for _ in range(_TRIES):
         chosen = random.sample(passing, random.randint(1, min(SHOTS, len(passing))))
         shown = [_demonstrations(found, await evidence.trace(run)) for run in chosen]
-        if not (places := [site for site in found if any(site in each for each in shown)]):
+        places = [site for site in found if any(site in each for each in shown)]
+        if not places:
             continue
         places = places if random.random() < 0.5 else [random.choice(places)]
         keep, examples = random.random() < 0.5, {}

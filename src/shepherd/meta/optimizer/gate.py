@@ -14,13 +14,14 @@ _TOLERANCE = 0.02
 def named_sets(
     fix: Sequence[str], guard: Sequence[str], scores: Mapping[str, float], random: Random
 ) -> tuple[tuple[str, ...], tuple[str, ...]]:
-    """The two sets, made up to size from `scores`, the parent's, where the edit named too few."""
+    """The examples to fix and to guard. If the edit named too few, more are chosen by the parent's `scores`."""
     others = random.sample(list(scores), len(scores))
     fix = list(dict.fromkeys(fix or [n for n in others if scores[n] < PASSING and n not in guard][:3]))
     fix = fix[: MOST - min(len(set(guard) - set(fix)), MOST // 2)]
     guard = [name for name in dict.fromkeys(guard) if name not in fix][: MOST - len(fix)]
     spare = sorted((name for name in others if name not in (*fix, *guard)), key=lambda name: -scores[name])
-    wanted = max(FEWEST - len(fix) - len(guard), not guard and len(fix) < MOST)
+    needs_a_guard = not guard and len(fix) < MOST
+    wanted = max(FEWEST - len(fix) - len(guard), 1 if needs_a_guard else 0)
     return tuple(fix), (*guard, *spare[:wanted])
 
 

@@ -19,10 +19,11 @@ _NUMBER = re.compile(r"(?<![\w.])-?(?:\d{1,3}(?:,\d{3})+|\d+)(?:\.\d+)?(?:[eE][-
 
 
 def _text(value: object) -> str:
-    whole = int(value) if isinstance(value, float) and value.is_integer() else value
-    return " ".join((whole if isinstance(whole, str) else json.dumps(whole)).casefold().split()).removesuffix(
-        "."
-    )
+    """A result or an answer in the form in which they are compared."""
+    if isinstance(value, float) and value.is_integer():
+        value = int(value)
+    text = value if isinstance(value, str) else json.dumps(value)
+    return " ".join(text.casefold().split()).removesuffix(".")
 
 
 def _scored(reward: float, row: Mapping[str, Any]) -> Score:
@@ -30,29 +31,29 @@ def _scored(reward: float, row: Mapping[str, Any]) -> Score:
 
 
 def exact(result: Any, row: Mapping[str, Any]) -> Score:
-    """Equal but for letter case, spacing and a final full stop."""
+    """1 if the result equals the answer, apart from letter case, spacing and a final full stop."""
     return _scored(_text(result) == _text(row[ANSWER]), row)
 
 
 def contains(result: Any, row: Mapping[str, Any]) -> Score:
-    """The answer is in the result, as whole words."""
+    """1 if the answer is in the result, as whole words."""
     return _scored(bool(re.search(rf"(?<!\w){re.escape(_text(row[ANSWER]))}(?!\w)", _text(result))), row)
 
 
 def f1(result: Any, row: Mapping[str, Any]) -> Score:
-    """The overlap of their words."""
+    """The F1 score of the result's words against the answer's."""
     given, wanted = (Counter(re.findall(r"\w+", _text(each))) for each in (result, row[ANSWER]))
     return _scored(2 * (given & wanted).total() / max(given.total() + wanted.total(), 1), row)
 
 
 def number(result: Any, row: Mapping[str, Any]) -> Score:
-    """The last number in the result is the answer."""
+    """1 if the last number in the result is the answer."""
     if not _NUMBER.fullmatch(wanted := _text(row[ANSWER])):
         raise ValueError(f"the answer {row[ANSWER]!r} is not a number such as 1234.5")
     found = _NUMBER.findall(_text(result))
-    return _scored(
-        bool(found) and math.isclose(*(float(n.replace(",", "")) for n in (found[-1], wanted))), row
-    )
+    if not found:
+        return _scored(0, row)
+    return _scored(math.isclose(float(found[-1].replace(",", "")), float(wanted.replace(",", ""))), row)
 
 
 METRICS: dict[str, Metric] = {"exact": exact, "contains": contains, "f1": f1, "number": number}

@@ -1,4 +1,4 @@
-"""What a search is made of."""
+"""The records of a search: edits, candidates and runs."""
 
 from __future__ import annotations
 
@@ -38,9 +38,9 @@ class Candidate:
     reason: str = ""
     dev: float | None = None
     seconds: float = 0
-    """The search's time when it was settled."""
+    """How long the search had run when this candidate's status was decided."""
     usage: sp.Usage = field(default_factory=sp.Usage)
-    """What proposing it cost."""
+    """What it cost to propose this candidate."""
 
 
 @dataclass(frozen=True)
@@ -55,10 +55,10 @@ class Run:
     feedback: str = ""
     error: str = ""
     effects: int = 0
-    """Its model calls, commands and tool calls. Of those, `reused` took a recorded outcome."""
+    """The number of the run's model calls, commands and tool calls. Of those, `reused` took a recorded outcome."""
     reused: int = 0
     usage: sp.Usage = field(default_factory=sp.Usage)
-    """What was paid for."""
+    """The usage of the model calls that were really made."""
     seconds: float = 0
 
 

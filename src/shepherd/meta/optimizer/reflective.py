@@ -50,7 +50,7 @@ def _overview(evidence: Evidence) -> str:
     lines = []
     for each in evidence.candidates:
         dev = "" if each.dev is None else f", dev score {each.dev:.3f}"
-        best = ", the best" * (each is evidence.best)
+        best = ", the best" if each is evidence.best else ""
         lines.append(
             f"{each.number} (parent {each.parent}, {each.status}{dev}{best}): {each.hypothesis} {each.reason}"
         )
@@ -73,21 +73,22 @@ async def _files(evidence: Evidence) -> AsyncIterator[tuple[str, str]]:
 
 
 async def reflective(evidence: Evidence) -> Edit | None:
-    with tarfile.open(fileobj=(archive := io.BytesIO()), mode="w:gz") as tar:
+    archive = io.BytesIO()
+    with tarfile.open(fileobj=archive, mode="w:gz") as tar:
         async for path, text in _files(evidence):
             member, data = tarfile.TarInfo(f"{DIRECTORY}/{path}"), text.encode(errors="replace")
             member.size = len(data)
             tar.addfile(member, io.BytesIO(data))
-    desk = evidence.scope
-    await desk.write(f"{DIRECTORY}.tgz", archive.getvalue())
-    done = await desk.sh(f'cd "$SHEPHERD_PROJECT" && tar -xzmof {DIRECTORY}.tgz && rm {DIRECTORY}.tgz')
+    scope = evidence.scope
+    await scope.write(f"{DIRECTORY}.tgz", archive.getvalue())
+    done = await scope.sh(f'cd "$SHEPHERD_PROJECT" && tar -xzmof {DIRECTORY}.tgz && rm {DIRECTORY}.tgz')
     if done.exit_code:
         raise sp.ShepherdError(
             f"The proposer's files cannot be unpacked: {done.stderr.strip()}.", hint="Install tar."
         )
-    proposal: Proposal = await desk.run(propose, evidence.task, _overview(evidence))
+    proposal: Proposal = await scope.run(propose, evidence.task, _overview(evidence))
     try:
-        source = desk.head.read(f"{DIRECTORY}/{proposal.parent}/workflow.py").decode(errors="replace")
+        source = scope.head.read(f"{DIRECTORY}/{proposal.parent}/workflow.py").decode(errors="replace")
     except FileNotFoundError:
         source = ""
     return Edit(proposal.parent, source, proposal.hypothesis, tuple(proposal.fix), tuple(proposal.guard))

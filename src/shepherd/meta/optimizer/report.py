@@ -18,7 +18,7 @@ _ENDINGS = {"proposer": "the proposer had no more edits"}
 class Estimate:
     mean: float
     interval: tuple[float, float] | None
-    """95% confidence."""
+    """The 95% confidence interval of the mean."""
     count: int
 
     @classmethod
@@ -30,14 +30,14 @@ class Estimate:
 
 
 def _cell(text: str) -> str:
-    """What a proposer wrote stays text, in its own cell."""
+    """Escape a proposer's text, so that it stays plain text within one cell of a Markdown table."""
     return re.sub(r"[\\`*_\[\]<>|&!]", r"\\\g<0>", " ".join(text.split())[:200])
 
 
 @dataclass(frozen=True)
 class OptimizationReport:
     name: str
-    """What the search's branches start with."""
+    """The prefix of the names of the search's branches."""
     path: str
     best: Candidate
     candidates: Sequence[Candidate]
@@ -62,7 +62,7 @@ class OptimizationReport:
 
     @property
     def gain(self) -> Estimate:
-        """Example by example, on the test split."""
+        """The best candidate's gain over the baseline on the test split, paired by example."""
         before, after = (self._scores(number, "test") for number in (0, self.best.number))
         return Estimate.of([after[name] - score for name, score in before.items()], signed=True)
 
@@ -72,7 +72,7 @@ class OptimizationReport:
 
     @property
     def lineage(self) -> list[int]:
-        """From the baseline to the best."""
+        """The numbers of the candidates that lead from the baseline to the best one."""
         line = [self.best]
         while line[0].parent is not None:
             line.insert(0, self.candidates[line[0].parent])

@@ -49,7 +49,8 @@ class Row:
 
 
 def chosen_metric(metric: Metric | str) -> Metric:
-    if not callable(found := METRICS.get(metric) if isinstance(metric, str) else metric):
+    found = METRICS.get(metric) if isinstance(metric, str) else metric
+    if not callable(found):
         raise sp.InvalidValue(
             f"There is no metric {metric!r}.",
             hint=f"Give one of {', '.join(METRICS)}, or a function of the result and the row.",
@@ -60,11 +61,14 @@ def chosen_metric(metric: Metric | str) -> Metric:
 def as_row(data: Mapping[str, Any], workflow: sp.Task, metric: Metric, origin: str) -> Row:
     open_names = [name for name in workflow.signature.parameters if name not in workflow.arguments]
     needed = [name for name in workflow.signature.required if name in open_names]
-    if missing := [name for name in needed + [ANSWER] * (metric in METRICS.values()) if name not in data]:
+    if metric in METRICS.values():
+        needed.append(ANSWER)
+    if missing := [name for name in needed if name not in data]:
         raise sp.InvalidValue(
             f"{origin} has no {missing[0]}. It has: {', '.join(map(str, data))}.", hint="Add it."
         )
-    if not (inputs := {name: data[name] for name in open_names if name in data}):
+    inputs = {name: data[name] for name in open_names if name in data}
+    if not inputs:
         raise sp.InvalidValue(
             f"{workflow.name} takes nothing from {origin}.", hint="Name a parameter after a column."
         )
@@ -106,7 +110,7 @@ def as_splits(given: Mapping[Split, Data], workflow: sp.Task, metric: Metric) ->
 
 
 def fingerprint(case: Case) -> str:
-    """A stretch of its input that reads the same in JSON and CSV, by which a file that holds it can be known."""
+    """The longest part of a case's input that JSON and CSV spell alike. Files are searched for it."""
     texts = case.inputs.values() if isinstance(case, Row) else [getattr(case, "instruction", "")]
     return max(
         (run.strip() for text in texts for run in re.findall(r"[\w ,.?!:()*+-]+", str(text), re.A)),

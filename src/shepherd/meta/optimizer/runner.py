@@ -10,9 +10,9 @@ from dataclasses import dataclass, field, replace
 import shepherd as sp
 from shepherd.meta.cases import NOT_ITS_FAULT, Case, described, for_branch, log_of
 from shepherd.meta.concurrency import all_of
-from shepherd.meta.optimizer.ledger import Ledger
 from shepherd.meta.optimizer.records import Candidate, Run, Split
 from shepherd.meta.optimizer.rows import Splits
+from shepherd.meta.optimizer.state import SearchState
 from shepherd.meta.transcripts import last_task, model_calls, shortened
 
 MAX_CALLS = 1000
@@ -28,7 +28,7 @@ def _requests(log: Sequence[sp.Commit]) -> list[str]:
 async def attempt(
     scope: sp.Scope, run: Run, case: Case, workflow: sp.Task, record: sp.Commit | None, known: Collection[str]
 ) -> Run:
-    """The work of one node. `known` holds the models and settings that answered in the record."""
+    """Run one example, on whichever node, and score it. `known` holds the models and settings of the record."""
     started, start, error = time.monotonic(), scope.head.index, ""
     with scope.budget(calls=MAX_CALLS) as budget:
         try:
@@ -42,9 +42,9 @@ async def attempt(
                 raise  # An outage, as opposed to a model or setting of the candidate's own choosing.
             error = described(problem)
             if isinstance(problem, sp.LimitExceeded):
-                error = str(problem).partition(". ")[0] + "."  # Its advice, to resume, does not apply.
+                error = problem.cause  # Its hint, to resume, does not apply here.
                 if "budget" in error and not budget.exceeded:
-                    raise  # The caller's own, which says nothing about the candidate.
+                    raise  # The caller's budget ran out, which says nothing about the candidate.
     seconds = time.monotonic() - started
     effects = [commit for commit in scope.log(start) if commit.event.kind in _EFFECTS]
     reused = sum(bool(record and each.seq <= record.seq) or "reused" in each.info for each in effects)
@@ -63,7 +63,7 @@ class Runner:
     name: str
     workspace: sp.Scope
     splits: Splits
-    ledger: Ledger
+    state: SearchState
     executor: sp.Executor
     load: Callable[[str], sp.Task]
     """Makes the workflow from a candidate's source."""
@@ -75,8 +75,8 @@ class Runner:
     async def run(
         self, candidate: Candidate, split: Split, names: Iterable[str], go_on: Callable[[], bool]
     ) -> dict[str, Run]:
-        """The runs that there are once `go_on` says no, or all are done. None is done twice."""
-        runs, names, workflow = self.ledger.runs, list(names), self.load(candidate.source)
+        """Run the examples that have no run yet, for as long as `go_on` is true. Returns old and new runs alike."""
+        runs, names, workflow = self.state.runs, list(names), self.load(candidate.source)
         todo = [name for name in names if (candidate.number, name) not in runs]
         waiting = iter(todo)
 
@@ -84,21 +84,20 @@ class Runner:
             for name in waiting:
                 if not go_on():
                     return
-                self.ledger.save(run := await self._one(candidate, workflow, split, name))
+                run = await self._run_example(candidate, workflow, split, name)
+                self.state.save(run)
                 self.on_run(run)
 
         await all_of(work() for _ in range(min(self.executor.jobs, len(todo))))
         return {name: runs[candidate.number, name] for name in names if (candidate.number, name) in runs}
 
     def nearest(self, candidate: Candidate, name: str) -> Run | None:
-        """Its own run of an example, or else that of its nearest ancestor with one."""
-        while (
-            run := self.ledger.runs.get((candidate.number, name))
-        ) is None and candidate.parent is not None:
-            candidate = self.ledger.candidates[candidate.parent]
-        return run
+        """The candidate's own run of an example, or else that of its nearest ancestor that has one."""
+        while (candidate.number, name) not in self.state.runs and candidate.parent is not None:
+            candidate = self.state.candidates[candidate.parent]
+        return self.state.runs.get((candidate.number, name))
 
-    async def _one(self, candidate: Candidate, workflow: sp.Task, split: Split, name: str) -> Run:
+    async def _run_example(self, candidate: Candidate, workflow: sp.Task, split: Split, name: str) -> Run:
         if name not in self._ready:
             preparing = self.splits[split][name].prepared(self.workspace)
             self._ready[name] = await self.exits.enter_async_context(preparing)
@@ -110,7 +109,7 @@ class Runner:
         if cut_short := await log_of(ready, branch):
             branch += "-*"
             if not record or cut_short[-1].seq > record[-1].seq:
-                record = last_task(cut_short)  # What that try paid for is not paid for again.
+                record = last_task(cut_short)  # An interrupted run is replayed, so nothing is paid twice.
         scope = await ready.fork(record[0] if record else None, name=branch)
         try:
             run, limit = Run(candidate.number, split, name, scope.name), case.timeout or self.timeout

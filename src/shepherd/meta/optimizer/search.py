@@ -12,25 +12,26 @@ from typing import Any
 import shepherd as sp
 from shepherd.meta.optimizer import gate
 from shepherd.meta.optimizer.evidence import Evidence, Proposer
-from shepherd.meta.optimizer.ledger import Ledger
 from shepherd.meta.optimizer.records import Candidate, Edit, Run, Split
 from shepherd.meta.optimizer.runner import Runner
+from shepherd.meta.optimizer.state import SearchState
 from shepherd.meta.validation import check_count
 
 
 @dataclass(frozen=True)
-class Budget:
+class SearchBudget:
     candidates: int
     cost: float | None
     seconds: float | None
 
-    def spent(self, ledger: Ledger) -> str:
-        """Which of cost and time has run out, if one has."""
-        if self.seconds is not None and ledger.seconds >= self.seconds:
+    def spent(self, state: SearchState) -> str:
+        """Which limit has been reached: "time" or "cost", or "" if neither has."""
+        if self.seconds is not None and state.seconds >= self.seconds:
             return "time"
         if self.cost is None:
             return ""
-        if (usage := ledger.usage).total_tokens and usage.cost is None:
+        usage = state.usage
+        if usage.total_tokens and usage.cost is None:
             raise sp.LimitExceeded(
                 "A budget in dollars cannot be kept: the model has no known price.",
                 hint="Limit candidates or time.",
@@ -38,8 +39,8 @@ class Budget:
         return "cost" if (usage.cost or 0) >= self.cost else ""
 
 
-class _Spent(Exception):
-    pass
+class _BudgetSpent(Exception):
+    """Ends the search from wherever the budget runs out."""
 
 
 @dataclass
@@ -48,48 +49,48 @@ class Search:
     proposer: Proposer
     model: str | sp.Model | None
     task: str
-    budget: Budget
+    budget: SearchBudget
     seed: int
     on_candidate: Callable[[Candidate], None]
 
     @property
-    def _ledger(self) -> Ledger:
-        return self.runner.ledger
+    def _state(self) -> SearchState:
+        return self.runner.state
 
     async def run(self) -> str:
-        """Gives what ended the search. The ledger has to hold the baseline."""
-        ledger = self._ledger
+        """Search until something ends it, and return what did. The state has to hold the baseline."""
+        state = self._state
         try:
-            if ledger.candidates[0].status == "unfinished":
-                await self._baseline(ledger.candidates[0])
+            if state.candidates[0].status == "unfinished":
+                await self._baseline(state.candidates[0])
             while (
-                ledger.candidates[-1].status == "unfinished"
-                or len(ledger.candidates) <= self.budget.candidates
+                state.candidates[-1].status == "unfinished" or len(state.candidates) <= self.budget.candidates
             ):
-                if ledger.candidates[-1].status != "unfinished" and not await self._propose():
+                if state.candidates[-1].status != "unfinished" and not await self._propose():
                     return "proposer"
-                if (candidate := ledger.candidates[-1]).status == "unfinished":
+                if (candidate := state.candidates[-1]).status == "unfinished":
                     await self._judge(candidate)
-        except _Spent:
-            if ledger.candidates[0].status == "unfinished":
+        except _BudgetSpent:
+            if state.candidates[0].status == "unfinished":
                 raise sp.LimitExceeded(
-                    f"The budget of {self.budget.spent(ledger)} ran out before the baseline was scored.",
+                    f"The budget of {self.budget.spent(state)} ran out before the baseline was scored.",
                     hint="Run this again with a larger one: nothing is done twice.",
                 ) from None
-            return self.budget.spent(ledger)
+            return self.budget.spent(state)
         return "candidates"
 
     async def _runs(
         self, candidate: Candidate, split: Split, names: Iterable[str] | None = None
     ) -> dict[str, Run]:
         wanted = list(self.runner.splits[split] if names is None else names)
-        runs = await self.runner.run(candidate, split, wanted, lambda: not self.budget.spent(self._ledger))
+        runs = await self.runner.run(candidate, split, wanted, lambda: not self.budget.spent(self._state))
         if len(runs) < len(wanted):
-            raise _Spent
+            raise _BudgetSpent
         return runs
 
     def _settle(self, candidate: Candidate, **changes: Any) -> None:
-        self._ledger.save(candidate := replace(candidate, seconds=self._ledger.seconds, **changes))
+        candidate = replace(candidate, seconds=self._state.seconds, **changes)
+        self._state.save(candidate)
         self.on_candidate(candidate)
 
     async def _promote(self, candidate: Candidate) -> None:
@@ -100,7 +101,7 @@ class Search:
         names = list(self.runner.splits["train"])
         first = await self._runs(baseline, "train", names[: gate.MOST])
         if all(run.error and not run.score for run in first.values()):
-            self._ledger.forget(first.values())
+            self._state.forget(first.values())
             run = first[names[0]]
             raise sp.ShepherdError(
                 f"The workflow fails on each of its first {len(first)} examples. {run.error}\nCorrect it, or its "
@@ -112,30 +113,31 @@ class Search:
         await self._promote(baseline)
 
     async def _propose(self) -> bool:
-        ledger, number = self._ledger, len(self._ledger.candidates)
-        await self._runs(ledger.best, "train")
-        if self.budget.spent(ledger):
-            raise _Spent
-        runs: dict[int, dict[str, Run]] = {each.number: {} for each in ledger.candidates}
+        """Add the proposer's next edit as a candidate. Returns False if it has none."""
+        state, number = self._state, len(self._state.candidates)
+        await self._runs(state.best, "train")
+        if self.budget.spent(state):
+            raise _BudgetSpent
+        runs: dict[int, dict[str, Run]] = {each.number: {} for each in state.candidates}
         for name in self.runner.splits["train"]:
             for candidate, own in runs.items():
-                if run := ledger.runs.get((candidate, name)):
+                if run := state.runs.get((candidate, name)):
                     own[name] = run
-        desk = await self.runner.workspace.fork(
+        scope = await self.runner.workspace.fork(
             name=f"{self.runner.name}/{number}/proposal-*", model=self.model
         )
-        random, start, problem = Random(f"{self.seed}/{number}"), desk.head, ""
+        random, start, problem = Random(f"{self.seed}/{number}"), scope.head, ""
         try:
-            with desk.budget(calls=2**62) as budget:
+            with scope.budget(calls=2**62) as budget:  # This budget only counts what is spent.
                 edit = await self.proposer(
-                    Evidence(tuple(ledger.candidates), ledger.best, runs, self.task, desk, random)
+                    Evidence(tuple(state.candidates), state.best, runs, self.task, scope, random)
                 )
         except (sp.LimitExceeded, sp.InvalidValue) as error:
-            if desk.head == start:  # No agent of its own failed, so the proposer itself has to be mended.
+            if scope.head == start:  # The proposer ran no agent, so the fault is in its own code.
                 raise
-            edit, problem = Edit(ledger.best.number, ledger.best.source, ""), f"The proposer failed. {error}"
+            edit, problem = Edit(state.best.number, state.best.source, ""), f"The proposer failed. {error}"
         finally:
-            await (desk.discard() if desk.head == start else desk.close())
+            await (scope.discard() if scope.head == start else scope.close())
         if edit is None:
             return False
         if not isinstance(edit, Edit):
@@ -144,19 +146,18 @@ class Search:
             )
         parent = edit.parent if edit.parent in range(number) else None
         made = Candidate(number, parent, edit.source, edit.hypothesis, usage=budget.spent)
-        if problem := problem or self._flaw(edit):
+        problem = problem or self._flaw(edit)
+        if problem:
             self._settle(made, status="failed", reason=problem)
             return True
-        nearest = (
-            self.runner.nearest(ledger.candidates[edit.parent], n) for n in self.runner.splits["train"]
-        )
+        nearest = (self.runner.nearest(state.candidates[edit.parent], n) for n in self.runner.splits["train"])
         scores = {run.example: run.score for run in nearest if run}
         fix, guard = gate.named_sets(edit.fix, edit.guard, scores, random)
-        ledger.save(replace(made, fix=fix, guard=guard))
+        state.save(replace(made, fix=fix, guard=guard))
         return True
 
     def _flaw(self, edit: Edit) -> str:
-        candidates = self._ledger.candidates
+        candidates = self._state.candidates
         if edit.parent not in [each.number for each in candidates if each.status == "promoted"]:
             return f"Its parent, {edit.parent}, is not a promoted candidate."
         if unknown := [n for n in (*edit.fix, *edit.guard) if n not in self.runner.splits["train"]]:
@@ -172,30 +173,32 @@ class Search:
     async def _judge(self, candidate: Candidate) -> None:
         assert candidate.parent is not None
         names = (*candidate.fix, *candidate.guard)
-        before = await self._runs(self._ledger.candidates[candidate.parent], "train", names)
+        before = await self._runs(self._state.candidates[candidate.parent], "train", names)
 
         def crash() -> Run | None:
-            own = (self._ledger.runs.get((candidate.number, name)) for name in names)
-            return next(
-                (r for r in own if r and r.error and not r.score and not before[r.example].error), None
-            )
+            """The first run that failed outright on an example that the parent ran without an error."""
+            for name in names:
+                run = self._state.runs.get((candidate.number, name))
+                if run and run.error and not run.score and not before[name].error:
+                    return run
+            return None
 
         after = await self.runner.run(
-            candidate, "train", names, lambda: not crash() and not self.budget.spent(self._ledger)
+            candidate, "train", names, lambda: not crash() and not self.budget.spent(self._state)
         )
         if crashed := crash():
             self._settle(candidate, status="failed", reason=f"On {crashed.example}: {crashed.error}")
         elif len(after) < len(names):
-            raise _Spent
+            raise _BudgetSpent
         elif reason := gate.objection(candidate.fix, before, after):
             self._settle(candidate, status="rejected", reason=reason)
         else:
             await self._promote(candidate)
 
 
-def checked_budget(candidates: int, cost: float | None, seconds: float | None) -> Budget:
+def checked_budget(candidates: int, cost: float | None, seconds: float | None) -> SearchBudget:
     check_count("max_candidates", candidates, 0)
     for name, value in (("max_cost", cost), ("max_seconds", seconds)):
         if value is not None and not (isinstance(value, int | float) and 0 < value <= math.inf):
             raise sp.InvalidValue(f"{name} cannot be {value!r}.", hint="Give a positive number.")
-    return Budget(candidates, cost, seconds)
+    return SearchBudget(candidates, cost, seconds)

@@ -14,7 +14,6 @@ import shepherd as sp
 from shepherd.meta.optimizer import workspace
 from shepherd.meta.optimizer.evidence import Proposer
 from shepherd.meta.optimizer.fewshot import few_shot
-from shepherd.meta.optimizer.ledger import Ledger
 from shepherd.meta.optimizer.metrics import Metric
 from shepherd.meta.optimizer.records import Candidate, Run
 from shepherd.meta.optimizer.reflective import reflective
@@ -22,7 +21,8 @@ from shepherd.meta.optimizer.report import OptimizationReport
 from shepherd.meta.optimizer.rows import Data, Row, Splits, as_splits, chosen_metric
 from shepherd.meta.optimizer.runner import Runner
 from shepherd.meta.optimizer.search import Search, checked_budget
-from shepherd.meta.validation import key_of
+from shepherd.meta.optimizer.state import SearchState
+from shepherd.meta.validation import close_if_coroutine, key_of
 
 PROPOSERS: dict[str, Proposer] = {"reflective": reflective, "few-shot": few_shot}
 
@@ -30,12 +30,13 @@ PROPOSERS: dict[str, Proposer] = {"reflective": reflective, "few-shot": few_shot
 def _source(workflow: sp.Task) -> tuple[str, Any]:
     """The text of the workflow's file, and the options that it was given apart from that."""
     if not isinstance(workflow, sp.Task):
-        getattr(workflow, "close", str)()
+        close_if_coroutine(workflow)
         raise sp.InvalidValue(
             f"{workflow!r:.60} is not a task.", hint="Give one made with @sp.task or sp.load_task."
         )
     if not os.path.isfile(workflow.file):
-        if re.search(r"^\s*(import|from) shepherd\b", source := workflow.source(), re.M):
+        source = workflow.source()
+        if re.search(r"^\s*(import|from) shepherd\b", source, re.M):
             return source, workflow.settings
         raise sp.InvalidValue(
             f"{workflow.name} has no file to edit.", hint="Put it in one, or use sp.load_task."
@@ -54,7 +55,7 @@ def _key(source: str, workflow: sp.Task, options: Any, splits: Splits, seed: int
     return key_of((source, workflow.name, workflow.arguments, options, cases, seed))[:6]
 
 
-async def _found(scope: sp.Scope, branch: str) -> sp.Scope | None:
+async def _fork_if_exists(scope: sp.Scope, branch: str) -> sp.Scope | None:
     with suppress(sp.UnknownRef):
         return await scope.fork(branch)
     return None
@@ -92,9 +93,10 @@ async def optimize(
         return sp.load_task(text, workflow.name).bind(**workflow.arguments).options(**options)
 
     budget = checked_budget(max_candidates, max_cost, max_seconds)
-    load(source).options(timeout=timeout, model=model)
+    load(source).options(timeout=timeout, model=model)  # Bad source or options are refused before any work.
     splits = as_splits({"train": train, "dev": dev, "test": test}, workflow, chosen_metric(metric))
-    if not callable(propose := PROPOSERS.get(proposer) if isinstance(proposer, str) else proposer):
+    propose = PROPOSERS.get(proposer) if isinstance(proposer, str) else proposer
+    if not callable(propose):
         raise sp.InvalidValue(
             f"There is no proposer {proposer!r}.",
             hint=f"Give {' or '.join(PROPOSERS)}, or an async function of the evidence.",
@@ -102,31 +104,35 @@ async def optimize(
     name = f"{scope.name}/{_key(source, workflow, options, splits, seed)}"
     path = path or (workspace.in_project(scope, workflow.file) if workflow.file else None)
     async with AsyncExitStack() as exits:
-        if (books := await _found(scope, name)) is None:
+        state_scope = await _fork_if_exists(scope, name)
+        if state_scope is None:
             made = await workspace.create(
                 scope, name, splits["test"].values(), [os.fspath(each) for each in hide]
             )
             await made.close()
-            books = await scope.fork(name)
-        exits.push_async_callback(books.discard)
-        files = await books.fork(without=())  # Its own first commit does not bear the ledger's labels.
+            state_scope = await scope.fork(name)
+        exits.push_async_callback(state_scope.discard)
+        # `without` gives this fork a first commit of its own, so that candidates cannot read the state's labels.
+        files = await state_scope.fork(without=())
         exits.push_async_callback(files.discard)
-        if not (ledger := Ledger(books)).candidates:
-            ledger.save(Candidate(0, None, source, "The baseline."))
+        state = SearchState(state_scope)
+        if not state.candidates:
+            state.save(Candidate(0, None, source, "The baseline."))
         runner = Runner(
-            name, files, splits, ledger, executor or sp.Executor(), load, timeout, on_progress, exits
+            name, files, splits, state, executor or sp.Executor(), load, timeout, on_progress, exits
         )
         stopped = await Search(runner, propose, model, workflow.name, budget, seed, on_progress).run()
-        for candidate in (ledger.candidates[0], best := ledger.best):
+        best = state.best
+        for candidate in (state.candidates[0], best):
             await runner.run(candidate, "test", splits["test"], lambda: True)
     report = OptimizationReport(
         name,
         path or os.path.basename(workflow.file) or "workflow.py",
         best,
-        ledger.candidates,
-        [run for _, run in sorted(ledger.runs.items())],
-        ledger.usage,
-        ledger.seconds,
+        state.candidates,
+        [run for _, run in sorted(state.runs.items())],
+        state.usage,
+        state.seconds,
         stopped,
     )
     if path is not None:

@@ -17,9 +17,10 @@ _LIST = '"$TMPDIR"/fingerprints'
 _SHORTEST = 3
 
 
-async def _holding(scratch: sp.Scope, test: Iterable[Case]) -> list[str]:
+async def _files_with_test_data(scratch: sp.Scope, test: Iterable[Case]) -> list[str]:
     """The project's data files in which half of the test examples can be found."""
-    if not (marks := {mark[:200] for case in test if len(mark := fingerprint(case)) >= _SHORTEST}):
+    marks = {mark[:200] for mark in map(fingerprint, test) if len(mark) >= _SHORTEST}
+    if not marks:
         return []
     await scratch.write("/tmp/fingerprints", "\n".join(marks))
     found = await scratch.sh(
@@ -48,9 +49,12 @@ async def _readable(scope: sp.Scope, paths: Sequence[str]) -> list[str]:
 
 
 async def create(scope: sp.Scope, name: str, test: Iterable[Case], hide: Sequence[str]) -> sp.Scope:
-    """Git's objects may hold the data too, so `.git` goes with it."""
+    """Fork the project without the test data. If any is left out, so is `.git`, whose objects may hold it too."""
     async with scratch_fork(scope) as scratch:
-        hidden = [*(in_project(scope, path) or path for path in hide), *await _holding(scratch, test)]
+        hidden = [
+            *(in_project(scope, path) or path for path in hide),
+            *await _files_with_test_data(scratch, test),
+        ]
     inside = {path for path in hidden if in_project(scope, path)}
     made = await scope.fork(name=name, without=sorted({*inside, ".git"} if inside else ()))
     if left := await _readable(made, hidden):

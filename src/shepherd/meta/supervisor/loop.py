@@ -1,4 +1,4 @@
-"""The supervisor's body: one loop that takes events in order, with the slow work on the side.
+"""The supervisor's body: one loop that takes events in order, while checks and the policy run in the background.
 
 It resumes by replay, so it waits only for effects and for its own queue, and never reads a clock of its own.
 """
@@ -12,9 +12,9 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import shepherd as sp
-from shepherd.meta.supervisor.board import Board
+from shepherd.meta.supervisor.findings import Findings
 from shepherd.meta.supervisor.policies import Policy, rules
-from shepherd.meta.supervisor.pool import Crew, Ended, Stepped, explained, spent
+from shepherd.meta.supervisor.pool import Ended, Stepped, WorkerPool, explained, spent
 from shepherd.meta.supervisor.records import (
     Action,
     Check,
@@ -23,19 +23,21 @@ from shepherd.meta.supervisor.records import (
     SupervisionReport,
     WorkerReport,
 )
-from shepherd.meta.supervisor.trials import Moment, Trials
+from shepherd.meta.supervisor.trials import HeadsSnapshot, Trials
 from shepherd.meta.supervisor.worker import Attempt
 
 _SETTLE_SECONDS = 0.25
-"""Steps come in bursts. A check waits this long, so as to cover all of one and to slow none of its trial merges."""
-_REST = 2
+"""Steps come in bursts. A check waits this long first, so that it covers a whole burst and slows no trial merge."""
+_CHECK_COOLDOWN_FACTOR = 2
 """After a check, this many times its duration goes by before the next, so that checks leave the cores to the work."""
-_FAILURES = 3
+_MAX_FAILURES = 3
 """A policy that fails this many times in a row is not asked again."""
 
 
 @dataclass(frozen=True)
 class Terms:
+    """A supervision's configuration. Stores pin this name, in the key and the source text of `supervisor`."""
+
     check: str | None
     check_timeout: float
     stall: float
@@ -51,8 +53,8 @@ async def wait(seconds: float) -> None:
 
 
 class _Checked(NamedTuple):
-    era: int
-    moments: list[Moment]
+    generation: int
+    snapshots: list[HeadsSnapshot]
     finding: Finding | None
 
 
@@ -61,23 +63,27 @@ class _Decided(NamedTuple):
     error: str | None
 
 
-class _Rested(NamedTuple):
+class _CooldownOver(NamedTuple):
+    """The "check" or the "policy" may run again."""
+
     what: str
 
 
 class Supervisor:
     def __init__(self, tasks: Mapping[str, sp.Task], policy: Policy, terms: Terms, base: sp.Commit) -> None:
-        self._policy, self._terms, self._base = policy, terms, base
+        self._policy, self._config, self._base = policy, terms, base
         self._events: asyncio.Queue[object] = asyncio.Queue()
-        self._side: list[asyncio.Task[None]] = []
-        self._crew = Crew(tasks, base, self._spawn, self._events.put_nowait)
+        self._background: list[asyncio.Task[None]] = []
+        self._pool = WorkerPool(tasks, base, self._spawn, self._events.put_nowait)
         self._busy: dict[str, asyncio.Task[None]] = {}
-        """The "check" or "policy" that is under way, or resting after its last turn."""
+        """The "check" or "policy" that is running, or in its cooldown."""
         self._actions: list[Action] = []
         self._problems: list[str] = []
-        self._deciding = self._due = False
+        self._deciding = False
+        """Whether the policy has been asked, and its answer is still wanted."""
+        self._tick_is_due = False
         self._failures = 0
-        self._since_asked = 0.0
+        self._seconds_since_asked = 0.0
         self._began, self._usage_before = sp.now().timestamp(), sp.current().usage
 
     def _spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
@@ -85,49 +91,54 @@ class Supervisor:
             if not task.cancelled() and (error := task.exception()):
                 self._events.put_nowait(error)
 
-        self._side = [task for task in self._side if not task.done()] + [task := asyncio.create_task(work)]
+        task = asyncio.create_task(work)
         task.add_done_callback(ended)
+        self._background = [each for each in self._background if not each.done()]
+        self._background.append(task)
         return task
 
     async def run(self) -> SupervisionReport:
-        here, terms, checked = sp.current(), self._terms, dict[frozenset[str], Check]()
+        here, terms = sp.current(), self._config
+        checked: dict[frozenset[str], Check] = {}
+        # Background checks have a scratch fork of their own, so that they do not hold up the trial merges.
         scratches = [await here.fork(self._base, name="trial-*") for _ in range(2)]
-        self._trials, self._aside = (
+        self._trials, self._check_trials = (
             Trials(each, self._base, terms.check, terms.check_timeout, checked) for each in scratches
         )
-        self._board = Board(self._crew, self._trials, live=self._policy.trial_merges)
+        self._findings = Findings(self._pool, self._trials, live=self._policy.trial_merges)
         try:
-            await self._crew.start()
+            await self._pool.start()
             self._spawn(self._tick())
             while True:
                 await self._until_all_end()
-                result, check = await self._board.conclude()
-                if not await self._last_word():
+                result, check = await self._findings.conclude()
+                if not await self._final_decision():
                     break
         finally:
-            for task in self._side:
+            for task in self._background:
                 task.cancel()
-        await asyncio.gather(*self._side, return_exceptions=True)
+        await asyncio.gather(*self._background, return_exceptions=True)
         for scratch in scratches:
             await scratch.discard()
         return await self._finish(result, check)
 
     async def _until_all_end(self) -> None:
-        while any(attempt.status == "running" for attempt in self._crew.attempts):
-            self._start_side_work()
+        while any(attempt.status == "running" for attempt in self._pool.attempts):
+            self._start_background_work()
             await self._handle(await self._events.get())
-        if not (self._deciding and self._board.blocking):
+        if not (self._deciding and self._findings.blocking):
             self._cancel("policy")
         self._cancel("check")
         while self._deciding:
             await self._handle(await self._events.get())
-        if any(attempt.status == "running" for attempt in self._crew.attempts):
+        if any(attempt.status == "running" for attempt in self._pool.attempts):
             await self._until_all_end()
 
     def _cancel(self, what: str) -> None:
         if (task := self._busy.pop(what, None)) is not None:
             task.cancel()
-        self._deciding &= what != "policy"
+        if what == "policy":
+            self._deciding = False
 
     async def _handle(self, event: object) -> None:
         match event:
@@ -135,12 +146,12 @@ class Supervisor:
                 await self._stepped(attempt, commit)
             case Ended(attempt, error) if attempt is attempt.worker.attempt:
                 await self._ended(attempt, error)
-            case _Checked(era, moments, finding) if era == self._board.era:
-                await self._board.checked(moments, finding)
+            case _Checked(generation, snapshots, finding) if generation == self._findings.generation:
+                await self._findings.checked(snapshots, finding)
             case _Decided(actions, error) if self._deciding:
                 self._deciding = False
                 await self._enact(actions, error)
-            case _Rested(what):
+            case _CooldownOver(what):
                 self._busy.pop(what, None)
             case float(seconds):
                 await self._time_passed(seconds)
@@ -157,8 +168,8 @@ class Supervisor:
             await self._take(attempt, each)
 
     async def _catch_up(self) -> None:
-        """Take in every worker's new steps in the order in which they happened, whatever order their news came in."""
-        running = (attempt for attempt in self._crew.attempts if attempt.status == "running")
+        """Take in every worker's new steps in the order in which they happened, whatever order the queue has them in."""
+        running = (attempt for attempt in self._pool.attempts if attempt.status == "running")
         logs = [
             [(attempt, each) for each in attempt.scope.log(attempt.head.index + 1)] for attempt in running
         ]
@@ -167,9 +178,9 @@ class Supervisor:
 
     async def _take(self, attempt: Attempt, commit: sp.Commit) -> None:
         if attempt.take(commit):
-            await self._board.changed(attempt)
+            await self._findings.changed(attempt)
         if trouble := attempt.trouble():
-            await self._board.add(trouble)
+            await self._findings.add(trouble)
 
     async def _ended(self, attempt: Attempt, error: str | None) -> None:
         assert attempt.watching is not None
@@ -181,48 +192,55 @@ class Supervisor:
         late = [
             event.text for commit in log[end + 1 :] if isinstance(event := commit.event, sp.events.Injected)
         ]
-        if late and not error:  # They were sent as it finished.
-            await self._crew.reopen(attempt.worker, late)
+        if late and not error:  # These notes arrived as the worker finished, so it has not read them.
+            await self._pool.reopen(attempt.worker, late)
         elif error:
-            await self._board.restarted(attempt)
-            await self._board.add(attempt.finding("crash", error))
-        self._board.fresh |= self._board.blocking
+            await self._findings.restarted(attempt)
+            await self._findings.add(attempt.finding("crash", error))
+        if self._findings.blocking:
+            self._findings.fresh = True
 
     async def _tick(self) -> None:
-        period = float(min(self._policy.tick or self._terms.stall, self._terms.stall / 4))
+        period = float(min(self._policy.tick or self._config.stall, self._config.stall / 4))
         while True:
             await wait(period)
             self._events.put_nowait(period)
 
     async def _time_passed(self, seconds: float) -> None:
-        self._since_asked += seconds
-        self._due |= self._policy.tick is not None and self._since_asked >= self._policy.tick * 0.999
-        for attempt in self._crew.attempts:
-            if attempt.status == "running" and (stall := attempt.stalled(seconds, self._terms.stall)):
-                await self._board.add(stall)
+        self._seconds_since_asked += seconds
+        tick = self._policy.tick
+        if tick is not None and self._seconds_since_asked >= tick * 0.999:  # The sum may be rounded down.
+            self._tick_is_due = True
+        for attempt in self._pool.attempts:
+            if attempt.status == "running" and (stall := attempt.stalled(seconds, self._config.stall)):
+                await self._findings.add(stall)
 
-    def _start_side_work(self) -> None:
+    def _start_background_work(self) -> None:
         if not self._events.empty():
             return
-        if "check" not in self._busy and self._terms.check and self._board.worth_checking():
+        if "check" not in self._busy and self._config.check and self._findings.worth_checking():
             self._busy["check"] = self._spawn(self._check())
-        wanted = self._due or (self._board.fresh and self._policy.trial_merges)
+        wanted = self._tick_is_due or (self._findings.fresh and self._policy.trial_merges)
         if "policy" not in self._busy and wanted and (decide := self._decider(final=False)):
             self._deciding = True
             self._busy["policy"] = self._spawn(self._consult(decide, self._situation()))
 
     async def _check(self) -> None:
         await wait(_SETTLE_SECONDS)
-        began, era, moments = sp.now(), self._board.era, self._board.unchecked()
-        if self._board.worth_checking():
-            self._events.put_nowait(_Checked(era, moments, await self._aside.regression(moments)))
-        await wait(_REST * (sp.now() - began).total_seconds())
-        self._events.put_nowait(_Rested("check"))
+        began, generation, snapshots = sp.now(), self._findings.generation, self._findings.unchecked()
+        if self._findings.worth_checking():
+            self._events.put_nowait(
+                _Checked(generation, snapshots, await self._check_trials.regression(snapshots))
+            )
+        await wait(_CHECK_COOLDOWN_FACTOR * (sp.now() - began).total_seconds())
+        self._events.put_nowait(_CooldownOver("check"))
 
     def _situation(self) -> Situation:
-        self._due, self._since_asked, now = False, 0, sp.now().timestamp()
-        findings = self._board.take_findings() if self._policy.trial_merges else []
-        return Situation([attempt.summary(now) for attempt in self._crew.attempts], findings)
+        """What the policy is told. This restarts the time to its next tick."""
+        self._tick_is_due, self._seconds_since_asked = False, 0
+        now = sp.now().timestamp()
+        findings = self._findings.take_findings() if self._policy.trial_merges else []
+        return Situation([attempt.summary(now) for attempt in self._pool.attempts], findings)
 
     def _own_usage(self) -> sp.Usage:
         now, before = sp.current().usage, self._usage_before
@@ -230,14 +248,14 @@ class Supervisor:
         return sp.Usage(now.total_tokens - before.total_tokens, calls=now.calls - before.calls, cost=cost)
 
     def _decider(self, *, final: bool) -> sp.Task | None:
-        """The policy's task. Once that is out of action, rules settle what stands in the way at the end."""
-        if self._failures < _FAILURES:
-            usage, terms = self._own_usage(), self._terms
+        """The policy's task. Once it has failed too often or spent its budget, only `rules` is asked, at the end."""
+        if self._failures < _MAX_FAILURES:
+            usage, terms = self._own_usage(), self._config
             if usage.calls < terms.max_calls and (
                 terms.max_cost is None or (usage.cost or 0) < terms.max_cost
             ):
                 return self._policy.decide
-            self._failures = _FAILURES
+            self._failures = _MAX_FAILURES
             self._problems.append(f"The supervisor's budget was used up after {usage.calls} model calls.")
         return rules if final else None
 
@@ -254,61 +272,63 @@ class Supervisor:
         self._events.put_nowait(await self._decide(decide, situation))
         if self._policy.cooldown:
             await wait(self._policy.cooldown)
-        self._events.put_nowait(_Rested("policy"))
+        self._events.put_nowait(_CooldownOver("policy"))
 
     async def _enact(self, actions: list[Action], error: str | None) -> bool:
-        """Says whether the answer was of use: not a failure, and not only actions that cannot be taken."""
+        """Take the policy's actions. Returns False if it failed, or gave only actions that cannot be taken."""
         if error is not None:
             self._problems.append(f"The supervising policy failed, and the workers carried on: {error}")
         taken: set[str] = set()
         for action in actions:
-            objection = self._crew.objection(action, self._terms.max_restarts)
-            objection = objection or ("that worker had one already" if action.worker in taken else None)
+            objection = self._pool.objection(action, self._config.max_restarts)
+            if objection is None and action.worker in taken:
+                objection = "that worker had one already"
             problem = f"The policy's {action.kind} was not taken: {objection}."
             if objection is None:
                 taken.add(action.worker)
                 await self._act(replace(action, reason=action.reason or action.message or "none given"))
             elif problem not in self._problems:
                 self._problems.append(problem)
-        of_use = error is None and (bool(taken) or not actions)
-        if self._failures < _FAILURES:
-            self._failures = 0 if of_use else self._failures + 1
-        return of_use
+        is_usable = error is None and (bool(taken) or not actions)
+        if self._failures < _MAX_FAILURES:
+            self._failures = 0 if is_usable else self._failures + 1
+        return is_usable
 
     async def _act(self, action: Action) -> None:
         self._actions.append(action)
-        worker = self._crew.workers[action.worker]
+        worker = self._pool.workers[action.worker]
         revived = worker.attempt.status == "crashed"
         abandons = action.kind == "discard" or (
             action.kind == "handoff" and action.source not in (None, worker.name)
         )
-        if abandons:  # Effects are compensated only if no branch includes them, a scratch fork either.
+        if abandons:  # Effects are compensated only once no branch includes them, not even a scratch fork.
             self._cancel("check")
-            for trials in (self._trials, self._aside):
+            for trials in (self._trials, self._check_trials):
                 await trials.scratch.revert(self._base)
-        self._board.forget(worker.name)
-        await self._crew.take(action)
+        self._findings.forget(worker.name)
+        await self._pool.take(action)
         if abandons or revived:
-            await self._board.restarted(worker.attempt)
+            await self._findings.restarted(worker.attempt)
 
-    async def _last_word(self) -> bool:
-        """With every worker at an end, let the policy act on what stands. Says whether it started any again."""
+    async def _final_decision(self) -> bool:
+        """Once all workers have ended, let the policy act on the open findings. Returns whether any restarted."""
         self._cancel("policy")
-        if self._policy.trial_merges and (self._board.blocking or self._board.fresh):
+        if self._policy.trial_merges and (self._findings.blocking or self._findings.fresh):
             situation, decide = self._situation(), self._decider(final=True) or rules
             if not await self._enact(*await self._decide(decide, situation)) and decide is not rules:
                 self._problems.append("Rules decided in the policy's place at the end.")
                 await self._enact(*await self._decide(rules, situation))
-        return any(attempt.status == "running" for attempt in self._crew.attempts)
+        return any(attempt.status == "running" for attempt in self._pool.attempts)
 
     async def _finish(self, result: sp.Commit | None, check: Check | None) -> SupervisionReport:
-        here, merged, unmerged, usage = sp.current(), False, None, self._crew.usage
+        here, usage = sp.current(), self._pool.usage
+        merged, unmerged = False, None
         self._problems += [
             f"Not merged, for a {finding}"
-            for finding in self._board.take_findings()
+            for finding in self._findings.take_findings()
             if finding.other or finding.kind == "failure"
         ]
-        if result is not None and not self._board.blocking:
+        if result is not None and not self._findings.blocking:
             try:
                 await here.merge(result)
                 merged = True
@@ -319,24 +339,24 @@ class Supervisor:
         if result is not None and not merged:
             unmerged = (await here.fork(result, name="unmerged-*")).name
         workers = {}
-        for attempt in self._crew.attempts:
+        for attempt in self._pool.attempts:
             usage += spent(attempt, attempt.scope.log())
             worker = attempt.worker
             workers[worker.name] = WorkerReport(
                 attempt.status, attempt.branch, attempt.head.id, attempt.error, worker.abandoned
             )
-            self._problems += [f"{worker.name} crashed, so its work is left out: {attempt.error}"] * bool(
-                attempt.error
-            )
-        usage += (own := self._own_usage())
+            if attempt.error:
+                self._problems.append(f"{worker.name} crashed, so its work is left out: {attempt.error}")
+        own = self._own_usage()
+        usage += own
         seconds = sp.now().timestamp() - self._began
-        for attempt in self._crew.attempts:
+        for attempt in self._pool.attempts:
             await attempt.scope.close()
         return SupervisionReport(
             merged=merged,
             check=check,
             actions=self._actions,
-            findings=self._board.history,
+            findings=self._findings.history,
             problems=self._problems,
             workers=workers,
             unmerged=unmerged,

@@ -1,4 +1,4 @@
-"""Who decides what to do. A policy's heart is a task from a `Situation` to a list of actions."""
+"""The policies that decide what to do. Each is built on a task from a `Situation` to a list of actions."""
 
 from __future__ import annotations
 
@@ -31,13 +31,13 @@ stands, nothing can be merged."""
 @dataclass(frozen=True)
 class Policy:
     decide: sp.Task
-    """It takes a `Situation`, and returns a list of `Action`."""
+    """A task that takes a `Situation`, and returns a list of `Action`."""
     tick: float | None = None
-    """It is asked after this many seconds even if nothing was found."""
+    """The policy is asked after this many seconds even if nothing was found."""
     cooldown: float = 0
     """While workers run, the least time from one answer to the next question."""
     trial_merges: bool = True
-    """Without them it is told of no findings, and is asked on its tick alone."""
+    """Without trial merges, the policy is told of no findings, and is asked on its tick alone."""
 
 
 @dataclass(frozen=True)
@@ -104,15 +104,15 @@ def _roles(workers: dict[str, WorkerSummary], finding: Finding) -> tuple[WorkerS
     first, second = workers[finding.other], workers[finding.worker]
 
     def follows(one: WorkerSummary, other: WorkerSummary) -> bool:
-        above = list(one.follows)
-        for name in above:
-            above += [each for each in workers[name].follows if each not in above]
-        return other.name in above
+        leaders = list(one.follows)
+        for name in leaders:
+            leaders += [each for each in workers[name].follows if each not in leaders]
+        return other.name in leaders
 
-    def claim(one: WorkerSummary, other: WorkerSummary) -> tuple[bool, ...]:
+    def priority(one: WorkerSummary, other: WorkerSummary) -> tuple[bool, ...]:
         return follows(other, one), one.status == "done", one.changed_lines > 2 * other.changed_lines + 10
 
-    return (second, first) if claim(second, first) > claim(first, second) else (first, second)
+    return (second, first) if priority(second, first) > priority(first, second) else (first, second)
 
 
 @sp.task
@@ -130,13 +130,13 @@ NAMED = {
 
 def chosen_policy(policy: Policy | sp.Task | str | None, model: str | sp.Model | None) -> Policy:
     policy = policy or ("rules" if model is None else "model")
-    chosen = (
-        Policy(policy)
-        if isinstance(policy, sp.Task)
-        else NAMED.get(policy)
-        if isinstance(policy, str)
-        else policy
-    )
+    chosen: Policy | None
+    if isinstance(policy, sp.Task):
+        chosen = Policy(policy)
+    elif isinstance(policy, str):
+        chosen = NAMED.get(policy)
+    else:
+        chosen = policy
     if not isinstance(chosen, Policy) or not isinstance(chosen.decide, sp.Task):
         raise sp.InvalidValue(
             f"{policy!r:.80} is not a policy.",
@@ -145,7 +145,7 @@ def chosen_policy(policy: Policy | sp.Task | str | None, model: str | sp.Model |
         )
     if (chosen.tick is not None and not chosen.tick > 0) or not chosen.cooldown >= 0:
         raise sp.InvalidValue(
-            "A policy's tick has to be above 0 or None, and its cooldown 0 or more.", hint="Change them."
+            "A policy's tick has to be leaders 0 or None, and its cooldown 0 or more.", hint="Change them."
         )
     if chosen.decide is ask_model:
         return replace(chosen, decide=ask_model.options(model=model, timeout=_ANSWER_SECONDS))

@@ -1,4 +1,4 @@
-"""Starting workers, and doing to them what a policy decided."""
+"""Starting workers, and carrying out the actions that a policy decides on."""
 
 from __future__ import annotations
 
@@ -13,29 +13,34 @@ from shepherd.meta.supervisor import records
 from shepherd.meta.supervisor.records import Action
 from shepherd.meta.supervisor.worker import Attempt, Worker, clipped
 
-_UNEVENTFUL = (
+_UNWATCHED_KINDS = (
     "model.outcome",
     *(f"{kind}.intent" for kind in ("model", "shell", "read", "write", "edit", "tool")),
 )
-"""These wake nobody. They are read from the log along with the next commit that does."""
+"""Event kinds that the watcher skips. Their commits are read from the log along with the next watched one."""
 
 
 class Stepped(NamedTuple):
+    """A worker has made a commit."""
+
     attempt: Attempt
     commit: sp.Commit
 
 
 class Ended(NamedTuple):
+    """A worker's task has returned, or has raised `error`."""
+
     attempt: Attempt
     error: str | None
 
 
 def explained(error: Exception) -> str:
+    """An error as it is reported. `WorkerReport.error_type` reads the name of its class back."""
     return f"{type(error).__name__}: {clipped(str(error), 600)}"
 
 
-class Crew:
-    """`spawn` starts an asyncio task, and `post` hands an event to the supervisor."""
+class WorkerPool:
+    """The workers and their attempts. `spawn` starts an asyncio task, and `post` hands an event to the supervisor."""
 
     def __init__(
         self,
@@ -46,7 +51,7 @@ class Crew:
     ) -> None:
         self.workers = {name: Worker(name, task) for name, task in tasks.items()}
         self.usage = sp.Usage()
-        """Of the attempts that have been replaced."""
+        """What the attempts that have been replaced spent."""
         self._base = base
         self._spawn = spawn
         self._post = post
@@ -65,12 +70,13 @@ class Crew:
             await self._launch(worker, scope, resume=False)
 
     async def _launch(self, worker: Worker, scope: sp.Scope, *, resume: bool) -> None:
-        attempt = worker.attempt = Attempt(worker, scope, self._base)
+        attempt = Attempt(worker, scope, self._base)
+        worker.attempt = attempt
         await records.started(worker.name, attempt.branch)
 
         async def watch() -> None:
             with suppress(sp.ShepherdError):  # Its scope was discarded just before a crash.
-                async for commit in scope.watch(since=attempt.start, without=_UNEVENTFUL):
+                async for commit in scope.watch(since=attempt.start, without=_UNWATCHED_KINDS):
                     self._post(Stepped(attempt, commit))
 
         async def work() -> None:
@@ -121,7 +127,7 @@ class Crew:
         await self._launch(worker, scope, resume=True)
 
     async def _restart(self, worker: Worker, action: Action) -> None:
-        """Merging files into a fork of the start leaves the conversation and the shell behind."""
+        """Start a new attempt in a fork of the base. A handoff merges in files, but no conversation or shell state."""
         scope, notes = await self._fork(worker, self._base), [action.message]
         if action.kind == "discard":
             worker.follows = []
@@ -130,9 +136,10 @@ class Crew:
             notes.insert(0, "The files hold an earlier attempt at this task. Look at them, and finish it.")
         else:
             assert action.source is not None
-            wanted, worker.follows = dict.fromkeys([action.source, *worker.follows]), []
+            wanted = dict.fromkeys([action.source, *worker.follows])
+            worker.follows = []
             for leader in (self.workers[name] for name in wanted):
-                with suppress(sp.MergeConflict):  # Those two are dealt with in their turn.
+                with suppress(sp.MergeConflict):  # A conflict between two leaders is a finding of its own.
                     await scope.merge(leader.attempt.scope.head)
                     worker.follows.append(leader.name)
             others = "".join(f"\n- {self.workers[name].purpose}" for name in worker.follows)
@@ -146,8 +153,9 @@ class Crew:
         await self._launch(worker, scope, resume=False)
 
     async def _retire(self, worker: Worker, *, keep: bool) -> None:
-        """Discarding stops the attempt, and compensates the effects that no other branch has taken over."""
-        attempt, worker.restarts = worker.attempt, worker.restarts + 1
+        """Stop the worker's attempt, and compensate the effects that no other branch has taken over."""
+        attempt = worker.attempt
+        worker.restarts += 1
         log = attempt.scope.log()
         last = (await attempt.scope.discard()).previous
         if keep:

@@ -52,7 +52,7 @@ class Action:
 
 @dataclass(frozen=True)
 class WorkerSummary:
-    """Its size is bounded, however long the worker has run."""
+    """What a policy is told of a worker. Its size is bounded, however long the worker has run."""
 
     name: str
     task: str
@@ -72,16 +72,16 @@ class WorkerSummary:
 class Situation:
     workers: list[WorkerSummary]
     findings: list[Finding]
-    """The conflicts and failures that stand, and what else was noticed since the policy was last asked."""
+    """The unresolved conflicts and failures, and what else was noticed since the policy was last asked."""
 
 
 @dataclass(frozen=True)
 class Check:
     exit_code: int
     output: str
-    """The end of it."""
+    """The end of the command's output."""
     failures: list[str] = field(default_factory=list)
-    """The tests that it names as failed."""
+    """The tests that the output names as failed."""
 
     @property
     def passed(self) -> bool:
@@ -95,7 +95,12 @@ class WorkerReport:
     head: str
     error: str | None
     abandoned: list[str]
-    """The branches of its earlier attempts."""
+    """The branches of the worker's earlier attempts."""
+
+    @property
+    def error_type(self) -> str | None:
+        """The name of the class of the exception that ended the worker. `error` is recorded as "TYPE: message"."""
+        return self.error and self.error.partition(":")[0]
 
 
 @dataclass(frozen=True)
@@ -103,7 +108,7 @@ class SupervisionReport:
     merged: bool
     """Whether the scope has the work of every worker that did not crash. If not, the scope is unchanged."""
     check: Check | None
-    """On the merged work. None if there was no command, or nothing to run it on."""
+    """The result of the check on the merged work. None if there was no command, or nothing to run it on."""
     actions: list[Action]
     findings: list[Finding]
     problems: list[str]
@@ -112,13 +117,13 @@ class SupervisionReport:
     unmerged: str | None
     """The branch that holds the combined work, if that was not merged."""
     cost: float | None
-    """In US dollars, of all attempts and the supervising model, if known."""
+    """What all attempts and the supervising model cost, in US dollars, if that is known."""
     supervisor_cost: float | None
     tokens: int
     seconds: float
 
 
-# They do nothing but put an event in the supervisor's log, for whoever watches or reads it.
+# These tools do nothing but put an event in the supervisor's log, for whoever watches or reads it.
 
 
 @sp.tool(tier="reversible")

@@ -9,7 +9,7 @@ import shepherd as sp
 from shepherd.meta.supervisor.loop import Terms, supervisor
 from shepherd.meta.supervisor.policies import Policy, chosen_policy
 from shepherd.meta.supervisor.records import SupervisionReport
-from shepherd.meta.validation import check_command, key_of
+from shepherd.meta.validation import check_command, close_if_coroutine, key_of
 
 
 def _check_workers(workers: Any) -> None:
@@ -19,21 +19,29 @@ def _check_workers(workers: Any) -> None:
         )
     for name, task in workers.items():
         if not isinstance(name, str) or not name.strip() or not isinstance(task, sp.Task):
-            getattr(task, "close", str)()  # A call that is never awaited would be warned of as well.
+            close_if_coroutine(task)
             raise sp.InvalidValue(
                 f"The worker {name!r} needs a name and a task.", hint="Write NAME: task.bind(...)."
             )
 
 
-def _unfinished(scope: sp.Scope, key: str) -> bool:
-    """Whether the branch's last task is this very supervision, cut short. Inside a task, that is the task's affair."""
+def _is_inside_task() -> bool:
     try:
         sp.current()
-        return False
     except sp.ShepherdError:
-        tops = (commit.event for commit in reversed(scope.log()) if "." not in commit.event.at)
-        last = next((event for event in tops if event.kind in ("task.start", "task.end", "detach")), None)
-        return isinstance(last, sp.events.TaskStart) and last.args.get("key") == key
+        return False
+    return True
+
+
+def _unfinished(scope: sp.Scope, key: str) -> bool:
+    """Whether the branch's last task is this same supervision, cut short."""
+    if _is_inside_task():  # The enclosing task resumes it by its own replay.
+        return False
+    for commit in reversed(scope.log()):
+        event = commit.event
+        if "." not in event.at and event.kind in ("task.start", "task.end", "detach"):
+            return isinstance(event, sp.events.TaskStart) and event.args.get("key") == key
+    return False
 
 
 async def supervise(

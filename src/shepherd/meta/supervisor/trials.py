@@ -26,13 +26,13 @@ _FAILED = re.compile(
 )
 
 
-class Clash(NamedTuple):
+class Conflict(NamedTuple):
     regions: dict[str, int]
     """For each path that conflicts, in how many places."""
     text: str
 
 
-class Moment(NamedTuple):
+class HeadsSnapshot(NamedTuple):
     """The heads as they stood after a step of this worker's."""
 
     worker: str
@@ -40,7 +40,7 @@ class Moment(NamedTuple):
 
 
 class Trials:
-    """`checked` holds the results so far, by the trees that were merged. Several of these may share it."""
+    """Merges and checks in one scratch fork. `checked` caches results by the merged trees, and may be shared."""
 
     def __init__(
         self,
@@ -56,16 +56,16 @@ class Trials:
         self._timeout = timeout
         self._checked = checked
 
-    async def clash(self, heads: Heads) -> Clash:
-        """Of two workers."""
+    async def conflict(self, heads: Heads) -> Conflict:
+        """Merge the heads of two workers, and describe where they conflict."""
         (one, ours), (two, theirs) = heads.items()
         await self.scratch.revert(ours)
         try:
             conflicts = (await self.scratch.merge(theirs, on_conflict="mark")).conflicts
-        except sp.MergeConflict as refusal:  # A merge of its own has left markers.
-            return Clash(dict.fromkeys(refusal.paths, 1), str(refusal))
+        except sp.MergeConflict as refusal:  # A worker's own merge has left conflict markers.
+            return Conflict(dict.fromkeys(refusal.paths, 1), str(refusal))
         if not conflicts:
-            return Clash({}, "")
+            return Conflict({}, "")
         merged, regions, parts = self.scratch.head, {}, []
         for path, why in sorted(conflicts.items()):
             text = _text(merged, path)
@@ -76,10 +76,10 @@ class Trials:
             ]
             regions[path] = len(found) or 1
             parts += found or [f"{path}: {why}"]
-        return Clash(regions, "\n".join(parts))
+        return Conflict(regions, "\n".join(parts))
 
     async def combine(self, heads: Heads) -> tuple[str, sp.MergeConflict] | None:
-        """Merge them all in the scratch fork. Gives the first that does not go in."""
+        """Merge all heads in the scratch fork. Returns the first worker whose merge conflicts, with the error."""
         await self.scratch.revert(self._base)
         for name, head in heads.items():
             try:
@@ -89,47 +89,59 @@ class Trials:
         return None
 
     async def check(self, heads: Heads, *, combined: bool = False) -> Check | None:
-        """None if there is no command, or they do not merge. `combined` says that the scratch fork has them."""
-        if (key := frozenset(head.tree for head in heads.values())) in self._checked:
+        """Run the check on the merge of the heads. Returns None if there is no command, or if they conflict.
+
+        `combined` says that the scratch fork holds that merge already.
+        """
+        key = frozenset(head.tree for head in heads.values())
+        if key in self._checked:
             return self._checked[key]
-        if self._command is None or not (combined or await self.combine(heads) is None):
+        if self._command is None:
+            return None
+        if not combined and await self.combine(heads) is not None:
             return None
         done = await self.scratch.sh(f'cd "$SHEPHERD_PROJECT"\n{self._command}', timeout=self._timeout)
-        output = done.stdout + done.stderr + f"[timed out after {self._timeout:g} s]" * done.timed_out
+        output = done.stdout + done.stderr
+        if done.timed_out:
+            output += f"[timed out after {self._timeout:g} s]"
         failures = sorted({"".join(groups) for groups in _FAILED.findall(output)}) if done.exit_code else []
         return self._checked.setdefault(key, Check(done.exit_code, output[-_OUTPUT_CHARACTERS:], failures))
 
     async def _regressed(self, heads: Heads) -> Check | None:
-        """The check of their merge, with only the failures that none of them has alone, if there are any."""
-        if len(heads) < 2 or (merged := await self.check(heads)) is None or merged.passed:
+        """The check of the heads' merge, if it has failures that no head has alone. Only those are listed."""
+        merged = await self.check(heads) if len(heads) > 1 else None
+        if merged is None or merged.passed:
             return None
         new = set(merged.failures)
         for name, head in heads.items():
-            if (alone := await self.check({name: head})) is None or alone.passed:
+            alone = await self.check({name: head})
+            if alone is None or alone.passed:
                 continue
-            if not alone.failures or not (new := new - set(alone.failures)):
+            new -= set(alone.failures)
+            if not alone.failures or not new:
                 return None
         return Check(merged.exit_code, merged.output, sorted(new))
 
-    async def regression(self, moments: Sequence[Moment]) -> Finding | None:
-        """If the last moment has one: a step that brought it about, found by bisection, and with whom."""
-        if not moments or (check := await self._regressed(moments[-1].heads)) is None:
+    async def regression(self, snapshots: Sequence[HeadsSnapshot]) -> Finding | None:
+        """If the last snapshot has a regression, bisect for the step that caused it, and find the other worker."""
+        if not snapshots or (check := await self._regressed(snapshots[-1].heads)) is None:
             return None
-        low, high = -1, len(moments) - 1
+        low, high = -1, len(snapshots) - 1
         while high - low > 1:
             middle = (low + high) // 2
-            if earlier := await self._regressed(moments[middle].heads):
+            if earlier := await self._regressed(snapshots[middle].heads):
                 high, check = middle, earlier
             else:
                 low = middle
-        worker, heads = moments[high]
+        worker, heads = snapshots[high]
         worker = worker if worker in heads else list(heads)[-1]
         others = [name for name in heads if name != worker]
         other = others[0]
-        for name in others if len(others) > 1 else ():
-            if await self._regressed({each: heads[each] for each in (name, worker)}):
-                other = name
-                break
+        if len(others) > 1:
+            for name in others:
+                if await self._regressed({each: heads[each] for each in (name, worker)}):
+                    other = name
+                    break
         step, theirs = heads[worker], heads[other].id
         return Finding(
             "regression", worker, step.index, step.id, check.output, other, theirs, tests=check.failures

@@ -11,8 +11,17 @@ import shepherd as sp
 from shepherd.meta.supervisor.footprint import Footprint
 from shepherd.meta.supervisor.records import Action, Finding, Status, WorkerSummary
 
-_TASK_CHARACTERS, _CALLS, _CALL_CHARACTERS, _FILES = 350, 25, 100, 15
-_ERRORS, _REPEATS, _LONGEST_CYCLE = 5, 4, 3
+# The bounds on a worker's summary.
+_TASK_CHARACTERS = 350
+_CALLS = 25
+_CALL_CHARACTERS = 100
+_FILES = 15
+
+_ERRORS = 5
+"""This many failed calls in a row are a finding."""
+_REPEATS = 4
+_LONGEST_CYCLE = 3
+"""A cycle of up to this many calls is a loop once it has come `_REPEATS` times."""
 
 
 def clipped(text: str, length: int) -> str:
@@ -23,8 +32,8 @@ def clipped(text: str, length: int) -> str:
 class _Call(NamedTuple):
     text: str
     failed: bool
-    likeness: int
-    """Equal for two calls that did the same, got the same, and left the same changes."""
+    fingerprint: int
+    """Two calls have the same fingerprint if they had the same intent and outcome, and left the same files."""
 
 
 def _described(intent: Any) -> str | None:
@@ -39,7 +48,7 @@ def _described(intent: Any) -> str | None:
 
 
 class Attempt:
-    """One conversation of a worker, on a branch of its own. `head` is the last commit that has been taken in."""
+    """One conversation of a worker, on a branch of its own. `head` is the last commit that `take` has seen."""
 
     def __init__(self, worker: Worker, scope: sp.Scope, base: sp.Commit) -> None:
         self.worker = worker
@@ -50,16 +59,19 @@ class Attempt:
         self.error: str | None = None
         self.footprint = Footprint(base, self.head)
         self.watching: asyncio.Task[None] | None = None
-        self._idle, self._idle_at = 0.0, self.head.index
+        self._idle_seconds, self._idle_index = 0.0, self.head.index
         self.note_pending = False
-        """Whether a note has been sent that is not among the commits taken in yet. Until then, it is given time."""
+        """Whether a note has been sent that `take` has not seen yet. Until it has, no loop or errors are reported."""
         self._base = base
-        self._asked: dict[str, Any] = {}
+        self._open_intents: dict[str, Any] = {}
         self._calls: deque[_Call] = deque(maxlen=_CALLS)
-        self._errors = self._since_loop = self._last_call = 0
+        self._consecutive_errors = 0
+        self._calls_since_reset = 0
+        """The calls since the last note or reported loop. Only those can form a new loop."""
+        self._last_call_index = 0
 
     def take(self, commit: sp.Commit) -> bool:
-        """Says whether the commit changed the project's own files."""
+        """Update the attempt with its next commit. Returns whether that changed the project's own files."""
         before, patch, event = self.head, self.footprint.patch, commit.event
         self.head = commit
         if commit.tree != before.tree:
@@ -68,41 +80,50 @@ class Attempt:
             given = " ".join(value for value in event.args.values() if isinstance(value, str))
             self.worker.purpose = clipped(given or self.worker.task.__doc__ or event.name, _TASK_CHARACTERS)
         elif isinstance(event, sp.events.Injected):
-            self.note_pending, self._since_loop = False, 0
+            self.note_pending, self._calls_since_reset = False, 0
         elif _described(event):
-            self._asked[event.at] = event
-        elif isinstance(event, sp.events.Outcome) and (intent := self._asked.pop(event.at, None)):
+            self._open_intents[event.at] = event
+        elif isinstance(event, sp.events.Outcome) and (intent := self._open_intents.pop(event.at, None)):
             failed = event.error is not None or bool(getattr(event, "exit_code", 0))
             # A wrapped agent may write a log of its own at every step, so only the project counts for its calls.
             files = self.footprint.patch if intent.kind == "tool.intent" else commit.tree
-            likeness = hash(repr((intent.replace(at=""), event.replace(at=""), files)))
-            self._calls.append(_Call(clipped(_described(intent) or "", _CALL_CHARACTERS), failed, likeness))
-            self._last_call = commit.index
-            self._errors, self._since_loop = (self._errors + 1) * failed, self._since_loop + 1
+            fingerprint = hash(repr((intent.replace(at=""), event.replace(at=""), files)))
+            self._calls.append(
+                _Call(clipped(_described(intent) or "", _CALL_CHARACTERS), failed, fingerprint)
+            )
+            self._last_call_index = commit.index
+            self._consecutive_errors = self._consecutive_errors + 1 if failed else 0
+            self._calls_since_reset += 1
+        # A patch does not show how a binary file changed, so with one, any new tree counts.
         return self.footprint.patch != patch or (commit.tree != before.tree and "\nBinary files " in patch)
 
     def stalled(self, seconds: float, limit: float) -> Finding | None:
-        """`seconds` have passed since the last look. Unlike the clock, they leave out the time spent killed."""
+        """Count `seconds` more of idleness, and report a stall at `limit`.
+
+        Ticks are counted in place of clock time, so that the time between a crash and a resume is no stall.
+        """
         index = self.scope.head.index
-        self._idle, self._idle_at = self._idle + seconds if index == self._idle_at else 0, index
-        if self._idle < limit:
+        self._idle_seconds = self._idle_seconds + seconds if index == self._idle_index else 0
+        self._idle_index = index
+        if self._idle_seconds < limit:
             return None
-        self._idle = 0
+        self._idle_seconds = 0
         return self.finding("stall", f"nothing has happened for {limit:g} s")
 
     def trouble(self) -> Finding | None:
         """A loop or a run of errors that the last commit has completed."""
-        if self._last_call != self.head.index or self.note_pending:
+        if self._last_call_index != self.head.index or self.note_pending:
             return None
-        recent = [call.likeness for call in self._calls]
-        for period in range(1, min(_LONGEST_CYCLE, self._since_loop // _REPEATS) + 1):
+        recent = [call.fingerprint for call in self._calls]
+        for period in range(1, min(_LONGEST_CYCLE, self._calls_since_reset // _REPEATS) + 1):
             if recent[-period * _REPEATS :] == recent[-period:] * _REPEATS:
-                self._since_loop = self._errors = 0
+                self._calls_since_reset = self._consecutive_errors = 0
                 cycle = "; ".join(call.text for call in list(self._calls)[-period:])
                 return self.finding("loop", f"{_REPEATS} times over, to the same effect: {cycle}")
-        if self._errors and self._errors % _ERRORS == 0:
+        if self._consecutive_errors and self._consecutive_errors % _ERRORS == 0:
             return self.finding(
-                "errors", f"{self._errors} calls in a row failed, the last: {self._calls[-1].text}"
+                "errors",
+                f"{self._consecutive_errors} calls in a row failed, the last: {self._calls[-1].text}",
             )
         return None
 
@@ -112,16 +133,18 @@ class Attempt:
     def summary(self, now: float) -> WorkerSummary:
         worker, paths = self.worker, self.footprint.paths
         files = [clipped(path, _CALL_CHARACTERS) for path in paths[:_FILES]]
+        if len(paths) > _FILES:
+            files.append(f"and {len(paths) - _FILES} more")
         action, when = worker.last_action or (None, now)
         return WorkerSummary(
             name=worker.name,
             task=worker.purpose,
             status=self.status,
             events=self.head.index - self.start.index,
-            consecutive_errors=self._errors,
-            changed_files=files + [f"and {len(paths) - _FILES} more"] * (len(paths) > _FILES),
+            consecutive_errors=self._consecutive_errors,
+            changed_files=files,
             changed_lines=self.footprint.lines,
-            recent_calls=[call.text + " (failed)" * call.failed for call in self._calls],
+            recent_calls=[f"{call.text} (failed)" if call.failed else call.text for call in self._calls],
             follows=list(worker.follows),
             last_action=action.kind if action else None,
             seconds_since_action=round(now - when) if action else None,
@@ -129,6 +152,8 @@ class Attempt:
 
 
 class Worker:
+    """A named task, its current attempt, and what is remembered from one attempt to the next."""
+
     attempt: Attempt
 
     def __init__(self, name: str, task: sp.Task) -> None:

@@ -50,7 +50,7 @@ class Sequence:
 def _sequences(
     tree: Tree, place: tuple[int, int], rollout: Rollout, prefix: float, suffix: float | None
 ) -> Iterator[Sequence]:
-    """One, unless a prompt does not extend the tokens before it."""
+    """A rollout's sequences. There is one, unless a prompt does not extend the tokens before it."""
     sequence = None
     for number, turn in list(enumerate(rollout.turns))[rollout.first :]:
         if sequence and turn.prompt[: len(sequence.tokens)] != sequence.tokens:
@@ -74,7 +74,7 @@ class Batch:
 
     @property
     def errors(self) -> list[Rollout]:
-        """Those that crashed or overflowed, and are left out."""
+        """The rollouts that crashed or overflowed, and are left out."""
         return [rollout for rollout in self.rollouts if rollout.reward is None]
 
     @property
@@ -83,7 +83,7 @@ class Batch:
 
     @property
     def mean_reward(self) -> float | None:
-        """Of the roots alone, which are the policy's fair sample."""
+        """The mean reward of the roots alone, which are the policy's fair sample."""
         rewards = [tree.root.reward for tree in self.trees if tree.root.reward is not None]
         return fmean(rewards) if rewards else None
 

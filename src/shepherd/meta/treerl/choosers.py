@@ -24,7 +24,7 @@ what the agent should have replied there, in exactly the form of its own replies
 @dataclass(frozen=True)
 class Choice:
     turn: int
-    """Counted from 0."""
+    """The turn to fork before, counted from 0."""
     action: str | None = None
     """A reply for that turn. If the sampler takes suggestions, one branch starts with it."""
 
@@ -43,7 +43,7 @@ class Root:
 
 
 Chooser = Callable[[Root], Awaitable[Choice | None]]
-"""With None, the root gets no branches."""
+"""Chooses where to fork a root. If it returns None, the root gets no branches."""
 
 
 async def uniform(root: Root) -> Choice:

@@ -38,7 +38,7 @@ def _checked(rewards: list[float]) -> list[float]:
 def advantages(
     roots: list[float], branches: list[list[float]], *, standardize: bool = False
 ) -> list[Advantage]:
-    """From the rewards of one task's roots, and of each root's branches.
+    """The advantages that follow from the rewards of one task's roots, and of each root's branches.
 
     With `standardize`, each group is also divided by its population standard deviation.
     """
@@ -47,7 +47,8 @@ def advantages(
             f"There are {len(roots)} roots and {len(branches)} lists of branches.",
             hint="Give a list for each root, an empty one if it has none.",
         )
-    prefixes = _centred(rewards := _checked(roots), standardize)
+    rewards = _checked(roots)
+    prefixes = _centred(rewards, standardize)
     return [
         Advantage(prefix, _centred([reward, *_checked(own)], standardize))
         for prefix, reward, own in zip(prefixes, rewards, branches, strict=True)

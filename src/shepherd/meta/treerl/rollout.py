@@ -21,12 +21,12 @@ class Turn:
     sampled: list[int]
     logprobs: list[float]
     off_policy: bool = False
-    """Whether a meta-agent put these words in the policy's mouth. Its `logprobs` are then zeros."""
+    """Whether a meta-agent wrote this reply in the policy's place. Its `logprobs` are then zeros."""
 
 
 @dataclass(frozen=True)
 class Rollout:
-    """It has a `reward` or an `error`, never both. Its turns before `first` are those of its root."""
+    """One run of the agent. It has a `reward` or an `error`, never both. Its turns before `first` are those of its root."""
 
     head: sp.Commit
     turns: list[Turn]
@@ -59,7 +59,9 @@ def turns_in(log: Sequence[sp.Commit]) -> Iterator[Turn]:
 
 
 @dataclass
-class _Rules:
+class _Interceptor:
+    """Caps the time of each command, and makes `forced` the reply to the first model call."""
+
     command_timeout: float
     forced: str | None
 
@@ -75,19 +77,19 @@ class _Rules:
 async def roll(
     scope: sp.Scope, case: Case, agent: sp.Task, first: int | None, forced: str | None, command_timeout: float
 ) -> Rollout:
-    """A root, or with `first` a branch whose scope stands just before that turn."""
+    """Run and score a root. With `first`, resume a branch whose scope stands just before that turn."""
     reward, error = None, ""
     try:
         try:
-            with scope.intercept(_Rules(command_timeout, forced), name="sampler"):
+            with scope.intercept(_Interceptor(command_timeout, forced), name="sampler"):
                 task = case.task(agent.options(timeout=case.timeout))
                 await (scope.run(task) if first is None else scope.resume(task))
-        except (
-            sp.LimitExceeded
-        ):  # Out of turns or time, it is scored on what it did. Out of context, it is not.
+        except sp.LimitExceeded:
+            # A rollout that is out of turns or time is scored on what it did. One that is out of context is not.
             if _awaits_reply(scope.log()):
                 raise
-        if not math.isfinite(score := (await case.verify(scope)).reward):
+        score = (await case.verify(scope)).reward
+        if not math.isfinite(score):
             raise ValueError(f"the verifier gave {score}")
         reward = float(score)
     except NOT_ITS_FAULT:

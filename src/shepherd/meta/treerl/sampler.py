@@ -17,6 +17,7 @@ from shepherd.meta.scratch import scratch_fork
 from shepherd.meta.treerl.batch import Batch, Tree
 from shepherd.meta.treerl.choosers import CHOOSERS, Choice, Chooser, Root
 from shepherd.meta.treerl.rollout import TOKEN_IDS, Rollout, roll
+from shepherd.meta.validation import check_count
 
 
 @sp.task
@@ -60,11 +61,8 @@ class Sampler:
     _probed: bool = field(default=False, init=False)
 
     def __post_init__(self) -> None:
-        for name, least in (("roots", 1), ("branches", 0)):
-            if not isinstance(value := getattr(self, name), int) or value < least:
-                raise sp.InvalidValue(
-                    f"{name} cannot be {value!r}.", hint=f"Give a whole number from {least} up."
-                )
+        check_count("roots", self.roots)
+        check_count("branches", self.branches, least=0)
         if not isinstance(self.command_timeout, int | float) or not self.command_timeout > 0:
             raise sp.InvalidValue(
                 f"command_timeout cannot be {self.command_timeout!r}.", hint="Give seconds above 0."
@@ -85,7 +83,10 @@ class Sampler:
             )
 
     async def sample(self, cases: Sequence[Case], *, seed: int = 0) -> Batch:
-        """Give each call a seed of its own. A rollout that crashes or overflows is kept in `errors`, with no reward."""
+        """Sample trees for each case. Give each call a seed of its own.
+
+        A rollout that crashes or overflows is kept in the batch's `errors`, with no reward.
+        """
         refuse_canaries(cases)
         if not self._probed:
             await self._check_policy()
@@ -94,7 +95,7 @@ class Sampler:
     async def evaluate(
         self, cases: Sequence[Case], *, attempts: int = 1, temperature: float = 0, seed: int = 0
     ) -> Batch:
-        """Roots alone, for held-out tasks. Those may carry a canary."""
+        """Sample roots alone, for held-out tasks. Unlike training tasks, these may carry a benchmark's canary."""
         return await self._grow(cases, self.agent.options(temperature=temperature), attempts, 0, seed)
 
     async def _check_policy(self) -> None:
@@ -137,7 +138,8 @@ class Sampler:
                 at: sp.Commit | None, first: int | None, forced: str | None
             ) -> tuple[sp.Scope, Rollout]:
                 seeded = agent.options(seed=random.getrandbits(31))
-                exits.push_async_callback((scope := await ready.fork(at)).discard)
+                scope = await ready.fork(at)
+                exits.push_async_callback(scope.discard)
                 return scope, await self.executor.run(
                     scope, roll, case, seeded, first, forced, self.command_timeout
                 )
@@ -158,9 +160,7 @@ class Sampler:
             choice = await (CHOOSERS[self.choose] if isinstance(self.choose, str) else self.choose)(root)
         except (*NOT_ITS_FAULT, sp.ModelError):
             raise
-        except (
-            sp.ShepherdError
-        ) as error:  # An invalid answer, or a verifier that cannot score a state midway.
+        except sp.ShepherdError as error:  # An invalid answer, or a state midway that cannot be verified.
             warnings.warn(f"No turn was chosen, so a root has no branches. {described(error)}", stacklevel=1)
             return None
         if choice is not None and not (

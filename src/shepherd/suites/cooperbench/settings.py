@@ -96,7 +96,7 @@ async def _supervised(tasks: list[sp.Task], policy: Policy, check: str | None) -
         heads = [await _head(each.branch) for each in workers]
     else:
         heads = [await _head(report.unmerged) if report.unmerged else here.head] * 2
-    outage = next((error for error in errors if not error.startswith("LimitExceeded")), None)
+    outage = next((each.error for each in workers if each.error_type not in (None, "LimitExceeded")), None)
     kinds: list[str] = [action.kind for action in report.actions]
     return Submission([patch_of(head, base) for head in heads], kinds, report.problems, outage)
 

@@ -1,4 +1,4 @@
-"""A search's memory. It is kept as labels on a branch of its own, so that the search can be carried on."""
+"""A search's candidates and runs. They are kept as labels on a branch of its own, so that the search can be carried on."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from shepherd.meta.optimizer.records import Candidate, Run
 T = TypeVar("T", Candidate, Run)
 
 
-class Ledger:
+class SearchState:
     def __init__(self, scope: sp.Scope) -> None:
         self._scope = scope
         labels = scope.head.annotations
@@ -32,7 +32,7 @@ class Ledger:
 
     @property
     def seconds(self) -> float:
-        """Summed over the times that the search was carried on."""
+        """How long the search has run, summed over all the times that it was carried on."""
         return float(time.monotonic() - self._began)
 
     @property
@@ -42,7 +42,7 @@ class Ledger:
 
     @property
     def best(self) -> Candidate:
-        """The earliest of those with the highest dev score."""
+        """The earliest promoted candidate with the highest dev score."""
         promoted = (each for each in self.candidates if each.status == "promoted")
         return max(promoted, key=lambda each: each.dev or 0)
 
@@ -51,12 +51,15 @@ class Ledger:
             self.runs[record.candidate, record.example] = record
             key = f"run.{record.candidate}.{record.example}"
         else:
-            self.candidates[record.number : record.number + 1] = [record]
+            if record.number < len(self.candidates):
+                self.candidates[record.number] = record
+            else:
+                self.candidates.append(record)
             key = f"candidate.{record.number}"
         self._scope.annotate(**{key: msgspec.to_builtins(record), "seconds": self.seconds})
 
     def forget(self, runs: Iterable[Run]) -> None:
-        """They are then done again, by replay."""
+        """Drop runs from the state, so that a later search does them again, by replay."""
         for run in runs:
             del self.runs[run.candidate, run.example]
             self._scope.annotate(**{f"run.{run.candidate}.{run.example}": None})
