@@ -4,6 +4,7 @@ import asyncio
 from contextlib import ExitStack
 
 import shepherd as sp
+from shepherd.runtime.scope import ref_of, scope_of
 
 from . import programs, spelling
 from .spelling import PATHS, make, numbers, split, value
@@ -107,7 +108,9 @@ class _Case:
             replayed = await scope.replay(task, approve=lambda _: True, name=name)
         except Exception:
             # The public API gives no handle to the branch of a replay whose task raised.
-            self.scopes += [each.scope for each in scope._session.live.values() if each.name == name]
+            self.scopes += [
+                scope_of(each) for each in ref_of(scope).session.live.values() if each.name == name
+            ]
             raise
         self.scopes.append(replayed.scope)
         return make("replayed", outcome=value(numbers(replayed.result)), divergedAt=replayed.diverged_at)

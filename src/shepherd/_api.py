@@ -21,9 +21,9 @@ from shepherd.errors import (
 )
 from shepherd.models.protocol import Model, Reply, Request
 from shepherd.models.scripted import ScriptedModel
+from shepherd.presentation import notebook  # noqa: F401 - it registers how commits and diffs are shown
 from shepherd.runtime.agent.task import task
 from shepherd.runtime.body import ask, current, now, random, sh, sleep
-from shepherd.presentation import notebook  # noqa: F401 - it registers how commits and diffs are shown
 from shepherd.runtime.executor import Executor
 from shepherd.runtime.isolated.task import load_task
 from shepherd.runtime.scope import Scope

@@ -8,6 +8,7 @@ import pytest
 from helpers import out, seeds, write
 
 import shepherd as sp
+from shepherd.runtime.scope import ref_of, scope_of
 
 FILES = ("a", "b", "c", "d/e", "f")
 IGNORED = ".env"
@@ -98,7 +99,7 @@ class Sequence:
         self.model.directory = followed(self.on_disk())
 
     async def new(self, name, scope, _):
-        self.add((await scope._session.open(f"new-{next(self.numbers)}")).scope, self.model.look())
+        self.add(scope_of(await ref_of(scope).session.open(f"new-{next(self.numbers)}")), self.model.look())
 
     async def exec(self, name, scope, _):
         path, token = self.change("agent")

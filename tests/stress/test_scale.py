@@ -11,6 +11,7 @@ import pytest
 from helpers import cli, out, until
 
 import shepherd as sp
+from shepherd.runtime.scope import ref_of
 
 pytestmark = pytest.mark.timeout(1800)
 
@@ -85,7 +86,7 @@ async def test_forks_and_discards_leak_nothing(root, scale):
             await fork.discard()
         await asyncio.sleep(0.7)
 
-    root._session.store.graph.database.rows("PRAGMA cache_size = -256")  # Its 16 MB would hide a leak.
+    ref_of(root).session.store.graph.database.rows("PRAGMA cache_size = -256")  # Its 16 MB would hide a leak.
     await churn(scale(50, 2000))  # The other bounded caches fill up first.
     before = footprint()
     await churn(count := scale(200, 10_000))

@@ -18,6 +18,7 @@ from msgspec.structs import replace
 from shepherd.engine.run import Run
 from shepherd.errors import InvalidValue, NoSuchFile, ShepherdError
 from shepherd.runtime import copying, effects
+from shepherd.runtime.scope import scope_of
 from shepherd.runtime.session import Session
 from shepherd.sandbox.backends import chosen
 from shepherd.sandbox.config import Network
@@ -130,8 +131,7 @@ class ShepherdEnvironment(BaseEnvironment):  # type: ignore[misc]
     ) -> ShellOutcome:
         intent = effects.shell_intent(command, timeout, "" if user is None else str(user))
         step = await Run(self._branch).drive(lambda context: effects.perform(context, intent, **more))
-        outcome: ShellOutcome = step.outcome
-        return outcome
+        return step.outcome(ShellOutcome)
 
     async def upload_file(self, source_path: Path | str, target_path: str) -> None:
         place, there = self._find(target_path)
@@ -151,7 +151,7 @@ class ShepherdEnvironment(BaseEnvironment):  # type: ignore[misc]
             raise InvalidValue(f"{source} is a device or a socket. Upload a file or a directory.")
         entry = replace(entry, mode=entry.mode | 0o555) if entry.is_dir else entry
         if not self._branch.has_processes:
-            await copying.copy_in(self._branch.scope, {target: entry}, keep=True)
+            await copying.copy_in(scope_of(self._branch), {target: entry}, keep=True)
             return
         # Files that are put into the commit would reach live processes only by restarting them.
         for path, each in _walk(trees, target, entry):

@@ -22,6 +22,7 @@ from shepherd.presentation import overview
 from shepherd.presentation.summary import summary
 from shepherd.runtime.agent.actions import shorten
 from shepherd.runtime.leases import BranchLeases
+from shepherd.runtime.scope import scope_of
 from shepherd.trace import codec
 
 _INSTRUCTIONS = """\
@@ -88,7 +89,7 @@ conversation up to it. A long file comes in parts: pass the `next_offset` of one
         """Run a bash command in a branch's sandbox, and record it. Files, the directory and exported variables \
 carry over to the next command."""
         async with self._leases.branch(branch) as live:
-            done = await live.scope.sh(command, timeout=timeout)
+            done = await scope_of(live).sh(command, timeout=timeout)
         output = {"stdout": shorten(done.stdout), "stderr": shorten(done.stderr)}
         return {"exit_code": done.exit_code, **output, "timed_out": done.timed_out, "step": live.head.index}
 
@@ -101,25 +102,25 @@ for the agent that was running there, if you then resume it."""
     async def resume(self, branch: str) -> Json:
         """Carry on the unfinished agent or task of a branch, and wait for its result."""
         async with self._leases.branch(branch) as live:
-            await live.scope.resume()
+            await scope_of(live).resume()
         return {"result": shorten(summary(live.head.event)), "step": live.head.index}
 
     async def revert(self, branch: str, to: str) -> Json:
         """Move a branch's files, shell and agent to a ref. Reverting to the id in `previous` undoes that."""
         async with self._leases.branch(branch) as live:
-            return msgspec.structs.asdict(await live.scope.revert(to))
+            return msgspec.structs.asdict(await scope_of(live).revert(to))
 
     async def merge(
         self, ref: str, into: str, on_conflict: Literal["raise", "ours", "theirs", "mark"] = "raise"
     ) -> Json:
         """Merge the changes of a ref into a branch, whole or not at all."""
         async with self._leases.branch(into) as live:
-            return msgspec.structs.asdict(await live.scope.merge(ref, on_conflict=on_conflict))
+            return msgspec.structs.asdict(await scope_of(live).merge(ref, on_conflict=on_conflict))
 
     async def discard(self, branch: str) -> Json:
         """Drop a branch. Forking the id in `previous` brings it back."""
         async with self._leases.branch(branch) as live:
-            return msgspec.structs.asdict(await live.scope.discard())
+            return msgspec.structs.asdict(await scope_of(live).discard())
 
 
 def _reporting(tool: Callable[..., Awaitable[Json]]) -> Callable[..., Awaitable[Json]]:

@@ -18,8 +18,7 @@ from typing import Any, TypeVar
 from pydantic import BaseModel
 
 from shepherd.engine import failures
-from shepherd.engine.run import Step
-from shepherd.engine.scheduler import TaskContext, current_lane
+from shepherd.engine.run import Step, TaskContext, current_context
 from shepherd.errors import AgentFailed, Denied, InvalidValue, ShepherdError
 from shepherd.extras import advice
 from shepherd.models.dialects.base import FIELD
@@ -27,8 +26,9 @@ from shepherd.models.dialects.chat import Chat
 from shepherd.models.openai_chat import to_wire
 from shepherd.models.wire import Json
 from shepherd.runtime import effects
+from shepherd.runtime.agent.task import task as as_a_task
 from shepherd.runtime.conversation import Conversation, check_limits, upcoming_notes
-from shepherd.runtime.task import task as as_a_task
+from shepherd.trace.events import ModelIntent, ModelOutcome
 from shepherd.trace.messages import Message
 
 os.environ.setdefault("MSWEA_SILENT_STARTUP", "1")
@@ -118,7 +118,7 @@ class Model:
         """The agent's messages that the conversation has."""
         self._turns = 0
 
-    async def _send(self, messages: list[Message]) -> Step:
+    async def _send(self, messages: list[Message]) -> Step[ModelIntent]:
         context = self._bridge.context
         if messages[: len(self._known)] != self._known:  # The agent has rewritten its history.
             usage, self._talk, self._known = self._talk.usage, Conversation(context.options, self._tools), []
@@ -133,11 +133,11 @@ class Model:
     def query(self, messages: list[Json], **kwargs: Any) -> Json:
         own = [message for each in messages for message in Chat().read_item(each)]
         step = self._bridge.call(lambda: self._send(own))
-        assert step.result is not None
-        reply = step.outcome.message
+        outcome = step.outcome(ModelOutcome)
+        reply = outcome.message
         extra = {"cost": step.result.usage.cost or 0.0, "timestamp": step.result.time}
         try:
-            actions = self._actions(reply, step.outcome.stop)
+            actions = self._actions(reply, outcome.stop)
         except FormatError as error:
             error.messages[0]["extra"].update(extra)
             # The agent forgets such a reply. The model does not, and each of its calls needs a result.
@@ -227,7 +227,7 @@ class Environment(LocalEnvironment):  # type: ignore[misc]
 
 async def drive(agent: Callable[[Model, Environment], T], config: Json | None = None) -> T:
     """Inside a task: call `agent` with a model and an environment, which take their sections of `config`."""
-    if (context := current_lane.get()) is None:
+    if (context := current_context()) is None:
         raise ShepherdError(
             "drive() works only inside a task.", hint="Call it from a function with @sp.task."
         )

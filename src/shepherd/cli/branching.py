@@ -20,6 +20,7 @@ from shepherd.runtime import directory
 from shepherd.runtime.compensation import UndoReport
 from shepherd.runtime.leases import BranchLeases
 from shepherd.runtime.merging import MergeReport
+from shepherd.runtime.scope import scope_of
 from shepherd.trace import history
 from shepherd.trace.branches import check_name
 from shepherd.trace.directory.timeline import Timeline
@@ -94,7 +95,7 @@ async def revert(args: Namespace) -> int:
         if _move_if_damaged(session.store, args.branch, args.ref):
             return 0
         branch = reopen(session, args.branch)
-        report = await branch.scope.revert(args.ref)
+        report = await scope_of(branch).revert(args.ref)
     undo = f"shepherd revert {branch.name} {report.previous[:ID_DIGITS]}"
     where = f"{branch.head.id[:ID_DIGITS]} (step {branch.head.index})"
     return _report_undo(args, report, f"{branch.name} is now at {where}. To undo this: `{undo}`.")
@@ -105,7 +106,7 @@ async def discard(args: Namespace) -> int:
     async with session_for(args) as session:
         if _move_if_damaged(session.store, args.branch, None):
             return 0
-        report = await reopen(session, args.branch).scope.discard()
+        report = await scope_of(reopen(session, args.branch)).discard()
     undo = f"shepherd fork {report.previous[:ID_DIGITS]} {args.branch}"
     return _report_undo(args, report, f"Discarded {args.branch}. To get it back: `{undo}`.")
 
@@ -142,7 +143,7 @@ def _report_merge(args: Namespace, report: MergeReport, message: str, listed: in
 async def merge(args: Namespace) -> None:
     async with session_for(args) as session:
         with _conflict_hint_as_flags():
-            report = await reopen(session, args.into).scope.merge(args.ref, on_conflict=args.on_conflict)
+            report = await scope_of(reopen(session, args.into)).merge(args.ref, on_conflict=args.on_conflict)
     _report_merge(args, report, f"Merged {args.ref} into {args.into}:")
 
 
@@ -150,7 +151,7 @@ async def merge(args: Namespace) -> None:
 async def sync(args: Namespace) -> None:
     async with session_for(args) as session:
         with _conflict_hint_as_flags():
-            report = await reopen(session, args.branch).scope.sync(on_conflict=args.on_conflict)
+            report = await scope_of(reopen(session, args.branch)).sync(on_conflict=args.on_conflict)
     _report_merge(args, report, f"Merged the directory's changes into {args.branch}:")
 
 
@@ -183,7 +184,7 @@ def _was_applied_and_discarded(store: Store, name: str) -> bool:
 async def bisect(args: Namespace) -> None:
     async with session_for(args) as session, session.scratch(args.ref) as branch:
         timeout = 600 if args.timeout is None else args.timeout
-        found = await branch.scope.bisect(args.check, good=args.good, timeout=timeout)
+        found = await scope_of(branch).bisect(args.check, good=args.good, timeout=timeout)
         if args.json:
             say_json(found and overview.commit_data(found))
         elif found is None:

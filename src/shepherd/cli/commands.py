@@ -60,8 +60,7 @@ async def _run_recorded(
 ) -> ShellOutcome:
     intent = effects.shell_intent(script, timeout)
     step = await Run(branch).drive(lambda context: effects.perform(context, intent, console=console))
-    outcome: ShellOutcome = step.outcome
-    return outcome
+    return step.outcome(ShellOutcome)
 
 
 def _exit_status(outcome: ShellOutcome) -> int:

@@ -80,6 +80,7 @@ SANDBOX = (
     flag("--network", "allow outbound connections, but none to the host's loopback"),
     flag("--host-network", "share the host's network", action="store_const", const="host", dest="network"),
     ENV,
+    value("--secret", "NAME[=VALUE]", "the same, and never record it", action="append", default=[]),
 )
 IMAGE_MAP = value(
     "--image-map",

@@ -27,6 +27,7 @@ from shepherd.meta.optimizer.start import PROPOSERS
 from shepherd.meta.optimizer.workspace import in_project
 from shepherd.presentation import overview
 from shepherd.presentation.text import one_line
+from shepherd.runtime.scope import scope_of
 from shepherd.runtime.task import Task
 from shepherd.trace.branches import check_name
 from shepherd.trace.storage.objects import digest
@@ -110,7 +111,7 @@ async def optimize(args: Namespace) -> None:
                 f"The result would replace your {path}.",
                 hint=f"Move that, or improve it: {path}:solve --metric {args.workflow}.",
             )
-        scope = (await session.open(name, model)).scope
+        scope = scope_of(await session.open(name, model))
         warn(f"{name}: {', '.join(f'{len(cases)} {split}' for split, cases in splits.items())} examples.")
         try:
             report = await meta.optimize(
@@ -158,7 +159,7 @@ async def compress(args: Namespace) -> None:
         source = session.branch_at(args.ref, model=args.model)
         try:
             report = await meta.compress(
-                source.scope,
+                scope_of(source),
                 args.check,
                 model=args.advisor,
                 attempts=args.attempts,

@@ -5,18 +5,22 @@ from __future__ import annotations
 from argparse import Namespace
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
 
 from shepherd.cli.printers import JsonLines, PassthroughPrinter, Reporter, StepPrinter
 from shepherd.cli.project import open_store
 from shepherd.cli.sessions import command, image_of, reopen, session_for
 from shepherd.cli.tasks import load_task_file, task_options, task_to_run
 from shepherd.cli.terminal import say, say_json, warn
+from shepherd.engine.journal import Journal
+from shepherd.engine.run import Mode, Run
 from shepherd.errors import AgentFailed, Diverged, Interruption
 from shepherd.presentation.summary import spending, summary
 from shepherd.presentation.text import one_line
 from shepherd.runtime.references import find_code
-from shepherd.runtime.replay import Replay, last_task
-from shepherd.runtime.session import Session
+from shepherd.runtime.resume import last_task, rerun
+from shepherd.runtime.scope import ref_of, scope_of
+from shepherd.runtime.session import LOADERS, Session
 from shepherd.runtime.task import Task, as_task
 from shepherd.runtime.wrapped import task as wrapping
 from shepherd.trace import events, history
@@ -32,19 +36,15 @@ def _edited(args: Namespace, log: list[Commit]) -> Task | None:
     source = next((commit.info for commit in reversed(log) if "task" in commit.info), None)
     if source is None or not task_options(args):
         return None
-    return as_task(find_code(source["task"], source.get("files", {}))).options(**task_options(args))
+    return as_task(find_code(source["task"], source.get("files", {}), LOADERS)).options(**task_options(args))
 
 
 def _reporter(args: Namespace, *, wrapped: bool = False) -> Reporter:
-    return (
-        JsonLines()
-        if args.json
-        else Reporter()
-        if args.quiet
-        else PassthroughPrinter()
-        if wrapped
-        else StepPrinter()
-    )
+    if args.json:
+        return JsonLines()
+    if args.quiet:
+        return Reporter()
+    return PassthroughPrinter() if wrapped else StepPrinter()
 
 
 def _is_wrapped(name: str) -> bool:
@@ -56,7 +56,7 @@ def _is_wrapped(name: str) -> bool:
 
 
 def _budget(args: Namespace, branch: LiveBranch) -> AbstractContextManager[object]:
-    return nullcontext() if args.max_cost is None else branch.scope.budget(cost=args.max_cost)
+    return nullcontext() if args.max_cost is None else scope_of(branch).budget(cost=args.max_cost)
 
 
 @contextmanager
@@ -96,12 +96,11 @@ def _finish(args: Namespace, session: Session, branch: LiveBranch) -> None:
     if not args.quiet:
         name, changed = branch.name, len(session.store.diff(branch.head, branch.log()[0]).own_paths())
         spent = spending(session.store.usage(branch.head))
-        tell(
-            f"\n{name}: {branch.head.index} steps, {changed} file{'s' * (changed != 1)} changed. {spent}".rstrip()
-        )
+        files = "1 file" if changed == 1 else f"{changed} files"
+        tell(f"\n{name}: {branch.head.index} steps, {files} changed. {spent}".rstrip())
         whole = name if branch.log()[0].seq == branch.start else f"{name}@0 {name}"
-        next_steps = f", `shepherd diff {whole}`, and `shepherd apply {name}` to take the changes" * bool(
-            changed
+        next_steps = (
+            f", `shepherd diff {whole}`, and `shepherd apply {name}` to take the changes" if changed else ""
         )
         tell(f"See `shepherd log {name}`{next_steps}.")
 
@@ -124,7 +123,7 @@ async def _start(args: Namespace, task: Task) -> None:
         session.check_model(task, args.model, args.name)
         branch = await session.open(args.name, args.model, image, project=not args.no_project)
         with _resumable(args, reporter, branch):
-            await branch.scope.run(task)
+            await scope_of(branch).run(task)
         _finish(args, session, branch)
 
 
@@ -134,9 +133,9 @@ async def resume(args: Namespace) -> None:
         branch = reopen(session, args.branch, args.model)
         task = _edited(args, branch.log())
         if args.note is not None:
-            await branch.scope.inject(args.note)
+            await scope_of(branch).inject(args.note)
         with _resumable(args, reporter, branch):
-            await branch.scope.resume(task, unknown=args.unknown)
+            await scope_of(branch).resume(task, unknown=args.unknown)
         _finish(args, session, branch)
 
 
@@ -144,20 +143,20 @@ async def resume(args: Namespace) -> None:
 async def replay(args: Namespace) -> None:
     async with session_for(args, _reporter(args)) as session:
         log = session.store.log(args.ref)
-        record, task = last_task(log), _edited(args, log)
+        journal, task = last_task(log), _edited(args, log)
         if task is None and not (args.model or args.reuse or args.name):
-            await _verify(args, session, record)
+            await _verify(args, session, journal)
             return
         async with session.scratch(args.ref) as source:
             with _budget(args, source):
-                done = await source.scope.replay(
+                done = await scope_of(source).replay(
                     task,
                     reuse=args.reuse,
                     approve=lambda _: bool(args.approve),
                     model=args.model,
                     name=args.name,
                 )
-        branch = done.scope._branch
+        branch = ref_of(done.scope).branch
         row = session.store.branch(branch.name)
         session.store.refs.configure(row.id, {**row.settings, "from": args.ref.partition("@")[0]})
         if not args.json and not args.quiet:
@@ -170,15 +169,16 @@ async def replay(args: Namespace) -> None:
         _finish(args, session, branch)
 
 
-async def _verify(args: Namespace, session: Session, record: list[Commit]) -> None:
+async def _verify(args: Namespace, session: Session, journal: Journal) -> None:
     """Run the task's code against its record. No model is called, and no command or tool runs."""
+    record = journal.commits
     async with session.scratch(f"{args.ref}@{record[0].index}") as branch:
         branch.policy.model = branch.policy.named = None
-        check, end = Replay(branch, record, strict=True), record[-1].event
+        check, end = Run(branch, journal, Mode.CHECK), record[-1].event
         try:
-            await check.play(None)
+            await check.drive(partial(rerun, None))
         except Exception as error:
-            failed_as_recorded = isinstance(end, events.TaskEnd) and end.error and check.record.exhausted
+            failed_as_recorded = isinstance(end, events.TaskEnd) and end.error and check.replayer.is_done
             if isinstance(error, Interruption) or not failed_as_recorded:
                 raise
     if args.json:

@@ -74,6 +74,7 @@ def sandbox_settings(args: Namespace) -> dict[str, Any]:
     return {
         "network": network,
         "env": _variables(getattr(args, "env", [])),
+        "secrets": _variables(getattr(args, "secret", [])),
         "backend": backends.chosen(getattr(args, "backend", "auto"), network),
         "limits": _limits(getattr(args, "limit", [])),
     }

@@ -17,6 +17,7 @@ from shepherd.meta import Action, Finding, SupervisionReport
 from shepherd.meta.supervisor.policies import chosen_policy
 from shepherd.presentation.summary import summary
 from shepherd.presentation.text import excerpt, one_line, safe
+from shepherd.runtime.scope import scope_of
 from shepherd.runtime.task import Task
 from shepherd.suites.example import instructed
 from shepherd.trace import events
@@ -146,7 +147,7 @@ async def supervise(args: Namespace) -> int:
                 "policy": policy,
                 "max_cost": args.max_cost,
             }
-            report = await meta.supervise(branch.scope, workers, **options)
+            report = await meta.supervise(scope_of(branch), workers, **options)
         except BaseException:
             view.clear()
             warn(f"Nothing recorded is lost. Carry on with `shepherd resume {branch.name}`.")

@@ -9,7 +9,7 @@ from typing import Any
 
 from shepherd.engine import code
 from shepherd.errors import InvalidValue, ShepherdError
-from shepherd.runtime.defined import prompted_agent
+from shepherd.runtime.agent.task import prompted_agent
 from shepherd.runtime.task import Task, as_task
 from shepherd.runtime.wrapped.task import wrap
 from shepherd.trace import codec

@@ -16,7 +16,7 @@ from shepherd.cli.tasks import load_task_file, task_options
 from shepherd.cli.terminal import say, say_json, warn
 from shepherd.errors import InvalidValue
 from shepherd.presentation.text import one_line
-from shepherd.runtime.defined import prompted_agent
+from shepherd.runtime.agent.task import prompted_agent
 from shepherd.runtime.task import Task
 from shepherd.sandbox.images.source import parse_map
 from shepherd.suites import Example, HarborSuite, TerminalSuite

@@ -149,5 +149,6 @@ def installed() -> Iterator[None]:
             for name in _METHODS:
                 vars(loop).pop(name, None)
             vars(loop).update(hooks.overridden)
-            if loop.get_task_factory() is hooks:
+            factory: object = loop.get_task_factory()
+            if factory is hooks:
                 loop.set_task_factory(hooks.factory)

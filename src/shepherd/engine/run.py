@@ -123,7 +123,8 @@ class Step(Generic[AnIntent]):
         return self.ended
 
     def outcome(self, kind: type[AnOutcome]) -> AnOutcome:
-        assert isinstance(event := self.result.event, kind)
+        event = self.result.event
+        assert isinstance(event, kind)
         return event
 
 

@@ -174,7 +174,7 @@ class Scheduler:
         if self.is_sequential or self._is_closed:
             return None
         turn: asyncio.Future[None] = self.loop.create_future()
-        self._enqueue(lambda: turn.done() or turn.set_result(None))
+        self._enqueue(lambda: None if turn.done() else turn.set_result(None))
         return turn
 
     def expect(self, wake: Wake) -> None:

@@ -9,6 +9,7 @@ from contextlib import asynccontextmanager
 
 from shepherd.errors import BranchBusy, InvalidValue
 from shepherd.models import registry
+from shepherd.runtime.scope import scope_of
 from shepherd.runtime.session import Session
 from shepherd.trace.branches import check_name
 from shepherd.trace.store import Ref
@@ -50,7 +51,7 @@ class BranchLeases:
         )
         try:
             if note:
-                await branch.scope.inject(note)
+                await scope_of(branch).inject(note)
         finally:
             await branch.close()
         return branch

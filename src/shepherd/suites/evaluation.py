@@ -18,8 +18,9 @@ from shepherd.meta.concurrency import all_of
 from shepherd.meta.validation import check_count, key_of
 from shepherd.models import registry
 from shepherd.models.registry import ModelLike
-from shepherd.runtime.defined import prompted_agent
+from shepherd.runtime.agent.task import prompted_agent
 from shepherd.runtime.executor import Executor
+from shepherd.runtime.scope import scope_of
 from shepherd.runtime.session import Session
 from shepherd.runtime.task import Task, as_task
 from shepherd.sandbox.backends import chosen
@@ -133,7 +134,7 @@ class Evaluation:
             branch = await self._branch(example, attempt)
             branch.policy.offline = example.offline
             if not (earlier := SCORED in self._labels(branch)):
-                await executor.run(branch.scope, run_trial, example, self._agent)
+                await executor.run(scope_of(branch), run_trial, example, self._agent)
             trial = dataclasses.replace(trial, **self._labels(branch)[SCORED])
         except BranchBusy as error:
             raise BranchBusy(

@@ -13,7 +13,7 @@ from typing import Protocol
 from shepherd.errors import ShepherdError
 from shepherd.meta.cases import Score as Score
 from shepherd.meta.scratch import scratch_fork
-from shepherd.runtime.scope import Scope
+from shepherd.runtime.scope import Scope, ref_of
 from shepherd.runtime.session import Session
 from shepherd.runtime.task import Task
 from shepherd.sandbox.images.library import Library
@@ -75,14 +75,14 @@ class Example(ABC):
     @asynccontextmanager
     async def prepared(self, scope: Scope) -> AsyncIterator[tuple[Example, Scope]]:
         """The example in a form that can go to another node, and a fork of `scope` that is set up for it."""
-        stored = await self._stored(session := scope._session)
+        stored = await self._stored(session := ref_of(scope).session)
         first = await session.first_commit(stored.image, project=False) if stored.image else None
         ready = await scope.fork(first)
         try:
-            ready._controls.offline |= self.offline
-            await ready._branch.prepare()
+            ref_of(ready).policy.offline |= self.offline
+            await ref_of(ready).branch.prepare()
             await stored.setup(ready)
-            await ready._branch.halt("set up")  # Its processes start again in each fork.
+            await ref_of(ready).branch.halt("set up")  # Its processes start again in each fork.
             yield stored, ready
         finally:
             await ready.discard()

@@ -19,7 +19,7 @@ from msgspec.structs import replace
 
 from shepherd.errors import NoSuchFile, ShepherdError
 from shepherd.runtime import copying
-from shepherd.runtime.scope import Scope
+from shepherd.runtime.scope import Scope, ref_of
 from shepherd.sandbox.images.source import Image
 from shepherd.suites.example import CANARY, Example, Score, SuiteError, Unusable, read_text
 from shepherd.suites.harbor_format import Config, Healthcheck, exports, read_config
@@ -160,7 +160,7 @@ class HarborTask(Example):
         return None
 
     async def setup(self, scope: Scope) -> None:
-        environment, trees = self.config.environment, scope._session.store.graph.trees
+        environment, trees = self.config.environment, ref_of(scope).session.store.graph.trees
         if (settings := settings_of(trees, scope.head.root)) is None:
             raise SuiteError(
                 f"{self.name} needs its image.", hint="Open it with sp.open(None, image=example.image)."
@@ -185,7 +185,7 @@ class HarborTask(Example):
             await asyncio.sleep(check.interval_sec)
 
     async def _directory(self, scope: Scope, name: str, script: bytes = b"") -> Entry:
-        session = scope._session
+        session = ref_of(scope).session
         trees, stored = (
             session.store.graph.trees,
             await session.library(lambda each: each.files(self.files[name])),
@@ -210,12 +210,12 @@ class HarborTask(Example):
 
     async def check(self, scratch: Scope) -> Score:
         """The tests get a shell of their own, and whatever the agent left in /tests or as a reward is removed."""
-        graph, verifier = scratch._session.store.graph, self.config.verifier
-        first = scratch._branch.first
+        graph, verifier = ref_of(scratch).session.store.graph, self.config.verifier
+        first = ref_of(scratch).branch.first
         own = graph.trees.find(first.root, (ROOT, b"tests"))
         tests = graph.trees.overlaid(own, await self._directory(scratch, "tests", b"test.sh"))
         await copying.copy_in(scratch, {"/tests": tests, "/logs/verifier": _OPEN_TO_ALL})
-        scratch._controls.offline = self.config.offline(verifier)
+        ref_of(scratch).policy.offline = self.config.offline(verifier)
         user, timeout = verifier.user, verifier.timeout_sec or 600
         if user is None and self.config.agent.user is not None and first.other_seq is not None:
             image = settings_of(graph.trees, graph.get(first.other_seq).root)

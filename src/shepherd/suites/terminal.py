@@ -13,9 +13,9 @@ from msgspec.structs import replace
 
 from shepherd.engine.interception import Answer, Rewrite
 from shepherd.errors import InvalidValue
+from shepherd.runtime.agent.task import prompted_agent
 from shepherd.runtime.body import current
-from shepherd.runtime.defined import prompted_agent
-from shepherd.runtime.scope import Scope
+from shepherd.runtime.scope import Scope, ref_of
 from shepherd.runtime.task import Task, task
 from shepherd.suites.example import Example, Score, SuiteError, instructed
 from shepherd.trace.commits import Commit
@@ -123,7 +123,7 @@ async def stepwise(agent: Task, steps: list[Step]) -> Any:
     async def tell(intent: Intent) -> Answer | Rewrite | None:
         if not isinstance(intent, ModelIntent) or not intent.after or not intent.messages:
             return None
-        if (done := _done(scope._branch.head, steps)) == len(steps):
+        if (done := _done(ref_of(scope).branch.head, steps)) == len(steps):
             return Answer(ModelOutcome(Message("assistant", "Done.")))
         *others, last = intent.messages
         told = replace(last, content=f"{last.content}\n\n{steps[done].instruction}")

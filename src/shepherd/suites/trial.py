@@ -7,7 +7,7 @@ import time
 from typing import Any, Literal
 
 from shepherd.errors import AgentFailed, LimitExceeded
-from shepherd.runtime.scope import Scope
+from shepherd.runtime.scope import Scope, ref_of
 from shepherd.runtime.task import Task
 from shepherd.suites.example import Example, Spoilt
 from shepherd.trace import history
@@ -22,9 +22,9 @@ READY, SPENT, ATTEMPTED, SCORED, SPOILT = (
 
 
 async def run_trial(scope: Scope, example: Example, agent: Agent) -> None:
-    labels = scope._session.store.annotations(scope.head)
+    labels = ref_of(scope).session.store.annotations(scope.head)
     if READY not in labels:
-        await scope._branch.prepare()
+        await ref_of(scope).branch.prepare()
         await example.setup(scope)
         scope.annotate(**{READY: scope.head.index})
     if (attempted := labels.get(ATTEMPTED)) is None:
@@ -36,7 +36,9 @@ async def run_trial(scope: Scope, example: Example, agent: Agent) -> None:
         finally:
             scope.annotate(**{SPENT: {"usage": _spent(scope), "seconds": time.monotonic() - started}})
         scope.annotate(**{ATTEMPTED: attempted})
-    await scope._branch.halt("verified")  # Its processes start again in the fork, and may need their ports.
+    await ref_of(scope).branch.halt(
+        "verified"
+    )  # Its processes start again in the fork, and may need their ports.
     try:
         score = await example.verify(scope)
     except Spoilt:
@@ -49,8 +51,8 @@ async def run_trial(scope: Scope, example: Example, agent: Agent) -> None:
 
 def _spent(scope: Scope) -> Usage:
     """A meta-agent's forks count too: those that are open, and those that its commits refer to."""
-    heads = [each.head for each in scope._branch.with_forks()]
-    return sum((commit.usage for commit in reach.history(scope._session.store.graph, heads)), Usage())
+    heads = [each.head for each in ref_of(scope).branch.with_forks()]
+    return sum((commit.usage for commit in reach.history(ref_of(scope).session.store.graph, heads)), Usage())
 
 
 async def _attempt(scope: Scope, example: Example, agent: Agent, ready: int) -> str | None:
@@ -73,5 +75,5 @@ async def _attempt(scope: Scope, example: Example, agent: Agent, ready: int) -> 
             raise
         return f"It ran out of its {example.timeout:g} s."
     except (LimitExceeded, AgentFailed) as error:
-        return str(error).partition(". ")[0].rstrip(".") + "."
+        return error.cause
     return None

@@ -42,6 +42,11 @@ class Info(TypedDict, total=False):
     settings: dict[str, Any]
     """The settings of a model call, if a resume changed them after its intent."""
     response_id: str | None
+    prompt_offset: int
+    new_prompt_token_ids: list[int]
+    completion_token_ids: list[int]
+    logprobs: list[float]
+    """From a model that can be trained. Its prompt is the earlier call's tokens up to the offset, then the new."""
 
     # In a wrapped agent's run
     request: dict[str, Any]

@@ -11,6 +11,7 @@ from shepherd.presentation.overview import last_task
 from shepherd.presentation.summary import call
 from shepherd.runtime import directory, merging
 from shepherd.runtime.leases import BranchLeases
+from shepherd.runtime.scope import scope_of
 from shepherd.sandbox.threads import in_thread
 from shepherd.trace import codec
 from shepherd.trace.commits import Commit
@@ -53,7 +54,7 @@ class Actions:
             try:
                 async with self._leases.branch(branch) as live:
                     live.policy.model = live.policy.model or self._model
-                    await live.scope.resume()
+                    await scope_of(live).resume()
             except Exception as error:
                 self._errors[branch] = explained(error)
 
@@ -121,9 +122,9 @@ class Actions:
         async with self._leases.branch(branch) as live:
             if action == "merge":
                 return {
-                    "done": f"Merged {len((await live.scope.merge(source)).paths)} changes into {branch}."
+                    "done": f"Merged {len((await scope_of(live).merge(source)).paths)} changes into {branch}."
                 }
-            report = await live.scope.revert(source)
+            report = await scope_of(live).revert(source)
         lasting = [call(each.name, each.args) for each in (*report.irreversible, *report.failed)]
         undo = f"`shepherd revert {branch} {report.previous[:10]}` undoes that."
         return {"done": f"Reverted {branch}. {undo}" + f" Not undone: {', '.join(lasting)}." * bool(lasting)}

@@ -17,10 +17,10 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from shepherd.bridges.ray import payload
 from shepherd.bridges.ray.payload import Parcel
 from shepherd.bridges.ray.worker import Done, Worker
-from shepherd.engine.scheduler import current_lane
+from shepherd.engine.run import current_context
 from shepherd.errors import ShepherdError
 from shepherd.runtime.executor import Executor
-from shepherd.runtime.scope import Scope
+from shepherd.runtime.scope import Scope, ref_of
 from shepherd.runtime.session import Session
 from shepherd.sandbox.threads import in_thread
 from shepherd.trace.exchange import transfer
@@ -129,14 +129,14 @@ class RayExecutor(Executor):
         return self._nodes[key]
 
     async def _run(self, scope: Scope, work: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        branch = scope._branch
+        branch = ref_of(scope).branch
         controls, session, head = branch.policy, branch.session, branch.head
         if not ray.is_initialized():
             raise ShepherdError(
                 "The executor is not connected.", hint="Use it as in `async with RayExecutor(...)`."
             )
         if (
-            current_lane.get()
+            current_context()
             or controls.active_budgets()
             or any(each.active for each in controls.interceptors)
         ):

@@ -18,6 +18,7 @@ from shepherd.engine.code import Definition
 from shepherd.errors import InvalidValue
 from shepherd.runtime.references import find_code
 from shepherd.runtime.scope import Scope
+from shepherd.runtime.session import LOADERS
 from shepherd.runtime.task import Task
 from shepherd.trace import codec
 from shepherd.trace.commits import Commit
@@ -122,7 +123,7 @@ def unpack(parcel: Parcel, find: Callable[[Name], Commit], files: Mapping[str, s
             kind, what, *rest = reference
             if kind == "commit":
                 return find(what)
-            found = find_code(what, files)
+            found = find_code(what, files, LOADERS)
             return found.with_arguments(rest[0]).options(**rest[1]) if isinstance(found, Task) else found
 
     return Unpacker(BytesIO(parcel.data)).load()

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 from shepherd.bridges.ray import payload
 from shepherd.bridges.ray.payload import Parcel
 from shepherd.errors import ShepherdError
+from shepherd.runtime.scope import scope_of
 from shepherd.runtime.session import Session
 from shepherd.trace.exchange.transfer import Name, SyncEndpoint, name_of
 from shepherd.trace.storage.cache import lock_directory
@@ -79,7 +80,7 @@ class Worker:
         branch.policy.offline = offline
         try:
             await branch.prepare()
-            outcome = payload.pack((await work(branch.scope, *args, **kwargs), None), modules=False)
+            outcome = payload.pack((await work(scope_of(branch), *args, **kwargs), None), modules=False)
         except Exception as error:
             outcome = _failure(error)
         finally:

@@ -41,10 +41,17 @@ def _named(node: ast.expr, name: str) -> bool:
     return getattr(node, "attr", getattr(node, "id", "")) == name
 
 
+def _does_nothing(statement: ast.stmt) -> bool:
+    """A docstring, `...` or `pass`. A task with only these is an agent."""
+    if isinstance(statement, ast.Expr):
+        return isinstance(statement.value, ast.Constant)
+    return isinstance(statement, ast.Pass)
+
+
 def _sites(node: ast.AST, function: str) -> Iterator[Site]:
     if isinstance(node, ast.AsyncFunctionDef | ast.FunctionDef):
         function = node.name
-        if len(node.body) == 1 and ast.get_docstring(node):
+        if ast.get_docstring(node) and all(map(_does_nothing, node.body)):
             yield from (
                 Site(each, function, (), True) for each in node.decorator_list if _named(each, "task")
             )

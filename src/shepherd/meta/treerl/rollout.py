@@ -5,12 +5,13 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import Final
 
 import shepherd as sp
 from shepherd.meta.cases import NOT_ITS_FAULT, Case, described
 from shepherd.meta.transcripts import last_task
 
-TOKEN_IDS = "completion_token_ids"
+TOKEN_IDS: Final = "completion_token_ids"
 
 
 @dataclass(frozen=True)

@@ -56,11 +56,9 @@ LENT: dict[type, dict[str, Access]] = {
 }
 """The host's objects that a guest can hold, and all that it can use of each."""
 
-_COPIED: dict[str, Any] = {
-    kind.__name__: kind
-    for kind in (*get_args(AnyEvent), Message, Usage, Change, MergeReport, UndoReport)
-    + (Deny, Rewrite, Answer, Replayed, Divergence)
-}
+_STRUCTS = (Message, Usage, Change, MergeReport, UndoReport)
+_RECORDS = (Deny, Rewrite, Answer, Replayed, Divergence)
+_COPIED: dict[str, Any] = {kind.__name__: kind for kind in (*get_args(AnyEvent), *_STRUCTS, *_RECORDS)}
 
 
 class Marshaller:

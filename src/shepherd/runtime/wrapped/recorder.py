@@ -38,7 +38,7 @@ _HELD_BACK = (
 
 
 class Recorder:
-    """Handles the gateway's requests for one run of the agent. `reopening` says that a note came after its end."""
+    """Handles the gateway's requests for one run of the agent. With `reopening`, a note came after its end."""
 
     _running: Running
 
