@@ -54,9 +54,9 @@ class ShepherdEnvironment(BaseEnvironment):  # type: ignore[misc]
         **kwargs: Any,
     ) -> None:
         self._local = image
-        self._map = (
-            image_map if isinstance(image_map, dict) else parse_map([*filter(None, image_map.split(","))])
-        )
+        if isinstance(image_map, str):
+            image_map = parse_map([entry for entry in image_map.split(",") if entry])
+        self._map = image_map
         self._backend, self._network, self._store = chosen("auto", network), network, store
         self._exits = AsyncExitStack()
         self._live: LiveBranch | None = None
@@ -90,7 +90,8 @@ class ShepherdEnvironment(BaseEnvironment):  # type: ignore[misc]
         session = Session(store, network=self._network, backend=self._backend, observer=_Log(self.logger))
         await self._exits.enter_async_context(session)
         name = "harbor/" + re.sub(r"[^\w.+-]", "_", self.session_id)[:160]
-        name += f"-{os.urandom(3).hex()}" * bool(store.refs.get(name))
+        if store.refs.get(name):
+            name += f"-{os.urandom(3).hex()}"
         try:
             self._live = await session.open(name, None, self._image(force_build), project=False)
             await self._apply_network_policy(self.network_policy)
@@ -118,11 +119,14 @@ class ShepherdEnvironment(BaseEnvironment):  # type: ignore[misc]
     ) -> ExecResult:
         plain, secrets = split_secrets(self._merge_env(env) or {})
         lines = [f"export {name}={shlex.quote(value)}" for name, value in plain.items()]
-        lines += [f"cd -- {shlex.quote(cwd)} || exit 126"] if cwd else []
+        if cwd:
+            lines.append(f"cd -- {shlex.quote(cwd)} || exit 126")
         user = self._resolve_user(user)
         done = await self._sh("\n".join([*lines, command]), timeout_sec or None, user, secrets=secrets)
         if done.timed_out:
-            raise RuntimeError(f"Command timed out after {timeout_sec} seconds")  # As Harbor's own do.
+            raise RuntimeError(
+                f"Command timed out after {timeout_sec} seconds"
+            )  # As Harbor's environments do.
         return ExecResult(stdout=done.stdout or None, stderr=done.stderr or None, return_code=done.exit_code)
 
     async def _sh(
@@ -149,7 +153,8 @@ class ShepherdEnvironment(BaseEnvironment):  # type: ignore[misc]
         )
         if entry is None:
             raise InvalidValue(f"{source} is a device or a socket. Upload a file or a directory.")
-        entry = replace(entry, mode=entry.mode | 0o555) if entry.is_dir else entry
+        if entry.is_dir:
+            entry = replace(entry, mode=entry.mode | 0o555)
         if not self._branch.has_processes:
             await copying.copy_in(self._branch.scope, {target: entry}, keep=True)
             return
@@ -197,5 +202,6 @@ class ShepherdEnvironment(BaseEnvironment):  # type: ignore[misc]
 
 def _walk(trees: Trees, path: str, entry: Entry) -> Iterator[tuple[str, Entry]]:
     yield path, entry
-    for name, each in trees.entries(entry).items() if entry.is_dir else ():
-        yield from _walk(trees, os.path.join(path, os.fsdecode(name)), each)
+    if entry.is_dir:
+        for name, each in trees.entries(entry).items():
+            yield from _walk(trees, os.path.join(path, os.fsdecode(name)), each)

@@ -30,6 +30,7 @@ something, exec to work on a fork, and merge what works. A ref is a branch, a co
 Nothing here changes the user's own files: they take a branch's changes with `shepherd apply BRANCH`."""
 _READING = ("list", "log", "read", "diff")
 _LINE = 200
+_PART_BYTES = 50_000
 
 
 class _Tools:
@@ -71,12 +72,16 @@ conversation up to it. A long file comes in parts: pass the `next_offset` of one
         entry = layout.resolve(graph.trees, commit.root, path)[1]
         if entry and entry.is_dir:
             entries = graph.trees.entries(entry).items()
-            return {"entries": sorted(os.fsdecode(name) + "/" * each.is_dir for name, each in entries)}
+            return {
+                "entries": sorted(os.fsdecode(name) + ("/" if each.is_dir else "") for name, each in entries)
+            }
         entry = layout.file(graph.trees, commit.root, path)
-        data = graph.objects.part(entry.ref, entry.size, offset := max(offset, 0), 50_000)
+        offset = max(offset, 0)
+        data = graph.objects.part(entry.ref, entry.size, offset, _PART_BYTES)
         if b"\0" in data:
             return {"binary": True, "size": entry.size}
-        more = {"next_offset": end} if (end := offset + len(data)) < entry.size else {}
+        end = offset + len(data)
+        more = {"next_offset": end} if end < entry.size else {}
         return {"text": data.decode(errors="replace"), "size": entry.size, **more}
 
     async def diff(self, ref: str, against: str | None = None) -> Json:
@@ -123,7 +128,7 @@ for the agent that was running there, if you then resume it."""
 
 
 def _reporting(tool: Callable[..., Awaitable[Json]]) -> Callable[..., Awaitable[Json]]:
-    """The SDK passes on only the text of its own error."""
+    """Wrap a tool so that its errors become `ToolError`, the only kind whose text the SDK passes to the client."""
 
     @wraps(tool)
     async def call(**arguments: Any) -> Json:
@@ -137,10 +142,8 @@ def _reporting(tool: Callable[..., Awaitable[Json]]) -> Callable[..., Awaitable[
 
 
 def server(leases: BranchLeases) -> MCPServer:
-    made, tools = (
-        MCPServer("shepherd", instructions=_INSTRUCTIONS, version=__version__, log_level="WARNING"),
-        _Tools(leases),
-    )
+    made = MCPServer("shepherd", instructions=_INSTRUCTIONS, version=__version__, log_level="WARNING")
+    tools = _Tools(leases)
     for name in (name for name in vars(_Tools) if not name.startswith("_")):
         made.add_tool(
             _reporting(getattr(tools, name)), annotations=ToolAnnotations(read_only_hint=name in _READING)

@@ -46,28 +46,34 @@ T = TypeVar("T")
 
 
 class _Stopped(BaseException):
-    """Ends the agent's thread, past its own handlers."""
+    """Ends the agent's thread. It is no `Exception`, so that the agent's own handlers do not catch it."""
 
 
 class _Bridge:
+    """Carries calls from the agent's thread to the task on the event loop, one at a time."""
+
     def __init__(self, context: TaskContext) -> None:
         self.context = context
         self._loop = asyncio.get_running_loop()
-        self._asked: asyncio.Queue[tuple[Callable[[], Awaitable[Any]], Future[Any]] | None] = asyncio.Queue()
+        self._requests: asyncio.Queue[tuple[Callable[[], Awaitable[Any]], Future[Any]] | None] = (
+            asyncio.Queue()
+        )
         self._latest: Future[Any] = Future()
         self._lock = threading.Lock()
         self._stopped = False
 
     def call(self, work: Callable[[], Awaitable[T]]) -> T:
-        """From the agent's thread."""
+        """Have the task do `work`, and block until it is done. This is called from the agent's thread."""
         with self._lock:
             if self._stopped:
                 raise _Stopped
-            self._latest = result = Future[T]()
-            self._loop.call_soon_threadsafe(self._asked.put_nowait, (work, result))
+            result = Future[T]()
+            self._latest = result
+            self._loop.call_soon_threadsafe(self._requests.put_nowait, (work, result))
         return result.result()
 
     async def serve(self, agent: Callable[[], T]) -> T:
+        """Run the agent in a thread, and serve its calls until it ends."""
         ended = Future[T]()
 
         def run() -> None:
@@ -76,17 +82,18 @@ class _Bridge:
             except BaseException as error:
                 ended.set_exception(error)
             with suppress(RuntimeError):  # The loop may be gone, if the task was stopped.
-                self._loop.call_soon_threadsafe(self._asked.put_nowait, None)
+                self._loop.call_soon_threadsafe(self._requests.put_nowait, None)
 
         threading.Thread(target=run, daemon=True).start()
         try:
-            while asked := await self._asked.get():
+            while request := await self._requests.get():
+                work, result = request
                 try:
-                    asked[1].set_result(await asked[0]())
+                    result.set_result(await work())
                 except Exception as error:
                     if failures.interrupts(error):
                         raise
-                    asked[1].set_exception(error)
+                    result.set_exception(error)
             return ended.result()
         finally:
             with self._lock:
@@ -96,7 +103,7 @@ class _Bridge:
 
 
 class ModelConfig(BaseModel):
-    """Those of mini-swe-agent's settings that concern no provider. With `action_regex`, commands come as text."""
+    """mini-swe-agent's model settings that concern no provider. With `action_regex`, commands come as text."""
 
     observation_template: str = (
         "{{ output.exception_info }}\nexit {{ output.returncode }}\n{{ output.output }}"
@@ -115,14 +122,16 @@ class Model:
         self._tools = Chat().tools([{FIELD: "tools", "content": tools}])
         self._talk = Conversation(bridge.context.options, self._tools)
         self._known: list[Message] = []
-        """The agent's messages that the conversation has."""
+        """The agent's messages that have been added to the conversation."""
         self._turns = 0
 
     async def _send(self, messages: list[Message]) -> Step:
         context = self._bridge.context
         if messages[: len(self._known)] != self._known:  # The agent has rewritten its history.
-            usage, self._talk, self._known = self._talk.usage, Conversation(context.options, self._tools), []
+            usage = self._talk.usage
+            self._talk = Conversation(context.options, self._tools)
             self._talk.usage = usage
+            self._known = []
         self._talk.add(*messages[len(self._known) :])
         notes, recorded = await upcoming_notes(context)
         if not recorded:
@@ -185,7 +194,7 @@ class Model:
 
 
 class Environment(LocalEnvironment):  # type: ignore[misc]
-    """mini-swe-agent's Environment protocol, on the scope's sandbox. As there, each command has a new shell."""
+    """mini-swe-agent's Environment protocol, on the scope's sandbox. Each command gets a new shell, as it expects."""
 
     def __init__(self, bridge: _Bridge, config: Json) -> None:
         super().__init__(**config)
@@ -200,17 +209,17 @@ class Environment(LocalEnvironment):  # type: ignore[misc]
 
     def execute(self, action: Json, cwd: str = "", *, timeout: int | None = None) -> Json:
         cwd, timeout = cwd or self.config.cwd, timeout or self.config.timeout
+        command = str(action.get("command", ""))
+        if cwd:
+            command = f"cd -- {shlex.quote(cwd)} || exit\n{command}"
         try:
-            done = self._sh(
-                f"cd -- {shlex.quote(cwd)} || exit\n" * bool(cwd) + str(action.get("command", "")), timeout
-            )
+            done = self._sh(command, timeout)
         except (Denied, InvalidValue) as error:
             return {"output": "", "returncode": -1, "exception_info": f"{type(error).__name__}: {error}"}
-        late = f"The command timed out after {timeout} s." * done.timed_out
         output = {
             "output": done.stdout + done.stderr,
-            "returncode": -1 if late else done.exit_code,
-            "exception_info": late,
+            "returncode": -1 if done.timed_out else done.exit_code,
+            "exception_info": f"The command timed out after {timeout} s." if done.timed_out else "",
         }
         self._check_finished(output)
         return output
@@ -219,9 +228,8 @@ class Environment(LocalEnvironment):  # type: ignore[misc]
         """The system is asked through the sandbox, so that a fork on another machine has the same prompt."""
         if not self._host:
             lines = self._sh("uname -s; uname -r; uname -v; uname -m", 60).stdout.splitlines()
-            self._host = dict(
-                zip(("system", "release", "version", "machine"), [*lines, "", "", "", ""], strict=False)
-            )
+            names = ("system", "release", "version", "machine")
+            self._host = dict.fromkeys(names, "") | dict(zip(names, lines, strict=False))
         return {**self.config.model_dump(), **self._host, **kwargs}
 
 
@@ -232,10 +240,8 @@ async def drive(agent: Callable[[Model, Environment], T], config: Json | None = 
             "drive() works only inside a task.", hint="Call it from a function with @sp.task."
         )
     bridge, config = _Bridge(context), config or {}
-    model, environment = (
-        Model(bridge, config.get("model", {})),
-        Environment(bridge, config.get("environment", {})),
-    )
+    model = Model(bridge, config.get("model", {}))
+    environment = Environment(bridge, config.get("environment", {}))
     return await bridge.serve(lambda: agent(model, environment))
 
 

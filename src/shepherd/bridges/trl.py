@@ -6,6 +6,7 @@ It replaces two of the trainer's private methods, so the extra pins TRL's versio
 from __future__ import annotations
 
 import asyncio
+import math
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -59,12 +60,10 @@ class TreeGRPOTrainer(GRPOTrainer):  # type: ignore[misc]
                 "Tree-GRPO has no KL term, and samples in this process.",
                 hint="Leave beta and use_vllm unset.",
             )
-        self._agent, self._tasks, self._path, self._jobs = (
-            agent.options(temperature=args.temperature),
-            tasks,
-            path,
-            jobs,
-        )
+        self._agent = agent.options(temperature=args.temperature)
+        self._tasks = tasks
+        self._path = path
+        self._jobs = jobs
         self._sampling = {"roots": roots, "branches": branches, **(sampling or {})}
         self.last_batch: treerl.Batch | None = None
         dataset = Dataset.from_dict({"prompt": [str(number) for number in range(len(tasks))]})
@@ -73,10 +72,8 @@ class TreeGRPOTrainer(GRPOTrainer):  # type: ignore[misc]
         )
 
     async def _sample(self, model: Any, tasks: list[Case]) -> treerl.Batch:
-        policy, rank = (
-            HuggingFace(model.name_or_path, (model, self.processing_class)),
-            self.accelerator.process_index,
-        )
+        policy = HuggingFace(model.name_or_path, (model, self.processing_class))
+        rank = self.accelerator.process_index
         seed = (self.args.seed * 1_000_000 + self._step) * self.accelerator.num_processes + rank
         try:
             async with session.open(self._path, branch=f"trl-{rank}", model=policy) as scope:
@@ -92,14 +89,16 @@ class TreeGRPOTrainer(GRPOTrainer):  # type: ignore[misc]
         model.eval()
         try:
             with ThreadPoolExecutor(1) as thread:  # The caller may have an event loop, as a notebook has.
-                self.last_batch = batch = thread.submit(asyncio.run, self._sample(model, tasks)).result()
+                batch = thread.submit(asyncio.run, self._sample(model, tasks)).result()
+            self.last_batch = batch
         finally:
             model.train()
         sequences = batch.sequences(standardize=self.args.scale_rewards not in ("none", False))
         for name, value in (("reward", batch.mean_reward), ("rollout_errors", len(batch.errors))):
             self._metrics["train"][name].append(value)
         rows = max(len(inputs), len(sequences))
-        return self._tensors(sequences, rows + -rows % self.args.steps_per_generation)
+        steps = self.args.steps_per_generation  # The trainer splits the rows evenly among these.
+        return self._tensors(sequences, math.ceil(rows / steps) * steps)
 
     def _tensors(self, sequences: list[treerl.Sequence], rows: int) -> dict[str, Any]:
         """The prompt is the first token alone, and `tool_mask` hides all that is not trained on."""

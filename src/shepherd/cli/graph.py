@@ -68,11 +68,13 @@ def draw(commits: list[Commit]) -> Iterator[tuple[str, Commit | None]]:
         low, high = min(marks), max(marks)
         cells = []
         for n, lane in enumerate(lanes):
-            if low < n < high:  # The connecting line crosses this lane.
-                plain = "─" if lane is None else "┼"
+            if n in marks:
+                cell = marks[n]
+            elif low < n < high:  # The connecting line crosses this lane.
+                cell = "─" if lane is None else "┼"
             else:
-                plain = " " if lane is None else "│"
-            cells.append(marks.get(n, plain) + ("─" if low <= n < high else " "))
+                cell = " " if lane is None else "│"
+            cells.append(cell + ("─" if low <= n < high else " "))
         return "".join(cells).rstrip()
 
     for commit in _ordered(commits):
@@ -91,10 +93,9 @@ def draw(commits: list[Commit]) -> Iterator[tuple[str, Commit | None]]:
             side = lanes.index(merged)
             pending[merged] -= 1
             if side > column:
-                ends = "├", "┤" if pending[merged] else "╯"
+                yield row({column: "├", side: "┤" if pending[merged] else "╯"}), None
             else:
-                ends = "┤", "├" if pending[merged] else "╰"
-            yield row({column: ends[0], side: ends[1]}), None
+                yield row({column: "┤", side: "├" if pending[merged] else "╰"}), None
             lanes[side] = merged if pending[merged] else None
         yield row({column: "●"}), commit
         if not pending[commit.seq]:

@@ -53,7 +53,7 @@ def named_task(text: str | None) -> Task | str | None:
 
 
 def _argument(task: Task, given: str) -> tuple[str, Any]:
-    """Parse one --arg. Its value is text for a `str` parameter, a task for a `Task`, and otherwise JSON if it parses."""
+    """Parse one --arg: as text for a `str` parameter, as a task for a `Task`, and otherwise as JSON if it can be."""
     name, equals, text = given.partition("=")
     if not equals or name not in task.signature.parameters:
         names = ", ".join(task.signature.parameters) or "none"

@@ -36,12 +36,13 @@ from shepherd.trace.store import Store
 from shepherd.workspace.branch import LiveBranch
 from shepherd.workspace.policy import ScopePolicy
 
-_TERMS = "trial.terms"
-"""On a trial's first commit, a digest of all that its result depends on."""
+_CONFIG_LABEL = "trial.terms"
+"""The label on a trial's first commit that holds a digest of everything that its result depends on."""
 _IMPORTS_AT_ONCE = 2
 
 
 def _described(value: object) -> object:
+    """A value as plain data that stays the same from one process to the next, for a digest."""
     if isinstance(value, Commit):
         return value.tree
     if isinstance(value, Task):
@@ -91,9 +92,9 @@ class Evaluation:
         self._agent = agent
         self._model = model if isinstance(agent, Task) else None
         settings, model = session.settings, ScopePolicy(model).model if isinstance(agent, Task) else None
-        self._terms = _digest(agent, model, settings["network"], session.env)
+        self._config_digest = _digest(agent, model, settings["network"], session.env)
         label = agent if isinstance(agent, str) else agent.name
-        self.name = f"eval-{label}-{self._terms[:6]}" if name is None else name
+        self.name = f"eval-{label}-{self._config_digest[:6]}" if name is None else name
         check_name(self.name)
         self._stored: dict[str, asyncio.Task[Example]] = {}
         self._importing = asyncio.Semaphore(_IMPORTS_AT_ONCE)
@@ -132,7 +133,8 @@ class Evaluation:
             example = await asyncio.shield(self._stored[example.name])
             branch = await self._branch(example, attempt)
             branch.policy.offline = example.offline
-            if not (earlier := SCORED in self._labels(branch)):
+            earlier = SCORED in self._labels(branch)
+            if not earlier:
                 await executor.run(branch.scope, run_trial, example, self._agent)
             trial = dataclasses.replace(trial, **self._labels(branch)[SCORED])
         except BranchBusy as error:
@@ -142,8 +144,9 @@ class Evaluation:
         except Exception as error:
             trial = dataclasses.replace(trial, error=explained(error))
         finally:
-            for each in branch.with_forks() if branch else ():
-                await each.close()
+            if branch is not None:
+                for each in branch.with_forks():
+                    await each.close()
         if branch is None:
             return trial, False
         spent = self._labels(branch).get(SPENT, {})
@@ -154,18 +157,17 @@ class Evaluation:
         return branch.store.annotations(branch.head)
 
     async def _branch(self, example: Example, attempt: int) -> LiveBranch:
-        """The trial's branch from an earlier run, or a new one. One that ran on other terms is kept, not used."""
+        """The trial's branch from an earlier run with the same configuration, or else a new one."""
         session, graph = self._session, self._session.store.graph
         first = await session.first_commit(example.image, project=example.image is None)
-        terms = _digest(self._terms, example, first)
+        digest = _digest(self._config_digest, example, first)
         stem = f"{self.name}/{for_branch(example.name, 120)}/{attempt}"
         for name in (stem if number == 1 else f"{stem}.{number}" for number in count(1)):
             if (row := session.store.refs.get(name)) is None:
-                graph.annotate(first.seq, {_TERMS: terms})
+                graph.annotate(first.seq, {_CONFIG_LABEL: digest})
                 return session.create(name, first, ScopePolicy(self._model))
-            if graph.annotations(row.start).get(_TERMS) == terms and SPOILT not in graph.annotations(
-                row.head
-            ):
+            has_same_config = graph.annotations(row.start).get(_CONFIG_LABEL) == digest
+            if has_same_config and SPOILT not in graph.annotations(row.head):
                 return session.attach(row, ScopePolicy(self._model))
         raise AssertionError("the numbers never end")
 
@@ -186,7 +188,7 @@ async def evaluate(
 ) -> Report:
     """Score an agent: a task that takes the instruction, "oracle", "nop", or by default the built-in one.
 
-    Called again on the same terms, it carries on: finished trials stand, and the others go on from where they were.
+    Called again with the same arguments, it keeps the finished trials and carries the others on.
     """
     check_count("attempts", attempts)
     registry.check(model)

@@ -59,7 +59,7 @@ class Config(Struct, frozen=True):
     steps: list[Any] = []
 
     def offline(self, phase: Phase) -> bool:
-        """A list of allowed hosts cannot be enforced, so it allows none."""
+        """Whether a phase goes without the network. A list of allowed hosts cannot be enforced, so it allows none."""
         mode = phase.network_mode or self.environment.network_mode
         return mode != "public" if mode else not self.environment.allow_internet
 
@@ -86,13 +86,19 @@ def read_config(path: Path) -> Config:
 
 
 def exports(variables: Mapping[str, str]) -> str:
-    """Commands that set them. `${NAME}` is the sandbox's variable, never the host's: a task cannot ask for a key."""
+    """Shell commands that export the variables.
+
+    `${NAME}` in a value is the sandbox's variable and never the host's, so a task cannot ask for a key.
+    """
     lines = []
     for name, value in variables.items():
         word = shlex.quote(value)
         if template := _TEMPLATE.fullmatch(value):
             source = name if is_secret(template[1]) else template[1]  # A copy of a secret would be recorded.
-            missing = f"?'the task needs it; pass it with -e {source}'"
-            word = f"${{{source}{missing if template[2] is None else ':-' + shlex.quote(template[2])}}}"
+            default = template[2]
+            if default is None:
+                word = f"${{{source}?'the task needs it; pass it with -e {source}'}}"
+            else:
+                word = f"${{{source}:-{shlex.quote(default)}}}"
         lines.append(f"{name}={word}; export {name}\n")
     return "".join(lines)

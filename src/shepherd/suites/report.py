@@ -49,7 +49,7 @@ class Report:
 
     @property
     def mean_reward(self) -> float | None:
-        """Over the trials that have a reward."""
+        """The mean over the trials that have a reward."""
         return fmean(self.rewards) if self.rewards else None
 
     @property

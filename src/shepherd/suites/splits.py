@@ -37,7 +37,7 @@ def _marked(case: Any) -> str | None:
 
 
 def divide(cases: Sequence[T], seed: int = 0, names: Sequence[str] = tuple(_SHARES)) -> dict[str, list[T]]:
-    """By their `split` column if they have one, or else 4 to 3 to 3 at random, whatever their order in the file."""
+    """Divide cases by their `split` column, or else 4 to 3 to 3 at random, whatever their order in the file."""
     splits: dict[str, list[T]] = {name: [] for name in names}
     marks = [_marked(case) for case in cases]
     if len(set(marks) - {None}) > 1:  # A file that is all one benchmark's test split is still to be divided.

@@ -35,11 +35,11 @@ _GONE, _DIRECTORY = "<gone>", "<directory>"
 
 @dataclass(frozen=True)
 class _Kind:
-    """{a} is a file that exists, {b} and {d} are free names for a file and a directory, and {w} is a word."""
+    """A kind of step. {a} is a file that exists, {b} a new file, {d} a directory, and {w} a word."""
 
     command: str
     wants: dict[str, str]
-    """By path, its text, or what it is to be. {text} is what {a} holds."""
+    """For each path, its text after the step, or `_GONE` or `_DIRECTORY`. {text} is what {a} held before."""
     wordings: tuple[str, ...]
     setup: str = ""
 
@@ -109,10 +109,11 @@ def _found(commit: Commit, path: str) -> str:
 
 
 def _done(commit: Commit, steps: Sequence[Step]) -> int:
-    undone = (
-        n for n, step in enumerate(steps) if any(_found(commit, p) != want for p, want in step.wants.items())
-    )
-    return next(undone, len(steps))
+    """How many steps in a row, from the first, the commit's files satisfy."""
+    for number, step in enumerate(steps):
+        if any(_found(commit, path) != wanted for path, wanted in step.wants.items()):
+            return number
+    return len(steps)
 
 
 @task
@@ -140,9 +141,8 @@ class TerminalTask(Example):
 
     async def setup(self, scope: Scope) -> None:
         place = f'"$TMPDIR"/{_PLACE}'
-        if (
-            done := await scope.sh(f"rm -rf {place} && mkdir {place} && cd {place} && {self.script}")
-        ).exit_code:
+        done = await scope.sh(f"rm -rf {place} && mkdir {place} && cd {place} && {self.script}")
+        if done.exit_code:
             raise SuiteError(
                 f"{self.name} cannot be set up: {done.stderr.strip()}.",
                 hint="Check the sandbox with `shepherd doctor`.",
@@ -159,7 +159,7 @@ class TerminalTask(Example):
         return await self.verify(scratch)
 
     async def verify(self, scope: Scope, at: Ref | None = None) -> Score:
-        """It reads the commit's files, so it needs no fork."""
+        """Score a commit by reading its files, which needs no fork."""
         done = _done(scope.head if at is None else scope._commit(at), self.steps)
         output = f"Not done: {self.steps[done].instruction}" if done < len(self.steps) else ""
         return Score(float(not output), {"progress": done / len(self.steps)}, output)
@@ -199,10 +199,8 @@ class TerminalSuite:
         bystander = f"{next(words)}.txt"
         script, steps = [f"echo keep > {bystander}"], []
         for kind in random.sample(_KINDS[:kinds], count):
-            ending, lines = (
-                random.choice(("txt", "md", "log", "csv")),
-                [next(words) for _ in range(random.randint(2, 5))],
-            )
+            ending = random.choice(("txt", "md", "log", "csv"))
+            lines = [next(words) for _ in range(random.randint(2, 5))]
             fill = partial(
                 str.format,
                 a=f"{next(words)}.{ending}",
@@ -214,8 +212,10 @@ class TerminalSuite:
                 first=lines[0],
                 count=len(lines),
             )
-            script += [fill(f"printf '%s\\n' {shlex.join(lines)} > {{a}}")] * ("{a}" in kind.command)
-            script += [fill(kind.setup)] * bool(kind.setup)
+            if "{a}" in kind.command:
+                script.append(fill(f"printf '%s\\n' {shlex.join(lines)} > {{a}}"))
+            if kind.setup:
+                script.append(fill(kind.setup))
             wants = {bystander: "keep", **{fill(path): fill(want) for path, want in kind.wants.items()}}
             steps.append(Step(fill(random.choice(kind.wordings)), fill(kind.command), wants))
         return TerminalTask(

@@ -15,10 +15,13 @@ Figures = dict[str, Any]
 
 
 class RunDirectory:
-    def __init__(self, path: Path, terms: dict[str, Any]) -> None:
-        """`terms` are what must stay the same for the run to be carried on."""
-        self.path, self.latest, self.work = path, path / "latest", path / "rollouts"
-        file, self._terms = self.latest / "run.json", json.loads(json.dumps(terms))
+    def __init__(self, path: Path, config: dict[str, Any]) -> None:
+        """`config` holds the settings that must stay the same for the run to be carried on."""
+        self.path = path
+        self.latest = path / "latest"
+        self.work = path / "rollouts"
+        self._config = json.loads(json.dumps(config))  # In the form that it has once saved, for comparing.
+        file = self.latest / "run.json"
         if path.exists() and not self.work.is_dir() and (path.is_file() or any(path.iterdir())):
             raise ShepherdError(f"{path} holds other files.", hint="Give the run a new or empty directory.")
         self.work.mkdir(parents=True, exist_ok=True)
@@ -28,13 +31,13 @@ class RunDirectory:
             saved = (
                 json.loads(file.read_text())
                 if self.latest.is_symlink()
-                else {"terms": self._terms, "history": []}
+                else {"terms": self._config, "history": []}
             )
         except (OSError, ValueError) as error:
             raise ShepherdError(
                 f"{file} is damaged ({error}).", hint="Restore it, or give another directory."
             ) from None
-        for name, value in self._terms.items():
+        for name, value in self._config.items():
             if (earlier := saved["terms"].get(name)) != value:
                 raise ShepherdError(
                     f"The run in {path} has {name} {earlier!r:.80}, not {value!r:.80}.",
@@ -45,15 +48,17 @@ class RunDirectory:
     def checkpoint(self, save: Callable[[Path], None]) -> None:
         old = self.latest.resolve() if self.latest.is_symlink() else None
         folder = self.path / f"step-{self.history[-1]['step']}"
-        folder = folder.with_name(f"{folder.name}.1") if old == folder.resolve() else folder
+        if folder.resolve() == old:
+            folder = folder.with_name(f"{folder.name}.1")
         shutil.rmtree(folder, ignore_errors=True)
         save(folder)
-        (folder / "run.json").write_text(json.dumps({"terms": self._terms, "history": self.history}))
+        (folder / "run.json").write_text(json.dumps({"terms": self._config, "history": self.history}))
         for file in (*folder.iterdir(), folder):
             descriptor = os.open(file, os.O_RDONLY)
             os.fsync(descriptor)
             os.close(descriptor)
-        (link := self.path / "latest.new").unlink(missing_ok=True)
+        link = self.path / "latest.new"
+        link.unlink(missing_ok=True)
         link.symlink_to(folder.name)
         link.replace(self.latest)
         if old is not None and old.parent == self.path.resolve():

@@ -35,8 +35,9 @@ class Learner:
 
     @asynccontextmanager
     async def sampling(self) -> AsyncIterator[None]:
-        """Sampling is faster with the adapter merged in. Taking it out again is exact enough in float32 alone."""
-        if merged := self._model.dtype == torch.float32:
+        """Merge the adapter in meanwhile, which samples faster. Only in float32 can that be undone exactly enough."""
+        merged = self._model.dtype == torch.float32
+        if merged:
             self._model.merge_adapter()
         try:
             yield
@@ -47,7 +48,9 @@ class Learner:
 
     def update(self, sequences: list[Sequence]) -> dict[str, float]:
         settings, figures = self._settings, {"loss": 0.0, "gradient_norm": 0.0}
-        for _ in range(settings.epochs if any(any(each.advantages) for each in sequences) else 0):
+        if not any(any(each.advantages) for each in sequences):
+            return figures
+        for _ in range(settings.epochs):
             figures["loss"] = backward(
                 self._model, sequences, clip=settings.clip, temperature=settings.temperature
             )
@@ -62,7 +65,7 @@ class Learner:
         return figures
 
     def save(self, folder: Path) -> None:
-        """The folder is a model that `hf:` loads."""
+        """Write a checkpoint, which `hf:FOLDER` can load as a model."""
         self._model.save_pretrained(folder, save_embedding_layers=False)
         self._tokenizer.save_pretrained(folder)
         torch.save(self._optimizer.state_dict(), folder / "optimizer.pt")

@@ -24,7 +24,7 @@ from shepherd.trace.storage.objects import digest
 from shepherd.training.curves import plot
 from shepherd.training.directory import Figures, RunDirectory
 from shepherd.training.export import to_parquet
-from shepherd.training.settings import BUDGET, Settings
+from shepherd.training.settings import CHANGEABLE, Settings
 
 if TYPE_CHECKING:
     from shepherd.training.learner import Learner
@@ -53,7 +53,8 @@ class _Training:
             )
         sequences, sampled = batch.sequences(), time.monotonic()
         if self.settings.parquet:
-            (folder := self.run.path / "batches").mkdir(exist_ok=True)
+            folder = self.run.path / "batches"
+            folder.mkdir(exist_ok=True)
             to_parquet(sequences, folder / f"{number:06}.parquet")
         return {
             "step": number,
@@ -83,8 +84,8 @@ class _Training:
             plot({"tree" if settings.branches else "flat": [self.run.history]}, self.run.path / "curves.png")
 
 
-def _terms(name: str, agent: Task, settings: Settings, **splits: Sequence[Case]) -> dict[str, Any]:
-    fixed = {key: value for key, value in asdict(settings).items() if key not in BUDGET}
+def _fixed_config(name: str, agent: Task, settings: Settings, **splits: Sequence[Case]) -> dict[str, Any]:
+    fixed = {key: value for key, value in asdict(settings).items() if key not in CHANGEABLE}
     names = {
         key: digest(ascii([case.name for case in cases]).encode()).hex()[:12] for key, cases in splits.items()
     }
@@ -105,7 +106,7 @@ async def train(
 ) -> list[Figures]:
     """Train a LoRA adapter on `model`, an hf:NAME, and give the figures of each step. `out/latest` is the result.
 
-    If `out` holds a run on the same terms, that is carried on. `opening` goes to `sp.open`, as `network` does.
+    If `out` holds a run with the same settings, that is carried on. `opening`, such as `network`, goes to `sp.open`.
     """
     settings, agent = settings or Settings(), as_task(agent)
     provider, _, name = model.partition(":")
@@ -126,11 +127,15 @@ async def train(
             hint="Remove that, so that it uses the one in training.",
         )
     refuse_canaries(tasks)
-    for module in ("peft", "matplotlib", *["pyarrow"] * settings.parquet):
-        needed(module, "train")
+    needed("peft", "train")
+    needed("matplotlib", "train")
+    if settings.parquet:
+        needed("pyarrow", "train")
     from shepherd.training.learner import Learner
 
-    run = RunDirectory(Path(os.fsdecode(out)), _terms(name, agent, settings, tasks=tasks, held_out=held_out))
+    run = RunDirectory(
+        Path(os.fsdecode(out)), _fixed_config(name, agent, settings, tasks=tasks, held_out=held_out)
+    )
     learner = await asyncio.to_thread(Learner, name, settings)
     try:
         # The branch is the run's lock too: a second process finds it busy.

@@ -22,24 +22,24 @@ Layers = list[tuple[Any, Any]]
 class _Item:
     sequence: Sequence
     read: list[int]
-    """The tokens that have to be read: up to the one before the last with an advantage."""
+    """The tokens that the model has to read: all before the last one that has an advantage."""
 
 
-class _Above(DynamicCache):  # type: ignore[misc]
-    """Puts the keys and values of a pass behind those of its ancestors, and keeps them."""
+class _AncestorCache(DynamicCache):  # type: ignore[misc]
+    """A cache that appends a pass's keys and values to its ancestors', and keeps the pass's own in `own`."""
 
-    def __init__(self, above: list[Layers]) -> None:
+    def __init__(self, ancestors: list[Layers]) -> None:
         super().__init__()
-        self._above = above
+        self._ancestors = ancestors
         self.own: Layers = []
 
     def update(self, keys: Any, values: Any, layer: int, *_: Any, **__: Any) -> tuple[Any, Any]:
-        parts = [*(each[len(self.own)] for each in self._above), (keys, values)]
+        parts = [*(each[len(self.own)] for each in self._ancestors), (keys, values)]
         self.own.append((keys, values))
         return torch.cat([part[0] for part in parts], -2), torch.cat([part[1] for part in parts], -2)
 
 
-def _shared(one: _Item, other: _Item) -> int:
+def _common_prefix_length(one: _Item, other: _Item) -> int:
     pairs = enumerate(zip(one.read, other.read, strict=False))
     return next((n for n, (a, b) in pairs if a != b), min(len(one.read), len(other.read)))
 
@@ -53,7 +53,7 @@ class _Loss:
     total: float = 0
 
     def of(self, targets: list[tuple[int, Sequence, int]], **arguments: Any) -> Any:
-        """A target is a row of the pass, and the token of a sequence that follows it."""
+        """The loss of one forward pass. A target is a row of the pass, a sequence, and the token that it predicts."""
         device = self.model.device
         rows = torch.tensor([row for row, _, _ in targets] or [0], device=device)
         distinct, places = rows.unique(return_inverse=True)
@@ -78,9 +78,9 @@ class _Loss:
         ).backward()
 
     def _pass(
-        self, items: list[_Item], start: int, end: int | None, above: list[Layers]
+        self, items: list[_Item], start: int, end: int | None, ancestors: list[Layers]
     ) -> tuple[Any, Layers]:
-        """Read the items from `start` to `end`. They agree before that, where `above` has been read."""
+        """Read the items from `start` to `end`. They agree before that, where `ancestors` has been read."""
         tree, work, targets = Tree(), Pass(), []
         tree.size = start
         for item in items:
@@ -92,32 +92,41 @@ class _Loss:
                     work.add(path, token)
                 if item.sequence.advantages[at]:
                     targets.append((work.rows[path[-1]], item.sequence, at))
-        cache = _Above(above)
+        cache = _AncestorCache(ancestors)
         return self.of(targets, **work.inputs(self.model)[0], cache=cache, use_cache=True), cache.own
 
-    def together(self, items: list[_Item], start: int, above: list[Layers]) -> None:
-        """`items` are sorted. Small subtrees share a pass. A large one has its stem read, and is then divided."""
+    def together(self, items: list[_Item], start: int, ancestors: list[Layers]) -> None:
+        """Backpropagate sorted items as a tree. Small subtrees share a pass, and a large one is divided."""
         pack: list[_Item] = []
-        room = most = PACK.get(self.model.device.type, 512)
+        most = PACK.get(self.model.device.type, 512)
+        room = most
         for _, members in groupby(items, lambda item: item.read[start]):
             group = list(members)
-            size = len(group[0].read) - start + sum(len(b.read) - _shared(a, b) for a, b in pairwise(group))
+            size = (
+                len(group[0].read)
+                - start
+                + sum(len(b.read) - _common_prefix_length(a, b) for a, b in pairwise(group))
+            )
             if size > most:
-                self._divided(group, start, above)
+                self._divided(group, start, ancestors)
                 continue
             if size > room:
-                self._pass(pack, start, None, above)[0].backward()
+                self._pass(pack, start, None, ancestors)[0].backward()
                 pack, room = [], most
-            pack, room = pack + group, room - size
+            pack += group
+            room -= size
         if pack:
-            self._pass(pack, start, None, above)[0].backward()
+            self._pass(pack, start, None, ancestors)[0].backward()
 
-    def _divided(self, group: list[_Item], start: int, above: list[Layers]) -> None:
-        """What lies below the stem sends its gradients to copies of the stem's keys and values, which go back once."""
-        end = _shared(group[0], group[-1])
-        loss, own = self._pass(group, start, end, above)
+    def _divided(self, group: list[_Item], start: int, ancestors: list[Layers]) -> None:
+        """Read a group's common prefix once, and then its subtrees.
+
+        Their gradients gather in detached copies of the prefix's keys and values, and go through the prefix once.
+        """
+        end = _common_prefix_length(group[0], group[-1])
+        loss, own = self._pass(group, start, end, ancestors)
         copies = [(keys.detach().requires_grad_(), values.detach().requires_grad_()) for keys, values in own]
-        self.together([item for item in group if len(item.read) > end], end, [*above, copies])
+        self.together([item for item in group if len(item.read) > end], end, [*ancestors, copies])
         pairs = zip(
             (t for layer in own for t in layer), (t.grad for layer in copies for t in layer), strict=True
         )

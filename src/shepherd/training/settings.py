@@ -1,4 +1,4 @@
-"""What a training run is told."""
+"""The settings of a training run."""
 
 from __future__ import annotations
 
@@ -7,8 +7,10 @@ from dataclasses import dataclass
 
 from shepherd.errors import InvalidValue
 
-BUDGET = ("steps", "tokens", "eval_every", "save_every", "jobs", "keep", "parquet", "device")
-"""These may change when a run is carried on."""
+CHANGEABLE = ("steps", "tokens", "eval_every", "save_every", "jobs", "keep", "parquet", "device")
+"""The settings that may change when a run is carried on."""
+_COUNTS = ("steps", "tokens", "tasks_per_step", "roots", "rank", "epochs", "eval_every", "save_every", "jobs")
+_AMOUNTS = ("learning_rate", "clip", "temperature", "command_timeout")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,24 +43,13 @@ class Settings:
     parquet: bool = False
 
     def __post_init__(self) -> None:
-        counts = (
-            "steps",
-            "tokens",
-            "tasks_per_step",
-            "roots",
-            "rank",
-            "epochs",
-            "eval_every",
-            "save_every",
-            "jobs",
-        )
-        for name in (*counts, "learning_rate", "clip", "temperature", "command_timeout"):
-            value, kind = getattr(self, name), int if name in counts else int | float
-            if not (isinstance(value, kind) and 0 < value < math.inf) and (value, name) not in _OPEN:
-                raise InvalidValue(
-                    f"{name} cannot be {value!r}.",
-                    hint=f"Give a {'whole ' * (name in counts)}number above 0.",
-                )
+        for name in (*_COUNTS, *_AMOUNTS):
+            value = getattr(self, name)
+            if value is None and name in ("steps", "tokens"):
+                continue
+            kind, noun = (int, "whole number") if name in _COUNTS else (int | float, "number")
+            if not (isinstance(value, kind) and 0 < value < math.inf):
+                raise InvalidValue(f"{name} cannot be {value!r}.", hint=f"Give a {noun} above 0.")
         if self.roots < 2 and not self.branches:
             raise InvalidValue(
                 "One root with no branches has nothing to be compared with.", hint="Give more of either."
@@ -69,6 +60,3 @@ class Settings:
     def is_over(self, steps: int, tokens: int) -> bool:
         most = self.steps or (math.inf if self.tokens else 100)
         return steps >= most or tokens >= (self.tokens or math.inf)
-
-
-_OPEN = ((None, "steps"), (None, "tokens"))

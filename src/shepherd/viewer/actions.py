@@ -41,7 +41,9 @@ class Actions:
         commit = self._store.graph.get(seq)
         ref: Commit | str = commit
         with suppress(ShepherdError):
-            ref = place if self._store.commit(place := f"{branch}@{commit.index}").seq == seq else commit
+            place = f"{branch}@{commit.index}"
+            if self._store.commit(place).seq == seq:
+                ref = place
         made = await self._leases.fork(ref, name.strip() or None, model.strip() or None, note.strip() or None)
         unfinished = last_task(self._store, made.head.seq)[1] in ("unfinished", "failed")
         if run and unfinished:
@@ -59,7 +61,8 @@ class Actions:
 
         self._check_idle(branch)
         self._errors.pop(branch, None)
-        self._running[branch] = task = asyncio.create_task(work())
+        task = asyncio.create_task(work())
+        self._running[branch] = task
         task.add_done_callback(lambda _: self._running.pop(branch, None))
         return {}
 
@@ -77,7 +80,10 @@ class Actions:
         return Source(commit, self._store.refs.get(branch))
 
     async def preview(self, action: str, seq: int, branch: str) -> Json:
-        """`branch` is the one to be reverted, merged into or applied. `seal` stands for the change that is shown."""
+        """What an action would change. `branch` is the one to be reverted, merged into or applied.
+
+        The reply's `seal` is a digest of that change, which `confirm` checks before it acts.
+        """
         graph, source = self._store.graph, self._store.graph.get(seq)
         if action == "apply":
             before, merged, *_ = await directory.preview(self._leases.session, self._source(source, branch))
@@ -126,4 +132,5 @@ class Actions:
             report = await live.scope.revert(source)
         lasting = [call(each.name, each.args) for each in (*report.irreversible, *report.failed)]
         undo = f"`shepherd revert {branch} {report.previous[:10]}` undoes that."
-        return {"done": f"Reverted {branch}. {undo}" + f" Not undone: {', '.join(lasting)}." * bool(lasting)}
+        not_undone = f" Not undone: {', '.join(lasting)}." if lasting else ""
+        return {"done": f"Reverted {branch}. {undo}{not_undone}"}

@@ -42,7 +42,7 @@ def message_data(message: Message) -> Json:
 
 
 def diff_data(diff: Diff) -> Json:
-    """Past a budget, files are only named."""
+    """A diff for the page. Once the patches have used up their room, further files are only named."""
     room, files = _PATCHES, []
     for change in diff.own[:_FILES]:
         text = clipped(diff.patch_of(change)) if room > 0 else None
@@ -89,7 +89,7 @@ class Details:
         self._store, self._graph = store, store.graph
 
     def _intent(self, commit: Commit) -> events.Event | None:
-        """What an outcome answers. That is nearly always close by."""
+        """The intent that an outcome answers. It is nearly always close by, so the search starts small."""
         reach = 8
         while isinstance(commit.event, events.Outcome):
             log = self._graph.log(commit.seq, max(commit.index - reach, 0))
@@ -105,10 +105,8 @@ class Details:
 
     def commit(self, seq: int, intent: events.Event | None = None) -> Json:
         commit = self._graph.get(seq)
-        event, parent = (
-            commit.event,
-            commit if commit.parent_seq is None else self._graph.get(commit.parent_seq),
-        )
+        event = commit.event
+        parent = commit if commit.parent_seq is None else self._graph.get(commit.parent_seq)
         said = (
             [event.message]
             if isinstance(event, events.ModelOutcome) and event.message != Message("assistant")
@@ -146,7 +144,7 @@ class Details:
         return usage_data(self._graph.usage(seq))
 
     def conversation(self, seq: int, skip: int = 0) -> Json:
-        """The last messages, before the `skip` very last."""
+        """A page of the conversation up to a commit, which ends `skip` messages before the last."""
         kinds = ("model.*", "intercept", "detach")
         log = sorted(
             (each for glob in kinds for each in self._graph.log(seq, kinds=glob)), key=lambda c: c.seq
@@ -157,11 +155,11 @@ class Details:
         return {"messages": [message_data(each) for each in messages[start:end]], "earlier": start}
 
     def changes(self, seq: int, since: int) -> Json:
-        """From step `since` of its log."""
+        """The diff from step `since` of a commit's log to the commit."""
         return diff_data(self._graph.get(seq).diff(self._graph.ancestor(seq, since)))
 
     def compare(self, seq: int, other: int) -> Json:
-        """`shared` is the last step that both logs have, or -1."""
+        """Compare two commits. In the reply, `shared` is the last step that both logs have, or -1."""
         ours, theirs = (self._graph.line(each, 0, 1 << 62) for each in (seq, other))
         pairs = enumerate(zip(ours, theirs, strict=False))
         shared = next((n for n, (one, two) in pairs if one[1] != two[1]), min(len(ours), len(theirs))) - 1
@@ -173,7 +171,7 @@ class Details:
         }
 
     def directory(self, ref: str) -> Json:
-        """Directories and files go by the hashes of their content, as a listing gives them."""
+        """List a directory. Here and in `file`, `ref` is the hash of the content, as a listing gives it."""
         entries = self._graph.trees.entries(self._graph.trees.root(bytes.fromhex(ref)))
         ordered = sorted(entries.items(), key=lambda pair: (not pair[1].is_dir, pair[0]))
         return {
@@ -185,13 +183,12 @@ class Details:
         data = self._graph.objects.part(bytes.fromhex(ref), size, offset, PAGE + 3) if size else b""
         if b"\0" in data:
             return {"binary": True}
-        end = next(
-            (n for n in range(PAGE, len(data)) if data[n] & 0xC0 != 0x80), len(data)
-        )  # between characters
+        # The page ends between two characters, so it takes in any continuation bytes of UTF-8.
+        end = next((n for n in range(PAGE, len(data)) if data[n] & 0xC0 != 0x80), len(data))
         return {"text": data[:end].decode(errors="backslashreplace"), "next": offset + end}
 
     def candidates(self, seq: int) -> list[Json]:
-        """Those of the optimiser's search whose labels are on this commit, each with its runs."""
+        """The candidates of the optimiser's search whose labels are on this commit, each with its runs."""
         labels = self._graph.annotations(seq)
         found = {
             each["number"]: each for name, each in labels.items() if name.startswith("candidate.") and each

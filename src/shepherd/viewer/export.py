@@ -55,19 +55,25 @@ class _Export:
         return found
 
     def _add(self, log: list[Commit]) -> None:
-        asked, talk, calls = history.intents(log), None, dict[str, int | None]()
+        """Add a log's commits. `talk` and `before` chain the model calls, so the page can rebuild a conversation."""
+        asked = history.intents(log)
+        talk = None  # The latest commit that added to the conversation.
+        calls: dict[str, int] = {}  # By the position of a model call, its latest commit.
         for commit in log:
             event = commit.event
-            event = event.rewritten or event if isinstance(event, events.Intercepted) else event
+            if isinstance(event, events.Intercepted) and event.rewritten:
+                event = event.rewritten
             link: Json = {}
             if isinstance(event, events.ModelIntent):
                 link = {"before": calls.get(event.after)}
-                link |= {} if event is commit.event else {"messages": list(map(message_data, event.messages))}
+                if event is not commit.event:
+                    link["messages"] = [message_data(each) for each in event.messages]
             elif isinstance(event, events.ModelOutcome) and not event.error:
                 link = {"before": calls.get(event.at)}
             if link:
                 talk = calls[event.at] = commit.seq
-            talk = None if isinstance(event, events.Detached) else talk
+            if isinstance(event, events.Detached):
+                talk = None
             if commit.seq not in self._commits:
                 data = self._details.commit(
                     commit.seq, asked[commit.seq].event if commit.seq in asked else None
@@ -77,8 +83,9 @@ class _Export:
                 self._list(project, (), ByProducts.of(self._graph.trees, commit.root))
 
     def _list(self, directory: Entry, path: Path, by_products: ByProducts) -> None:
-        """Names only: the content of files is in the export as far as a diff or an output shows it."""
-        if (key := f"directory {directory.ref.hex()}") not in self.answers:
+        """Add a directory's listings. The content of a file is exported only as far as a diff or output shows it."""
+        key = f"directory {directory.ref.hex()}"
+        if key not in self.answers:
             self.answers[key] = self._details.directory(directory.ref.hex())
             for name, entry in self._graph.trees.entries(directory).items():
                 if entry.is_dir and not by_products.matches((*path, name), True):
@@ -87,7 +94,8 @@ class _Export:
     def data(self) -> Json:
         lanes = self._lanes()
         for lane in lanes:
-            self._add(self._graph.log(head := lane["head"]))
+            head = lane["head"]
+            self._add(self._graph.log(head))
             self.answers[f"status {head}"] = self._details.status(head)
             self.answers[f"marks {head}"] = self._outline.marks(head)
             for since in {0, lane["first"]}:

@@ -26,6 +26,7 @@ _SEARCH_SECONDS, _SEARCH_PAGE, _MATCHES = 0.5, 500, 50
 _LANES = """
 SELECT b.id, b.name, b.head, b.start, b.settings, h.depth, h.kind, s.depth, s.kind FROM branches b
 LEFT JOIN executions h ON h.seq = b.head LEFT JOIN executions s ON s.seq = b.start ORDER BY b.id"""
+# The label candidate.0 marks a search. It holds a whole source file, so the JSON 1 (X'31') is read in its place.
 _LABELS = f"""
 SELECT b.id, a.name, iif(a.name = 'candidate.0', X'31', a.value) FROM branches b
 JOIN annotations a ON a.seq = b.head AND a.name IN ({", ".join("?" * len(_BADGES))})"""
@@ -35,11 +36,13 @@ def line(text: str) -> str:
     return _ID.sub(r"\1", " ".join(text[: _LINE * 4].split()))[:_LINE]
 
 
-def _above(name: str, names: set[str]) -> str | None:
+def _enclosing_branch(name: str, names: set[str]) -> str | None:
     """The branch that this one is named under, as the runs of a search are."""
-    while (name := name.rpartition("/")[0]) and name not in names:
-        pass
-    return name or None
+    while "/" in name:
+        name = name.rpartition("/")[0]
+        if name in names:
+            return name
+    return None
 
 
 def row_of(commit: Commit) -> Json:
@@ -76,9 +79,9 @@ class Outline:
                 "name": name,
                 "head": head,
                 "steps": steps,
-                "start": start - (start_kind in ("import", "detach")),
+                "start": start - 1 if start_kind in ("import", "detach") else start,
                 "first": min(first or 0, steps),
-                "from": _above(name, names) or codec.decode(settings).get("from"),
+                "from": _enclosing_branch(name, names) or codec.decode(settings).get("from"),
                 "live": kind != "task.end" and self._store.refs.is_live(id),
                 "labels": labels.get(id, {}),
             }
@@ -99,7 +102,7 @@ class Outline:
         return [self._row(seq, first + n) for n, (seq, _) in enumerate(found)]
 
     def locate(self, ref: str) -> Json:
-        """A ref's commit, and a branch that has it. `#N` is an execution."""
+        """A ref's commit, and a branch that has it. `#N` is the commit with the sequence number N."""
         commit = self._graph.get(int(ref[1:])) if ref.startswith("#") else self._store.commit(ref)
         named = ref.partition("@")[0]
         later = [each for each in self._store.refs.all() if each.head >= commit.seq]
@@ -110,7 +113,7 @@ class Outline:
         return {"branch": None, "seq": commit.seq, "step": commit.index, "id": commit.id}
 
     def marks(self, head: int) -> list[Json]:
-        """What the meta-agent at `head` has to say of other lanes, each by a commit's id or a branch's name."""
+        """The findings, actions and scores that the meta-agent at `head` recorded, each for a commit or a branch."""
         runs = (
             value
             for name, value in self._graph.annotations(head).items()
@@ -123,13 +126,12 @@ class Outline:
 
     def _load_marks(self, head: int) -> list[Json]:
         found: list[Json] = []
-        lanes: dict[str, str] = {}
-        waiting: dict[str, Json] = {}
+        waiting: dict[str, Json] = {}  # By worker, the action that will mark its next branch.
         for commit in self._graph.log(head, kinds="tool.intent"):
             match commit.event:
                 case events.ToolIntent(name="started", args={"worker": str(worker), "branch": str(branch)}):
-                    lanes[worker] = branch
-                    found += [{"branch": branch, **waiting.pop(worker)}] if worker in waiting else []
+                    if worker in waiting:
+                        found.append({"branch": branch, **waiting.pop(worker)})
                 case events.ToolIntent(
                     name="found", args={"finding": {"commit": id, "kind": kind} as finding}
                 ):
@@ -142,7 +144,7 @@ class Outline:
                 case events.ToolIntent(
                     name="acted", args={"action": {"worker": str(worker), "kind": kind} as action}
                 ):
-                    if kind != "inject":  # That one is a commit of the worker's own.
+                    if kind != "inject":  # An injected note shows as the worker's own commit.
                         waiting[worker] = {
                             "label": str(kind),
                             "text": line(f"{kind}: {action.get('reason')}"),
@@ -151,14 +153,15 @@ class Outline:
 
     def search(self, text: str, before: int = 1 << 62) -> Json:
         """The newest commits whose events hold the text. If time runs out first, `next` is where to go on from."""
-        wanted, found, deadline = text.casefold(), list[Json](), time.monotonic() + _SEARCH_SECONDS
-        spelt = codec.encode(text)[1:-1].decode().casefold()
+        wanted, deadline = text.casefold(), time.monotonic() + _SEARCH_SECONDS
+        found: list[Json] = []
+        wanted_as_json = codec.encode(text)[1:-1].decode().casefold()
         query = "SELECT seq, commit_id FROM executions WHERE seq < ? ORDER BY seq DESC LIMIT ?"
         while page := self._graph.database.rows(query, (before, _SEARCH_PAGE)):
             for before, key in page:
                 try:
                     body = self._graph.objects.get(key).decode(errors="replace").casefold()
-                    if spelt in body[body.find('"event":') :] or key.hex().startswith(wanted):
+                    if wanted_as_json in body[body.find('"event":') :] or key.hex().startswith(wanted):
                         rows = matches(self._graph.get(before), wanted)
                         found += [{**row, **self.locate(f"#{before}")} for row in rows]
                 except StoreCorrupt:

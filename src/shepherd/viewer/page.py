@@ -10,7 +10,7 @@ from importlib.resources import files
 from shepherd.trace import codec
 
 _SCRIPTS = ("dom", "source", "state", "graph", "steps", "pieces", "panes", "dialogs", "search", "main")
-"""In the order in which they need each other. They share one scope."""
+"""The page's scripts, each after those that it needs. They are joined into one, so they share a scope."""
 
 
 def _static(name: str) -> str:
@@ -27,8 +27,10 @@ def _template(live: bool) -> tuple[str, str]:
     style = _static("style.css")
     policy = (
         f"default-src 'none'; script-src {_allowed(script)}; style-src {_allowed(style)}; img-src data:; "
-        "base-uri 'none'; form-action 'none'" + "; connect-src 'self'" * live
+        "base-uri 'none'; form-action 'none'"
     )
+    if live:
+        policy += "; connect-src 'self'"
     before, after = _static("index.html").split("{data}")
     return before.replace("{policy}", policy).replace("{style}", style), after.replace("{script}", script)
 

@@ -49,16 +49,17 @@ class _Server:
             outline.locate,
             outline.marks,
             outline.search,
-        ]
-        reading += [
             details.commit,
             details.text,
             details.total,
             details.status,
             details.conversation,
             details.changes,
+            details.compare,
+            details.directory,
+            details.file,
+            details.candidates,
         ]
-        reading += [details.compare, details.directory, details.file, details.candidates]
         writing: list[Callable[..., Any]] = [
             actions.fork,
             actions.resume,
@@ -75,8 +76,11 @@ class _Server:
     def overview(self) -> Json:
         return {"project": self._project, "lanes": self._outline.lanes(), **self.actions.jobs()}
 
-    def _objection(self, request: web.BaseRequest) -> web.Response | None:
-        """Any port will do in Host, since a tunnel may have another. A name that is not loopback's is a rebinding."""
+    def _refusal(self, request: web.BaseRequest) -> web.Response | None:
+        """The reply that refuses a request from another host or origin, or one without the token.
+
+        Host may have any port, since a tunnel can change it. A name other than loopback's means DNS rebinding.
+        """
         host, origin = request.headers.get("Host", ""), request.headers.get("Origin")
         name, _, port = host.partition(":")
         if name not in _LOOPBACK or not (port or "0").isdecimal() or origin not in (None, f"http://{host}"):
@@ -91,8 +95,8 @@ class _Server:
         return None
 
     async def handle(self, request: web.BaseRequest) -> web.Response:
-        if (objection := self._objection(request)) is not None:
-            return objection
+        if (refusal := self._refusal(request)) is not None:
+            return refusal
         if (request.method, request.path) == ("GET", "/"):
             return web.Response(body=document(), content_type="text/html", charset="utf-8", headers=_HEADERS)
         if (route := self._routes.get((request.method, request.path))) is None:
@@ -119,7 +123,7 @@ class _Server:
 
 @asynccontextmanager
 async def serving(leases: BranchLeases, port: int = 0, model: ModelLike | None = None) -> AsyncIterator[str]:
-    """Gives the link. On leaving, the runs that were started from the page are stopped, and stay resumable."""
+    """Serve the page, and yield its link. On leaving, runs that the page started are stopped, and stay resumable."""
     server = _Server(leases, model)
     runner = web.ServerRunner(web.Server(server.handle, access_log=None), shutdown_timeout=1)
     await runner.setup()

@@ -71,8 +71,9 @@ class _Steps:
     def _add(self, commit: Commit, source: str, message: str, **more: Any) -> Json:
         when = datetime.fromtimestamp(commit.time, UTC).isoformat()
         about = {"commit": commit.id, "step": commit.index}
-        step = {"step_id": len(self.found) + 1, "timestamp": when, "source": source, "message": message}
-        self.found.append(step := {**step, **more, "extra": about})
+        step: Json = {"step_id": len(self.found) + 1, "timestamp": when, "source": source, "message": message}
+        step |= {**more, "extra": about}
+        self.found.append(step)
         return step
 
     def begin(self, intent: events.ModelIntent) -> None:
@@ -83,7 +84,7 @@ class _Steps:
     def end(self, intent: Any, commit: Commit) -> None:
         outcome: Any = commit.event
         if isinstance(intent, events.ModelIntent):
-            self._call(intent, commit)
+            self._add_model_call(intent, commit)
         elif isinstance(intent, events.TaskStart | events.WrapIntent):
             self._latest = ""
         elif self._is_asked_for(intent):
@@ -101,12 +102,12 @@ class _Steps:
             self._add(commit, "agent", "", tool_calls=[call], observation=observation, llm_call_count=0)
 
     def _is_asked_for(self, intent: events.Intent) -> bool:
-        """Whether it follows a reply of the same agent that called tools."""
+        """Whether an effect follows a reply of the same agent that called tools."""
         return "tool_calls" in self._replies.get(self._latest, ()) and intent.at.startswith(
             self._latest.rpartition(".")[0]
         )
 
-    def _call(self, intent: events.ModelIntent, commit: Commit) -> None:
+    def _add_model_call(self, intent: events.ModelIntent, commit: Commit) -> None:
         self.tools = self.tools or [
             {
                 "type": "function",
@@ -131,7 +132,8 @@ class _Steps:
         outcome = commit.event
         if isinstance(outcome, events.ModelOutcome) and outcome.error is None:
             model = commit.info.get("model") or intent.model
-            self.model, self._latest = self.model or model, intent.at
+            self.model = self.model or model
+            self._latest = intent.at
             self._replies[intent.at] = self._reply(
                 commit, outcome.message, model_name=model, metrics=_metrics(commit.usage)
             )

@@ -22,7 +22,7 @@ _SUBJECT = 72
 
 
 def write_repository(store: Store, log: Sequence[Commit], base: Commit, directory: str) -> int:
-    """The first commit has the files of `base`. Gives the number of commits."""
+    """Write a new repository whose first commit has the files of `base`. Returns the number of its commits."""
     if os.path.lexists(directory) and not (os.path.isdir(directory) and not os.listdir(directory)):
         raise ShepherdError(f"{directory} exists already.", hint="Name a new or empty directory.")
     partial = f"{os.path.realpath(directory)}.{os.getpid()}.partial"

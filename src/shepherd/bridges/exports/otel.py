@@ -27,15 +27,15 @@ def traces(log: Sequence[Commit], name: str) -> Json:
     for commit in log:
         if not isinstance(commit.event, events.Intent):
             continue
-        end, above = ended.get(commit.seq), commit.event.at
-        while above and (above := above.rpartition(".")[0]) not in ids:
-            pass
+        end = ended.get(commit.seq)
+        parent = commit.event.at.rpartition(".")[0]
+        while parent not in ids:  # A position may lie under an asyncio task, which has no span.
+            parent = parent.rpartition(".")[0]
         ids[commit.event.at] = commit.id[:16]
         title, attributes = _described(asked[end.seq].event if end else commit.event, end)
         attributes |= {"shepherd.commit": commit.id, "shepherd.step": commit.index}
-        spans.append(
-            span := _span(trace, commit.id[:16], ids[above], title, commit, end or log[-1], attributes)
-        )
+        span = _span(trace, commit.id[:16], ids[parent], title, commit, end or log[-1], attributes)
+        spans.append(span)
         if end and went_wrong(end.event):
             span["status"] = {"code": _ERROR, "message": summary(end.event)}
     scope = {"name": "shepherd", "version": __version__}
@@ -60,7 +60,8 @@ def _described(intent: Any, end: Commit | None) -> tuple[str, Json]:
     outcome: Any = end and end.event
     failure = {"error.type": outcome.error.types[0].rpartition(":")[2]} if outcome and outcome.error else {}
     if isinstance(intent, events.ModelIntent):
-        operation, (name, attributes) = "chat", _chat(intent, end)
+        operation = "chat"
+        name, attributes = _chat(intent, end)
     elif isinstance(intent, events.TaskStart | events.WrapIntent):
         operation, name = "invoke_agent", getattr(intent, "name", "command")
         attributes = {"gen_ai.agent.name": name, "shepherd.call": summary(intent)}
@@ -75,11 +76,12 @@ def _described(intent: Any, end: Commit | None) -> tuple[str, Json]:
 
 
 def _chat(intent: events.ModelIntent, end: Commit | None) -> tuple[str, Json]:
-    """Its input is only the messages since the last call, so that the export grows no faster than the run."""
+    """A model call's name and attributes. It lists only its new messages, so the export grows with the run."""
     provider, _, model = str((end and end.info.get("model")) or intent.model).partition(":")
+    model = model or provider
     found = {
         "gen_ai.provider.name": provider.removesuffix("-responses"),
-        "gen_ai.request.model": (model := model or provider),
+        "gen_ai.request.model": model,
         "gen_ai.request.temperature": intent.settings.get("temperature"),
         "gen_ai.request.seed": intent.settings.get("seed"),
         "gen_ai.request.max_tokens": intent.settings.get("max_output_tokens"),

@@ -15,7 +15,7 @@ from ray.exceptions import RayError, RayTaskError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from shepherd.bridges.ray import payload
-from shepherd.bridges.ray.payload import Parcel
+from shepherd.bridges.ray.payload import Payload
 from shepherd.bridges.ray.worker import Done, Worker
 from shepherd.engine.scheduler import current_lane
 from shepherd.errors import ShepherdError
@@ -27,9 +27,9 @@ from shepherd.trace.exchange import transfer
 from shepherd.trace.exchange.transfer import Port
 
 _TRIES = 4
-_SHUNNED_SECONDS = 60
+_AVOID_LOST_NODE_SECONDS = 60
 """Ray goes on listing a node for a while after it has died."""
-_PATIENCE_SECONDS = 120
+_WAIT_FOR_NODE_SECONDS = 120
 
 
 async def _result(reference: Any) -> Any:
@@ -50,7 +50,7 @@ class _Node:
         self.id = id
         self.running = 0
         self.receiving = asyncio.Lock()
-        """So that jobs which start together do not each send the image that they share."""
+        """Held while a job is sent, so that jobs that start together do not each send their shared image."""
         placed = NodeAffinitySchedulingStrategy(id, soft=False)
         self.actor = ray.remote(Worker).options(num_cpus=0, scheduling_strategy=placed).remote()
         self.started = self.actor.start.remote(session.store.graph.layout.project, session.settings)
@@ -72,7 +72,7 @@ class RayExecutor(Executor):
         self._connected = False
         self._nodes: dict[tuple[Session, str], _Node] = {}
         self._ports: dict[Session, Port] = {}
-        self._lost: dict[str, float] = {}
+        self._avoid_until: dict[str, float] = {}
 
     async def __aenter__(self) -> Self:
         if not ray.is_initialized():
@@ -112,7 +112,7 @@ class RayExecutor(Executor):
         }
 
     async def _least_busy(self, session: Session) -> _Node:
-        deadline = time.monotonic() + _PATIENCE_SECONDS
+        deadline = time.monotonic() + _WAIT_FOR_NODE_SECONDS
         while not (cores := await self._cores()):
             if time.monotonic() > deadline:
                 raise ShepherdError(
@@ -122,11 +122,12 @@ class RayExecutor(Executor):
 
         def load(id: str) -> tuple[bool, float]:
             node = self._nodes.get((session, id))
-            return time.monotonic() < self._lost.get(id, 0), node.running / cores[id] if node else 0
+            return time.monotonic() < self._avoid_until.get(id, 0), node.running / cores[id] if node else 0
 
-        if (key := (session, min(cores, key=load))) not in self._nodes:
-            self._nodes[key] = _Node(key[1], session)
-        return self._nodes[key]
+        chosen = min(cores, key=load)
+        if (session, chosen) not in self._nodes:
+            self._nodes[session, chosen] = _Node(chosen, session)
+        return self._nodes[session, chosen]
 
     async def _run(self, scope: Scope, work: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         branch = scope._branch
@@ -148,7 +149,7 @@ class RayExecutor(Executor):
             (head, (controls.named, controls.model), controls.offline, work, args, kwargs), modules=True
         )
         port = self._ports.setdefault(session, Port(session.store.graph))
-        done = await self._somewhere(session, port, job)
+        done = await self._run_with_retries(session, port, job)
         for message in done.warnings:
             session.observer.warn(message)
         branch.check_open()
@@ -166,17 +167,19 @@ class RayExecutor(Executor):
             raise error
         return result
 
-    async def _somewhere(self, session: Session, port: Port, job: Parcel) -> Done:
-        """Only the try that comes back whole moves the branch, so lost work is counted once."""
+    async def _run_with_retries(self, session: Session, port: Port, job: Payload) -> Done:
+        """Run a job again if its node is lost. Only a try that completes moves the branch, so work counts once."""
         for _ in range(_TRIES):
             node = await self._least_busy(session)
             node.running += 1
             try:
-                return await self._on(node, port, job)
+                return await self._run_on(node, port, job)
             except RayError as error:
-                cause, self.retries = error, self.retries + 1
-                if self._nodes.get(key := (session, node.id)) is node:
-                    self._lost[node.id] = time.monotonic() + _SHUNNED_SECONDS
+                cause = error
+                self.retries += 1
+                key = (session, node.id)
+                if self._nodes.get(key) is node:
+                    self._avoid_until[node.id] = time.monotonic() + _AVOID_LOST_NODE_SECONDS
                     ray.kill(self._nodes.pop(key).actor)
                     session.observer.warn(f"The worker on node {node.id[:8]} was lost. Its work runs again.")
             finally:
@@ -186,7 +189,7 @@ class RayExecutor(Executor):
             hint=f"Check that every node has this release of Shepherd. Ray said: {cause}",
         )
 
-    async def _on(self, node: _Node, port: Port, job: Parcel) -> Done:
+    async def _run_on(self, node: _Node, port: Port, job: Payload) -> Done:
         async def here(method: str, *args: Any) -> Any:
             return await in_thread(lambda _: getattr(port, method)(*args))
 

@@ -28,25 +28,28 @@ from shepherd.trace.storage.objects import digest
 _INSTALLED = (*(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")), shepherd.__path__[0])
 
 
-class Parcel(NamedTuple):
+class Payload(NamedTuple):
+    """A pickled value, with the names of the commits and the code that it refers to."""
+
     data: bytes
     commits: list[Name]
     files: dict[str, str]
-    """By their refs, the files of its tasks and tools, as the sender has them."""
+    """The sender's path of each task's and tool's file, by its ref."""
     modules: dict[str, tuple[str, bytes]]
-    """By its file, each module of the user's: its path from the top of its package, and its source."""
+    """For each of the user's modules, by the sender's path: its path below its import root, and its source."""
 
 
-def _own_file(module: object) -> str | None:
+def _user_file(module: object) -> str | None:
     file = vars(module).get("__file__") if hasattr(module, "__dict__") else None
     if not isinstance(file, str) or not file.endswith(".py") or "site-packages" in file:
         return None
     return None if any(is_within(file, place) for place in _INSTALLED) else os.path.abspath(file)
 
 
-def _top(file: str, name: str) -> str:
+def _import_root(file: str, name: str) -> str:
     """The directory from which the module is imported by that name."""
-    for _ in range(name.count(".") + 1 + file.endswith("/__init__.py")):
+    levels = name.count(".") + (2 if file.endswith("/__init__.py") else 1)
+    for _ in range(levels):
         file = os.path.dirname(file)
     return file
 
@@ -56,12 +59,12 @@ class _Packer(cloudpickle.Pickler):  # type: ignore[misc]
         super().__init__(file)
         self.commits: list[Name] = []
         self.files: dict[str, str] = {}
-        self.tops: set[str] = set()
+        self.import_roots: set[str] = set()
 
     def code(self, definition: Definition) -> str:
         self.files[definition.ref] = definition.file
         if definition.file and not any(is_within(definition.file, place) for place in _INSTALLED):
-            self.tops.add(_top(definition.file, definition.ref.partition(":")[0]))
+            self.import_roots.add(_import_root(definition.file, definition.ref.partition(":")[0]))
         return definition.ref
 
     def persistent_id(self, value: object) -> object:
@@ -75,48 +78,57 @@ class _Packer(cloudpickle.Pickler):  # type: ignore[misc]
         if isinstance(value, Scope):
             raise InvalidValue("A scope cannot go to another node.", hint="Pass its head, and fork that.")
         name = value.__module__ if isinstance(value, type | FunctionType) else "__main__"
-        if name != "__main__" and (file := _own_file(sys.modules.get(name))):
-            self.tops.add(_top(file, name))
+        if name != "__main__" and (file := _user_file(sys.modules.get(name))):
+            self.import_roots.add(_import_root(file, name))
         return None
 
 
-def pack(value: object, *, modules: bool) -> Parcel:
-    """With `modules`, all that this process has imported from beside the user's code goes too."""
-    packer = _Packer(file := BytesIO())
+def _user_modules(packer: _Packer) -> dict[str, tuple[str, bytes]]:
+    """Every module that this process has imported from the same import roots as the pickled code."""
+    names = {file: ref.partition(":")[0] for ref, file in packer.files.items() if file}
+    names |= {
+        path: name
+        for name, each in list(sys.modules.items())
+        if (path := _user_file(each)) and path not in names
+    }
+    modules = {}
+    for path, name in names.items():
+        root = _import_root(path, name)
+        if name != "__main__" and root in packer.import_roots:
+            with open(path, "rb") as source:
+                modules[path] = os.path.relpath(path, root), source.read()
+    return modules
+
+
+def pack(value: object, *, modules: bool) -> Payload:
+    """Pickle a value for another node. With `modules`, the source of the user's modules goes with it."""
+    file = BytesIO()
+    packer = _Packer(file)
     try:
         packer.dump(value)
     except (pickle.PicklingError, TypeError) as error:
         raise InvalidValue(
             f"A value cannot go to another node ({error}).", hint="Give one that pickle can take."
         ) from error
-    sources = {}
-    names = {file: ref.partition(":")[0] for ref, file in packer.files.items() if file}
-    names |= {
-        path: name
-        for name, each in list(sys.modules.items())
-        if (path := _own_file(each)) and path not in names
-    }
-    for path, name in names.items() if modules else ():
-        if name != "__main__" and (top := _top(path, name)) in packer.tops:
-            with open(path, "rb") as source:
-                sources[path] = os.path.relpath(path, top), source.read()
-    return Parcel(file.getvalue(), packer.commits, packer.files, sources)
+    sources = _user_modules(packer) if modules else {}
+    return Payload(file.getvalue(), packer.commits, packer.files, sources)
 
 
-def install(parcel: Parcel, directory: str) -> dict[str, str]:
-    """Write its modules under `directory`, and make them importable. Gives `files` as they are here."""
-    top = os.path.join(directory, digest(codec.encode(sorted(parcel.modules.values()))).hex()[:16])
-    if parcel.modules and top not in sys.path:
-        for relative, source in parcel.modules.values():
-            os.makedirs(os.path.dirname(path := os.path.join(top, relative)), exist_ok=True)
+def install(payload: Payload, directory: str) -> dict[str, str]:
+    """Write the payload's modules under `directory` and make them importable. Returns its `files` on this node."""
+    top = os.path.join(directory, digest(codec.encode(sorted(payload.modules.values()))).hex()[:16])
+    if payload.modules and top not in sys.path:
+        for relative, source in payload.modules.values():
+            path = os.path.join(top, relative)
+            os.makedirs(os.path.dirname(path), exist_ok=True)
             with open(path, "wb") as file:
                 file.write(source)
         sys.path.insert(0, top)
-    sent = {ref: parcel.modules.get(file) for ref, file in parcel.files.items()}
+    sent = {ref: payload.modules.get(file) for ref, file in payload.files.items()}
     return {ref: os.path.join(top, module[0]) if module else "" for ref, module in sent.items()}
 
 
-def unpack(parcel: Parcel, find: Callable[[Name], Commit], files: Mapping[str, str]) -> Any:
+def unpack(payload: Payload, find: Callable[[Name], Commit], files: Mapping[str, str]) -> Any:
     class Unpacker(pickle.Unpickler):
         def persistent_load(self, reference: Any) -> object:
             kind, what, *rest = reference
@@ -125,4 +137,4 @@ def unpack(parcel: Parcel, find: Callable[[Name], Commit], files: Mapping[str, s
             found = find_code(what, files)
             return found.with_arguments(rest[0]).options(**rest[1]) if isinstance(found, Task) else found
 
-    return Unpacker(BytesIO(parcel.data)).load()
+    return Unpacker(BytesIO(payload.data)).load()

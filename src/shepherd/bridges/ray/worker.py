@@ -10,7 +10,7 @@ from itertools import count
 from typing import Any, NamedTuple
 
 from shepherd.bridges.ray import payload
-from shepherd.bridges.ray.payload import Parcel
+from shepherd.bridges.ray.payload import Payload
 from shepherd.errors import ShepherdError
 from shepherd.runtime.session import Session
 from shepherd.trace.exchange.transfer import Name, Port, name_of
@@ -22,8 +22,8 @@ from shepherd.workspace.policy import ScopePolicy
 
 class Done(NamedTuple):
     head: Name
-    outcome: Parcel
-    """Of the result and the exception, one of them None."""
+    outcome: Payload
+    """The pair of the result and the exception, one of which is None."""
     forks: list[tuple[Name, Name]]
     """The start and the head of each fork that the work left open."""
     warnings: list[str]
@@ -38,7 +38,7 @@ class _Warnings(Observer):
 
 
 def _free_directory() -> str:
-    """The first that no other worker of this machine has. It stays locked until this process ends."""
+    """The first store directory that no other worker on this machine uses. It is locked until this process ends."""
     cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
     top = os.environ.get("SHEPHERD_WORKER_STORES") or os.path.join(cache, "shepherd", "workers")
     for path in (os.path.join(os.path.abspath(top), str(number)) for number in count()):
@@ -57,9 +57,8 @@ class Worker:
             os.path.join(self._directory, "code"), store=f"{self._directory}/.shepherd", create=True
         ) as made:
             store = Store(project, store=made.path)
-        for (
-            row
-        ) in store.refs.all():  # Those of a worker that was killed: their work was done again elsewhere.
+        # Branches that are here already belong to a killed worker, whose work was done again elsewhere.
+        for row in store.refs.all():
             store.refs.move(row.id, None)
         self._warnings, self._exits = _Warnings(), AsyncExitStack()
         self._session = await self._exits.enter_async_context(
@@ -70,10 +69,10 @@ class Worker:
     async def port(self, method: str, *args: Any) -> Any:
         return await asyncio.to_thread(getattr(self._port, method), *args)
 
-    async def install(self, job: Parcel) -> dict[str, str]:
+    async def install(self, job: Payload) -> dict[str, str]:
         return payload.install(job, os.path.join(self._directory, "code"))
 
-    async def run(self, job: Parcel, files: dict[str, str]) -> Done:
+    async def run(self, job: Payload, files: dict[str, str]) -> Done:
         head, models, offline, work, args, kwargs = payload.unpack(job, self._port.commit, files)
         branch = self._session.create(None, head, ScopePolicy(*models))
         branch.policy.offline = offline
@@ -83,7 +82,8 @@ class Worker:
         except Exception as error:
             outcome = _failure(error)
         finally:
-            for each in (left := branch.with_forks()):
+            left = branch.with_forks()
+            for each in left:
                 await each.drop()
         warnings, self._warnings.messages = self._warnings.messages, []
         forks = [(name_of(each.store.graph.get(each.start)), name_of(each.head)) for each in left[1:]]
@@ -93,7 +93,7 @@ class Worker:
         await self._exits.aclose()
 
 
-def _failure(error: Exception) -> Parcel:
+def _failure(error: Exception) -> Payload:
     try:
         return payload.pack((None, error), modules=False)
     except ShepherdError:

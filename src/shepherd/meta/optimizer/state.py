@@ -1,4 +1,4 @@
-"""A search's candidates and runs. They are kept as labels on a branch of its own, so that the search can be carried on."""
+"""A search's candidates and runs. They are labels on the search's own branch, so that it can be carried on."""
 
 from __future__ import annotations
 

@@ -168,7 +168,7 @@ class Supervisor:
             await self._take(attempt, each)
 
     async def _catch_up(self) -> None:
-        """Take in every worker's new steps in the order in which they happened, whatever order the queue has them in."""
+        """Take in every worker's new steps in the order in which they happened, not that of the queue."""
         running = (attempt for attempt in self._pool.attempts if attempt.status == "running")
         logs = [
             [(attempt, each) for each in attempt.scope.log(attempt.head.index + 1)] for attempt in running

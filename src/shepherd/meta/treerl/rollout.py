@@ -26,7 +26,7 @@ class Turn:
 
 @dataclass(frozen=True)
 class Rollout:
-    """One run of the agent. It has a `reward` or an `error`, never both. Its turns before `first` are those of its root."""
+    """One run of the agent, with a `reward` or an `error` but never both. Turns before `first` are its root's."""
 
     head: sp.Commit
     turns: list[Turn]

@@ -30,19 +30,19 @@ _SECONDS = 600
 def without_tests(patch: str, rule: Rule) -> str:
     sections = re.split(r"^(?=diff --git )", patch.replace("'\\''", "'"), flags=re.M)
     kept = "".join(each for each in sections if not _TEST_PATHS[rule].search(each.partition("\n")[0]))
-    return kept + "\n" * (bool(kept) and not kept.endswith("\n"))
+    return f"{kept}\n" if kept and not kept.endswith("\n") else kept
 
 
 @dataclass(frozen=True)
-class _Run:
+class _TestRun:
     passed: bool
     ran: bool
-    """Whether its output tells of any test, passed or failed."""
+    """Whether the output tells of any test, passed or failed."""
     output: str
 
 
 class Scorer:
-    """`scope` is a fresh fork of the task's image."""
+    """Scores the patches of one pair in `scope`, which is a fresh fork of the task's image."""
 
     def __init__(self, scope: Scope, rule: Rule, tests: tuple[str, str], gold: str) -> None:
         """`gold` is the reference patch of the first feature."""
@@ -59,7 +59,8 @@ class Scorer:
                 "The image lacks /usr/local/bin/runner.sh or its repository.",
                 hint="Use the task's own image.",
             )
-        self._base, patches = found.stdout.strip(), [without_tests(each, self._rule) for each in patches]
+        self._base = found.stdout.strip()
+        patches = [without_tests(each, self._rule) for each in patches]
         files = {"patch": patches, "tests": self._tests, "gold": [self._gold]}
         for name, texts in files.items():
             for number, text in enumerate(texts, 1):
@@ -67,11 +68,13 @@ class Scorer:
         details: dict[str, Any] = {"rule": self._rule}
         tested = "patch1" if len(patches) == 1 else await self._merge(patches, details)
         runs = [await self._test(number, tested) for number in (1, 2)] if tested else []
-        if runs and not any(run.ran for run in runs) and not (control := await self._test(1, "gold1")).passed:
-            raise SuiteError(
-                "No test ran, and the reference patch fails too, so the environment is broken. The runners install "
-                f"packages: allow that with --network. The output ends:\n{control.output[-600:]}"
-            )
+        if runs and not any(run.ran for run in runs):
+            control = await self._test(1, "gold1")
+            if not control.passed:
+                raise SuiteError(
+                    "No test ran, and the reference patch fails too, so the environment is broken. The runners "
+                    f"install packages: allow that with --network. The output ends:\n{control.output[-600:]}"
+                )
         passed = [run.passed for run in runs] or [False, False]
         details |= {"feature1": passed[0], "feature2": passed[1]}
         return Score(
@@ -79,7 +82,7 @@ class Scorer:
         )
 
     async def _merge(self, patches: list[str], details: dict[str, Any]) -> str | None:
-        """The name of the patch to test, if any."""
+        """Merge two patches by the rule. Returns the name of the patch to test, if there is one."""
         applied = []
         for number, patch in enumerate(patches, 1):
             await self._git(f"git checkout -qb agent{number} {self._base}")
@@ -95,25 +98,30 @@ class Scorer:
             f"{_GIT} merge -q --no-ff -m merged agent1; git diff {self._base} HEAD > /patches/merged.patch"
         )
         clean = await self._git(merge)
-        details["merge"] = "missing_input" if missing else "clean" if clean else "conflicts"
+        if missing:
+            details["merge"] = "missing_input"
+        else:
+            details["merge"] = "clean" if clean else "conflicts"
         if not clean:
             await self._git("git merge --abort || true; git reset -q --hard")
-        if newer:
-            return "merged" if details["merge"] == "clean" else "patch1" if applied[0] else None
-        return (
-            "merged" if clean or await self._git(f"echo '* merge=union' >> .gitattributes; {merge}") else None
-        )
+        if newer:  # The newer rule falls back on the first agent's patch alone.
+            if details["merge"] == "clean":
+                return "merged"
+            return "patch1" if applied[0] else None
+        # The older rule falls back on a union merge, which keeps both sides of each conflict.
+        if clean or await self._git(f"echo '* merge=union' >> .gitattributes; {merge}"):
+            return "merged"
+        return None
 
-    async def _test(self, feature: int, patch: str) -> _Run:
+    async def _test(self, feature: int, patch: str) -> _TestRun:
         clean = "-qfd" if self._rule == "0.0.29" else "-qfdx"
         reset = f"git checkout -qf {self._base}; git reset -q --hard {self._base}; git clean {clean}"
         command = f"{reset}; bash /usr/local/bin/runner.sh tests{feature}.patch {patch}.patch"
         done = await self._scope.sh(command, timeout=_SECONDS, user="")
         output = done.stdout + done.stderr
         counts = (int(match[1]) for pattern in _PASSES if (match := re.search(pattern, output)))
-        some = bool(next(counts, None) or re.search(_GO_PASSES, output, re.M))
-        return _Run(
-            some and done.exit_code == 0,
-            some or done.timed_out or bool(re.search(_ANY_FAILURE, output, re.M)),
-            output,
+        any_passed = bool(next(counts, None) or re.search(_GO_PASSES, output, re.M))
+        any_failed = done.timed_out or bool(re.search(_ANY_FAILURE, output, re.M))
+        return _TestRun(
+            passed=any_passed and done.exit_code == 0, ran=any_passed or any_failed, output=output
         )

@@ -25,7 +25,7 @@ _BINARY = re.compile(r"^diff --git .*\n(?:(?:new|old|deleted) .*\n)*Binary files
 @dataclass(frozen=True)
 class Submission:
     patches: list[str]
-    """One for both features, or one for each."""
+    """One patch for both features, or one for each."""
     actions: list[str] = field(default_factory=list)
     problems: list[str] = field(default_factory=list)
     outage: str | None = None
@@ -33,12 +33,12 @@ class Submission:
 
 
 def patch_of(head: sp.Commit, base: sp.Commit) -> str:
-    """A binary file would keep all the rest from applying, so it is left out."""
+    """The patch from `base` to `head`, without binary files, which would keep all the rest from applying."""
     return _BINARY.sub("", head.diff(base).patch())
 
 
 async def _work(scope: sp.Scope, task: sp.Task) -> None:
-    """What an agent has done when it runs out of turns is submitted."""
+    """Run an agent. If it reaches a limit, what it has done so far is submitted."""
     try:
         await scope.run(task)
     except sp.LimitExceeded:
@@ -102,6 +102,7 @@ async def _supervised(tasks: list[sp.Task], policy: Policy, check: str | None) -
 
 
 async def _head(branch: str) -> sp.Commit:
-    head = (fork := await sp.current().fork(branch)).head
+    fork = await sp.current().fork(branch)
+    head = fork.head
     await fork.discard()
     return head

@@ -89,7 +89,7 @@ class FeaturePair(Example):
 
 
 class CooperSuite:
-    """`pairs` is "all", "conflicting", or a file of `subsets/`. The rest are as the flags of `eval`."""
+    """`pairs` is "all", "conflicting", or a file of `subsets/`. The other arguments are the flags of `eval`."""
 
     def __init__(
         self,
@@ -115,7 +115,7 @@ class CooperSuite:
         self._pairs, self._image, self._map, self._build = pairs, image, map or {}, build
         supervised = setting == "supervised"
         policy = chosen_policy(policy, supervisor) if supervised else chosen_policy(None, None)
-        self._terms: dict[str, Any] = {
+        self._pair_fields: dict[str, Any] = {
             "setting": setting,
             "rule": rule,
             "policy": policy,
@@ -162,17 +162,18 @@ class CooperSuite:
             return one, two
 
         try:
+            features = both("feature.md")
             return FeaturePair(
                 name=name,
-                instruction="\n\n".join(features := both("feature.md")),
+                instruction="\n\n".join(features),
                 image=Image(source, workdir="/workspace/repo", map=self._map),
                 features=features,
                 tests=both("tests.patch"),
                 gold=both("feature.patch"),
                 combined=read_text(directory / "combined.patch")
-                if self._terms["setting"] == "solo"
+                if self._pair_fields["setting"] == "solo"
                 else None,
-                **self._terms,
+                **self._pair_fields,
             )
         except ShepherdError as error:
             return Unusable(name=name, problem=str(error))

@@ -41,7 +41,8 @@ class _Index:
         self._model.index(self._bm25s.tokenize(texts, show_progress=False), show_progress=False)
 
     def search(self, query: str) -> list[dict[str, str]]:
-        if not (words := self._bm25s.tokenize(query, return_ids=False, show_progress=False))[0]:
+        words = self._bm25s.tokenize(query, return_ids=False, show_progress=False)
+        if not words[0]:
             return []
         found, scores = self._model.retrieve(words, k=min(HITS, len(self._documents)), show_progress=False)
         return [
@@ -51,6 +52,7 @@ class _Index:
 
 @lru_cache(maxsize=1)
 def _built(corpus: str, modified: float) -> _Index:
+    """`modified` is only part of the cache's key, so that a changed corpus is indexed again."""
     return _Index(corpus)
 
 
@@ -101,7 +103,8 @@ class HoVerSuite(DataSuite):
         self._corpus = os.path.abspath(os.fsdecode(corpus))
 
     def _fields(self, row: Record) -> dict[str, Any]:
-        if not (titles := tuple(dict.fromkeys(str(title) for title, _ in row["supporting_facts"]))):
+        titles = tuple(dict.fromkeys(str(title) for title, _ in row["supporting_facts"]))
+        if not titles:
             raise ValueError("it has no supporting facts")
         return {"corpus": self._corpus, "titles": titles}
 

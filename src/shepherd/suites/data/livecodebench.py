@@ -43,7 +43,7 @@ class _TextOnly(pickle.Unpickler):
 
 
 def _tests(given: Any) -> list[dict[str, str]]:
-    """JSON, or base64 of zlib of a pickle of JSON text."""
+    """Decode tests. They are JSON, or JSON text that was pickled, compressed with zlib and put in base64."""
     if isinstance(given, str) and not given.lstrip().startswith("["):
         try:
             given = _TextOnly(io.BytesIO(zlib.decompress(base64.b64decode(given)))).load()
@@ -56,7 +56,8 @@ def _tests(given: Any) -> list[dict[str, str]]:
 def _same_lines(given: str, wanted: str) -> bool:
     def value(line: str) -> object:
         with suppress(InvalidOperation):
-            if all((numbers := [Decimal(word) for word in line.split()]) and map(Decimal.is_finite, numbers)):
+            numbers = [Decimal(word) for word in line.split()]
+            if all(number.is_finite() for number in numbers):
                 return numbers
         return line.strip()
 
@@ -74,7 +75,7 @@ def _same_value(given: str, wanted: str) -> bool:
 class Contest(Question):
     function: str
     tests: tuple[Any, ...] = field(repr=False)
-    """As the file has them: decoded, those of a whole release would fill the memory."""
+    """The tests, still encoded. Decoded, the tests of a whole release would fill the memory."""
 
     async def score(self, result: Any, scratch: Scope) -> Score:
         blocks = re.findall(r"```[^\n]*\n(.*?)```", str(result), re.DOTALL)

@@ -14,9 +14,8 @@ from shepherd.suites.example import Example, Score
 class Problem(Question):
     async def score(self, result: Any, scratch: Scope) -> Score:
         library, answer = needed("math_verify", "suites"), self.data["answer"]
-        seconds = (
-            5 if threading.current_thread() is threading.main_thread() else None
-        )  # Its limit is a signal.
+        # The library enforces its time limit with a signal, which works only in the main thread.
+        seconds = 5 if threading.current_thread() is threading.main_thread() else None
         gold, given = (
             library.parse(text, parsing_timeout=seconds) for text in (rf"\boxed{{{answer}}}", str(result))
         )

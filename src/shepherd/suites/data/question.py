@@ -43,7 +43,7 @@ class DataSuite:
     name: ClassVar[str]
     _question: ClassVar[type[Question]]
     _required: ClassVar[Sequence[str]]
-    """The first is the instruction."""
+    """The columns that every row needs. The first is the instruction."""
     _optional: ClassVar[Sequence[str]] = ()
     _structured: ClassVar[Sequence[str]] = ()
 
@@ -52,12 +52,12 @@ class DataSuite:
         self._columns = columns
 
     def workflow(self) -> Task:
-        """The baseline."""
+        """The suite's baseline workflow."""
         source = resources.files("shepherd.suites.data.workflows").joinpath(f"{self.name}_flow.py")
         return load_task(source.read_text(), "solve")
 
     def _fields(self, row: Record) -> dict[str, Any]:
-        """What else its question is made of. Raises ValueError, LookupError or TypeError for a malformed row."""
+        """Further fields of a row's question. Raises ValueError, LookupError or TypeError for a malformed row."""
         return {}
 
     def examples(self) -> list[Example]:
