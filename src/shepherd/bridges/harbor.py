@@ -96,7 +96,7 @@ class ShepherdEnvironment(BaseEnvironment):  # type: ignore[misc]
         try:
             self._live = await session.open(name, None, self._image(force_build), project=False)
             await self._apply_network_policy(self.network_policy)
-            await copying.copy_in(self._live.scope, LOG_DIRECTORIES, keep=True)
+            await copying.copy_in(scope_of(self._live), LOG_DIRECTORIES, keep=True)
             await self._upload_environment_dir_after_start()
         except BaseException:
             await self.stop(delete=False)

@@ -488,10 +488,8 @@ class Run:
         if not self.journal.commits:
             return None
         request = request.replace(at=self._position(context))
-        if context.is_ordered:
-            entry = self.replayer.match(context, request)
-        else:
-            entry = self.replayer.match_in_tool(request)
+        replayer = self.replayer
+        entry = replayer.match(context, request) if context.is_ordered else replayer.match_in_tool(request)
         if entry is not None and entry.request.event.at == request.at:
             context.effects += 1
         return entry

@@ -14,12 +14,12 @@ from shepherd.errors import ShepherdError
 from shepherd.meta.cases import Score as Score
 from shepherd.meta.scratch import scratch_fork
 from shepherd.runtime.scope import Scope, ref_of
-from shepherd.runtime.session import Session
 from shepherd.runtime.task import Task
 from shepherd.sandbox.images.library import Library
 from shepherd.sandbox.images.source import Image
 from shepherd.trace.commits import Commit
 from shepherd.trace.store import Ref
+from shepherd.workspace.branch import OpenBranches
 
 CANARY = re.compile(rb"canary[ _-]?(?:GUID|string)|never appear in training corpora", re.IGNORECASE)
 
@@ -87,7 +87,7 @@ class Example(ABC):
         finally:
             await ready.discard()
 
-    async def _stored(self, session: Session) -> Example:
+    async def _stored(self, session: OpenBranches) -> Example:
         """The example with commits in place of its paths."""
 
         def store(library: Library) -> Example:
@@ -111,7 +111,7 @@ class Unusable(Example):
     async def check(self, scratch: Scope) -> Score:
         raise SuiteError(self.problem)
 
-    async def _stored(self, session: Session) -> Example:
+    async def _stored(self, session: OpenBranches) -> Example:
         raise SuiteError(self.problem)
 
 

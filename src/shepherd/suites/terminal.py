@@ -13,10 +13,10 @@ from msgspec.structs import replace
 
 from shepherd.engine.interception import Answer, Rewrite
 from shepherd.errors import InvalidValue
-from shepherd.runtime.agent.task import prompted_agent
+from shepherd.runtime.agent.task import prompted_agent, task
 from shepherd.runtime.body import current
 from shepherd.runtime.scope import Scope, ref_of
-from shepherd.runtime.task import Task, task
+from shepherd.runtime.task import Task
 from shepherd.suites.example import Example, Score, SuiteError, instructed
 from shepherd.trace.commits import Commit
 from shepherd.trace.events import Intent, ModelIntent, ModelOutcome

@@ -21,10 +21,10 @@ from shepherd.engine.run import current_context
 from shepherd.errors import ShepherdError
 from shepherd.runtime.executor import Executor
 from shepherd.runtime.scope import Scope, ref_of
-from shepherd.runtime.session import Session
 from shepherd.sandbox.threads import in_thread
 from shepherd.trace.exchange import transfer
 from shepherd.trace.exchange.transfer import SyncEndpoint
+from shepherd.workspace.branch import OpenBranches
 
 _TRIES = 4
 _AVOID_LOST_NODE_SECONDS = 60
@@ -46,7 +46,7 @@ async def _result(reference: Any) -> Any:
 class _Node:
     """One node's worker for one session."""
 
-    def __init__(self, id: str, session: Session) -> None:
+    def __init__(self, id: str, session: OpenBranches) -> None:
         self.id = id
         self.running = 0
         self.receiving = asyncio.Lock()
@@ -70,8 +70,8 @@ class RayExecutor(Executor):
         self.bytes_sent = self.retries = 0
         self._address = address
         self._connected = False
-        self._nodes: dict[tuple[Session, str], _Node] = {}
-        self._ports: dict[Session, SyncEndpoint] = {}
+        self._nodes: dict[tuple[OpenBranches, str], _Node] = {}
+        self._ports: dict[OpenBranches, SyncEndpoint] = {}
         self._avoid_until: dict[str, float] = {}
 
     async def __aenter__(self) -> Self:
@@ -111,7 +111,7 @@ class RayExecutor(Executor):
             if each["Alive"] and (cores := each["Resources"].get("CPU"))
         }
 
-    async def _least_busy(self, session: Session) -> _Node:
+    async def _least_busy(self, session: OpenBranches) -> _Node:
         deadline = time.monotonic() + _WAIT_FOR_NODE_SECONDS
         while not (cores := await self._cores()):
             if time.monotonic() > deadline:
@@ -167,7 +167,7 @@ class RayExecutor(Executor):
             raise error
         return result
 
-    async def _run_with_retries(self, session: Session, port: SyncEndpoint, job: Payload) -> Done:
+    async def _run_with_retries(self, session: OpenBranches, port: SyncEndpoint, job: Payload) -> Done:
         """Run a job again if its node is lost. Only a try that completes moves the branch, so work counts once."""
         for _ in range(_TRIES):
             node = await self._least_busy(session)

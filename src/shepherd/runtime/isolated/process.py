@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import asyncio
-import os
 import shlex
 import site
 import sys
 from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 
-import shepherd
 from shepherd.engine.scheduler import InContext
 from shepherd.errors import ShepherdError
 from shepherd.sandbox.protocol import BaseCandidates, Job
@@ -22,7 +21,7 @@ from shepherd.workspace.resources import Resources
 
 def _command() -> str:
     """The project comes last on the path, so that none of its files can stand in for the library's."""
-    paths = [os.path.dirname(shepherd.__path__[0]), *site.getsitepackages(), site.getusersitepackages()]
+    paths = [str(Path(__file__).parents[3]), *site.getsitepackages(), site.getusersitepackages()]
     start = f"import gc, sys; gc.set_threshold(50_000); sys.path += {paths!a}; "
     start += "from shepherd.runtime.isolated.guest import main; main()"
     return f'cd "$SHEPHERD_PROJECT"; exec {shlex.quote(sys.executable)} -I -B -c {shlex.quote(start)}'
