@@ -8,6 +8,7 @@ import asyncio
 import time
 import zlib
 from contextlib import suppress
+from contextvars import ContextVar
 from itertools import count
 from random import Random
 
@@ -24,8 +25,7 @@ WITH_RACES = WITHOUT_RACES | {"timeout": 3, "wait_for": 2, "first": 2, "cancel":
 delays = Random()
 """Nothing records these, and each execution draws others."""
 performed = []
-orders = []
-"""The notes of each execution of a body."""
+notes = ContextVar("notes")
 
 
 def delay():
@@ -78,7 +78,7 @@ async def leaf(kind, id, order):
         case "busy":
             time.sleep(delay() / 3)
         case "random":
-            orders[-1].append(sp.random().random())
+            notes.get().append(sp.random().random())
     return None
 
 
@@ -140,7 +140,7 @@ async def branch(kind, id, parts):
 
 async def run(program):
     kind, id, parts = program
-    order = orders[-1]
+    order = notes.get()
     try:
         return await (branch(kind, id, parts) if parts else leaf(kind, id, zlib.crc32(str(order).encode())))
     finally:
@@ -154,8 +154,8 @@ async def subtask(parts: list) -> list:
 
 @sp.task
 async def body(program: list) -> dict:
-    orders.append([])
-    return {"value": await run(program), "order": orders[-1]}
+    notes.set([])
+    return {"value": await run(program), "order": notes.get()}
 
 
 def events_of(scope):
@@ -167,7 +167,9 @@ def finished_in(log):
     ended = {commit.event.at for commit in log if isinstance(commit.event, sp.events.Outcome)}
     intents = [commit.event for commit in log if commit.event.at in ended]
     tools = {each.args["id"] for each in intents if each.kind == "tool.intent"}
-    return tools | {int(each.messages[-1].content.split()[0]) for each in intents if each.kind == "model.intent"}
+    return tools | {
+        int(each.messages[-1].content.split()[0]) for each in intents if each.kind == "model.intent"
+    }
 
 
 async def check_whole_record(scope, result):

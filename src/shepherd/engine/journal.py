@@ -75,6 +75,8 @@ class Journal:
     entries: dict[str, Entry] = field(default_factory=dict)
     in_tools: dict[str, Entry] = field(default_factory=dict)
     """The effects inside tools that did not finish, which have no place in that order."""
+    last_wakes: Sequence[str] = ()
+    """The wakes after the script, in a log that lacks only the task's end."""
 
     @classmethod
     def read(cls, log: Sequence[Commit], start: Commit, *, retry: bool) -> Journal:
@@ -109,6 +111,11 @@ class Journal:
             elif all(isinstance(each.request.event, ToolIntent) and not each.outcome for each in outer):
                 journal.in_tools[event.at] = entry
         return journal
+
+    def lead_to(self, successor: Commit | None) -> None:
+        """A wake is stored with the next commit, so a fork just before the end finds its last ones in that end."""
+        if successor and isinstance(successor.event, TaskEnd) and successor.event.at == self.start.event.at:
+            self.last_wakes = successor.info.get("wakes", ())
 
     @property
     def start(self) -> Commit:

@@ -50,7 +50,8 @@ class Replayer:
     ) -> None:
         self.entries = dict(journal.entries)
         self._in_tools = {} if exact else dict(journal.in_tools)
-        self._script = journal.script
+        self._script = [*journal.script, *journal.last_wakes]
+        self._in_log = len(journal.script)
         self._scheduler = scheduler
         self._on_divergence, self._on_stall = on_divergence, on_stall
         self._exact = exact
@@ -210,6 +211,8 @@ class Replayer:
                 self._on_divergence(self.next_commit, None)  # The edit has lengthened this timeout.
                 return False
             self._scheduler.release(wake)
+        if self._cursor >= self._in_log:
+            self._scheduler.notes.append(note)
         self._wakes.discard(id)
         self._step()
         return True

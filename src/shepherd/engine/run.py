@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Awaitable, Callable, Coroutine
 from contextlib import nullcontext, suppress
 from enum import Enum, auto
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 from shepherd.engine import failures, interception
 from shepherd.engine.journal import Entry, Journal, is_cancellation
@@ -128,6 +128,14 @@ class Step(Generic[AnIntent]):
         return event
 
 
+class _Abandoned(NamedTuple):
+    """An effect that the body has given up, and that is not yet recorded as such."""
+
+    event: Aborted
+    wakes: list[str]
+    turn: asyncio.Future[None] | None
+
+
 class Run:
     def __init__(
         self,
@@ -161,7 +169,7 @@ class Run:
         self._catch_up_with = None if mode is Mode.RESUME else journal.commits[-1]
         self._next_info: Info = {} if origin is None else {"origin": origin}
         self._on_next_commit: Callable[[Commit], None] | None = None
-        self._abandoned: list[tuple[Aborted, list[str]]] = []
+        self._abandoned: list[_Abandoned] = []
         self._open: dict[str, Step[Any]] = {}
         self._inside: Counter[asyncio.Task[Any] | None] = Counter()
         self._task: asyncio.Task[Any] | None = None
@@ -302,7 +310,7 @@ class Run:
         # An abandoned effect is recorded only now that the body has carried on. Had the run ended with that
         # error instead, resuming would try the effect again.
         while self._abandoned and not self._is_stopping:
-            aborted, wakes = self._abandoned.pop(0)
+            aborted, wakes, _ = self._abandoned.pop(0)
             self.branch.append(aborted, info={"wakes": wakes} if wakes else None)
         whole: Info = {**self._next_info, **(info or {})}
         whole.pop("wakes", None)
@@ -451,12 +459,21 @@ class Run:
             await self._wait(context, instead=outcome)
         step.ended = self._recorded_outcome(step)
         if step.ended is None:
-            await self._wait(context)  # Its outcome goes after all that are recorded.
+            if context.position:
+                await self._wait(context)  # Its outcome goes after all that are recorded.
+            else:
+                self._drop_unheard()
             step.ended = self.commit(outcome, info=info)
             await self._take_turn(context)
         self.last = step.ended
         if not context.position:  # What the body has left running must record nothing after the end.
             self._cancel(None, spared=asyncio.current_task())
+
+    def _drop_unheard(self) -> None:
+        """The body has returned. Whether its stray asyncio tasks would have stopped by now is a matter of timing."""
+        self.replayer.finish()
+        while self._abandoned and self._abandoned[-1].turn and not self._abandoned[-1].turn.done():
+            self.scheduler.notes[:0] = self._abandoned.pop().wakes
 
     def observe(
         self, context: TaskContext, what: Observed, look: Callable[[], tuple[Any, Commit | None]]
@@ -538,9 +555,9 @@ class Run:
         if self._is_stopping or self._recorded_outcome(step):
             return
         cause = failures.describe(error) if isinstance(error, Exception) else None
-        self._abandoned.append((Aborted(at=step.at, error=cause), self.scheduler.notes))
-        self.scheduler.notes = []
         turn = self.scheduler.take_turn() if step.context.is_ordered else None
+        self._abandoned.append(_Abandoned(Aborted(at=step.at, error=cause), self.scheduler.notes, turn))
+        self.scheduler.notes = []
         while turn is not None and not turn.done():
             with suppress(asyncio.CancelledError):
                 await asyncio.shield(turn)

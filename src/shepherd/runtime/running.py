@@ -118,6 +118,8 @@ async def _drive(
     start = started_for(branch, caller.commit.seq) if caller and caller.resumed else None
     start = start or (otherwise(branch) if otherwise else None)
     journal = Journal.read(branch.log(), start, retry=True) if start else None
+    if journal and journal.commits[-1].seq == branch.head.seq:
+        journal.lead_to(branch.store.graph.successor(branch.head.seq))
     origin, unknown = (caller.commit.seq, unknown or caller.run.unknown) if caller else (None, unknown)
     step = await Run(branch, journal, origin=origin, unknown=unknown).drive(work)
     return OperationResult(step.result, step=step)

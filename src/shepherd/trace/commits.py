@@ -273,6 +273,11 @@ class Graph:
             raise self._missing(log[0].parent_seq or 0)
         return log
 
+    def successor(self, seq: int) -> Commit | None:
+        """The first commit that was recorded on top of this execution, on whichever branch."""
+        rows = self.database.rows("SELECT seq FROM executions WHERE seq > ?1 AND parent = ?1 LIMIT 1", (seq,))
+        return self.get(rows[0][0]) if rows else None
+
     def depth(self, seq: int) -> int:
         if not (rows := self.database.rows("SELECT depth FROM executions WHERE seq = ?", (seq,))):
             raise self._missing(seq)
