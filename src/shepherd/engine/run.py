@@ -546,13 +546,15 @@ class Run:
         recorded = self._recorded_outcome(step)
         if recorded is not None and not isinstance(recorded.event, Aborted):
             self.replayer.give_up(recorded)  # The record ends between the outcome and its cancellation.
-            return
+            if step.context.version < VERSION:
+                return
+            recorded = None
         while not (
             self.replayer.is_done or self._is_stopping or (recorded and self.replayer.has_delivered(recorded))
         ):
             with suppress(asyncio.CancelledError):
                 await self.replayer.wait(step.context, recorded)
-        if self._is_stopping or self._recorded_outcome(step):
+        if self._is_stopping or (recorded and self._recorded_outcome(step)):
             return
         cause = failures.describe(error) if isinstance(error, Exception) else None
         turn = self.scheduler.take_turn() if step.context.is_ordered else None
