@@ -91,6 +91,13 @@ async def fail_after(part):
     raise KeyError
 
 
+async def failing_group(parts):
+    with suppress(ExceptionGroup):
+        async with asyncio.TaskGroup() as group:
+            group.create_task(fail_after(parts[0]))
+            group.create_task(in_turn(parts[1:]))
+
+
 async def branch(kind, id, parts):
     seconds = 0.002 * (1 + id % 8)
     match kind:
@@ -131,10 +138,8 @@ async def branch(kind, id, parts):
                     task.cancel()
             return [str(each) for each in await asyncio.gather(*tasks, return_exceptions=True)]
         case "failing group":
-            with suppress(ExceptionGroup):
-                async with asyncio.TaskGroup() as group:
-                    group.create_task(fail_after(parts[0]))
-                    group.create_task(in_turn(parts[1:]))
+            # In a task of its own, as a group that fails leaves its task marked as cancelled before Python 3.13.
+            await asyncio.create_task(failing_group(parts))
     return None
 
 

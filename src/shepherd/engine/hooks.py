@@ -64,10 +64,13 @@ class _Hooks:
         return task
 
     def call_soon(self, callback: Callable[..., object], *args: Any, context: Context | None = None) -> Any:
-        handle = self._call_soon(callback, *args, context=context)
         node = current_node.get() if context is None else context.get(current_node)
-        if node is not None and node.is_ordered:
-            node.scheduler.touch()
+        if node is None or not node.is_ordered:
+            return self._call_soon(callback, *args, context=context)
+        if isinstance(getattr(callback, "__self__", None), asyncio.Timeout):
+            return self.call_later(0, callback, *args, context=context)  # Its time was up before it began.
+        handle = self._call_soon(callback, *args, context=context)
+        node.scheduler.touch()
         return handle
 
     def call_at(self, when: float, callback: Any, *args: Any, context: Context | None = None) -> Any:
@@ -92,7 +95,8 @@ class _Hooks:
         def fire() -> None:
             if not handle.cancelled():
                 handle.cancel()  # A replay fires a timeout ahead of its time.
-                self.call_soon(callback, *args, context=own_context)
+                self._call_soon(callback, *args, context=own_context)
+                node.scheduler.touch()
 
         is_sleep = getattr(callback, "__name__", "") == "_set_result_unless_cancelled"
         kind: WakeKind = "sleep" if is_sleep else "timer"
