@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import asyncio
 import sys
+import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import Context, copy_context
@@ -30,6 +31,17 @@ def _is_in_wait_for() -> bool:
     return frame is not None and frame.f_code is asyncio.wait_for.__code__
 
 
+class _BodyTask(asyncio.Task[Any]):
+    """Task groups and `asyncio.wait` keep tasks in sets, whose order must not depend on addresses in memory."""
+
+    def __init__(self, coroutine: Any, position: str, **options: Any) -> None:
+        self._hash = zlib.crc32(position.encode())
+        super().__init__(coroutine, **options)
+
+    def __hash__(self) -> int:
+        return self._hash
+
+
 class _Hooks:
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
         self.users = 0
@@ -50,11 +62,13 @@ class _Hooks:
             node.scheduler.enter(node)
         if context is not None:
             options["context"] = context
-        task: asyncio.Task[Any] = (
-            self.factory(loop, coroutine, **options)
-            if self.factory
-            else asyncio.Task(coroutine, loop=loop, **options)
-        )
+        task: asyncio.Task[Any]
+        if self.factory:
+            task = self.factory(loop, coroutine, **options)
+        elif node is not None:
+            task = _BodyTask(coroutine, node.position, loop=loop, **options)
+        else:
+            task = asyncio.Task(coroutine, loop=loop, **options)
         if node is not None and node is not parent:
             node.task = task
             task.add_done_callback(lambda _: node.scheduler.leave(node))

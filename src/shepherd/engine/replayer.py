@@ -100,8 +100,9 @@ class Replayer:
 
     def skip(self, commit: Commit) -> None:
         self._passed.add(commit.seq)
-        if self._current() is None:
+        if self._current() is None and self._scheduler.is_sequential:
             self.finish()
+        self._scheduler.poke()
 
     def give_up(self, outcome: Commit) -> None:
         """The body has cancelled the effect, and so will not wait for its outcome."""
@@ -178,20 +179,20 @@ class Replayer:
         return [c for c in rest if c.seq in self._passed and not isinstance(c.event, Outcome)]
 
     def _advance(self) -> None:
-        """The body is idle, so give it the next thing."""
+        """The body is idle, so give it the next thing. It goes live only once it has reacted to the last."""
         item = self._current()
-        if isinstance(item, str):
+        if item is None:
+            self.finish()
+        elif isinstance(item, str):
             if not self._fire(item):
                 return
-        elif item is not None:
+        else:
             turn = self._turns.pop(item.event.at, None) if isinstance(item.event, Outcome) else None
             if turn is None or turn.done():
                 self._unblock(item)
                 return
             turn.set_result(None)
             self._step()
-        if self._current() is None:
-            self.finish()
         self._scheduler.poke()
 
     def _fire(self, note: str) -> bool:
