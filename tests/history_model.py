@@ -4,6 +4,7 @@ A file's content is one unique token, so two different changes to a file always 
 """
 
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import count, pairwise
 
 _clock = count()
@@ -83,14 +84,21 @@ class Model:
         self.heads = {}
         self.applies = []
 
-    def shared(self, left, right):
+    def shared(self, left, right, directory_wins=None):
         on_left, on_right = history(*left), history(*right)
         common = on_left & on_right
         latest = common - history(*(parent for state in common for parent in state.inputs()))
         first, *others = sorted(latest, key=lambda state: -state.time)
         files, taken = first.files, [first]
         for other in others:
-            files = three_way(self.shared(taken, [other]), files, other.files, neither)[0]
+            side = (
+                neither
+                if directory_wins is None
+                else theirs
+                if other.is_directory == directory_wins
+                else ours
+            )
+            files = three_way(self.shared(taken, [other]), files, other.files, side)[0]
             taken.append(other)
         for apply in reversed(self.applies):  # A branch that has not seen its apply undone keeps that work.
             for knowing, other, side in ((on_left, on_right, right), (on_right, on_left, left)):
@@ -120,10 +128,13 @@ class Model:
     def _less_reverted(self, branch, side):
         """The directory with reverted work taken back, the base for the head, and the conflicts on the way."""
         head = self.heads[branch]
-        steps = [
-            [apply.source.files, self.shared([head, *apply.parents], [apply.source])]
-            for apply in reversed(self.reverted(branch))
-        ]
+        steps = []
+        for apply in reversed(self.reverted(branch)):
+            stays = partial(self.shared, [head, *apply.parents], [apply.source])
+            steps += [
+                [apply.source.files, stays(directory_wins=True)],
+                [stays(), stays(directory_wins=False)],
+            ]
         steps.append([self.shared([self.seen], [head]), head.files])
         files, conflicts, base = self.directory, set(), steps[0][0]
         for (_, stays), (start, _) in pairwise(steps):

@@ -168,6 +168,8 @@ async def run_sequence(seed, project, weights):
             raise
 
 
-@pytest.mark.parametrize("seed", seeds(40, 5000))
+@pytest.mark.parametrize(
+    "seed", sorted({*seeds(40, 5000), 458})
+)  # 458 follows a revert whose merge bases conflict.
 async def test_the_directory_follows_the_model_and_loses_nothing_of_the_users(project, seed):
     await run_sequence(seed, project, WEIGHTS)

@@ -8,7 +8,7 @@ from shepherd.trace.branches import Branch
 from shepherd.trace.commits import Commit
 from shepherd.trace.directory.timeline import Apply, Node
 from shepherd.trace.layout import EXCLUDED, Path, project_of, project_path
-from shepherd.trace.merging.bases import Bases
+from shepherd.trace.merging.bases import Bases, Winner
 from shepherd.trace.merging.gitdir import GIT
 from shepherd.trace.merging.merge import Merged, merge_trees, transplant
 from shepherd.trace.merging.textmerge import Side
@@ -109,7 +109,8 @@ class Reconciler:
         over lines that are first taken back and then made again.
         """
         steps: list[tuple[Entry, Entry]] = []
-        for old, new in [*map(self._reverting_step, reversed(self.reverted)), (self.base, self._head.root)]:
+        reverting = [step for apply in reversed(self.reverted) for step in self._reverting_steps(apply)]
+        for old, new in [*reverting, (self.base, self._head.root)]:
             if steps and project_of(self._trees, steps[-1][1]).tree == project_of(self._trees, old).tree:
                 old = steps.pop()[0]
             steps.append((old, new))
@@ -119,20 +120,26 @@ class Reconciler:
             directory, conflicts = merged.root, conflicts | merged.conflicts
         return directory, steps[-1][0], conflicts
 
-    def _reverting_step(self, apply: Apply) -> tuple[Entry, Entry]:
-        """The two trees whose difference reverts an apply: what the directory got, and the part of that which stays.
+    def _reverting_steps(self, apply: Apply) -> list[tuple[Entry, Entry]]:
+        """The changes that revert an apply, from what the directory got to the part of that which stays.
 
-        What stays is what the directory had before, and what the head still has.
+        What stays is what the directory had before, and what the head still has. Where those two conflict, the
+        first step brings back the directory's version, and the second meets it with the head's.
         """
         earlier = self.bases.ancestry.links(apply.node).previous
         keeping_sides = [Node(self._head.seq), *filter(None, [earlier])]
-        got = self._graph.get(apply.source).root
-        stays = (
-            self.bases.tree(keeping_sides, [Node(apply.source)]) or self._graph.ancestor(apply.source, 0).root
-        )
-        for path in self.bases.left_out(apply.node):
-            got, stays = (self.bases.with_path(root, path, self.base) for root in (got, stays))
-        return got, stays
+
+        def staying(winner: Winner | None) -> Entry:
+            shared = self.bases.tree(keeping_sides, [Node(apply.source)], winner=winner)
+            return as_applied(shared or self._graph.ancestor(apply.source, 0).root)
+
+        def as_applied(root: Entry) -> Entry:
+            for path in self.bases.left_out(apply.node):
+                root = self.bases.with_path(root, path, self.base)
+            return root
+
+        got = as_applied(self._graph.get(apply.source).root)
+        return [(got, staying("directory")), (staying(None), staying("branch"))]
 
     def _write(
         self, base: Entry, directory: Entry, theirs: Entry, prefer: Side | None, *, ignored: bool

@@ -9,18 +9,19 @@ from __future__ import annotations
 import os
 from collections.abc import Sequence
 from functools import cache
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from shepherd.trace import codec
 from shepherd.trace.commits import Commit
 from shepherd.trace.directory.timeline import Apply, Node, Timeline
 from shepherd.trace.layout import Path, is_within, project_path, work_tree_path
 from shepherd.trace.merging.ancestry import Ancestry, MergeBases
-from shepherd.trace.merging.merge import merge_trees, transplant
+from shepherd.trace.merging.merge import Side, merge_trees, transplant
 from shepherd.trace.storage.trees import EMPTY, Entry
 from shepherd.trace.store import Store
 
 Nodes = frozenset[Node]
+Winner = Literal["directory", "branch"]
 
 
 class Base(NamedTuple):
@@ -68,13 +69,24 @@ class Bases:
                     root = self._without_apply(root, each)
         return root
 
-    def tree(self, left: Sequence[Node], right: Sequence[Node], without: Nodes = frozenset()) -> Entry | None:
-        """The tree that both sides share, or None if they have no common ancestor."""
+    def tree(
+        self,
+        left: Sequence[Node],
+        right: Sequence[Node],
+        without: Nodes = frozenset(),
+        winner: Winner | None = None,
+    ) -> Entry | None:
+        """The tree that both sides share, or None if they have no common ancestor.
+
+        Where several merge bases conflict, the tree holds conflict markers, or else the version of `winner`.
+        """
 
         @cache
         def meet(without: Nodes) -> tuple[MergeBases, Entry | None]:
             merge_bases = self.ancestry.meet(left, right, without=without)
-            return merge_bases, self._merged(merge_bases.bases, without) if merge_bases.bases else None
+            return merge_bases, self._merged(
+                merge_bases.bases, without, winner
+            ) if merge_bases.bases else None
 
         merge_bases, root = meet(without)
         if root is None:
@@ -102,12 +114,15 @@ class Bases:
         parts, top = tuple(way.split(b"/")), work_tree_path(self._trees, root)
         return parts if parts[: len(top)] == top and parts != top else None
 
-    def _merged(self, bases: list[Node], without: Nodes) -> Entry:
+    def _merged(self, bases: list[Node], without: Nodes, winner: Winner | None = None) -> Entry:
         """Where histories cross, the base is itself a merge, of their several merge bases."""
         root = self._graph.get(bases[0].seq).root
         for count, node in enumerate(bases[1:], 1):
             below = self.tree(bases[:count], [node], without) or EMPTY
-            root = merge_trees(self._trees, below, root, self._graph.get(node.seq).root, target="base").root
+            wins = (node in self.ancestry.directory) == (winner == "directory")
+            prefer: Side | None = winner and ("theirs" if wins else "ours")
+            theirs = self._graph.get(node.seq).root
+            root = merge_trees(self._trees, below, root, theirs, prefer, target="base").root
         return root
 
     def _omissions(self, merge_bases: MergeBases) -> dict[Node, list[str]]:
