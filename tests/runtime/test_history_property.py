@@ -168,8 +168,10 @@ async def run_sequence(seed, project, weights):
             raise
 
 
-@pytest.mark.parametrize(
-    "seed", sorted({*seeds(40, 5000), 458})
-)  # 458 follows a revert whose merge bases conflict.
+@pytest.mark.parametrize("seed", seeds(40, 5000))
 async def test_the_directory_follows_the_model_and_loses_nothing_of_the_users(project, seed):
     await run_sequence(seed, project, WEIGHTS)
+
+
+async def test_following_a_revert_whose_merge_bases_conflict_writes_no_markers(project):
+    await run_sequence(458, project, WEIGHTS)

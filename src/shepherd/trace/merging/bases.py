@@ -16,7 +16,8 @@ from shepherd.trace.commits import Commit
 from shepherd.trace.directory.timeline import Apply, Node, Timeline
 from shepherd.trace.layout import Path, is_within, project_path, work_tree_path
 from shepherd.trace.merging.ancestry import Ancestry, MergeBases
-from shepherd.trace.merging.merge import Side, merge_trees, transplant
+from shepherd.trace.merging.merge import merge_trees, transplant
+from shepherd.trace.merging.textmerge import Side
 from shepherd.trace.storage.trees import EMPTY, Entry
 from shepherd.trace.store import Store
 
