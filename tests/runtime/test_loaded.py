@@ -170,3 +170,61 @@ async def test_cancelling_stops_a_busy_guest(scope):
 def test_bad_source_is_refused_at_once(source, message):
     with pytest.raises(sp.InvalidValue, match=message):
         sp.load_task(source, "main")
+
+
+OPERATIONS = """
+import shepherd as sp
+
+@sp.task
+async def child() -> str:
+    return (await sp.sh("echo child")).stdout
+
+@sp.task
+async def everything() -> list:
+    fork = await sp.current().fork()
+    commits = fork.watch()
+
+    async def guard(intent):
+        return sp.Deny("No.") if intent.kind == "write.intent" else None
+
+    with fork.intercept(guard), fork.budget(calls=1):
+        try:
+            await fork.write("a", "a")
+        except sp.Denied as denial:
+            seen = [denial.reason, (await anext(commits)).event.kind]
+    async with fork.paused():
+        fork.annotate(score=1)
+    await sp.sleep(0.001)
+    await fork.emit(sp.events.ShellIntent("touch broken"))
+    await fork.run(child)
+    replayed = await fork.replay()
+    found = await fork.bisect("! test -e broken")
+    bare = await fork.fork(without=["README"])
+    listing = (await bare.sh("ls", user="")).stdout.split()
+    return [*seen, replayed.result, replayed.diverged_at, found.event.kind, listing, (await fork.sync()).paths]
+"""
+
+
+async def test_a_loaded_task_has_the_operations_of_a_scope(root, project):
+    (project / "new").write_text("new")
+    expected = ["No.", "write.intent", "child\n", None, "shell.outcome", ["broken", "src"], ["new"]]
+    assert await root.run(sp.load_task(OPERATIONS, "everything")) == expected
+    assert await (await root.fork(root.log()[-2])).resume() == expected
+
+
+async def test_a_loaded_task_cannot_sync_in_what_was_kept_from_it(root, project):
+    source = """
+import shepherd as sp
+
+@sp.task
+async def peek() -> str:
+    fork = await sp.current().fork()
+    try:
+        await fork.sync(on_conflict="theirs")
+    except sp.ShepherdError:
+        pass
+    return (await fork.sh("cat README")).stdout
+"""
+    bare = await root.fork(without=["README"])
+    (project / "README").write_text("the answers\n")
+    assert await bare.run(sp.load_task(source, "peek")) == ""

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 import pytest
-from helpers import out
+from helpers import cli, out
 
 import shepherd as sp
 from shepherd.sandbox.shell import split_secrets
@@ -40,3 +40,13 @@ async def test_settings_outlast_a_session_and_passwords_never_reach_the_store(pr
         keys = store.graph.database.rows("SELECT id FROM objects")
         assert not any(b"hunter2" in store.graph.objects.get(key) for (key,) in keys)
     assert not any(b"hunter2" in file.read_bytes() for file in Path(store.path).glob("store.db*"))
+
+
+async def test_a_declared_secret_is_never_recorded_whatever_its_name(project, backend):
+    async with sp.open(project, branch="b", secrets={"PLAIN": "hunter2"}) as root:
+        assert await out(root, "echo ${#PLAIN}") == "7\n"
+    assert cli(project, "exec", "b", "--", "echo ${#PLAIN}").stdout == "0\n"
+    assert cli(project, "exec", "b", "--secret", "PLAIN=hunter2", "--", "echo ${#PLAIN}").stdout == "7\n"
+    with sp.Store(project) as store:
+        keys = store.graph.database.rows("SELECT id FROM objects")
+        assert not any(b"hunter2" in store.graph.objects.get(key) for (key,) in keys)

@@ -242,3 +242,25 @@ ask("/responses", input="More.", previous_response_id=ask("/responses", input="M
     for number, commit in enumerate(commits(root, "model.intent")[2::2]):
         await (await root.fork(commit)).resume()
         assert server.requests[5 + 3 * number] == server.requests[2 + 2 * number]
+
+
+@pytest.mark.parametrize(
+    ("recorded", "now", "status"),
+    [
+        ("Fix auth_v2.py", "Fix billing3.go", 1),
+        ("Set retries=0", "Set timeout=900", 1),
+        ("It was added", "It was dead", 1),
+        ("Today is 2026-01-02, in /tmp/a1b2c3", "Today is 2026-03-04, in /tmp/zzyy", 0),
+    ],
+)
+def test_another_prompt_is_refused_and_other_numbers_in_it_are_reported(
+    project, server, recorded, now, status
+):
+    server.script = [bash("true"), "Done."]
+    cli(
+        project, "wrap", "--name", "b", "-e", f"PROMPT={recorded}", "--", f"{PYTHON} programs/plain.py openai"
+    )
+    cli(project, "fork", "b@7", "c")
+    said = cli(project, "resume", "c", "-e", f"PROMPT={now}", status=status).stderr
+    assert recorded in said and now in said
+    assert ("diverged" if status else "The model keeps the recorded prompt") in said

@@ -1,0 +1,177 @@
+"""Neither a body's own delays nor a slow host change what a replay does."""
+
+import asyncio
+import logging
+import time
+
+import pytest
+
+import shepherd as sp
+
+performed = []
+
+
+@sp.tool(tier="reversible")
+async def note(name: str) -> str:
+    """Count as done."""
+    performed.append(name)
+    return name
+
+
+@pytest.fixture(autouse=True)
+def nothing_performed():
+    performed.clear()
+
+
+async def yields(count):
+    for _ in range(count):
+        await asyncio.sleep(0)
+
+
+REACTIONS = {
+    "thread": lambda: asyncio.to_thread(time.sleep, 0.02),
+    "sleep": lambda: asyncio.sleep(0.02),
+    "yields": lambda: yields(4000),
+}
+
+
+async def run_again(root):
+    """The results of resuming just before the end, and of replaying."""
+    resumed = await (await root.fork(root.log()[-2])).resume()
+    replayed = await root.replay()
+    assert replayed.diverged_at is None
+    return resumed, replayed.result
+
+
+@pytest.mark.parametrize("reaction", REACTIONS)
+async def test_a_slow_reaction_is_not_overtaken_by_the_next_recorded_outcome(root, reaction):
+    first_is_done = asyncio.Event()
+
+    @sp.tool(tier="reversible")
+    async def slow() -> None:
+        """End after the other part."""
+        await first_is_done.wait()
+
+    @sp.task
+    async def race() -> list[str]:
+        order = []
+
+        async def quick():
+            await note("a")
+            await REACTIONS[reaction]()
+            order.append("a")
+            first_is_done.set()
+
+        async def late():
+            await slow()
+            order.append("b")
+
+        await asyncio.gather(quick(), late())
+        return order
+
+    assert await root.run(race) == ["a", "b"]
+    assert await run_again(root) == (["a", "b"], ["a", "b"])
+
+
+async def test_sleeps_after_the_last_effect_end_in_their_recorded_order(root):
+    seconds = {"a": 0.01, "b": 0.1}
+
+    @sp.task
+    async def race() -> list[str]:
+        order = []
+
+        async def part(name):
+            await asyncio.sleep(seconds[name])
+            order.append(name)
+
+        await note("only")
+        await asyncio.gather(part("a"), part("b"))
+        return order
+
+    recorded = await root.run(race)
+    seconds.update(a=0.1, b=0.01)
+    assert await run_again(root) == (recorded, recorded)
+
+
+@pytest.mark.parametrize("wait", [asyncio.sleep, lambda seconds: asyncio.to_thread(time.sleep, seconds)])
+async def test_a_slower_host_neither_diverges_nor_stalls(root, wait, monkeypatch, caplog):
+    delay = 0
+
+    @sp.task
+    async def both() -> list[str]:
+        async def late():
+            if delay:
+                await wait(delay)
+            return await note("a")
+
+        return await asyncio.gather(late(), note("b"))
+
+    await root.run(both)
+    delay = 0.5
+    monkeypatch.setenv("SHEPHERD_REPLAY_TIMEOUT", "0.01")
+    with caplog.at_level(logging.DEBUG, "shepherd.engine"):
+        assert await run_again(root) == (["a", "b"], ["a", "b"])
+    assert performed == ["a", "b"]
+    assert "Waiting for the body to ask for step 2" in caplog.text
+
+
+async def test_a_wait_that_runs_out_is_an_error_of_its_own_and_nothing_runs_again(root, monkeypatch):
+    gate = asyncio.Event()
+
+    @sp.task
+    async def both() -> list[str]:
+        async def late():
+            await gate.wait()
+            return await note("a")
+
+        return await asyncio.gather(late(), note("b"))
+
+    gate.set()
+    await root.run(both)
+    gate.clear()
+    monkeypatch.setenv("SHEPHERD_REPLAY_TIMEOUT", "0.05")
+    fork = await root.fork(root.log()[-2])
+    for again in (fork.resume, root.replay):
+        with pytest.raises(sp.ReplayStalled, match="has not asked for step 2") as raised:
+            await again()
+        assert "SHEPHERD_REPLAY_TIMEOUT" in raised.value.hint and raised.value.hint not in raised.value.cause
+    gate.set()
+    assert await fork.resume() == ["a", "b"] and performed == ["a", "b"]
+
+
+async def test_a_timeout_that_did_not_fire_does_not_fire_on_a_slower_host(root):
+    delay = 0
+
+    @sp.task
+    async def limited() -> str:
+        async with asyncio.timeout(0.5):
+            await asyncio.to_thread(time.sleep, delay)
+            return await note("a")
+
+    await root.run(limited)
+    delay = 0.6
+    assert await run_again(root) == ("a", "a") and performed == ["a"]
+
+
+async def test_a_recorded_sleep_is_not_slept_again(root, monkeypatch):
+    @sp.task
+    async def nap() -> str:
+        await sp.sleep(0.05)
+        return await note("awake")
+
+    await root.run(nap)
+    start, end = root.log()[2:4]
+    assert (start.event.kind, start.event.seconds) == ("sleep.intent", 0.05) and end.time - start.time > 0.045
+    slept, sleep = [], asyncio.sleep
+    monkeypatch.setattr(asyncio, "sleep", lambda seconds: slept.append(seconds) or sleep(seconds))
+    assert await run_again(root) == ("awake", "awake") and not any(slept)
+
+
+@pytest.mark.parametrize("seconds", [-1, float("nan"), float("inf"), "1", None])
+async def test_a_sleep_needs_a_length(root, seconds):
+    @sp.task
+    async def nap() -> None:
+        await sp.sleep(seconds)
+
+    with pytest.raises(sp.InvalidValue, match="Cannot sleep"):
+        await root.run(nap)
