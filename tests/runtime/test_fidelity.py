@@ -42,7 +42,7 @@ async def test_a_model_can_say_handle(project):
     script = [call("lint", code=PHP, names={"$handle": "scope"}), call("finish", result=[PHP])]
     async with sp.open(project, model=sp.ScriptedModel(script)) as root:
         assert await root.run(review) == [PHP] and got == [(PHP, {"$handle": "scope"})]
-        fork = await root.fork(model=sp.ScriptedModel([call("finish", result=[PHP])]))
+        fork = await root.fork(model=sp.ScriptedModel([json.dumps([PHP])]))
         assert await fork.run(lines) == [PHP]
 
 
