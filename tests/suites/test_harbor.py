@@ -1,6 +1,7 @@
 """Harbor tasks, through `shepherd eval` and through the interface."""
 
 import json
+import os
 import signal
 import subprocess
 
@@ -222,7 +223,7 @@ def test_an_interrupted_evaluation_goes_on_where_it_was(project, tasks, rootfs, 
     ]
     asked = []
     with ModelServer(lambda body: asked.append(body["messages"][-1]["content"]) or "42") as server:
-        env = {**server.env, "HANG": str(tmp_path / "hung")}
+        env = {**os.environ, **server.env, "HANG": str(tmp_path / "hung")}
         with subprocess.Popen(
             [*SHEPHERD, *words], cwd=project, env=env, stderr=subprocess.PIPE, text=True
         ) as first:
