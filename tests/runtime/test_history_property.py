@@ -173,5 +173,12 @@ async def test_the_directory_follows_the_model_and_loses_nothing_of_the_users(pr
     await run_sequence(seed, project, WEIGHTS)
 
 
-async def test_following_a_revert_whose_merge_bases_conflict_writes_no_markers(project):
-    await run_sequence(458, project, WEIGHTS)
+FOUND = {
+    "following a revert whose merge bases conflict writes no markers": 458,
+    "an ignored file that a sync and then a merge left out stays the user's": 512,
+}
+
+
+@pytest.mark.parametrize("seed", FOUND.values(), ids=FOUND)
+async def test_what_the_long_run_found(project, seed):
+    await run_sequence(seed, project, WEIGHTS)

@@ -30,7 +30,7 @@ class Base(NamedTuple):
     is_graft: bool = False
     """Whether the two histories have no true base, so that theirs is taken from its start or the last such merge."""
     brings_directory: bool = False
-    """Whether theirs has seen a later state of the real directory than ours."""
+    """Whether theirs may hold changes of the user's that ours lacks: later ones, or some that were left out."""
 
 
 class Bases:
@@ -45,8 +45,11 @@ class Bases:
         left, right = [Node(ours.seq)], [Node(theirs.seq)]
         merge_bases = self.ancestry.meet(left, right)
         one_sided = merge_bases.only_left | merge_bases.only_right
+        has_omissions = bool(self._omissions(merge_bases))
         if all(self.ancestry.links(node, directory=False).previous for node in one_sided):
-            return None if merge_bases.bases == right else Base(self.tree(left, right) or EMPTY)
+            if merge_bases.bases == right:
+                return None
+            return Base(self.tree(left, right) or EMPTY, brings_directory=has_omissions)
         # The two began with different imports. What lies around the project is then no part of the directory's history.
         own = self.ancestry.meet(left, right, directory=False, grafts=True).bases
         if own == right:
@@ -55,7 +58,7 @@ class Bases:
         if (shared := self.tree(left, right)) is None:
             return Base(around, is_graft=True)
         is_later = any(node in self.ancestry.directory for node in merge_bases.only_right)
-        return Base(transplant(self._trees, shared, around), brings_directory=is_later)
+        return Base(transplant(self._trees, shared, around), brings_directory=is_later or has_omissions)
 
     def of_directory(self, head: Commit, *, again: bool = False) -> Entry:
         """The base for merging a commit with the directory. With `again`, as though nothing had been applied."""
