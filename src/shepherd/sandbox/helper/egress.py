@@ -27,14 +27,10 @@ class EgressBlock:
         if not self.active:
             return None
         address = seccomp_notify.read_memory(pid, arguments[1], 24)
-        descendants, port = int.from_bytes(address[:2], sys.byteorder), int.from_bytes(address[2:4], "big")
-        if descendants not in (_socket.AF_INET, _socket.AF_INET6):
+        family, port = int.from_bytes(address[:2], sys.byteorder), int.from_bytes(address[2:4], "big")
+        if family not in (_socket.AF_INET, _socket.AF_INET6):
             return None
-        host = (
-            address[4:8]
-            if descendants == _socket.AF_INET
-            else address[8:24].removeprefix(_IPV4_IN_IPV6_PREFIX)
-        )
+        host = address[4:8] if family == _socket.AF_INET else address[8:24].removeprefix(_IPV4_IN_IPV6_PREFIX)
         is_local = int.from_bytes(host, "big") <= 1 or (len(host) == 4 and host[0] == 127)
         if is_local and (self._own_loopback or port == self.port or port in _own_ports()):
             return None
