@@ -95,7 +95,6 @@ async def test_a_run_resumes_from_every_commit_and_repeats_nothing(old, name, sc
             await check_resuming(old, name, index)
 
 
-@pytest.mark.xfail(raises=sp.Diverged, reason="as_completed starts its tasks in the order of a set")
 async def test_a_run_resumes_while_as_completed_is_starting_its_tasks(old):
     for _ in range(10):  # The order changes from one attempt to the next.
         for index in AMID_AS_COMPLETED:

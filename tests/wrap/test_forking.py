@@ -10,6 +10,9 @@ from model_server import PROVIDERS, Answer, turn
 
 import shepherd as sp
 
+# The test agent puts a random id in its prompt, as real ones do.
+pytestmark = pytest.mark.filterwarnings("ignore:The agent's prompt at step")
+
 MESSY = (
     "mktemp; date +%N | tee stamp; echo x >> tally; mkdir -p d$(date +%N)/e; rm README; ln -s $(date +%N) link; "
     "chmod 500 src; head -c 1500000 /dev/urandom > big"

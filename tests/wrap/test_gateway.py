@@ -26,6 +26,9 @@ from roots import make_task
 import shepherd as sp
 from shepherd.workspace.policy import ScopePolicy
 
+# The test agent puts a random id in its prompt, as real ones do.
+pytestmark = pytest.mark.filterwarnings("ignore:The agent's prompt at step")
+
 WRITES = [("bash", {"command": "echo 1 > a"}), ("bash", {"command": "echo 2 > b; cat a"}), "Done."]
 
 

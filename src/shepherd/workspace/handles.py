@@ -25,6 +25,8 @@ class ScopeHandles:
         self._handles: dict[BranchRef, str] = {}
         self._heads: dict[str, int | None] = {}
         """Where the run last saw each scope; None once it has discarded it."""
+        self._starts: dict[str, int] = {}
+        """Where each of the run's own forks began. A fresh fork of one has to give the same `diff()`."""
 
     def handle(self, ref: BranchRef) -> str:
         """A scope that the body reaches through a closure is `outer`: its code finds it again by itself."""
@@ -45,6 +47,8 @@ class ScopeHandles:
     def track_head(self, asked: Event, commit: Commit) -> None:
         if isinstance(asked, ScopeIntent | Observed) and commit.other_seq is not None:
             op = asked.op if isinstance(asked, ScopeIntent) else ""
+            if op == "fork":
+                self._starts[asked.at] = commit.other_seq
             self._heads[asked.at if op == "fork" else asked.scope] = (
                 None if op == "discard" else commit.other_seq
             )
@@ -67,7 +71,11 @@ class ScopeHandles:
                 raise ShepherdError(
                     "That scope was discarded, or belonged to another run.", hint="Fork a new one."
                 )
-            branch = owner.session.create(None, owner.store.graph.get(seq), own, parent=owner.name)
+            graph = owner.store.graph
+            branch = owner.session.create(
+                None, graph.get(self._starts.get(handle, seq)), own, parent=owner.name
+            )
+            branch.move(graph.get(seq), remember=False)
             self.link(handle, branch)
             return branch
 
