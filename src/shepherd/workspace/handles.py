@@ -45,13 +45,18 @@ class ScopeHandles:
         return self.owner.session.attach(row, policy) if row else None
 
     def track_head(self, asked: Event, commit: Commit) -> None:
-        if isinstance(asked, ScopeIntent | Observed) and commit.other_seq is not None:
-            op = asked.op if isinstance(asked, ScopeIntent) else ""
-            if op == "fork":
-                self._starts[asked.at] = commit.other_seq
-            self._heads[asked.at if op == "fork" else asked.scope] = (
-                None if op == "discard" else commit.other_seq
-            )
+        if not isinstance(asked, ScopeIntent | Observed) or (seen := commit.other_seq) is None:
+            return
+        match asked:
+            case ScopeIntent(op="fork"):
+                self._starts[asked.at] = self._heads[asked.at] = seen
+            case ScopeIntent(op="discard"):
+                self._heads[asked.scope] = None
+            case ScopeIntent(op="watch"):  # A watcher lags behind what the run has seen by other means.
+                if (known := self._heads.get(asked.scope, seen)) is not None:
+                    self._heads[asked.scope] = max(known, seen)
+            case _:
+                self._heads[asked.scope] = seen
 
     def ref(self, handle: str, policy: ScopePolicy | None = None, head: int | None = None) -> BranchRef:
         """What a recorded handle stands for: the same branch for a resumed run, a fresh fork for any other."""
