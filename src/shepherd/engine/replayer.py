@@ -109,6 +109,10 @@ class Replayer:
         self._unmet_ends.discard(outcome.event.at)
         self.skip(outcome)
 
+    def undelivered(self) -> list[Commit]:
+        rest = () if self.is_done else self._script[self._cursor :]
+        return [item for item in rest if not isinstance(item, str) and isinstance(item.event, Outcome)]
+
     def has_delivered(self, outcome: Commit) -> bool:
         return outcome.seq <= self._delivered
 

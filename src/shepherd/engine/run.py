@@ -486,6 +486,8 @@ class Run:
             if self.replayer.expects_requests and (self.scheduler.is_sequential or self.journal.is_finished):
                 self._diverge(self.replayer.next_commit, what)
                 self._check()
+            for outcome in self.replayer.undelivered():  # The other scopes have got that far already.
+                self.handles.track_head(self.journal.entries[outcome.event.at].request.event, outcome)
             value, other = look()
             commit = self.commit(what.replace(at=self._claim(context), value=value), other=other)
         self.handles.track_head(what, commit)
