@@ -1,0 +1,129 @@
+"""A checkpoint's file: pages, then their index, then the description, then a trailer.
+
+A file holds only the pages that changed since its parent. A page belongs to a *stream*, which is a process's memory or
+a blob, and its content is in the newest file of the chain that has it. The writer locks the file until it is whole.
+"""
+
+from __future__ import annotations
+
+import fcntl
+import json
+import os
+import struct
+import zlib
+
+from shepherd.sandbox.checkpoint import ranges
+from shepherd.sandbox.checkpoint.refusal import Refusal
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+    from typing import Any
+
+    from shepherd.sandbox.checkpoint.records import Checkpoint, Ranges
+
+    Reader = Callable[[memoryview, int], object]
+    """Fills a buffer with a stream's content from an address on."""
+    Run = tuple[str, int, int, int, int]
+    """A stream, an address in it, a size, an offset in the file, and a CRC."""
+
+DIRECTORY = "processes"
+"""In the cache."""
+RUN_BYTES = 1 << 20
+_MAGIC = b"shepckp1"
+_TRAILER = struct.Struct("8s16sQQ")
+"""The magic, the parent's name, and the sizes of the index and the description."""
+DAMAGED = "its image is damaged"
+GONE = "its image is no longer in the cache"
+
+
+def new_name() -> str:
+    return os.urandom(8).hex()
+
+
+def _packed(value: object) -> bytes:
+    return zlib.compress(json.dumps(value, separators=(",", ":")).encode(), 1)
+
+
+class Writer:
+    def __init__(self, directory: str) -> None:
+        self.name = new_name()
+        os.makedirs(directory, 0o700, exist_ok=True)
+        self.fd = os.open(f"{directory}/{self.name}", os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600)
+        fcntl.flock(self.fd, fcntl.LOCK_EX)
+        self.size = 0
+        self._runs: list[Run] = []
+
+    def _write(self, data: bytes | memoryview) -> None:
+        while data:
+            written = os.pwrite(self.fd, data, self.size)
+            self.size, data = self.size + written, data[written:]
+
+    def add(self, stream: str, pages: Ranges, read: Reader) -> None:
+        pieces = ranges.pieces(pages, RUN_BYTES)
+        space = memoryview(bytearray(max((end - start for start, end in pieces), default=0)))
+        for start, end in pieces:
+            read(piece := space[: end - start], start)
+            self._runs.append((stream, start, len(piece), self.size, zlib.crc32(piece)))
+            self._write(piece)
+
+    def discard_pages(self) -> None:
+        os.ftruncate(self.fd, 0)
+        self.size, self._runs = 0, []
+
+    def finish(self, checkpoint: Checkpoint, parent: str) -> None:
+        """The shared lock that is left keeps the file from eviction until `fd` is closed."""
+        index, description = _packed(self._runs), _packed(checkpoint)
+        self._write(
+            index + description + _TRAILER.pack(_MAGIC, parent.encode(), len(index), len(description))
+        )
+        fcntl.flock(self.fd, fcntl.LOCK_SH)
+
+
+class File:
+    """An open checkpoint file. Opening it waits for its writer."""
+
+    def __init__(self, directory: str, name: str) -> None:
+        self.name = name
+        try:
+            self.fd = os.open(f"{directory}/{name}", os.O_RDONLY)
+        except FileNotFoundError:
+            raise Refusal(GONE) from None
+        fcntl.flock(self.fd, fcntl.LOCK_SH)
+        self.size = os.fstat(self.fd).st_size
+        if (trailer := read_trailer(self.fd)) is None:
+            os.close(self.fd)
+            raise Refusal("its image is damaged, or was not written to its end")
+        self.parent, self._index_size, self._description_size = trailer
+
+    def _section(self, size: int, after: int) -> Any:
+        try:
+            return json.loads(
+                zlib.decompress(os.pread(self.fd, size, self.size - _TRAILER.size - after - size))
+            )
+        except (zlib.error, ValueError):
+            raise Refusal(DAMAGED) from None
+
+    def description(self) -> Checkpoint:
+        found: Checkpoint = self._section(self._description_size, 0)
+        return found
+
+    def runs(self) -> list[Run]:
+        found: list[Run] = self._section(self._index_size, self._description_size)
+        return found
+
+    def read(self, run: Run, into: memoryview) -> None:
+        _, _, size, offset, crc = run
+        if os.preadv(self.fd, [into], offset) != size or zlib.crc32(into) != crc:
+            raise Refusal(DAMAGED)
+
+
+def read_trailer(fd: int) -> tuple[str, int, int] | None:
+    """The parent's name, and the sizes of the index and the description. None if the file is not whole."""
+    rest = os.fstat(fd).st_size - _TRAILER.size
+    if rest < 0:
+        return None
+    magic, parent, index, description = _TRAILER.unpack(os.pread(fd, _TRAILER.size, rest))
+    if magic != _MAGIC or index + description > rest or not (parent.isalnum() or not any(parent)):
+        return None
+    return parent.rstrip(b"\0").decode(), index, description

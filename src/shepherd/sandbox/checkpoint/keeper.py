@@ -1,0 +1,114 @@
+"""What a sandbox's supervisor uses of this package."""
+
+from __future__ import annotations
+
+import os
+import zlib
+
+from shepherd.sandbox.checkpoint import abi, procfs, restorer, tracee, tracking
+from shepherd.sandbox.checkpoint.abi import SYS
+from shepherd.sandbox.checkpoint.freezer import Freezer
+from shepherd.sandbox.checkpoint.objects import inotify, sockets
+from shepherd.sandbox.checkpoint.parking import Parked
+from shepherd.sandbox.checkpoint.refusal import Blame, Refusal
+from shepherd.sandbox.checkpoint.saver import DIRECTORY, Saver
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+
+    from shepherd.sandbox.helper.seccomp_notify import Handler
+
+
+def prepare() -> str:
+    """For the zygote, once. Returns why processes cannot be kept on this host, or nothing."""
+    if os.uname().machine != "x86_64":
+        return "keeping processes needs x86-64"
+    if not tracking.is_available():
+        return "keeping processes needs Linux 6.7"
+    if not os.path.exists("/proc/sys/kernel/ns_last_pid"):
+        return "this kernel was built without CONFIG_CHECKPOINT_RESTORE"
+    tracee.stop_at_marker()
+    return ""
+
+
+def host() -> str:
+    """All that a checkpoint depends on outside its files. Programs choose their code by the processor's features."""
+    with open("/proc/cpuinfo", "rb") as file:
+        features = next(line for line in file if line.startswith(b"flags"))
+    users = procfs.read_bytes("self/uid_map") + procfs.read_bytes("self/gid_map")
+    return f"{os.uname().release} {os.uname().version} {zlib.crc32(features):x} {zlib.crc32(users):x}"
+
+
+def load(name: str, host: str) -> Parked | str:
+    """The checkpoint in this process's memory, or why it cannot be."""
+    try:
+        with Blame(0):
+            return Parked(DIRECTORY, name, host)
+    except Refusal as refusal:
+        return str(refusal)
+
+
+class Keeper:
+    def __init__(self, host: str, limit: int, on_exit: Callable[[int, int], None]) -> None:
+        self.freezer = Freezer(on_exit)
+        self._host, self._limit = host, limit
+        self._saver: Saver | None = None
+
+    @property
+    def saver(self) -> Saver:
+        """Made at first use, which most sandboxes never come to."""
+        self._saver = self._saver or Saver(self.freezer, self._host, self._limit)
+        return self._saver
+
+    def intercepted(self) -> dict[int, Handler]:
+        """The calls whose effect cannot be read afterwards."""
+
+        def add_watch(pid: int, _: int, arguments: list[int]) -> None:
+            inotify.note_watch(self.saver.watched, self.saver.paths, pid, arguments)
+
+        def restrict_self(*_: object) -> None:
+            self.saver.may_have_landlock = True
+
+        return {SYS.inotify_add_watch: add_watch, SYS.landlock_restrict_self: restrict_self}
+
+    def restore(self, parked: Parked, writable_proc: int, *, files_changed: bool) -> restorer.Outcome:
+        return restorer.restore(parked, self.saver, writable_proc, files_changed=files_changed)
+
+    def forget(self) -> None:
+        """No process is left."""
+        if self._saver is not None:
+            self._saver.reset()
+
+    def is_settled(self) -> bool:
+        """False while a held process has a connection to accept or a notification to read: neither can be peeked at."""
+        for pid in self.freezer.held:
+            try:
+                if any(map(_is_waiting, _duplicates(pid))):
+                    return False
+            except OSError:
+                continue
+        return True
+
+
+def _duplicates(pid: int) -> list[tuple[int, int, str]]:
+    links = ((fd, procfs.link(f"{pid}/fd/{fd}")) for fd in procfs.numbers(f"{pid}/fd"))
+    return [(pid, fd, link) for fd, link in links if link.startswith(("socket:", inotify.LINK))]
+
+
+def _is_waiting(descriptor: tuple[int, int, str]) -> bool:
+    pid, fd, link = descriptor
+    pidfd = abi.call(SYS.pidfd_open, pid, 0)
+    try:
+        own = abi.call(SYS.pidfd_getfd, pidfd, fd, 0)
+    finally:
+        os.close(pidfd)
+    try:
+        if not sockets.is_readable(own):
+            return False
+        if link == inotify.LINK:
+            return True
+        with sockets.Borrowed(own) as socket:
+            return sockets.is_listening(socket)
+    finally:
+        os.close(own)
