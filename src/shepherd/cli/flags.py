@@ -79,6 +79,16 @@ SANDBOX = (
     ),
     flag("--network", "allow outbound connections, but none to the host's loopback"),
     flag("--host-network", "share the host's network", action="store_const", const="host", dest="network"),
+    value(
+        "--processes",
+        "HOW",
+        "keep: background processes come back with their memory; restart: they start again",
+        choices=("keep", "restart"),
+        default="keep",
+    ),
+    value(
+        "--device", "PATH", "pass in a device such as /dev/dri or '/dev/nvidia*'", action="append", default=[]
+    ),
     ENV,
     value("--secret", "NAME[=VALUE]", "the same, and never record it", action="append", default=[]),
 )

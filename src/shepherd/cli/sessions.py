@@ -19,6 +19,7 @@ from shepherd.models import registry
 from shepherd.runtime.executor import Executor
 from shepherd.runtime.session import Session
 from shepherd.sandbox import backends
+from shepherd.sandbox.devices import checked_devices
 from shepherd.sandbox.images.source import Image, parse_map
 from shepherd.sandbox.limits import Limits
 from shepherd.trace.storage.sizes import parse_size
@@ -77,6 +78,8 @@ def sandbox_settings(args: Namespace) -> dict[str, Any]:
         "secrets": _variables(getattr(args, "secret", [])),
         "backend": backends.chosen(getattr(args, "backend", "auto"), network),
         "limits": _limits(getattr(args, "limit", [])),
+        "processes": getattr(args, "processes", "keep"),
+        "devices": checked_devices(getattr(args, "device", [])),
     }
 
 

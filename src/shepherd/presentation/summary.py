@@ -41,7 +41,13 @@ def summary(event: Event) -> str:
         case events.Detached():
             return "forked from inside a task"
         case events.Restarted():
-            return f"restarted: {'; '.join(event.commands)}"
+            again = [command for command in event.commands if command not in event.restored]
+            parts = [
+                f"{how}: {'; '.join(each)}"
+                for how, each in (("restored", event.restored), ("restarted", again))
+                if each
+            ]
+            return " ".join([", ".join(parts), *(f"({note})" for note in event.notes)]).strip()
         case events.Merge():
             return ", ".join(event.paths) + (f" (marked: {', '.join(event.marked)})" if event.marked else "")
         case events.Injected():

@@ -145,6 +145,8 @@ def commit_merge(
         raise ShepherdError(
             f"{branch.name} was reverted during the merge, so nothing was merged.", hint="Try again."
         )
-    state = State(merged.root.ref, merged.root.tree or bytes.fromhex(head.tree), branch.head.shell)
+    state = State(
+        merged.root.ref, merged.root.tree or bytes.fromhex(head.tree), branch.head.shell, branch.head.memory
+    )
     marked = tuple(sorted(merged.conflicts)) if on_conflict == "mark" else ()
     branch.append(events.Merge(tuple(report.paths), marked), state, other=source, info=info)

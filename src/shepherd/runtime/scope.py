@@ -348,7 +348,14 @@ class Scope(Handle):
         async def action(caller: Caller) -> OperationResult:
             branch = self._ref.branch
             info: Info = {"origin": caller.commit.seq} if caller else {}
-            if caller and caller.resumed and any(commit.info == info for commit in branch.log()):
+            if (
+                caller
+                and caller.resumed
+                and any(
+                    commit.info.get("origin") == caller.commit.seq and commit.event.kind == "inject"
+                    for commit in branch.log()
+                )
+            ):
                 return OperationResult(branch.head)
             return OperationResult(branch.append(events.Injected(text, by), info=info))
 

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import asyncio
 import os
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import asynccontextmanager
-from typing import Any, Self
+from typing import Any, Self, get_args
 
 from msgspec.structs import replace
 
@@ -20,7 +20,8 @@ from shepherd.runtime.isolated.task import load_task
 from shepherd.runtime.scope import Scope, scope_of
 from shepherd.runtime.task import Task
 from shepherd.sandbox.backends import chosen
-from shepherd.sandbox.config import Network
+from shepherd.sandbox.config import Network, Processes
+from shepherd.sandbox.devices import checked_devices
 from shepherd.sandbox.images.source import Image, ImageLike, as_image
 from shepherd.sandbox.limits import Limits
 from shepherd.trace.branches import Branch, check_name
@@ -137,12 +138,15 @@ async def open(
     store: PathLike | None = None,
     limits: Limits | None = None,
     secrets: Mapping[str, str] | None = None,
+    processes: Processes = "keep",
+    devices: Sequence[PathLike] = (),
 ) -> AsyncIterator[Scope]:
     """A scope on the branch of that name, or on a new branch whose first commit is the directory as it is.
 
     With `image`, the whole root is the branch, and the directory appears at its working directory unless `path` is
     None. Leaving the block stops every process that it started. Branches stay in the store.
-    Commands get the variables in `env` and in `secrets`, and the latter are never recorded.
+    Commands get the variables in `env` and in `secrets`, and the latter are never recorded. Background processes
+    come back in a fork with their memory, or with `processes="restart"` start again. `devices` are passed in.
     """
     image = None if image is None else as_image(image)
     if path is None and image is None and branch is None:
@@ -155,11 +159,21 @@ async def open(
     backend = chosen(backend, network)
     if not isinstance(limits, Limits | None):
         raise InvalidValue(f"limits cannot be {limits!r}.", hint="Give an sp.Limits.")
+    if processes not in get_args(Processes):
+        raise InvalidValue(f"processes cannot be {processes!r}.", hint='Use "keep" or "restart".')
+    passed = checked_devices(devices)
     split_variables(env or {}, secrets or {})
     aliases.note(os.fsdecode(path or "."))
     opened = Store("." if path is None else path, store=store, create=True)
     async with Session(
-        opened, network=network, env=env, secrets=secrets, backend=backend, limits=limits
+        opened,
+        network=network,
+        env=env,
+        secrets=secrets,
+        backend=backend,
+        limits=limits,
+        processes=processes,
+        devices=passed,
     ) as session:
         with InContext(None):
             live = await session.open(branch, model, image, project=path is not None)

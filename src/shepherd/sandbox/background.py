@@ -38,21 +38,27 @@ class Background:
     def __init__(self, shell: Shell) -> None:
         self._shell = shell
         self._described: dict[tuple[int, int], Process | None] = {}
+        self._names: dict[tuple[int, int], str] = {}
         self.running: tuple[Process, ...] = ()
+        self.pids: tuple[int, ...] = ()
+        """The pid of each that is `running`."""
+        self.others: tuple[tuple[int, str], ...] = ()
+        """The pid and name of each process that cannot be restarted."""
 
     def update(
         self,
         reply: Exited,
-        restarted: tuple[Process, ...],
+        revived: dict[int, Process],
+        revived_others: dict[int, str],
         listing: str,
         cwd: str,
         env: dict[str, str | None],
     ) -> tuple[str, ...]:
         """Set `running` after a command. Returns a note on each process that cannot be restarted.
 
-        `listing`, `cwd` and `env` are the shell's jobs, directory and variables as it ended.
+        `listing`, `cwd` and `env` are the shell's jobs, directory and variables as it ended. The processes that
+        were brought back before the command are given by pid.
         """
-        restarted_by_pid = dict(zip(reply["restarted"], restarted, strict=True))
         jobs = _jobs(listing)
         described: dict[tuple[int, int], Process | None] = {}
         # The pipes that lead to later stages of a pipeline. The job's command line starts those stages too.
@@ -63,12 +69,14 @@ class Background:
             pid, _ = key
             stdin, stdout, _ = info["streams"]
             is_runnable = info["runnable"] and not is_own_shell(argv)
-            is_new = key not in self._described and pid not in restarted_by_pid
+            is_new = key not in self._described and pid not in revived and pid not in reply["restored"]
             has_pipe = stdout.startswith("pipe:")
             feeds_another = has_pipe and any(stdout == other["streams"][0] for other in reply["processes"])
             job = jobs.get(str(pid))
             if not is_new:
-                found = self._described.get(key) or restarted_by_pid.get(pid)
+                found = self._described.get(key) or revived.get(pid)
+                if pid in revived_others and pid in reply["restored"]:
+                    self._names[key] = revived_others[pid]
             elif stdin in job_pipes:
                 found = None
             elif job and (feeds_another or not is_runnable):
@@ -80,7 +88,7 @@ class Background:
                 found = self._shell.recorded_process(info)
             else:
                 found = None
-                name = "(a subshell)" if is_own_shell(argv) else argv[0][:80]
+                self._names[key] = name = "(a subshell)" if is_own_shell(argv) else argv[0][:80]
                 notes.append(f"process {name} (cannot be restarted)")
             if has_pipe and (found is None or found.argv[:2] == ("bash", "-uc")):
                 job_pipes.add(stdout)
@@ -90,4 +98,7 @@ class Background:
                 found = replace(found, ports=tuple(sorted(set(info["ports"]))))
             described[key] = found
         self._described, self.running = described, tuple(filter(None, described.values()))
+        self._names = {key: name for key, name in self._names.items() if key in described}
+        self.pids = tuple(pid for (pid, _), found in described.items() if found)
+        self.others = tuple((pid, name) for (pid, _), name in self._names.items())
         return tuple(notes)

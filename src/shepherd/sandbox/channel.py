@@ -97,6 +97,11 @@ class Channel:
         self._received += data
         return bool(data)
 
+    def hang_up(self) -> None:
+        with suppress(OSError):
+            self.socket.shutdown(socket.SHUT_WR)
+        self.socket.close()
+
     async def close(self, *, wait: bool) -> None:
         """Hang up, which ends the helper. With `wait`, return only when the helper has ended."""
         try:

@@ -21,6 +21,7 @@ from shepherd.trace.storage.trees import Entry
 from shepherd.trace.store import Store
 
 Network = bool | Literal["host"]
+Processes = Literal["keep", "restart"]
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,8 @@ class BackendConfig:
     limits: Limits
     progress: Progress
     warn: Callable[[str], None]
+    processes: Processes = "keep"
+    devices: tuple[str, ...] = ()
     block_egress: bool = False
     """As `Job.block_egress`."""
     expose: tuple[str, ...] = ()

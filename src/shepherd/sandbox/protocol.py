@@ -7,7 +7,8 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Protocol
 
-from shepherd.trace.commits import Process, State
+from shepherd.trace.commits import State
+from shepherd.trace.events import Restarted
 from shepherd.trace.images import Account
 
 BaseCandidates = Callable[[], Iterable[bytes]]
@@ -74,8 +75,8 @@ class Finished:
     timed_out: bool
     state: State
     skipped: tuple[str, ...]
-    restarted: tuple[Process, ...]
-    """The state's processes, if they had to be started first."""
+    revived: Restarted | None
+    """What became of the state's processes, if they had to be brought back first."""
 
 
 class Sandbox(Protocol):

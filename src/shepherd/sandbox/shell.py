@@ -209,7 +209,7 @@ class Shell:
         argv, env = self.launch(state)
         return {"shell": self.bash, "argv": argv, "env": env, "stdin": b"", "terminal": None, "account": None}
 
-    def relaunch(self, process: Process) -> Restart:
+    def relaunch(self, process: Process, old_pid: int) -> Restart:
         """How to start a bash that turns into a recorded process."""
         outputs = "".join(
             f"exec {n}>>{self._path(path)}; " for n, path in enumerate(process.outputs, 1) if path
@@ -219,6 +219,7 @@ class Shell:
         ids = re.fullmatch(r"([0-9]{1,9}):([0-9]{1,9})", process.user)
         account = self.credentials(Account(int(ids[1]), int(ids[2])) if ids else None)
         return {
+            "old_pid": old_pid,
             "argv": ["bash", "-c", script, "bash", *words],
             "env": self._environment(process.env),
             "ports": process.ports,

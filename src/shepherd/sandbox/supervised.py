@@ -12,18 +12,19 @@ from typing import Any
 from msgspec.structs import replace
 
 from shepherd.errors import SandboxUnavailable, ShepherdError, StorageError
+from shepherd.sandbox import revival
 from shepherd.sandbox.background import Background
 from shepherd.sandbox.capture import Captured
 from shepherd.sandbox.channel import Channel
 from shepherd.sandbox.command_session import CommandSession
 from shepherd.sandbox.config import BackendConfig
-from shepherd.sandbox.helper.messages import Exited, Frozen, Launch, LinksSeparated, Mount, Reported
+from shepherd.sandbox.helper.messages import Exited, Frozen, Launch, LinksSeparated, Mount, Reported, Saving
 from shepherd.sandbox.protocol import BaseCandidates, Finished, Job
 from shepherd.sandbox.restoring import Path, edits
 from shepherd.sandbox.shell import Shell
 from shepherd.sandbox.threads import in_thread
 from shepherd.trace.causes import LIMITS, remedy
-from shepherd.trace.commits import ShellState, State
+from shepherd.trace.commits import Memory, ShellState, State
 from shepherd.trace.directory.scan import Progress
 from shepherd.trace.layout import PROJECT, shown
 from shepherd.trace.storage.trees import Entry
@@ -32,6 +33,7 @@ _log = logging.getLogger(__name__)
 
 _SERVICE_PORT = 47800
 """The service's port where the loopback is private. It is fixed, since a command may write it into a file."""
+_SNAPSHOT_ID_BYTES = 9
 
 
 class SupervisedSandbox(ABC):
@@ -44,6 +46,9 @@ class SupervisedSandbox(ABC):
         self.config = config
         self._current_snapshot = b""
         self._background: Background | None = None
+        self._memory: Memory | None = None
+        self._checkpoint: str | None = ""
+        """None while the helper has yet to name the one that it is taking."""
         self._secrets: set[str] = set()
         """The names of the secrets that any command here was given."""
         self.busy = False
@@ -53,6 +58,13 @@ class SupervisedSandbox(ABC):
         self, snapshot: bytes, base_candidates: BaseCandidates, job: Job
     ) -> tuple[Channel, Shell, Mount | None]:
         """Have a supervisor ready on these files. Also returns what it has to mount first."""
+
+    async def _load(self, checkpoint: str) -> str:
+        """Have the next supervisor start with this checkpoint. Returns why it cannot, or nothing."""
+        return "the portable backend cannot keep processes"
+
+    async def _saved(self, checkpoint: str) -> None:  # noqa: B027 - optional
+        """The helper has named a checkpoint, and so has finished those before it."""
 
     @abstractmethod
     def _capture(self, progress: Progress, mapped: list[str] | None) -> Captured:
@@ -88,13 +100,39 @@ class SupervisedSandbox(ABC):
     async def stop(self) -> None:
         clean = not self.busy
         self._current_snapshot, self._background, self.busy = b"", None, False
+        self._memory, self._checkpoint = None, ""
         await self._leave(clean=clean)
+
+    async def _named_checkpoint(self, channel: Channel) -> str:
+        if self._checkpoint is None:
+            self._checkpoint = (await channel.expect(Saving))["checkpoint"]
+        return self._checkpoint
+
+    async def _prepare_memory(self, memory: Memory | None) -> str | None:
+        """Returns the `problem` of `revival.account`."""
+        if self.config.processes == "restart":
+            return None
+        if memory is None or not memory.checkpoint:
+            return memory.unkept if memory else revival.NO_IMAGE
+        return await self._load(memory.checkpoint)
+
+    async def _new_memory(self, channel: Channel, unkept: str, snapshot: bytes) -> Memory | None:
+        assert self._background is not None
+        if not self.busy or self.config.processes == "restart":
+            return None
+        if checkpoint := await self._named_checkpoint(channel):
+            await self._saved(checkpoint)
+        elif not unkept:
+            unkept = "its image could not be written to the cache"
+        background = self._background
+        return Memory(checkpoint, snapshot[:_SNAPSHOT_ID_BYTES], background.pids, background.others, unkept)
 
     async def captured(self, channel: Channel, mapped: list[str] | None) -> tuple[Entry, list[str]]:
         """Read the files, and leave them as a fork would find them. Also names what the tree could not hold."""
         try:
             root, skipped, linked = await in_thread(lambda progress: self._capture(progress, mapped))
             if linked:
+                await self._named_checkpoint(channel)
                 await channel.send({"op": "separate_links", "top": self.top, "paths": linked})
                 reply = await channel.expect(LinksSeparated)
                 if reply["error"]:
@@ -112,12 +150,17 @@ class SupervisedSandbox(ABC):
 
     async def _run(self, state: State, base_candidates: BaseCandidates, job: Job) -> Finished:
         alive = self._background.running if self._background else ()
-        if self._current_snapshot and (
-            state.snapshot != self._current_snapshot or state.shell.processes != alive
-        ):
+        is_current = (state.snapshot, state.shell.processes, state.memory) == (
+            self._current_snapshot,
+            alive,
+            self._memory,
+        )
+        if self._current_snapshot and not is_current:
             await self.stop()
+        revives = self._background is None and bool(state.shell.processes or state.memory)
+        problem = await self._prepare_memory(state.memory) if revives else None
         channel, shell, mount = await self._enter(state.snapshot, base_candidates, job)
-        restart = () if self._background else state.shell.processes
+        restart = list(map(shell.relaunch, state.shell.processes, revival.old_pids(state))) if revives else []
         self._background = background = self._background or Background(shell)
         self._current_snapshot, self.busy = state.snapshot, True
         argv, env = shell.launch(state.shell)
@@ -139,7 +182,8 @@ class SupervisedSandbox(ABC):
             {
                 "op": "run",
                 "mount": mount,
-                "restart": [shell.relaunch(process) for process in restart],
+                "restart": restart,
+                "files_changed": not (state.memory and state.snapshot.startswith(state.memory.snapshot)),
                 "launch": launch,
                 "command": os.fsencode(job.command),
                 "timeout": job.timeout,
@@ -150,14 +194,19 @@ class SupervisedSandbox(ABC):
             reply = await running.session.follow(job.console)
         else:
             reply = await channel.expect(Exited)
-        if restart:
+        revived = revival.account(state, reply, problem) if revives else revival.Revival(None, "", {})
+        if revived.event:
             _log.debug(
-                "Restarted %d background processes before the command, in %.1f ms: %s.",
-                len(restart),
+                "Brought back %d background processes before the command, %d with their memory, in %.1f ms: %s.",
+                len(revived.event.commands),
+                len(revived.event.restored),
                 reply["restart_seconds"] * 1000,
-                ", ".join(process.argv[0] for process in restart),
+                ", ".join(revived.event.commands),
             )
+        if revived.warning:
+            self.config.warn(revived.warning)
         self.busy = bool(reply["processes"])
+        self._checkpoint = None if self.busy and not reply["unkept"] else ""
         after, jobs, skipped = shell.parse(reply["state"])
         after = after or state.shell
         self._after_command(after)
@@ -165,7 +214,8 @@ class SupervisedSandbox(ABC):
             after = replace(after, env=_without(after.env, secrets))
             for info in reply["processes"]:
                 info["env"] = _without(info["env"], self._secrets)
-        skipped += background.update(reply, restart, jobs, after.cwd, after.env)
+        others = dict(state.memory.others) if state.memory else {}
+        skipped += background.update(reply, revived.described, others, jobs, after.cwd, after.env)
         snapshot, tree = state.snapshot, state.tree
         if reply["changed"]:
             root, left = await self.captured(channel, reply["mapped"])
@@ -175,9 +225,10 @@ class SupervisedSandbox(ABC):
             self._current_snapshot = snapshot
         if self.busy:
             await channel.send({"op": "thaw"})
-        state = State(snapshot, tree, replace(after, processes=background.running))
+        self._memory = await self._new_memory(channel, reply["unkept"], snapshot)
+        state = State(snapshot, tree, replace(after, processes=background.running), self._memory)
         output = reply["stdout"], reply["stderr"]
-        return Finished(reply["exit_code"], *output, reply["timed_out"], state, skipped, restart)
+        return Finished(reply["exit_code"], *output, reply["timed_out"], state, skipped, revived.event)
 
 
 def _without(env: dict[str, Any], names: Collection[str]) -> dict[str, Any]:
@@ -203,7 +254,9 @@ class _Running:
 
     async def _read(self, frozen: Frozen) -> State:
         root, _ = await self._sandbox.captured(self._channel, frozen["mapped"])
-        return replace(self._state, snapshot=root.ref, tree=root.tree)
+        # The memory from before the command does not belong with these files.
+        memory = self._state.memory and replace(self._state.memory, checkpoint="", unkept=revival.NO_IMAGE)
+        return replace(self._state, snapshot=root.ref, tree=root.tree, memory=memory)
 
     async def _report(self) -> Reported:
         await self._channel.send({"op": "report"})

@@ -6,7 +6,7 @@ import os
 from collections.abc import Callable, Iterator, Mapping
 from functools import lru_cache
 from time import time
-from typing import Any
+from typing import Annotated, Any
 
 import msgspec
 from msgspec import Struct
@@ -49,12 +49,27 @@ class ShellState(Struct, frozen=True, omit_defaults=True):
     processes: tuple[Process, ...] = ()
 
 
+class Memory(Struct, frozen=True, omit_defaults=True):
+    """Where the cache may have the memory of a commit's processes. It is no part of the commit's id."""
+
+    checkpoint: Annotated[str, msgspec.Meta(pattern=r"\A[0-9a-f]*\Z")] = ""
+    snapshot: bytes = b""
+    """The start of the id of the files that it was taken with."""
+    pids: tuple[int, ...] = ()
+    """The pid of each of the shell's `processes`."""
+    others: tuple[tuple[int, str], ...] = ()
+    """The pid and name of each process that cannot be restarted, but only restored."""
+    unkept: str = ""
+    """Why there is no checkpoint."""
+
+
 class State(Struct, frozen=True):
     """Files and shell. `snapshot` names the files with their times, `tree` without."""
 
     snapshot: bytes
     tree: bytes
     shell: ShellState = ShellState()
+    memory: Memory | None = None
 
 
 class _Body(Struct, frozen=True, omit_defaults=True):
@@ -140,7 +155,14 @@ class Commit:
 
     @property
     def state(self) -> State:
-        return State(self.snapshot, bytes.fromhex(self.tree), self.shell)
+        return State(self.snapshot, bytes.fromhex(self.tree), self.shell, self.memory)
+
+    @property
+    def memory(self) -> Memory | None:
+        try:
+            return msgspec.convert(self.info["memory"], Memory) if "memory" in self.info else None
+        except msgspec.ValidationError:  # A bundle may hold anything.
+            return None
 
     @property
     def root(self) -> Entry:
@@ -208,9 +230,16 @@ class Graph:
         if state is None:
             assert parent is not None, "the first commit needs a state"
             snapshot, tree, shell = parent.snapshot, parent._body.tree, parent._body.shell
+            memory = parent.info.get("memory")
         else:
+            memory = state.memory and msgspec.to_builtins(state.memory)
             snapshot, tree = state.snapshot, state.tree.hex()
             shell = "" if state.shell == _NO_SHELL else self.objects.put(codec.encode(state.shell)).hex()
+        if memory or (info and "memory" in info):
+            info = (info or Info()).copy()
+            info.pop("memory", None)
+            if memory:
+                info["memory"] = memory
         kind = event.kind
         parent_seq, other_seq, index = None, None, 0
         parent_ids: tuple[str, ...] = ()

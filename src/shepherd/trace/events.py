@@ -73,9 +73,13 @@ class Detached(Event, frozen=True, tag="detach"):
 
 
 class Restarted(Event, frozen=True, tag="process.restart"):
-    """These background processes were started again, without their memory, before the command under way."""
+    """These background processes were brought back before the command under way."""
 
     commands: tuple[str, ...]
+    restored: tuple[str, ...] = ()
+    """The commands that came back with their memory. The others started again."""
+    notes: tuple[str, ...] = ()
+    """A sentence on each process that did not come back exactly, with the reason."""
 
 
 class Merge(Event, frozen=True, tag="merge"):

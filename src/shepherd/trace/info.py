@@ -8,6 +8,9 @@ from typing import Any, TypedDict
 class Info(TypedDict, total=False):
     """A model's own `Reply.info` may add keys to these."""
 
+    memory: dict[str, Any]
+    """On any commit that has live processes, its `Memory`."""
+
     # On any commit of a run
     origin: int
     """The execution of the meta-agent's intent that started or resumed the run."""

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import asyncio
 import dataclasses
-import shlex
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from functools import cached_property
@@ -18,7 +17,7 @@ from shepherd.sandbox.protocol import Backend, Finished, Job, Sandbox
 from shepherd.trace import history
 from shepherd.trace.branches import Branch
 from shepherd.trace.commits import Commit, ShellState, State
-from shepherd.trace.events import Event, Restarted
+from shepherd.trace.events import Event
 from shepherd.trace.info import Info
 from shepherd.trace.store import Store
 from shepherd.workspace.policy import ScopePolicy
@@ -203,8 +202,8 @@ class LiveBranch:
         if fresh_shell is not None:
             state = replace(state, shell=replace(fresh_shell, processes=own.shell.processes))
         done = await self._sandbox.run(state, self._nearby, job)
-        if done.restarted:
-            self.append(Restarted(tuple(shlex.join(process.argv) for process in done.restarted)))
+        if done.revived:
+            self.append(done.revived)
         if fresh_shell is None:
             return done
         shell = replace(own.shell, processes=done.state.shell.processes)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import fcntl
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AsyncExitStack
 from functools import cached_property, partial
@@ -13,7 +13,7 @@ from shepherd.errors import ShepherdError
 from shepherd.git import worktree
 from shepherd.models import registry
 from shepherd.sandbox.backends import Backends
-from shepherd.sandbox.config import BackendConfig, Network
+from shepherd.sandbox.config import BackendConfig, Network, Processes
 from shepherd.sandbox.images.source import Image
 from shepherd.sandbox.limits import Limits
 from shepherd.sandbox.shell import split_secrets
@@ -46,6 +46,8 @@ class Resources:
         secrets: Mapping[str, str] | None = None,
         backend: str = "auto",
         limits: Limits | None = None,
+        processes: Processes = "keep",
+        devices: Sequence[str] = (),
         observer: Observer | None = None,
     ) -> None:
         self.store = store
@@ -53,7 +55,8 @@ class Resources:
         self.models = registry.Models()
         self.last_import = b""
         self.settings: dict[str, Any] = {
-            "network": network, "env": env, "secrets": secrets, "backend": backend, "limits": limits
+            "network": network, "env": env, "secrets": secrets, "backend": backend, "limits": limits,
+            "processes": processes, "devices": tuple(devices),
         }  # fmt: skip
         """What a session elsewhere needs to be like this one."""
         self.env, self._secrets = split_variables(env or {}, secrets or {})
@@ -89,6 +92,8 @@ class Resources:
             self.settings["limits"] or Limits(),
             observer.progress,
             observer.warn,
+            self.settings["processes"],
+            self.settings["devices"],
         )
         self.exits.push_async_callback((made := Backends(self.settings["backend"], setting)).close)
         return made

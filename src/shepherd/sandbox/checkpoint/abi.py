@@ -27,13 +27,12 @@ class SYS:
     timerfd_settime, signalfd4, eventfd2, epoll_create1, dup3, inotify_init1 = 286, 289, 290, 291, 292, 294
     rt_tgsigqueueinfo, process_vm_readv, process_vm_writev, kcmp = 297, 310, 311, 312
     sched_setattr, sched_getattr, memfd_create, userfaultfd, membarrier = 314, 315, 319, 323, 324
-    mlock2, pkey_mprotect, pkey_alloc, pkey_free, rseq, open_tree, pidfd_open = (
+    mlock2, pkey_mprotect, pkey_alloc, pkey_free, rseq, pidfd_open = (
         325,
         329,
         330,
         331,
         334,
-        428,
         434,
     )
     clone3, close_range, openat2, pidfd_getfd, epoll_pwait2 = 435, 436, 437, 438, 441

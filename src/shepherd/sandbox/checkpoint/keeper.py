@@ -7,7 +7,7 @@ import zlib
 
 from shepherd.sandbox.checkpoint import abi, procfs, restorer, tracee, tracking
 from shepherd.sandbox.checkpoint.abi import SYS
-from shepherd.sandbox.checkpoint.freezer import Freezer
+from shepherd.sandbox.checkpoint.freezer import Freezer, release_straggler
 from shepherd.sandbox.checkpoint.objects import inotify, sockets
 from shepherd.sandbox.checkpoint.parking import Parked
 from shepherd.sandbox.checkpoint.refusal import Blame, Refusal
@@ -20,19 +20,17 @@ if TYPE_CHECKING:
     from shepherd.sandbox.helper.seccomp_notify import Handler
 
 
-def prepare() -> str:
-    """For the zygote, once. Returns why processes cannot be kept on this host, or nothing."""
+def _obstacle() -> str:
     if os.uname().machine != "x86_64":
         return "keeping processes needs x86-64"
     if not tracking.is_available():
         return "keeping processes needs Linux 6.7"
     if not os.path.exists("/proc/sys/kernel/ns_last_pid"):
         return "this kernel was built without CONFIG_CHECKPOINT_RESTORE"
-    tracee.stop_at_marker()
     return ""
 
 
-def host() -> str:
+def _host() -> str:
     """All that a checkpoint depends on outside its files. Programs choose their code by the processor's features."""
     with open("/proc/cpuinfo", "rb") as file:
         features = next(line for line in file if line.startswith(b"flags"))
@@ -40,19 +38,35 @@ def host() -> str:
     return f"{os.uname().release} {os.uname().version} {zlib.crc32(features):x} {zlib.crc32(users):x}"
 
 
-def load(name: str, host: str) -> Parked | str:
-    """The checkpoint in this process's memory, or why it cannot be."""
-    try:
-        with Blame(0):
-            return Parked(DIRECTORY, name, host)
-    except Refusal as refusal:
-        return str(refusal)
+class Keeping:
+    """The zygote's part, which its holders and sandboxes inherit."""
+
+    def __init__(self, limit: int | None) -> None:
+        """`limit` is the most bytes in one checkpoint, or None if none is to be taken."""
+        self.limit = limit or 0
+        self.obstacle = 'it was started with processes="restart"' if limit is None else _obstacle()
+        """Why no process can be kept, if so."""
+        self.parked: Parked | None = None
+        if not self.obstacle:
+            self.host = _host()
+            tracee.stop_at_marker()
+
+    def load(self, name: str) -> str:
+        """Put a checkpoint into this process's memory. Returns why that failed, or nothing."""
+        try:
+            with Blame(0):
+                self.parked = None if self.obstacle else Parked(DIRECTORY, name, self.host)
+        except Refusal as refusal:
+            return str(refusal)
+        return self.obstacle
 
 
 class Keeper:
-    def __init__(self, host: str, limit: int, on_exit: Callable[[int, int], None]) -> None:
+    """A sandbox's part."""
+
+    def __init__(self, keeping: Keeping, on_exit: Callable[[int, int], None]) -> None:
         self.freezer = Freezer(on_exit)
-        self._host, self._limit = host, limit
+        self._host, self._limit = keeping.host, keeping.limit
         self._saver: Saver | None = None
 
     @property
@@ -74,6 +88,9 @@ class Keeper:
 
     def restore(self, parked: Parked, writable_proc: int, *, files_changed: bool) -> restorer.Outcome:
         return restorer.restore(parked, self.saver, writable_proc, files_changed=files_changed)
+
+    def release(self, tid: int, status: int) -> None:
+        release_straggler(tid, status)
 
     def forget(self) -> None:
         """No process is left."""

@@ -235,7 +235,7 @@ class _Attempt:
     def _check_thread(self, thread: Tracee) -> None:
         if self._saver.may_have_landlock:
             used = {each.tid for threads in self._freezer.held.values() for each in threads}
-            used.update(each[name] for each in self._tree for name in ("pid", "group", "session"))  # type: ignore[literal-required]
+            used.update(each[name] for each in self._tree for name in ("pid", "group", "session"))
             credentials.check_landlock(thread, next(free_pids(used)))
 
     def describe(self, host: str) -> Checkpoint:

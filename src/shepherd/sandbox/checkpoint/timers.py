@@ -50,7 +50,7 @@ def hold_clocks(saved: list[int], writable_proc: int) -> None:
 
 
 def save(leader: Tracee, thread_count: int) -> Record:
-    posix = []
+    posix: list[tuple[int, int, str]] = []
     for id, number, value, kind, receiver, tid, clock in _TIMER.findall(procfs.read(f"{leader.tid}/timers")):
         if int(clock) < 0 and int(clock) & _PER_THREAD_CLOCK and thread_count > 1:
             raise Refusal("it has a timer on a thread's CPU time")
@@ -58,7 +58,7 @@ def save(leader: Tracee, thread_count: int) -> Record:
             raise Refusal(f"it has made over {_MOST_TIMER_IDS:,} timers")
         notify = _SIGEV[kind] | (_SIGEV_THREAD_ID if receiver == "tid" else 0)
         posix.append(
-            [int(id), int(clock), _SIGEVENT.pack(int(value, 16), int(number), notify, int(tid)).hex()]
+            (int(id), int(clock), _SIGEVENT.pack(int(value, 16), int(number), notify, int(tid)).hex())
         )
     calls: list[Call] = [(SYS.getitimer, which, _SETTING) for which in _INTERVAL_TIMERS]
     calls += [(SYS.timer_gettime, id, _SETTING) for id, _, _ in posix]

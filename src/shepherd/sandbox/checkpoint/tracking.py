@@ -57,7 +57,7 @@ class Tracker:
 class PageMap:
     _reported = WRITTEN | SWAPPED | GUARD
 
-    def __init__(self, pid: int) -> None:
+    def __init__(self, pid: int | str) -> None:
         self._fd = os.open(f"/proc/{pid}/pagemap", os.O_RDONLY)
 
     def close(self) -> None:
@@ -91,7 +91,7 @@ class PageMap:
 
 
 def is_available() -> bool:
-    pages = PageMap(os.getpid())
+    pages = PageMap("self")
     try:
         pages.scan(0, abi.PAGE)
     except OSError:

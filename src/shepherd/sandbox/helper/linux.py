@@ -35,10 +35,15 @@ ID_CALLS = {
     "aarch64": (54, 55, 143, 144, 145, 146, 147, 149, 159),
 }.get(os.uname().machine, ())
 """The numbers of every kind of chown, setuid and setgid, and setgroups."""
-_MOUNT_SETATTR, _PIDFD_OPEN = 442, 434  # Newer calls have the same number on every processor.
+_OPEN_TREE, _PIDFD_OPEN, _MOUNT_SETATTR = (
+    428,
+    434,
+    442,
+)  # Newer calls have the same number on every processor.
 
 _AT_RECURSIVE = 0x8000
 _MNT_DETACH = 2
+_OPEN_TREE_CLONE = 1
 _MFD_CLOEXEC = 1
 _KEYCTL_JOIN_SESSION_KEYRING = 1
 _PR_SET_DUMPABLE, _PR_CAPBSET_DROP, _PR_SET_CHILD_SUBREAPER, _PR_SET_NO_NEW_PRIVS = 4, 24, 36, 38
@@ -100,6 +105,10 @@ def make_read_only(target: str, *, recursive: bool = True) -> None:
     syscall(
         "mount_setattr", _MOUNT_SETATTR, AT_FDCWD, os.fsencode(target), flags, attributes, len(attributes)
     )
+
+
+def detached_copy(target: str) -> int:
+    return syscall("open_tree", _OPEN_TREE, AT_FDCWD, os.fsencode(target), _OPEN_TREE_CLONE | os.O_CLOEXEC)
 
 
 def detach(target: str) -> None:

@@ -13,6 +13,8 @@ A helper that has just started reads one plan:
                             <-   Ready
     ForkSandbox + a socket  ->                   (a new supervisor serves that socket, and if it has an outbound
                                                   network it first sends Ready, which reveals its process id)
+    ForkHolder + a socket   ->                   (a fork of the zygote loads a checkpoint, sends Loaded on that
+                                                  socket, and then serves ForkSandbox there)
 
 A supervisor runs one command at a time:
 
@@ -23,6 +25,7 @@ A supervisor runs one command at a time:
     Input, Resize, AllowEgress, Freeze  ->       (any number, while the command runs)
                             <-   Output, Frozen  (any number)
                             <-   Exited
+                            <-   Saving          (only if Exited says so)
 
 After `Frozen`, and after an `Exited` that lists processes, every process stays stopped until the runtime sends
 `Thaw`. Meanwhile the runtime reads the files, and may send:
@@ -106,6 +109,9 @@ class ZygotePlan(TypedDict):
     """For each bind mount of a branch: its source, its target, and whether it lies inside no other."""
     resolver: str
     """In an image, the file to show as /etc/resolv.conf."""
+    devices: list[str]
+    checkpoint_limit: int | None
+    """The most bytes in one checkpoint of processes, or None if none is to be taken."""
 
 
 Plan = IdsPlan | ReaperPlan | ZygotePlan
@@ -117,6 +123,13 @@ class ForkSandbox(TypedDict):
     op: Literal["fork_sandbox"]
     name: str
     """The name of the sandbox's upper directory, in `scratch`."""
+
+
+class ForkHolder(TypedDict):
+    """Have the zygote fork a holder for the socket that comes with the message."""
+
+    op: Literal["fork_holder"]
+    checkpoint: str
 
 
 # Requests to a supervisor
@@ -136,8 +149,9 @@ class Launch(TypedDict):
 
 
 class Restart(TypedDict):
-    """A background process to start again before the command."""
+    """A background process to start again before the command, unless it has been restored."""
 
+    old_pid: int
     argv: list[str]
     env: dict[str, str]
     ports: tuple[int, ...]
@@ -172,6 +186,8 @@ class Run(TypedDict):
     mount: Mount | None
     """None if the files are in place already."""
     restart: list[Restart]
+    files_changed: bool
+    """In a holder's sandbox, whether the files differ from those that the checkpoint was taken with."""
     launch: Launch
     command: bytes
     timeout: float | None
@@ -271,6 +287,20 @@ class Ready(TypedDict):
     op: Literal["ready"]
 
 
+class Loaded(TypedDict):
+    op: Literal["loaded"]
+    problem: str
+    """Why the checkpoint could not be loaded, if so. The holder then exits."""
+
+
+class Saving(TypedDict):
+    """The helper writes the checkpoint before it reads another message. Whoever opens the file waits for that."""
+
+    op: Literal["saving"]
+    checkpoint: str
+    """The name of the file, which is the last one's if nothing has changed. Empty if none could be made."""
+
+
 class Listening(TypedDict):
     """The listening socket comes with the message."""
 
@@ -331,7 +361,13 @@ class Exited(TypedDict):
     state: bytes
     """What the shell reported about itself as it ended."""
     restarted: list[int]
-    """The process id of each `Restart`."""
+    """The process id of each `Restart`, or 0 where the process was restored."""
+    restored: list[int]
+    refused: dict[int, str]
+    losses: list[tuple[int, str]]
+    """Of the checkpoint's top processes: those that are back, why others are not, and what those that are back lack."""
+    unkept: str
+    """Why no `Saving` follows, although there are `processes`."""
     restart_seconds: float
     processes: list[ProcessInfo]
     mapped: list[str] | None
@@ -353,5 +389,5 @@ class Failed(TypedDict):
     """The call or path that failed, in words for the user."""
 
 
-Reply = Ready | Listening | Output | Frozen | LinksSeparated | Reported | Exited | Failed
-Message = Plan | ForkSandbox | Request | Reply
+Reply = Ready | Loaded | Saving | Listening | Output | Frozen | LinksSeparated | Reported | Exited | Failed
+Message = Plan | ForkSandbox | ForkHolder | Request | Reply

@@ -64,6 +64,8 @@ def build(plan: ZygotePlan) -> None:
     for path in (*(f"/dev/{name}" for name in _DEVICES), "/sys/devices/system"):
         if os.path.exists(path):
             _bind_read_only(path, root + path)
+    for path in plan["devices"]:
+        _bind_read_only(path, root + path)
     linux.bind("/proc", root + "/proc")  # The kernel mounts a new /proc only where one is visible already.
     linux.pivot_root(root)
     os.chdir(_STAGE)
@@ -125,8 +127,11 @@ def _expose(source: str, target: str, hidden: list[str], files: dict[str, bytes]
         os.close(fd)
 
 
-def mount_private_parts(limits: dict[str, int]) -> None:
-    """Mount what each sandbox has to itself. /proc is read-only, because root could tune the host through it."""
+def mount_private_parts(limits: dict[str, int], *, keep_writable: bool) -> int:
+    """Mount what each sandbox has to itself. /proc is read-only, because root could tune the host through it.
+
+    With `keep_writable`, returns a descriptor of a writable /proc that is mounted nowhere.
+    """
     linux.mount("proc", "/proc", "proc", linux.NOSUID | linux.NODEV | linux.NOEXEC)
     if _OWN_PID_MAX:  # A hard stop for a fork bomb, between two checks of the number of processes.
         try:
@@ -135,6 +140,8 @@ def mount_private_parts(limits: dict[str, int]) -> None:
             os.close(fd)
         except OSError:
             pass
+    writable = linux.detached_copy("/proc") if keep_writable else -1
     linux.make_read_only("/proc")
     linux.mount("devpts", "/dev/pts", "devpts", linux.NOSUID | linux.NOEXEC, "newinstance,ptmxmode=666")
     linux.mount("tmpfs", "/dev/shm", "tmpfs", linux.NOSUID | linux.NODEV, f"size={limits['memory'] // 2}")
+    return writable

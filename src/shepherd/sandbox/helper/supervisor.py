@@ -19,6 +19,8 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable
 
+    from shepherd.sandbox.checkpoint.keeper import Keeper
+    from shepherd.sandbox.checkpoint.restorer import Outcome
     from shepherd.sandbox.helper.messages import Exited, FileError, Request, Run, SupervisorConfig
     from shepherd.sandbox.helper.processes import Process
 
@@ -26,6 +28,7 @@ _LINGER_SECONDS = 0.05
 """How long a process that outlives its shell gets to close the shell's pipes, or to become its program."""
 _STOP_SECONDS, _START_SECONDS, _LISTEN_SECONDS = 1.0, 1.0, 10.0
 _LIMIT_CHECK_SECONDS = 0.1
+_SETTLE_SECONDS = (0.001, 0.002, 0.005, 0.01, 0.03, 0.1, 0.3)
 _QUICK_POLLS = 4
 """How often to check without sleeping whether processes have stopped. They mostly stop faster than any sleep."""
 
@@ -35,6 +38,10 @@ class Supervisor:
 
     Subclasses say what happens to the files before and after a command.
     """
+
+    keeper: Keeper | None = None
+    unkept = "the portable backend cannot keep processes"
+    """What saves the processes with their memory, or else why nothing does."""
 
     def __init__(
         self, channel: int, config: SupervisorConfig, intercepted: dict[int, seccomp_notify.Handler]
@@ -66,6 +73,7 @@ class Supervisor:
         self._notes: list[str] = []
         self._next_limit_check = 0.0
         self._pending_freezes = 0
+        self._never_settles = False
         self._egress_block = (
             egress.EgressBlock(own_loopback=config["network"] != "host") if config["block_egress"] else None
         )
@@ -77,8 +85,9 @@ class Supervisor:
                 lambda listener: seccomp_notify.serve(listener, intercepted),
             )
 
-    def before(self, request: Run) -> None:
-        """Make the files ready."""
+    def before(self, request: Run) -> Outcome | None:
+        """Make the files ready, and restore a checkpoint if there is one."""
+        return None
 
     def after(self, *, busy: bool) -> bool:
         """Whether the files may have changed. `busy` says that processes still use them."""
@@ -95,9 +104,21 @@ class Supervisor:
                 self._step(_LIMIT_CHECK_SECONDS if self._sessions else None)
                 if self._request is not None:
                     request, self._request = self._request, None
-                    wire.send(self._channel, self._run(request))
+                    wire.send(self._channel, reply := self._run(request))
+                    self._save(bool(reply["processes"]))
         except (EOFError, ConnectionError):
             kill_all(self._sessions)
+
+    def _save(self, has_processes: bool) -> None:
+        """Take a checkpoint, while the runtime reads the files and goes on with its own work."""
+        if self.keeper is not None and has_processes:
+            drained = [fd for fd, handler in self._handlers.items() if handler == self._drain]
+            self.keeper.saver.save({os.readlink(f"/proc/self/fd/{fd}") for fd in drained}, self._announce)
+        elif self.keeper is not None:
+            self.keeper.forget()
+
+    def _announce(self, checkpoint: str) -> None:
+        wire.send(self._channel, {"op": "saving", "checkpoint": checkpoint})
 
     def _step(self, timeout: float | None) -> None:
         """Wait for something to happen, and handle it."""
@@ -127,8 +148,7 @@ class Supervisor:
         elif message["op"] == "freeze":
             self._pending_freezes += 1
         elif message["op"] == "thaw":
-            processes.signal(self._frozen, _signal.SIGCONT)
-            self._frozen = []
+            self._thaw()
         elif message["op"] == "listen":
             port = wire.send_listener(self._channel, message["port"])
             if self._egress_block:
@@ -186,13 +206,19 @@ class Supervisor:
         """Collect the processes that have ended, and say whether any others remain."""
         try:
             while (ended := os.waitpid(-1, os.WNOHANG))[0]:
-                if self._command is not None and ended[0] == self._command.pid:
-                    self._command.status = os.waitstatus_to_exitcode(ended[1])
-                elif self._standby is not None and ended[0] == self._standby.pid:
-                    self._standby = None
+                if self.keeper is not None and os.WIFSTOPPED(ended[1]):
+                    self.keeper.release(*ended)
+                else:
+                    self.note_exit(*ended)
         except ChildProcessError:
             return not processes.HAS_PROC and bool(processes.descendants(self._sessions))
         return True
+
+    def note_exit(self, pid: int, status: int) -> None:
+        if self._command is not None and pid == self._command.pid:
+            self._command.status = os.waitstatus_to_exitcode(status)
+        elif self._standby is not None and pid == self._standby.pid:
+            self._standby = None
 
     def _descendants(self) -> list[Process]:
         return processes.descendants(self._sessions) if self._reap() else []
@@ -220,11 +246,14 @@ class Supervisor:
         if text not in self._notes:
             self._notes.append(text)
 
-    def _restart(self, request: Run) -> list[int]:
+    def _restart(self, request: Run, restored: list[int]) -> list[int]:
         """Start a commit's processes, each once the one before is listening again and has gone quiet."""
         started = []
         shell = request["launch"]["shell"]
         for process in request["restart"]:
+            if process["old_pid"] in restored:
+                started.append(0)
+                continue
             null = os.open(os.devnull, os.O_RDWR)
             try:
                 with AsUser(process["account"]):
@@ -249,17 +278,42 @@ class Supervisor:
         """Stop every process, so that the files are read as a crash at this instant would leave them."""
         frozen: set[int] = set()
         descendants: list[Process] = []
+        freezer = self.keeper.freezer if self.keeper else None
 
         def all_stopped() -> bool:
             descendants[:] = self._descendants()
-            moving = [each.pid for each in descendants if not processes.is_stopped(each)]
+            new = [each.pid for each in descendants if freezer and each.pid not in freezer.held]
+            for pid in new:
+                assert freezer is not None
+                freezer.hold(pid)
+            others = (each for each in descendants if not freezer or each.pid in freezer.escaped)
+            moving = [each.pid for each in others if not processes.is_stopped(each)]
             processes.signal(moving, _signal.SIGSTOP)
             frozen.update(moving)
-            return not moving
+            return not moving and not new
 
         if not any(all_stopped() for _ in range(_QUICK_POLLS)):
             self._wait_for(all_stopped, _STOP_SECONDS)
         self._frozen = list(frozen)
+        return descendants
+
+    def _thaw(self) -> None:
+        if self.keeper is not None:
+            self.keeper.freezer.thaw()
+        processes.signal(self._frozen, _signal.SIGCONT)
+        self._frozen = []
+
+    def _freeze_settled(self) -> list[Process]:
+        """Freeze at a moment that a checkpoint can hold exactly, if one comes soon."""
+        descendants = self._freeze()
+        if self.keeper is None:
+            return descendants
+        pauses = [] if self._never_settles else list(_SETTLE_SECONDS)
+        while not (is_settled := self.keeper.is_settled()) and pauses:
+            self._thaw()
+            self._wait_for(lambda: False, pauses.pop(0))
+            descendants = self._freeze()
+        self._never_settles = not is_settled
         return descendants
 
     def _serve_frozen(self) -> None:
@@ -285,14 +339,16 @@ class Supervisor:
                     return
 
     def _run(self, request: Run) -> Exited:
-        self.before(request)
+        started = time.monotonic()
+        outcome = self.before(request)
+        for fd in outcome.drained if outcome else ():
+            self.on_readable(fd, self._drain)
         launch = request["launch"]
         standby, self._standby = self._standby, None
         if standby is not None and (request["restart"] or standby.launch != launch):
             standby.abandon()
             standby = None
-        started = time.monotonic()
-        restarted = self._restart(request)
+        restarted = self._restart(request, outcome.restored if outcome else [])
         restart_seconds = time.monotonic() - started
         earlier = set() if standby else {each.session for each in self._descendants()}
         self._relay, self._pending_input = request["relay"], b""
@@ -320,7 +376,7 @@ class Supervisor:
         self._wait_for(lambda: not command.streams and not _any_running(own()), _LINGER_SECONDS)
         while command.streams and not self._reap():
             self._step(_LINGER_SECONDS)
-        descendants = self._freeze() if self._reap() else []
+        descendants = self._freeze_settled() if self._reap() else []
         self._step(0)  # What the processes wrote before they stopped is still this command's output.
         self._command = None
         self._sessions = {each.session for each in descendants}
@@ -337,6 +393,10 @@ class Supervisor:
             "timed_out": timed_out,
             "state": command.close(),
             "restarted": restarted,
+            "restored": outcome.restored if outcome else [],
+            "refused": outcome.refused if outcome else {},
+            "losses": outcome.losses if outcome else [],
+            "unkept": "" if self.keeper else self.unkept,
             "restart_seconds": restart_seconds,
             "processes": processes.describe(descendants) if descendants else [],
             "mapped": processes.mapped_writable(descendants),

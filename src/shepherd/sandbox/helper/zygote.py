@@ -14,12 +14,13 @@ import os
 import select
 import sys
 
+from shepherd.sandbox.checkpoint import keeper
 from shepherd.sandbox.helper import failure, ids, init, linux, rootfs, views, wire
 from shepherd.sandbox.helper.failure import StepError
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from shepherd.sandbox.helper.messages import ForkSandbox, IdMap, ZygotePlan
+    from shepherd.sandbox.helper.messages import ForkHolder, ForkSandbox, IdMap, ZygotePlan
 
 CONTROL_FD = 0
 
@@ -45,15 +46,15 @@ def main() -> None:
         linux.restrict_children(set_id=plan["image"])
         if plan["image"]:
             _prepare_for_images(plan["ids"])
+        keeping = keeper.Keeping(plan["checkpoint_limit"])
         wire.send(CONTROL_FD, {"op": "ready"})
-        _serve(plan, owner)
+        _serve(plan, owner, keeping)
     except (EOFError, ConnectionError):
         pass
     except OSError as error:
         wire.send(CONTROL_FD, failure.report(error))
     finally:
-        if os.getpid() == 1:
-            os._exit(0)
+        os._exit(0)
 
 
 def _prepare_for_images(mapping: IdMap | None) -> None:
@@ -64,7 +65,7 @@ def _prepare_for_images(mapping: IdMap | None) -> None:
         os.setgroups([])
 
 
-def _serve(plan: ZygotePlan, owner: int) -> None:
+def _serve(plan: ZygotePlan, owner: int, keeping: keeper.Keeping) -> None:
     control = _socket.socket(fileno=CONTROL_FD)
     own_pids = os.open("/proc/self/ns/pid", os.O_RDONLY)
     # Process 1 ignores the signals that it has no handler for, so this keeps commands from interrupting it.
@@ -72,16 +73,22 @@ def _serve(plan: ZygotePlan, owner: int) -> None:
     _signal.signal(_signal.SIGCHLD, _signal.SIG_IGN)
     gc.freeze()  # A collection in a child would touch, and so copy, every page that it shares.
     while owner not in select.select([CONTROL_FD, owner], [], [])[0]:
-        request: ForkSandbox
+        request: ForkSandbox | ForkHolder
         request, channel = wire.receive_with_fd(control)
         try:
+            if request["op"] == "fork_holder":
+                if os.fork() == 0:  # The holder goes on with this loop, for its own socket.
+                    os.dup2(channel, CONTROL_FD)
+                    _hold(keeping, request["checkpoint"])
+                os.close(channel)
+                continue
             linux.unshare(linux.NEWPID)
             if os.fork() == 0:
                 try:
                     os.dup2(os.open("/dev/null", os.O_RDONLY), CONTROL_FD)
                     os.close(owner)
                     os.close(own_pids)
-                    init.main(channel, plan, request["name"])
+                    init.main(channel, plan, request["name"], keeping)
                 finally:
                     os._exit(0)
         except OSError as error:
@@ -90,3 +97,13 @@ def _serve(plan: ZygotePlan, owner: int) -> None:
             )
         linux.setns(own_pids)
         os.close(channel)
+
+
+def _hold(keeping: keeper.Keeping, checkpoint: str) -> None:
+    problem = keeping.load(checkpoint)
+    gc.freeze()
+    try:
+        wire.send(CONTROL_FD, {"op": "loaded", "problem": problem})
+    finally:
+        if problem:
+            os._exit(0)

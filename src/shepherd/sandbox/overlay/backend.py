@@ -9,6 +9,8 @@ from shepherd.sandbox.channel import Helper
 from shepherd.sandbox.config import BackendConfig
 from shepherd.sandbox.helper.messages import Launch, Ready, ZygotePlan
 from shepherd.sandbox.overlay import network
+from shepherd.sandbox.overlay.checkpoint_cache import CheckpointCache
+from shepherd.sandbox.overlay.holders import Holders
 from shepherd.sandbox.overlay.layers import Layers
 from shepherd.sandbox.overlay.plan import GIT_CONFIG, host_plan
 from shepherd.sandbox.overlay.sandbox import OverlaySandbox, hold_layer
@@ -34,6 +36,8 @@ class OverlayBackend(ABC):
         self.layers = self._layers()
         self._helper = Helper("zygote", plan)
         self._spares = SparePool(self._helper.channel, self._standby, pass_credentials=config.network is True)
+        self._holders = Holders(self._spares)
+        self._checkpoints = CheckpointCache(config.store, self.cache.path)
 
     @abstractmethod
     def _plan(self) -> ZygotePlan: ...
@@ -57,12 +61,23 @@ class OverlayBackend(ABC):
 
     def sandbox(self) -> OverlaySandbox:
         scratch = os.path.join(self.cache.path, self.scratch)
-        return OverlaySandbox(self.config, self.layers, self._spares, self.shell, scratch, self.single_user)
+        return OverlaySandbox(
+            self.config,
+            self.layers,
+            self._spares,
+            self._holders,
+            self._checkpoints,
+            self.shell,
+            scratch,
+            self.single_user,
+        )
 
     async def close(self) -> None:
-        await self._spares.close()
+        await self._holders.close()
+        self._spares.close()
         await self._helper.close()
         self.layers.close()
+        self._checkpoints.trim()
 
 
 class HostBackend(OverlayBackend):

@@ -10,6 +10,7 @@ from shepherd.git.sandbox_config import CONFIG_FILE
 from shepherd.sandbox import hostview
 from shepherd.sandbox.config import BackendConfig
 from shepherd.sandbox.helper.messages import IdMap, ZygotePlan
+from shepherd.sandbox.overlay.checkpoint_cache import checkpoint_limit
 from shepherd.sandbox.overlay.network import RESOLVER
 from shepherd.trace.directory import excluded
 from shepherd.trace.layout import HOME, PROJECT, TMP, is_within
@@ -37,6 +38,8 @@ def _empty_plan(config: BackendConfig, scratch: str) -> ZygotePlan:
         "files": {},
         "binds": [],
         "resolver": "",
+        "devices": list(config.devices),
+        "checkpoint_limit": checkpoint_limit() if config.processes == "keep" else None,
     }
 
 

@@ -11,6 +11,8 @@ from shepherd.sandbox.capture import Captured, StatCache
 from shepherd.sandbox.channel import Channel
 from shepherd.sandbox.config import BackendConfig
 from shepherd.sandbox.helper.messages import Mount
+from shepherd.sandbox.overlay.checkpoint_cache import CheckpointCache
+from shepherd.sandbox.overlay.holders import Holders
 from shepherd.sandbox.overlay.layer_cache import Layer
 from shepherd.sandbox.overlay.layers import Layers, Upper
 from shepherd.sandbox.overlay.network import outbound
@@ -61,6 +63,8 @@ class OverlaySandbox(SupervisedSandbox):
         config: BackendConfig,
         layers: Layers,
         spares: SparePool,
+        holders: Holders,
+        checkpoints: CheckpointCache,
         shell_for: Callable[[bytes], Shell],
         scratch: str,
         single_user: Account | None,
@@ -69,6 +73,11 @@ class OverlaySandbox(SupervisedSandbox):
         super().__init__(config)
         self._layers = layers
         self._spares = spares
+        self._holders, self._checkpoints = holders, checkpoints
+        self._pool = spares
+        """The pool that the supervisor came from."""
+        self._uncounted = ""
+        """The latest checkpoint, which may not have been written yet."""
         self._shell_for = shell_for
         self._scratch = scratch
         self._single_user = single_user
@@ -93,18 +102,34 @@ class OverlaySandbox(SupervisedSandbox):
                 "project": shell.project,
                 "excluded_paths": self.config.excluded_paths(snapshot),
             }
-        if self._channel is None:
-            name, self._channel = self._spares.take()
-            self._upper = os.path.join(self._scratch, name)
-            if self.config.network is True:
-                await self._network.enter_async_context(outbound(await self._channel.sender()))
-        return self._channel, shell, mount
+        return self._channel or await self._take(self._spares), shell, mount
+
+    async def _take(self, pool: SparePool) -> Channel:
+        self._pool = pool
+        name, self._channel = pool.take()
+        self._upper = os.path.join(self._scratch, name)
+        if self.config.network is True:
+            await self._network.enter_async_context(outbound(await self._channel.sender()))
+        return self._channel
+
+    async def _load(self, checkpoint: str) -> str:
+        pool = await self._holders.pool(checkpoint)
+        if isinstance(pool, str):
+            return pool
+        await self._take(pool)
+        return ""
+
+    async def _saved(self, checkpoint: str) -> None:
+        finished, self._uncounted = self._uncounted, checkpoint
+        if finished not in ("", checkpoint) and self._checkpoints.count(finished):
+            await in_thread(lambda _: self._checkpoints.trim())
 
     def _has_own_loopback(self) -> bool:
         return self.config.network != "host"
 
     def _after_command(self, shell: ShellState) -> None:
-        self._spares.refill_soon(shell)
+        pool, self._pool = self._pool, self._spares
+        pool.refill_soon(shell)
 
     def _capture(self, progress: Progress, mapped: list[str] | None) -> Captured:
         assert self._mounted is not None
@@ -126,4 +151,7 @@ class OverlaySandbox(SupervisedSandbox):
                 await channel.close(wait=not clean)
         finally:
             self._unmounted()
+            if self._uncounted:
+                self._checkpoints.count(self._uncounted)
+                self._uncounted = ""
             await self._network.aclose()

@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import asyncio
 import logging
+import os
 import socket
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
-from itertools import count
 
 from shepherd.sandbox.channel import Channel
 from shepherd.sandbox.helper import wire
-from shepherd.sandbox.helper.messages import Launch
+from shepherd.sandbox.helper.messages import ForkHolder, ForkSandbox, Launch
 from shepherd.trace.commits import ShellState
 
 _log = logging.getLogger(__name__)
@@ -23,7 +23,7 @@ _SOCKET_BYTES = 1 << 15
 
 
 class SparePool:
-    """The unused sandboxes of one zygote.
+    """The unused sandboxes of one zygote or holder.
 
     `standby` says how to start a shell in a sandbox before its files are there, if that can be done. With
     `pass_credentials`, a sandbox's channel can tell the id of its process.
@@ -35,19 +35,20 @@ class SparePool:
         standby: Callable[[ShellState], Launch | None],
         *,
         pass_credentials: bool,
+        size: int = _SPARES,
     ) -> None:
         self._control = zygote.socket
         self._standby = standby
         self._pass_credentials = pass_credentials
         self._spares: deque[tuple[str, Channel]] = deque()
-        self._numbers = count()
+        self._size = size
         self._likely_state = ShellState()
         self._timer: asyncio.TimerHandle | None = None
 
     def refill_soon(self, state: ShellState) -> None:
         """Refill the pool once the caller has its reply. A fork will likely start in `state`."""
         self._likely_state = state
-        if len(self._spares) < _SPARES and self._timer is None:
+        if len(self._spares) < self._size and self._timer is None:
             self._timer = asyncio.get_running_loop().call_later(0.001, self.refill)
 
     def refill(self) -> None:
@@ -55,21 +56,28 @@ class SparePool:
             self._timer.cancel()
             self._timer = None
         standby = self._standby(self._likely_state)
-        while len(self._spares) < _SPARES:
-            name = f"{next(self._numbers):08x}"
-            ours, theirs = socket.socketpair()
-            if self._pass_credentials:
-                ours.setsockopt(socket.SOL_SOCKET, socket.SO_PASSCRED, 1)
-            with theirs, suppress(ConnectionError):  # If the zygote is dead, the channel says so when used.
-                self._control.setblocking(True)
-                socket.send_fds(
-                    self._control, [wire.pack({"op": "fork_sandbox", "name": name})], [theirs.fileno()]
-                )
-            self._control.setblocking(False)
+        while len(self._spares) < self._size:
+            name = os.urandom(6).hex()
+            channel = self.request({"op": "fork_sandbox", "name": name})
             if standby and len(message := wire.pack({"op": "standby", "launch": standby})) < _SOCKET_BYTES:
                 with suppress(ConnectionError):
-                    ours.sendall(message)
-            self._spares.append((name, Channel(ours)))
+                    channel.socket.sendall(message)
+            self._spares.append((name, channel))
+
+    def request(self, message: ForkSandbox | ForkHolder) -> Channel:
+        """The channel to a new fork of the zygote."""
+        ours, theirs = socket.socketpair()
+        if self._pass_credentials:
+            ours.setsockopt(socket.SOL_SOCKET, socket.SO_PASSCRED, 1)
+        with theirs, suppress(ConnectionError):  # If the zygote is dead, the channel says so when used.
+            self._control.setblocking(True)
+            socket.send_fds(self._control, [wire.pack(message)], [theirs.fileno()])
+        self._control.setblocking(False)
+        return Channel(ours)
+
+    def of_holder(self, holder: Channel) -> SparePool:
+        """A restore needs every pid free, so a holder's spare has no shell."""
+        return SparePool(holder, lambda _: None, pass_credentials=self._pass_credentials, size=1)
 
     def take(self) -> tuple[str, Channel]:
         """The name and channel of an unused sandbox."""
@@ -78,9 +86,9 @@ class SparePool:
             self.refill()
         return self._spares.popleft()
 
-    async def close(self) -> None:
+    def close(self) -> None:
+        self._size = 0
         if self._timer is not None:
             self._timer.cancel()
         while self._spares:
-            _, channel = self._spares.pop()
-            await channel.close(wait=False)
+            self._spares.pop()[1].hang_up()

@@ -1,0 +1,54 @@
+"""Accounting for a commit's processes when a sandbox starts: which are back with their memory, and why others are not."""
+
+from __future__ import annotations
+
+import shlex
+from dataclasses import dataclass
+
+from shepherd.sandbox.helper.messages import Exited
+from shepherd.trace.commits import Memory, Process, State
+from shepherd.trace.events import Restarted
+
+NO_IMAGE = "no image of it was taken at that step"
+
+
+@dataclass(frozen=True)
+class Revival:
+    event: Restarted | None
+    warning: str
+    described: dict[int, Process]
+    """By its pid now, the recorded description of each process that is back."""
+
+
+def old_pids(state: State) -> list[int]:
+    """For each of the state's processes, its pid in the checkpoint, or 0."""
+    pids = state.memory.pids if state.memory else ()
+    return list(pids) if len(pids) == len(state.shell.processes) else [0] * len(state.shell.processes)
+
+
+def account(state: State, reply: Exited, problem: str | None) -> Revival:
+    """`problem` says why no checkpoint was loaded, if none was. It is None if the user has chosen restarts."""
+    memory, back = state.memory or Memory(), set(reply["restored"])
+    listed = list(zip(old_pids(state), state.shell.processes, strict=True))
+    names = [(pid, shlex.join(process.argv)) for pid, process in listed]
+
+    def why(pid: int) -> str:
+        return reply["refused"].get(pid) or problem or NO_IMAGE
+
+    notes = []
+    if problem is not None:
+        notes += [
+            f"{name} started again without its memory: {why(pid)}." for pid, name in names if pid not in back
+        ]
+        notes += [
+            f"{name} is gone, and cannot be restarted: {why(pid)}."
+            for pid, name in memory.others
+            if pid not in back
+        ]
+    known = dict([*names, *memory.others])
+    notes += [f"{known.get(pid, 'A process')} is back, but {loss}." for pid, loss in reply["losses"]]
+    restored = [name for pid, name in (*names, *memory.others) if pid in back]
+    commands = [name for _, name in names] + [name for pid, name in memory.others if pid in back]
+    event = Restarted(tuple(commands), tuple(restored), tuple(notes)) if commands or notes else None
+    now = [new or old for (old, _), new in zip(listed, reply["restarted"], strict=True)]
+    return Revival(event, "\n".join(notes), dict(zip(now, state.shell.processes, strict=True)))
