@@ -13,7 +13,7 @@ from shepherd.cli.printers import Reporter
 from shepherd.cli.project import open_store
 from shepherd.cli.stores import sizes
 from shepherd.cli.terminal import say, say_json
-from shepherd.sandbox.overlay import userns_worker
+from shepherd.sandbox.overlay import checkpoint_cache, userns_worker
 from shepherd.sandbox.overlay.layer_cache import LayerCache, cache_limit
 from shepherd.sandbox.overlay.ownership import subordinate_ids
 from shepherd.sandbox.overlay.removal import remove_with_layers
@@ -53,6 +53,11 @@ def gc(args: Namespace) -> None:
                 limit = 0 if args.cache or pruned.commits else cache_limit()
                 layer_cache.evict(limit)
                 _evict_mapped(store, cache, limit)
+                checkpoint_cache.evict(
+                    cache.path,
+                    0 if args.cache else checkpoint_cache.checkpoint_limit(),
+                    checkpoint_cache.at_heads(store),
+                )
                 with suppress(FileNotFoundError):
                     remove_unused(os.path.join(cache.path, "pool"))
             _tidy_caches(store.location)

@@ -232,7 +232,7 @@ class Graph:
             snapshot, tree, shell = parent.snapshot, parent._body.tree, parent._body.shell
             memory = parent.info.get("memory")
         else:
-            memory = state.memory and msgspec.to_builtins(state.memory)
+            memory = msgspec.to_builtins(state.memory)
             snapshot, tree = state.snapshot, state.tree.hex()
             shell = "" if state.shell == _NO_SHELL else self.objects.put(codec.encode(state.shell)).hex()
         if memory or (info and "memory" in info):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import struct
+from functools import cached_property
 
 from shepherd.sandbox.checkpoint import abi, procfs
 from shepherd.sandbox.checkpoint.abi import CLONE, PR, SYS, words
@@ -39,6 +40,10 @@ def of(status: dict[str, str]) -> dict[str, str]:
     return {name: status[name] for name in _CREDENTIALS}
 
 
+def _namespaces_of(tid: int | str) -> list[str]:
+    return [procfs.link(f"{tid}/ns/{name}") for name in _NAMESPACES]
+
+
 def _capability_sets(effective: int, permitted: int, inheritable: int) -> bytes:
     sets = effective, permitted, inheritable
     return struct.pack("6I", *(each & 0xFFFFFFFF for each in sets), *(each >> 32 for each in sets))
@@ -53,7 +58,6 @@ class Helper:
 
     def __init__(self) -> None:
         self.status = status_of("self")
-        self._namespaces = [procfs.link(f"self/ns/{name}") for name in _NAMESPACES]
         self.bounding = int(self.status["CapBnd"], 16)
         self._own = int(self.status["CapPrm"], 16)
 
@@ -64,8 +68,13 @@ class Helper:
         if int(status["CapPrm"], 16) & ~self.bounding:
             raise Refusal("it has a namespace of its own")
 
+    @cached_property
+    def _namespaces(self) -> list[str]:
+        """Read only when a checkpoint needs them, since a restore changes one."""
+        return _namespaces_of("self")
+
     def check_namespaces(self, tid: int) -> None:
-        if [procfs.link(f"{tid}/ns/{name}") for name in _NAMESPACES] != self._namespaces:
+        if _namespaces_of(tid) != self._namespaces:
             raise Refusal("it has a namespace of its own")
 
     def _use(self, effective: int) -> None:

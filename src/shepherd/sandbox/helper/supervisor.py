@@ -189,6 +189,7 @@ class Supervisor:
         command = self._command
         if not data:
             self._poll.unregister(fd)
+            del self._handlers[fd]
             os.close(fd)
             if command is not None and fd in command.streams:
                 del command.streams[fd]

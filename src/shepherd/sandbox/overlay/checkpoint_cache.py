@@ -38,7 +38,7 @@ def size_of(cache: str) -> int:
 
 
 def at_heads(store: Store) -> set[str]:
-    memories = (store.graph.get(branch.head).memory for branch in store.branches())
+    memories = (store.graph.get(branch.head).memory for branch in store.refs.all())
     return {memory.checkpoint for memory in memories if memory}
 
 
