@@ -177,12 +177,13 @@ def finished_in(log):
     }
 
 
-async def check_whole_record(scope, result):
+async def check_whole_record(scope, result, since=0):
     """With every outcome in the record, both ways of running again give the same, and perform nothing."""
     performed.clear()
-    resumed = await scope.fork(scope.log()[-2])
-    assert await resumed.resume() == result
-    assert events_of(resumed) == events_of(scope)
+    if scope.log()[-2].index > since:  # Else that commit is the parent's, and leads to the parent's end.
+        resumed = await scope.fork(scope.log()[-2])
+        assert await resumed.resume() == result
+        assert events_of(resumed) == events_of(scope)
     replayed = await scope.replay()
     assert (replayed.result, replayed.diverged_at) == (result, None)
     assert events_of(replayed.scope) == events_of(scope)
@@ -210,4 +211,4 @@ async def test_a_concurrent_body_goes_the_same_way_under_other_delays(project, s
             assert len(ran) == len(set(ran))
             # Past the commit the body is live, where a race may go the other way.
             assert has_races or again["value"] == result["value"]
-            await check_whole_record(fork, again)
+            await check_whole_record(fork, again, since=commit.index)

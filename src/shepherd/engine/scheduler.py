@@ -132,6 +132,8 @@ class Scheduler:
         self._activity = 0
         self._most_turns = _MOST_TURNS
         self._is_probing = self._is_closed = False
+        self._is_reacting = False
+        """Whether the body has been given an input, and has not been seen idle since."""
 
     def enter(self, node: TaskNode) -> None:
         if node.is_ordered:
@@ -167,7 +169,7 @@ class Scheduler:
     @property
     def is_sequential(self) -> bool:
         """Whether there is one node alone, and nothing else for it to hear of."""
-        return len(self.nodes) <= 1 and not self._queue and not self._busy
+        return len(self.nodes) <= 1 and not (self._queue or self._busy or self._is_reacting)
 
     def take_turn(self) -> asyncio.Future[None] | None:
         """For an outcome that has just been committed: a future for its delivery, or None if that can be now."""
@@ -228,7 +230,7 @@ class Scheduler:
 
     def poke(self) -> None:
         """Look for the next thing to do, once the body is idle."""
-        if not self._is_probing and (self._queue or self.on_idle):
+        if not self._is_probing and (self._queue or self.on_idle or self._is_reacting):
             self._is_probing = True
             self.loop.call_soon(self._probe, self._activity, 0, context=self.outside)
 
@@ -242,8 +244,10 @@ class Scheduler:
         self._is_probing = False
         if self._busy:
             return
+        self._is_reacting = False
         if self.on_idle:
             self.on_idle()
         elif self._queue:
+            self._is_reacting = True
             self._queue.popleft()()
             self.poke()
