@@ -39,7 +39,9 @@ def sending(code, port=PORT):
 
 async def start(scope, port=PORT):
     await scope.write("live.py", SERVER)
-    await out(scope, f"{PYTHON} -S live.py {port} & until ({sending('1', port)}) 2>/dev/null; do sleep 0.01; done")
+    await out(
+        scope, f"{PYTHON} -S live.py {port} & until ({sending('1', port)}) 2>/dev/null; do sleep 0.01; done"
+    )
 
 
 async def ask(scope, code, port=PORT):

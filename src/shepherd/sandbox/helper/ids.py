@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import errno
 import os
+import sys
 
 from shepherd.sandbox.helper import failure, linux, seccomp, wire
 from shepherd.sandbox.helper.failure import StepError
@@ -16,10 +17,15 @@ if TYPE_CHECKING:
 
 
 def main() -> None:
-    """Report whether the plan's user namespace can be made."""
+    """Enter the plan's user namespace, and either report that or become the zygote."""
     try:
         plan: IdsPlan = wire.receive(0)
         enter_user_namespace(plan["ids"])
+        if plan["then"]:
+            # A process that is not dumpable can be traced only from the namespace in which its program was started.
+            # Restored processes are clones of the zygote, so the zygote has to be started in this one.
+            linux.pass_on_capabilities(True)
+            os.execv(sys.executable, [*sys.orig_argv[:-1], plan["then"]])
         wire.send(0, {"op": "ready"})
     except OSError as error:
         wire.send(0, failure.report(error))

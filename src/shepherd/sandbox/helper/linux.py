@@ -141,6 +141,20 @@ def restrict_children(*, set_id: bool = False) -> None:
         _checked(_libc.prctl(_PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0), "no_new_privs")
 
 
+def pass_on_capabilities(passes: bool) -> None:
+    """Choose whether the next program gets this process's capabilities, whoever its user is."""
+    header, sets = struct.pack("Ii", CAPABILITY_VERSION, 0), ctypes.create_string_buffer(24)
+    _checked(_libc.capget(header, sets), "capget")
+    _, low, _, _, high, _ = struct.unpack("6I", sets.raw)
+    inheritable = (low, high) if passes else (0, 0)
+    _checked(
+        _libc.capset(header, struct.pack("6I", low, low, inheritable[0], high, high, inheritable[1])),
+        "capset",
+    )
+    for capability in range(64) if passes else ():
+        _libc.prctl(_PR_CAP_AMBIENT, _PR_CAP_AMBIENT_RAISE, capability, 0, 0)  # It fails past the last one.
+
+
 def set_hostname(name: bytes) -> None:
     _checked(_libc.sethostname(name, len(name)), "sethostname")
 
