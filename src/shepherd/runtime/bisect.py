@@ -21,7 +21,14 @@ async def bisect(scope: Any, check: Check, good: Commit | None, timeout: float |
             f"{good.id[:10]} is not in the branch's log.", hint="Give an earlier step of that branch."
         )
     log = log[good.index if good else 0 :]
-    states = [log[0], *(now for was, now in pairwise(log) if (was.tree, was.shell) != (now.tree, now.shell))]
+    states = [
+        log[0],
+        *(
+            now
+            for was, now in pairwise(log)
+            if (was.tree, was.shell, was.memory) != (now.tree, now.shell, now.memory)
+        ),
+    ]
 
     async def passes(commit: Commit) -> bool:
         scratch = await scope.fork(commit)

@@ -113,17 +113,20 @@ class Channel:
             self.socket.close()
 
 
+def code_to_run(module: str) -> str:
+    source = __file__.rsplit("/", 3)[0]
+    return (
+        f"import sys; sys.path.append({source!a}); from shepherd.sandbox.helper.{module} import main; main()"
+    )
+
+
 class Helper:
     """A process that runs `main` of one of the helper's modules, with none of this process's environment."""
 
-    def __init__(self, module: str, plan: Plan) -> None:
-        start = (
-            f"import sys; sys.path.append({__file__.rsplit('/', 3)[0]!a}); "
-            f"from shepherd.sandbox.helper.{module} import main; main()"
-        )
-        self._process, ours = start_python(["-S", "-c", start], kept=("LD_LIBRARY_PATH",))
+    def __init__(self, module: str, *plans: Plan) -> None:
+        self._process, ours = start_python(["-S", "-c", code_to_run(module)], kept=("LD_LIBRARY_PATH",))
         with suppress(ConnectionError):
-            ours.sendall(wire.pack(plan))
+            ours.sendall(b"".join(map(wire.pack, plans)))
         self.channel = Channel(ours)
 
     async def close(self) -> None:

@@ -82,7 +82,7 @@ class Example(ABC):
             ref_of(ready).policy.offline |= self.offline
             await ref_of(ready).branch.prepare()
             await stored.setup(ready)
-            await ref_of(ready).branch.halt("set up")  # Its processes start again in each fork.
+            await ref_of(ready).branch.halt("set up")  # Its processes come back in each fork.
             yield stored, ready
         finally:
             await ready.discard()

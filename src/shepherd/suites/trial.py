@@ -38,7 +38,7 @@ async def run_trial(scope: Scope, example: Example, agent: Agent) -> None:
         scope.annotate(**{ATTEMPTED: attempted})
     await ref_of(scope).branch.halt(
         "verified"
-    )  # Its processes start again in the fork, and may need their ports.
+    )  # Its processes come back in the fork, and may need their ports.
     try:
         score = await example.verify(scope)
     except Spoilt:

@@ -39,6 +39,14 @@ class HeadsSnapshot(NamedTuple):
     heads: Heads
 
 
+def _with_services(heads: Heads) -> sp.Commit | None:
+    """The head with the most live processes. A merge keeps its target's, so the check sees those of this one."""
+    counts = {
+        head: len(memory.pids) + len(memory.others) for head in heads.values() if (memory := head.memory)
+    }
+    return max(counts, key=counts.__getitem__, default=None)
+
+
 class Trials:
     """Merges and checks in one scratch fork. `checked` caches results by the merged trees, and may be shared."""
 
@@ -80,7 +88,8 @@ class Trials:
 
     async def combine(self, heads: Heads) -> tuple[str, sp.MergeConflict] | None:
         """Merge all heads in the scratch fork. Returns the first worker whose merge conflicts, with the error."""
-        await self.scratch.revert(self._base)
+        serving = _with_services(heads)
+        await self.scratch.revert(serving or self._base)
         for name, head in heads.items():
             try:
                 await self.scratch.merge(head)
@@ -94,6 +103,8 @@ class Trials:
         `combined` says that the scratch fork holds that merge already.
         """
         key = frozenset(head.tree for head in heads.values())
+        if (serving := _with_services(heads)) and serving.memory:
+            key |= {serving.memory.checkpoint}
         if key in self._checked:
             return self._checked[key]
         if self._command is None:

@@ -10,6 +10,7 @@ from shepherd.sandbox.checkpoint import abi, procfs
 from shepherd.sandbox.checkpoint.abi import CLONE, PR, SYS, words
 from shepherd.sandbox.checkpoint.refusal import Refusal
 from shepherd.sandbox.checkpoint.tracee import MayFail, Tracee
+from shepherd.sandbox.helper.linux import CAPABILITY_VERSION
 from shepherd.sandbox.helper.seccomp_notify import OWN_CALL
 
 TYPE_CHECKING = False
@@ -26,7 +27,7 @@ _INHERITED = {
 }
 """The lines of /proc/PID/status that a restored process can only inherit, and what a difference means."""
 _NAMESPACES = ("user", "mnt", "pid", "pid_for_children", "net", "ipc", "uts", "time_for_children", "cgroup")
-_CAPABILITY_HEADER = struct.pack("Ii", 0x20080522, 0)
+_CAPABILITY_HEADER = struct.pack("Ii", CAPABILITY_VERSION, 0)
 _NO_SETUID_FIXUP = 1 << 2
 _AMBIENT_RAISE = 2
 _LANDLOCK_LAYERS, _LANDLOCK_EXECUTE = 16, 1

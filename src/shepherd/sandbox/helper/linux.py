@@ -47,11 +47,15 @@ _OPEN_TREE_CLONE = 1
 _MFD_CLOEXEC = 1
 _KEYCTL_JOIN_SESSION_KEYRING = 1
 _PR_SET_DUMPABLE, _PR_CAPBSET_DROP, _PR_SET_CHILD_SUBREAPER, _PR_SET_NO_NEW_PRIVS = 4, 24, 36, 38
+_PR_CAP_AMBIENT, _PR_CAP_AMBIENT_RAISE = 47, 2
+CAPABILITY_VERSION = 0x20080522
 _AF_INET, _SOCK_DGRAM = 2, 2
 _SIOCSIFFLAGS, _IFF_UP, _IFF_RUNNING = 0x8914, 0x1, 0x40
 
 # What root keeps in a sandbox: chown, dac_override, fowner, fsetid, kill, setgid, setuid, net_bind_service.
 _KEPT_CAPABILITIES = (0, 1, 3, 4, 5, 6, 7, 10)
+_CAP_SYS_CHROOT = 18
+"""An image keeps this too, as sshd needs it. Leaving the image's root by it leads only to an empty read-only one."""
 
 _libc = ctypes.CDLL(None, use_errno=True)
 _libc.mount.argtypes = (ctypes.c_char_p, ctypes.c_char_p, ctypes.c_char_p, ctypes.c_ulong, ctypes.c_char_p)
@@ -124,14 +128,14 @@ def pivot_root(directory: str) -> None:
 
 
 def restrict_children(*, set_id: bool = False) -> None:
-    """This process keeps its capabilities, but no program that it starts can mount, trace or change its root.
+    """This process keeps its capabilities, but no program that it starts can mount or trace.
 
     With `set_id`, a program such as sudo can still become the sandbox's root, which has only the kept capabilities.
     """
     # Join a new session keyring, if the kernel has keyrings, since the user's may hold secrets.
     _libc.syscall(CALLS["keyctl"], _KEYCTL_JOIN_SESSION_KEYRING, None)
     for capability in range(64):
-        if capability in _KEPT_CAPABILITIES:
+        if capability in _KEPT_CAPABILITIES or (set_id and capability == _CAP_SYS_CHROOT):
             continue
         result = _libc.prctl(_PR_CAPBSET_DROP, capability, 0, 0, 0)
         # EINVAL means that there is no such capability. The programs of a user other than root gain none anyway.

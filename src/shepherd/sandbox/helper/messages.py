@@ -7,9 +7,9 @@ A helper that has just started reads one plan:
 
     runtime                      helper
     IdsPlan                 ->
-                            <-   Ready
+                            <-   Ready           (unless another plan follows)
     ReaperPlan              ->                   (portable: the helper then serves as a supervisor)
-    ZygotePlan              ->                   (overlay)
+    ZygotePlan              ->                   (overlay, after an IdsPlan)
                             <-   Ready
     ForkSandbox + a socket  ->                   (a new supervisor serves that socket, and if it has an outbound
                                                   network it first sends Ready, which reveals its process id)
@@ -60,10 +60,12 @@ class IdMap(TypedDict, total=False):
 
 
 class IdsPlan(TypedDict):
-    """Try whether a user namespace with this map can be made."""
+    """Enter a user namespace with this map."""
 
-    op: Literal["try_ids"]
-    ids: IdMap
+    op: Literal["enter_ids"]
+    ids: IdMap | None
+    then: str
+    """Python code to run in a new interpreter there, which reads the next plan. Without any, the reply is `Ready`."""
 
 
 class SupervisorConfig(TypedDict):

@@ -31,7 +31,7 @@ def main() -> None:
             raise OSError(errno.ENOSYS, "only x86_64 and aarch64 are supported", os.uname().machine)
         owner = linux.watch_process(os.getppid())
         plan: ZygotePlan = wire.receive(CONTROL_FD)
-        ids.enter_user_namespace(plan["ids"])
+        linux.pass_on_capabilities(False)
         linux.unshare(linux.NEWNS | linux.NEWPID)
         if child := os.fork():
             os.close(CONTROL_FD)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from abc import ABC, abstractmethod
 
-from shepherd.sandbox.channel import Helper
+from shepherd.sandbox.channel import Helper, code_to_run
 from shepherd.sandbox.config import BackendConfig
 from shepherd.sandbox.helper.messages import Launch, Ready, ZygotePlan
 from shepherd.sandbox.overlay import network
@@ -34,7 +34,9 @@ class OverlayBackend(ABC):
         os.makedirs(os.path.join(self.cache.path, self.scratch, "skeleton"))
         plan = self._plan()
         self.layers = self._layers()
-        self._helper = Helper("zygote", plan)
+        self._helper = Helper(
+            "ids", {"op": "enter_ids", "ids": plan["ids"], "then": code_to_run("zygote")}, plan
+        )
         self._spares = SparePool(self._helper.channel, self._standby, pass_credentials=config.network is True)
         self._holders = Holders(self._spares)
         self._checkpoints = CheckpointCache(config.store, self.cache.path)

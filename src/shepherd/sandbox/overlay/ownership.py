@@ -59,7 +59,7 @@ async def ownership(warn: Callable[[str], None]) -> Ownership:
         return Ownership()
     why = "You have no subordinate ids"
     if ids := subordinate_ids():
-        helper = Helper("ids", {"op": "try_ids", "ids": ids})
+        helper = Helper("ids", {"op": "enter_ids", "ids": ids, "then": ""})
         try:
             await helper.channel.expect(Ready)
             return Ownership(subordinate=ids)
