@@ -4,7 +4,6 @@ Each keeps a counter in its memory alone. One that started again would warn, and
 """
 
 import asyncio
-import glob
 import os
 import shutil
 import sys
@@ -13,11 +12,11 @@ from typing import NamedTuple
 import pytest
 from helpers import PYTHON, cli, out, write
 from live import revival
+from servers import POSTGRES, PSQL, START_POSTGRES
 
 import shepherd as sp
 
 SYSTEM_PATH = f"{os.environ['PATH']}:/usr/sbin"
-POSTGRES = max(glob.glob("/usr/lib/postgresql/*/bin"), default="/absent")
 VITE = os.environ.get("VITE_MODULES", "/absent")
 """A node_modules that has Vite."""
 
@@ -110,13 +109,6 @@ public class Counter {
     }
 }
 """
-AS_NOT_ROOT = "setpriv --reuid=nobody --regid=nogroup --clear-groups" if os.geteuid() == 0 else ""
-"""PostgreSQL refuses to run as root."""
-START_POSTGRES = f"""
-chmod 777 /tmp; {AS_NOT_ROOT} sh -ec 'cd /tmp; {POSTGRES}/initdb -N -U me -D data; {POSTGRES}/pg_ctl -D data -l log -o "-k /tmp" start'
-"""
-PSQL = f"{POSTGRES}/psql -XAtq -h /tmp -U me postgres"
-
 PROGRAMS = {
     "bash on a pty": Program(
         "bash",
@@ -135,19 +127,24 @@ PROGRAMS = {
         typed("""'n += 1; print(n, file=open("said", "w"))'"""),
         {"terminal.py": ON_A_TERMINAL},
     ),
-    "a threaded HTTP server": Program("bash", f"{PYTHON} server.py &", get(8000), {"server.py": THREADED}, listens(8000)),
+    "a threaded HTTP server": Program(
+        "bash", f"{PYTHON} server.py &", get(8000), {"server.py": THREADED}, listens(8000)
+    ),
     "Node with a worker": Program("node", "node server.js &", get(8000), {"server.js": NODE}, listens(8000)),
-    "Redis": Program("redis-server", "redis-server --daemonize yes --save ''", "redis-cli incr n", ready=listens(6379)),
+    "Redis": Program(
+        "redis-server", "redis-server --daemonize yes --save ''", "redis-cli incr n", ready=listens(6379)
+    ),
     "PostgreSQL": Program(
         f"{POSTGRES}/postgres",
-        f"{START_POSTGRES} mkfifo keys said; {PSQL} <> keys & "
-        "echo 'CREATE TEMPORARY SEQUENCE n;' > keys",
+        f"{START_POSTGRES} mkfifo keys said; {PSQL} <> keys & echo 'CREATE TEMPORARY SEQUENCE n;' > keys",
         f"""{PSQL} -c 'CHECKPOINT' && echo "SELECT nextval('n') \\\\g said" > keys; cat said""",
     ),
-    "nginx": Program("nginx", '/usr/sbin/nginx -p "$PWD" -e error.log -c nginx.conf', get(8000), {"nginx.conf": NGINX}),
+    "nginx": Program(
+        "nginx", '/usr/sbin/nginx -p "$PWD" -e error.log -c nginx.conf', get(8000), {"nginx.conf": NGINX}
+    ),
     "a Jupyter kernel": Program(
         os.path.join(os.path.dirname(sys.executable), "jupyter-kernel"),
-        f"env -u JPY_PARENT_PID {PYTHON} -m ipykernel -f \"$PWD/kernel.json\" &",
+        f'env -u JPY_PARENT_PID {PYTHON} -m ipykernel -f "$PWD/kernel.json" &',
         f"{PYTHON} client.py 'n = globals().get(\"n\", 0) + 1'",
         {"client.py": JUPYTER},
         "test -s kernel.json",

@@ -7,6 +7,7 @@ import platform
 import shlex
 import sys
 import tempfile
+import warnings
 from argparse import Namespace
 from collections.abc import AsyncIterator
 
@@ -83,7 +84,9 @@ async def _sandbox() -> AsyncIterator[Finding]:
     try:
         for backend in ("overlay", "portable"):
             os.makedirs(f"{scratch}/{backend}/project/directory/inner")
-            yield await _try(backend, f"{scratch}/{backend}")
+            yield (finding := await _try(backend, f"{scratch}/{backend}"))
+            if backend == "overlay" and finding[1] == "ok":
+                yield await _try_processes(f"{scratch}/{backend}")
     finally:
         remove_tree(scratch)
 
@@ -103,6 +106,20 @@ async def _try(backend: str, scratch: str) -> Finding:
     if failed:
         return backend, "failed", failed
     return backend, "ok", "forks and renames work; commands cannot write to the host or read the store"
+
+
+async def _try_processes(scratch: str) -> Finding:
+    """Fork a shell that has a word in its memory alone."""
+    async with open_scope(f"{scratch}/project", store=f"{scratch}/store", backend="overlay") as scope:
+        await scope.sh("mkfifo go said; (word=kept; read < go; echo $word > said) &")
+        fork = await scope.fork()
+        with warnings.catch_warnings(action="ignore"):
+            said = await fork.sh("echo > go; cat said", timeout=10)
+        notes = [note for commit in fork.log() for note in getattr(commit.event, "notes", ())]
+    if notes or said.stdout != "kept\n":
+        why = notes[0].rpartition("its memory: ")[2] if notes else "a restored process did not answer."
+        return "processes", "note", f"Forks start background processes again, without their memory: {why}"
+    return "processes", "ok", "forks keep background processes with their memory"
 
 
 async def _probe(scope: Scope, scratch: str) -> str:
