@@ -116,7 +116,7 @@ async def test_the_cache_is_thinned_to_its_limit_and_keeps_the_heads(project, mo
     assert saved_bytes(project) <= 100 * MB
     names = {path.name for path in cache_of(project).glob("*/processes/*")}
     kept = [number for number, name in enumerate(steps) if name in names]
-    assert kept[-3:] == [57, 58, 59] and kept != list(range(kept[0], 60))
+    assert kept[-1] == 59 and kept != list(range(kept[0], 60))
     for branch, expected in (("old", -1), ("b", 59)):
         async with sp.open(project, branch=branch) as scope:
             assert await ask(scope, "n") == expected

@@ -26,7 +26,7 @@ class Program(NamedTuple):
     start: str
     count: str
     """A command that adds 1 to the counter, and prints it."""
-    files: dict = {}
+    files: dict | None = None
     ready: str = "true"
 
 
@@ -168,7 +168,7 @@ async def test_it_carries_on(project, program, monkeypatch):
     if not shutil.which(program.needs, path=SYSTEM_PATH):
         pytest.skip(f"needs {program.needs}")
     monkeypatch.setenv("SHEPHERD_EXPOSE", VITE)
-    for name, text in program.files.items():
+    for name, text in (program.files or {}).items():
         write(project / name, text)
     async with sp.open(project) as root:
         await out(root, f"{program.start}\nuntil {program.ready}; do sleep 0.05; done &> /dev/null")

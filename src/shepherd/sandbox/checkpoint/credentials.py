@@ -121,9 +121,9 @@ class Helper:
             raise Refusal("this sandbox cannot give it the same user and capabilities")
 
 
-def check_landlock(thread: Tracee, free_pid: int) -> None:
+def check_landlock(thread: Tracee) -> None:
     """Landlock cannot be seen from outside. But its domains nest only so deep, so a throwaway thread counts them."""
-    probe = thread.clone(CLONE.VM | CLONE.SIGHAND | CLONE.THREAD, free_pid)
+    probe = thread.clone(CLONE.VM | CLONE.SIGHAND | CLONE.THREAD, 0)
     try:
         create = MayFail((SYS.landlock_create_ruleset, words(_LANDLOCK_EXECUTE), 8))
         _, ruleset = probe.run([(SYS.prctl, PR.SET_NO_NEW_PRIVS, 1), create])

@@ -12,6 +12,7 @@ import os
 import resource
 from contextlib import ExitStack
 from functools import partial
+from itertools import count
 
 from shepherd.sandbox.checkpoint import (
     abi,
@@ -31,7 +32,7 @@ from shepherd.sandbox.checkpoint.objects import terminals
 from shepherd.sandbox.checkpoint.objects.context import Restoring
 from shepherd.sandbox.checkpoint.process import LiveProcess
 from shepherd.sandbox.checkpoint.refusal import Blame, Refusal
-from shepherd.sandbox.checkpoint.saver import Chain, free_pids, reason_for, spread
+from shepherd.sandbox.checkpoint.saver import Chain, reason_for, spread
 from shepherd.sandbox.checkpoint.tracee import Tracee, clone_call, syscall_in_vdso
 
 TYPE_CHECKING = False
@@ -189,7 +190,7 @@ class _Attempt:
         used = {thread["tid"] for process in self._processes.values() for thread in process["threads"]}
         for each in self._members:
             used.update((each["pid"], each["group"], each["session"]))
-        spare = free_pids(used)
+        spare = (pid for pid in count(2) if pid not in used)
         take_terminal = partial(terminals.take_calls, self.restoring)
         builder = tree.Builder(self._make_stem(next(spare)), self._members, spare, take_terminal)
         builder.build()

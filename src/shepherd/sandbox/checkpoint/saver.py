@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 from contextlib import ExitStack
-from itertools import count
 
 from shepherd.sandbox.checkpoint import abi, archive, credentials, descriptors, procfs, ranges, timers, tree
 from shepherd.sandbox.checkpoint.abi import KCMP
@@ -16,7 +15,7 @@ from shepherd.sandbox.checkpoint.refusal import Blame, Refusal, explain
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Callable, Iterator
+    from collections.abc import Callable
 
     from shepherd.sandbox.checkpoint.freezer import Freezer
     from shepherd.sandbox.checkpoint.objects.inotify import Watched
@@ -26,11 +25,6 @@ if TYPE_CHECKING:
 DIRECTORY = f"cache/{archive.DIRECTORY}"
 """As the helper reaches it, from its own directory."""
 _LONGEST_CHAIN = 200
-_FIRST_FREE_PID = 300
-
-
-def free_pids(used: set[int]) -> Iterator[int]:
-    return (pid for pid in count(_FIRST_FREE_PID) if pid not in used)
 
 
 def spread(refused: dict[str, str], joined: list[list[int]]) -> None:
@@ -234,9 +228,7 @@ class _Attempt:
 
     def _check_thread(self, thread: Tracee) -> None:
         if self._saver.may_have_landlock:
-            used = {each.tid for threads in self._freezer.held.values() for each in threads}
-            used.update(each[name] for each in self._tree for name in ("pid", "group", "session"))
-            credentials.check_landlock(thread, next(free_pids(used)))
+            credentials.check_landlock(thread)
 
     def describe(self, host: str) -> Checkpoint:
         saver, files = self._saver, descriptors.Saver(self._saving)

@@ -92,10 +92,11 @@ class Result(int):
 
 
 def clone_call(flags: int, pid: int, exit_signal: int = 0) -> Call:
-    """A call of clone3 that makes a process or thread with this id."""
+    """A call of clone3 that makes a process or thread with this id, which needs privileges, or with 0 any."""
 
     def arguments(address: int) -> bytes:
-        return words(flags, 0, 0, 0, exit_signal, 0, 0, 0, address + _CLONE_ARGS_SIZE, 1, 0, pid)
+        chosen = (address + _CLONE_ARGS_SIZE, 1) if pid else (0, 0)
+        return words(flags, 0, 0, 0, exit_signal, 0, 0, 0, *chosen, 0, pid)
 
     return SYS.clone3, arguments, _CLONE_ARGS_SIZE
 
@@ -253,8 +254,8 @@ class Tracee:
 
     def clone(self, flags: int, pid: int, exit_signal: int = 0) -> Tracee:
         """A new process or thread with this id, which is held too."""
-        self.run([clone_call(flags | CLONE.PTRACE, pid, exit_signal)])
-        return self.adopt(pid)
+        (made,) = self.run([clone_call(flags | CLONE.PTRACE, pid, exit_signal)])
+        return self.adopt(int(made))
 
     def adopt(self, tid: int) -> Tracee:
         """A process or thread that this one has just cloned."""
