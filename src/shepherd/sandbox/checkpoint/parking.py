@@ -104,8 +104,8 @@ class Parked:
                 self._load(file)
             finally:
                 os.close(file.fd)
-            if file.parent:
-                self.depth, self.chain_bytes = self.depth + 1, self.chain_bytes + file.size
+            self.chain_bytes += file.size
+        self.depth = len(names) - 1
         for stream, start, end, _ in large:
             _advise(self.addresses[stream, start], end - start, MADV.NOHUGEPAGE)
 

@@ -43,7 +43,7 @@ class Chain:
     """The latest checkpoint of a sandbox, and the files that it rests on."""
 
     def __init__(self, name: str, fd: int, depth: int, size: int) -> None:
-        """`fd` keeps the file in the cache. `depth` and `size` count all files but the first."""
+        """`fd` keeps the file in the cache. `depth` counts the files under it, and `size` the bytes of all."""
         self.name, self.fd, self.depth, self.size = name, fd, depth, size
 
     @property
@@ -109,10 +109,10 @@ class Saver:
         kept = {int(pid): self.live[int(pid)].pages for pid in checkpoint["processes"]}
         whole = sum(ranges.size(each.present) for each in kept.values())
         whole += sum(ranges.size(blob["pages"]) for blob in checkpoint["blobs"].values())
-        # Once the changes outweigh the memory itself, a whole image is cheaper to load, and frees the older files.
+        # Once half of the chain is out of date, a whole image is cheaper to load, and frees the older files.
         chain = (
             self.chain
-            if self.chain and self.chain.size < whole and self.chain.depth < _LONGEST_CHAIN
+            if self.chain and self.chain.size < 2 * whole and self.chain.depth < _LONGEST_CHAIN
             else None
         )
         try:
@@ -133,7 +133,7 @@ class Saver:
             self._give_up(writer, checkpoint, error)
             return
         self._forget_chain()
-        depth, size = (chain.depth + 1, chain.size + writer.size) if chain else (0, 0)
+        depth, size = (chain.depth + 1, chain.size + writer.size) if chain else (0, writer.size)
         self.chain, self._latest, self._hashes = (
             Chain(writer.name, writer.fd, depth, size),
             checkpoint,
