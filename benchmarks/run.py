@@ -11,6 +11,7 @@ from pathlib import Path
 
 import forks
 import images
+import processes
 import store
 import supervising
 import viewing
@@ -23,6 +24,7 @@ GROUPS = {
     "forks": forks.against_docker,
     "overhead": forks.overhead,
     "background": forks.background,
+    "processes": processes.forking,
     "footprint": forks.footprint,
     "recording": store.recording,
     "starting": store.starting,

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 
 from shepherd.sandbox.checkpoint import (
     abi,
@@ -33,6 +34,7 @@ if TYPE_CHECKING:
     from shepherd.sandbox.checkpoint.tracee import Tracee
 
 _SCRATCH_BYTES = 2 << 20
+_OWN_MEMORY = re.compile(rb"RssAnon:.*")
 
 
 class Visit:
@@ -122,6 +124,9 @@ class LiveProcess:
             signals.pending(visit.leader, shared=True),
             [procfs.read_bytes(f"{visit.pid}/{name}") for name in ("maps", "limits")],
             procfs.link(f"{visit.pid}/cwd"),
+            _OWN_MEMORY.findall(
+                procfs.read_bytes(f"{visit.pid}/status")
+            ),  # A debugger can write to a new page.
             [self._paths.stamp(path) for path in self._changeable_files],
         )
 
@@ -139,11 +144,11 @@ class LiveProcess:
             return False
         page_map = PageMap(visit.pid)
         try:
-            written = page_map.written()
+            unprotected = page_map.unprotected()
         finally:
             page_map.close()
         volatile = ranges.union([page, page + PAGE] for page in self._volatile_pages)
-        if ranges.subtract(written, volatile):
+        if ranges.subtract(self.pages.present, ranges.subtract(unprotected, volatile)) != self.pages.present:
             return False
         return all(self._steady_part(visit, page) == saved for page, saved in self._volatile_pages.items())
 

@@ -63,31 +63,32 @@ class PageMap:
     def close(self) -> None:
         os.close(self._fd)
 
-    def scan(
-        self, start: int, end: int, *, protect: bool = False, only: int = 0
-    ) -> list[tuple[int, int, int]]:
-        """The process's own pages, as a start, an end and categories. With `protect`, they count as unwritten after."""
+    def _walk(self, start: int, end: int, flags: int, masks: bytes) -> list[tuple[int, int, int]]:
+        """`masks` are the categories to invert, to require, to require one of, and to report."""
         found: list[tuple[int, int, int]] = []
-        others = _FILE | _ZERO
         while start < end:
-            request = abi.buffer(
-                words(_SCAN_SIZE, _PROTECT_MATCHING if protect else 0, start, end, 0)
-                + words(ctypes.addressof(_regions), _REGIONS, 0)
-                + words(others, others | only, _PRESENT | SWAPPED, PageMap._reported)
-            )
-            try:
-                count = abi.call(SYS.ioctl, self._fd, _PAGEMAP_SCAN, request)
-            except OSError as error:
-                if error.errno != errno.EINVAL or not PageMap._reported & GUARD:
-                    raise
-                PageMap._reported &= ~GUARD  # That category came with Linux 6.15.
-                continue
+            head = words(_SCAN_SIZE, flags, start, end, 0, ctypes.addressof(_regions), _REGIONS, 0)
+            count = abi.call(SYS.ioctl, self._fd, _PAGEMAP_SCAN, request := abi.buffer(head + masks))
             found += struct.iter_unpack("3Q", memoryview(_regions).cast("B")[: 24 * count])
             (start,) = struct.unpack_from("Q", request, _WALK_END_OFFSET)
         return found
 
-    def written(self) -> Ranges:
-        return [[start, end] for start, end, _ in self.scan(0, abi.USER_END, only=WRITTEN)]
+    def scan(self, start: int, end: int, *, protect: bool = False) -> list[tuple[int, int, int]]:
+        """The process's own pages, as a start, an end and categories. With `protect`, they then count as unwritten."""
+        others, flags = _FILE | _ZERO, _PROTECT_MATCHING if protect else 0
+        try:
+            return self._walk(start, end, flags, words(others, others, _PRESENT | SWAPPED, PageMap._reported))
+        except OSError as error:
+            if error.errno != errno.EINVAL or not PageMap._reported & GUARD:
+                raise
+        PageMap._reported &= ~GUARD  # That category came with Linux 6.15.
+        return self.scan(start, end, protect=protect)
+
+    def unprotected(self) -> Ranges:
+        """Written pages, and absent ones too. The kernel answers this one question from its page tables alone."""
+        return [
+            [start, end] for start, end, _ in self._walk(0, abi.USER_END, 0, words(0, WRITTEN, 0, WRITTEN))
+        ]
 
 
 def is_available() -> bool:

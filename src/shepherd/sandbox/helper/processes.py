@@ -3,16 +3,22 @@
 from __future__ import annotations
 
 import _signal  # type: ignore[import-not-found]
+import _socket
 import os
 import stat
+import struct
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from collections.abc import Container
+
     from shepherd.sandbox.helper.messages import ProcessInfo
 
 HAS_PROC = os.path.isdir("/proc/self/fd")
 _PAGE = os.sysconf("SC_PAGE_SIZE")
 _LISTENING = b"0A"
+_NETLINK_SOCK_DIAG, _SOCK_DIAG_BY_FAMILY, _NLM_F_DUMP_REQUEST = 4, 20, 0x301
+_DIAG_REQUEST, _DIAG_REPLY = struct.Struct("IHHII BB2xI48x"), struct.Struct("20xH62xI")
 
 
 class Process:
@@ -23,6 +29,10 @@ class Process:
     ) -> None:
         self.pid, self.state, self.parent, self.session = pid, state, parent, session
         self.threads, self.start_time, self.memory = threads, start_time, memory
+
+    @property
+    def key(self) -> tuple[int, int]:
+        return self.pid, self.start_time
 
 
 def _read(path: str) -> bytes:
@@ -157,8 +167,7 @@ def files_in_use(processes: list[Process]) -> dict[str, bool]:
     return {path: for_writing for path, for_writing in sorted(uses) if path.startswith("/")}
 
 
-def listening() -> dict[str, int]:
-    """The TCP ports that accept connections, by what a descriptor of the socket links to."""
+def _listening_by_table() -> dict[str, int]:
     rows = (
         line.split()
         for table in ("tcp", "tcp6")
@@ -169,21 +178,70 @@ def listening() -> dict[str, int]:
     }
 
 
-def describe(processes: list[Process]) -> list[ProcessInfo]:
-    """Describe each process that none of the others started, with all that it takes to start it again."""
+def _listening_by_netlink() -> dict[str, int]:
+    ports = {}
+    netlink = _socket.socket(_socket.AF_NETLINK, _socket.SOCK_RAW, _NETLINK_SOCK_DIAG)
+    try:
+        for family in (_socket.AF_INET, _socket.AF_INET6):
+            header = _DIAG_REQUEST.size, _SOCK_DIAG_BY_FAMILY, _NLM_F_DUMP_REQUEST, 0, 0
+            netlink.send(_DIAG_REQUEST.pack(*header, family, _socket.IPPROTO_TCP, 1 << int(_LISTENING, 16)))
+            replies = b""
+            while True:
+                replies = replies or netlink.recv(1 << 16)
+                size, kind, code = struct.unpack_from("IH10xi", replies)
+                if kind != _SOCK_DIAG_BY_FAMILY:
+                    break
+                port, inode = _DIAG_REPLY.unpack_from(replies)
+                ports[f"socket:[{inode}]"], replies = _socket.ntohs(port), replies[size:]
+            if code:
+                raise OSError(-code, os.strerror(-code))
+    finally:
+        netlink.close()
+    return ports
+
+
+def listening() -> dict[str, int]:
+    """The TCP ports that accept connections, by what a descriptor of the socket links to."""
+    try:
+        return _listening_by_netlink() if HAS_PROC else {}
+    except (
+        OSError
+    ):  # /proc needs no kernel module, but walks a table of all connections, which takes milliseconds.
+        return _listening_by_table()
+
+
+def describe(processes: list[Process], known: Container[tuple[int, int]] = ()) -> list[ProcessInfo]:
+    """Describe each process that none of the others started, with all that it takes to start it again.
+
+    Of one that is `known` to the runtime, only the descriptors are looked at.
+    """
     tops: dict[int, ProcessInfo] = {}
     links = {each.pid: _descriptors(each) for each in processes}
     has_sockets = any(link.startswith("socket:") for held in links.values() for link in held)
     ports = listening() if has_sockets else {}
-    parents = {each.pid: each.parent for each in processes}
+    by_pid = {each.pid: each for each in processes}
     for each in processes:
-        top = each.pid
-        while parents[top] in parents:
-            top = parents[top]
-        if top not in tops:
-            tops[top] = _describe_one(next(p for p in processes if p.pid == top))
-        tops[top]["ports"] += [ports[link] for link in links[each.pid] if link in ports]
+        top = each
+        while top.parent in by_pid:
+            top = by_pid[top.parent]
+        if top.pid not in tops:
+            tops[top.pid] = _outline(top) if top.key in known else _describe_one(top)
+        tops[top.pid]["ports"] += [ports[link] for link in links[each.pid] if link in ports]
     return list(tops.values())
+
+
+def _outline(process: Process) -> ProcessInfo:
+    return {
+        "user": "",
+        "key": process.key,
+        "argv": [""],
+        "runnable": False,
+        "cwd": "",
+        "env": {},
+        "streams": [_link(f"/proc/{process.pid}/fd/{fd}") for fd in range(3)],
+        "files": [],
+        "ports": [],
+    }
 
 
 def _describe_one(process: Process) -> ProcessInfo:
@@ -198,16 +256,14 @@ def _describe_one(process: Process) -> ProcessInfo:
     )
     path = [""] if "/" in argv[0] else env.get("PATH", os.defpath).split(":")
     programs = (os.path.join(cwd, directory, argv[0]) for directory in path)
-    streams = [_link(f"{here}/fd/{fd}") for fd in range(3)]
+    info = _outline(process)
     status = [line.split() for line in _read(f"{here}/status").splitlines()]
     return {
+        **info,
         "user": b":".join(words[2] for words in status if words[:1] in ([b"Uid:"], [b"Gid:"])).decode(),
-        "key": (process.pid, process.start_time),
         "argv": argv,
         "runnable": any(os.path.isfile(program) for program in programs),
         "cwd": cwd,
         "env": env,
-        "streams": streams,
-        "files": [path if os.path.isfile(path) else "" for path in streams[1:]],
-        "ports": [],
+        "files": [path if os.path.isfile(path) else "" for path in info["streams"][1:]],
     }

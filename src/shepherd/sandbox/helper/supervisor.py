@@ -74,6 +74,7 @@ class Supervisor:
         self._next_limit_check = 0.0
         self._pending_freezes = 0
         self._never_settles = False
+        self._described: set[tuple[int, int]] = set()
         self._egress_block = (
             egress.EgressBlock(own_loopback=config["network"] != "host") if config["block_egress"] else None
         )
@@ -381,6 +382,10 @@ class Supervisor:
         self._step(0)  # What the processes wrote before they stopped is still this command's output.
         self._command = None
         self._sessions = {each.session for each in descendants}
+        restored = outcome.restored if outcome else []
+        known = self._described | {each.key for each in descendants if each.pid in restored}
+        described = processes.describe(descendants, known)
+        self._described = {info["key"] for info in described}
         status = 124 if timed_out or command.status is None else command.status
         notes = "".join(f"[{note}]\n" for note in self._notes).encode()
         self._notes = []
@@ -394,12 +399,12 @@ class Supervisor:
             "timed_out": timed_out,
             "state": command.close(),
             "restarted": restarted,
-            "restored": outcome.restored if outcome else [],
+            "restored": restored,
             "refused": outcome.refused if outcome else {},
             "losses": outcome.losses if outcome else [],
             "unkept": "" if self.keeper else self.unkept,
             "restart_seconds": restart_seconds,
-            "processes": processes.describe(descendants) if descendants else [],
+            "processes": described,
             "mapped": processes.mapped_writable(descendants),
             "changed": self.after(busy=bool(descendants)),
         }
