@@ -114,16 +114,17 @@ async def _speed(table: Table, project: Path, args: Namespace) -> None:
             count = int((await root.sh(_ask("change"))).stdout)
             await _fork(root, after_change, f"{count + 1}\n")
     table.within("Warm fork of a process with 200 MB", small, "`bash -c true`", bash, 16)
-    table.within("The same with 1 GB", large, "200 MB", small, 2)
+    table.within("The first fork in a session", cold, "a warm one", small)
+    table.within("Warm fork with 1 GB", large, "200 MB", small, 2)
     if shutil.which("criu"):
         criu = _criu(project)
         table.faster("Warm fork with 200 MB", small, "CRIU's dump and restore", criu, 8)
-        table.faster("The first fork of a commit", after_change, "CRIU's dump and restore", criu)
+        table.faster("Fork after a step that changed 1 MB", after_change, "CRIU's dump and restore", criu)
     rebuilding = await _rebuilding(project)
     table.faster(
         "Warm fork with 200 MB", small, "starting it again", rebuilding, 0 if shutil.which("criu") else 8
     )
-    table.faster("The first fork of a commit", after_change, "starting it again", rebuilding)
+    table.faster("Fork after a step that changed 1 MB", after_change, "starting it again", rebuilding)
 
 
 async def _overhead(table: Table, project: Path, args: Namespace) -> None:

@@ -17,7 +17,7 @@ from shepherd.sandbox.checkpoint.refusal import Refusal
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Callable
+    from collections.abc import Callable, Container
     from typing import Any
 
     from shepherd.sandbox.checkpoint.records import Checkpoint, Ranges
@@ -116,6 +116,19 @@ class File:
         _, _, size, offset, crc = run
         if os.preadv(self.fd, [into], offset) != size or zlib.crc32(into) != crc:
             raise Refusal(DAMAGED)
+
+
+def chain(directory: str, name: str, until: Container[str]) -> list[str]:
+    """The file and those that it rests on, newest first, as far as one that is among `until`."""
+    names = [name]
+    while names[-1] not in until:
+        os.close((file := File(directory, names[-1])).fd)
+        if file.parent in names:
+            raise Refusal(DAMAGED)
+        if not file.parent:
+            break
+        names.append(file.parent)
+    return names
 
 
 def read_trailer(fd: int) -> tuple[str, int, int] | None:

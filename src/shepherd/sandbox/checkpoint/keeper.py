@@ -55,7 +55,7 @@ class Keeping:
         """Put a checkpoint into this process's memory. Returns why that failed, or nothing."""
         try:
             with Blame(0):
-                self.parked = None if self.obstacle else Parked(DIRECTORY, name, self.host)
+                self.parked = None if self.obstacle else Parked(DIRECTORY, name, self.host, self.parked)
         except Refusal as refusal:
             return str(refusal)
         return self.obstacle

@@ -17,7 +17,12 @@ from shepherd.sandbox.checkpoint.tracee import LOOP
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from collections.abc import Iterator
+
     from shepherd.sandbox.checkpoint.records import Checkpoint, Ranges
+
+    Region = tuple[str, int, int, Ranges]
+    """A mapping or blob that has pages: its stream, its start, its end, and those pages."""
 
 _SCRATCH_BYTES = 64 << 20
 _MARGIN = 1 << 30
@@ -30,7 +35,8 @@ def _round_up(address: int, unit: int) -> int:
 class Parked:
     """A loaded checkpoint. Its memory, from `start` to `end`, lies where none of its processes has a mapping."""
 
-    def __init__(self, directory: str, name: str, host: str) -> None:
+    def __init__(self, directory: str, name: str, host: str, base: Parked | None) -> None:
+        """`base` is what this process has loaded already. If that is an earlier file of the chain, it is built on."""
         self.file = archive.File(directory, name)
         """It stays open, which keeps it and its parents in the cache."""
         self.checkpoint: Checkpoint = self.file.description()
@@ -41,26 +47,28 @@ class Parked:
         """By stream and start, where a mapping or a blob is parked."""
         self._present: dict[str, list[tuple[int, int, int]]] = {}
         """By stream: the start and end of each range of pages, and where it is parked."""
+        self._regions = _regions_of(self.checkpoint)
         self._lay_out()
-        self.depth = self.chain_bytes = 0
-        self._load_chain(directory)
+        names = archive.chain(directory, name, until=[base.file.name] if base else [])
+        earlier = base if base and base.file.name == names[-1] else None
+        self.depth: int = len(names) - 1 + (earlier.depth if earlier else 0)
+        self.chain_bytes: int = earlier.chain_bytes if earlier else 0
+        fresh = [region for region in self._regions if not (earlier and self._take_over(region, earlier))]
+        large = [region for region in fresh if region[2] - region[1] >= HUGE_PAGE]
+        for stream, start, end, pages in large:
+            _prefer_huge_pages(self.addresses[stream, start], start, end, pages)
+        for region in fresh if earlier else ():
+            assert earlier is not None
+            self._copy(region, earlier)
+        for each in reversed(names[:-1] if earlier else names):
+            self._load(archive.File(directory, each))
+        for stream, start, end, _ in large:
+            _advise(self.addresses[stream, start], end - start, MADV.NOHUGEPAGE)
+        if base is not None:
+            base.unload()
         self.inode_uses = sqlite.find_uses(self.checkpoint, self._present)
 
-    def _regions(self) -> list[tuple[str, int, int, Ranges]]:
-        checkpoint = self.checkpoint
-        regions = [
-            (pid, mapping["start"], mapping["end"], mapping["pages"])
-            for pid, process in checkpoint["processes"].items()
-            for mapping in process["mappings"]
-        ]
-        regions += [
-            (key, 0, _round_up(blob["size"], PAGE), blob["pages"])
-            for key, blob in checkpoint["blobs"].items()
-        ]
-        return [region for region in regions if region[3]]
-
     def _lay_out(self) -> None:
-        regions = self._regions()
         mappings = [each for process in self.checkpoint["processes"].values() for each in process["mappings"]]
         used = ranges.union([each["start"], each["end"]] for each in [*mappings, *memory.outline("self")])
         _, low = max((above[0] - below[1], below[1]) for below, above in pairwise(used))
@@ -72,7 +80,7 @@ class Parked:
         self.kernel_mappings = self.scratch[1]
         """Room for the vDSO and its data, on their way from one address to another."""
         at = self.kernel_mappings + HUGE_PAGE
-        for stream, start, end, pages in regions:
+        for stream, start, end, pages in self._regions:
             if (
                 end - start >= HUGE_PAGE
             ):  # Huge pages stay whole only if they move by a multiple of their size.
@@ -85,52 +93,71 @@ class Parked:
             at += end - start + PAGE
         self.end = at
 
-    def _load_chain(self, directory: str) -> None:
-        names = [self.file.name]
-        parent = self.file.parent
-        while parent:
-            if parent in names:
-                raise Refusal(archive.DAMAGED)
-            names.append(parent)
-            file = archive.File(directory, parent)
-            parent = file.parent
-            os.close(file.fd)
-        large = [region for region in self._regions() if region[2] - region[1] >= HUGE_PAGE]
-        for stream, start, end, pages in large:
-            _prefer_huge_pages(self.addresses[stream, start], start, end, pages)
-        for name in reversed(names):
-            file = archive.File(directory, name)
-            try:
-                self._load(file)
-            finally:
-                os.close(file.fd)
-            self.chain_bytes += file.size
-        self.depth = len(names) - 1
-        for stream, start, end, _ in large:
-            _advise(self.addresses[stream, start], end - start, MADV.NOHUGEPAGE)
+    def _take_over(self, region: Region, earlier: Parked) -> bool:
+        """Move the region's pages here, if one of `earlier` holds them all. They stay shared with its forks."""
+        stream, start, end, pages = region
+        for other_stream, first, last, old_pages in earlier._regions:
+            if other_stream == stream and first <= start and end <= last:
+                source, target = (
+                    earlier.addresses[stream, first] + start - first,
+                    self.addresses[stream, start],
+                )
+                abi.call(SYS.mremap, source, end - start, end - start, MAP.REMAP_TO, target)
+                outside = [[first, start], [end, last]]
+                for low, high in ranges.subtract(old_pages, ranges.union([*pages, *outside])):
+                    if low % PAGE == 0:  # The end of a blob need not be, and is never read.
+                        abi.call(SYS.madvise, target + low - start, high - low, MADV.DONTNEED)
+                return True
+        return False
+
+    def _overlaps(self, stream: str, start: int, end: int) -> Iterator[tuple[int, memoryview]]:
+        """The present parts of a range: the address of each, and its parked memory."""
+        present = self._present.get(stream, [])
+        index = max(bisect_right(present, start, key=lambda each: each[0]) - 1, 0)
+        while index < len(present) and present[index][0] < end:
+            first, last, parked = present[index]
+            low, high = max(first, start), min(last, end)
+            if low < high:
+                yield low, abi.memory_at(parked + low - first, high - low)
+            index += 1
+
+    def _copy(self, region: Region, earlier: Parked) -> None:
+        stream, start, _, pages = region
+        for first, last in pages:
+            for address, content in earlier._overlaps(stream, first, last):
+                abi.memory_at(self.addresses[stream, start] + address - start, len(content))[:] = content
 
     def _load(self, file: archive.File) -> None:
         """Later files overwrite these pages, and some are no longer present at all."""
-        for run in file.runs():
-            stream, start, size, _, _ = run
-            present, end = self._present.get(stream, []), start + size
-            index = max(bisect_right(present, start, key=lambda each: each[0]) - 1, 0)
-            if present and present[index][0] <= start and end <= present[index][1]:
-                first, _, parked = present[index]
-                file.read(run, abi.memory_at(parked + start - first, size))
-                continue
-            content = None
-            while index < len(present) and present[index][0] < end:
-                first, last, parked = present[index]
-                low, high = max(first, start), min(last, end)
-                if low < high:
-                    if content is None:
-                        file.read(run, content := memoryview(bytearray(size)))
-                    abi.memory_at(parked + low - first, high - low)[:] = content[low - start : high - start]
-                index += 1
+        try:
+            self.chain_bytes += file.size
+            for run in file.runs():
+                stream, start, size, _, _ = run
+                parts = list(self._overlaps(stream, start, start + size))
+                if parts and len(parts[0][1]) == size:
+                    file.read(run, parts[0][1])
+                elif parts:
+                    file.read(run, content := memoryview(bytearray(size)))
+                    for address, space in parts:
+                        space[:] = content[address - start : address - start + len(space)]
+        finally:
+            os.close(file.fd)
 
-    def unmap(self) -> None:
+    def unload(self) -> None:
+        os.close(self.file.fd)
         abi.call(SYS.munmap, self.start, self.end - self.start)
+
+
+def _regions_of(checkpoint: Checkpoint) -> list[Region]:
+    regions = [
+        (pid, mapping["start"], mapping["end"], mapping["pages"])
+        for pid, process in checkpoint["processes"].items()
+        for mapping in process["mappings"]
+    ]
+    regions += [
+        (key, 0, _round_up(blob["size"], PAGE), blob["pages"]) for key, blob in checkpoint["blobs"].items()
+    ]
+    return [region for region in regions if region[3]]
 
 
 def _map(address: int, size: int) -> None:

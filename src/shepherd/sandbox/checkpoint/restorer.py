@@ -90,8 +90,7 @@ def restore(parked: Parked, saver: Saver, writable_proc: int, *, files_changed: 
         saver.chain = Chain(parked.file.name, os.dup(parked.file.fd), parked.depth, parked.chain_bytes)
         break
     resource.setrlimit(resource.RLIMIT_NOFILE, limits)
-    os.close(parked.file.fd)
-    parked.unmap()
+    parked.unload()
     outcome.refused = {int(top): why for top, why in refused.items()}
     return outcome
 

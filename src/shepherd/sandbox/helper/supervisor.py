@@ -352,10 +352,13 @@ class Supervisor:
             standby = None
         restarted = self._restart(request, outcome.restored if outcome else [])
         restart_seconds = time.monotonic() - started
-        earlier = set() if standby else {each.session for each in self._descendants()}
         self._relay, self._pending_input = request["relay"], b""
         with AsUser(launch["account"]):
             self._command = command = standby or Command(launch, self._limits["output"], self._shell_fds)
+        # The shell takes longer to start than this look does.
+        earlier = (
+            set() if standby else {each.session for each in self._descendants() if each.pid != command.pid}
+        )
         command.start(request["command"], request["timeout"])
         self._sessions.add(command.pid)
         if not earlier:

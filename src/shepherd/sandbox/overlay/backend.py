@@ -38,7 +38,7 @@ class OverlayBackend(ABC):
             "ids", {"op": "enter_ids", "ids": plan["ids"], "then": code_to_run("zygote")}, plan
         )
         self._spares = SparePool(self._helper.channel, self._standby, pass_credentials=config.network is True)
-        self._holders = Holders(self._spares)
+        self._holders = Holders(self._spares, self.cache.path)
         self._checkpoints = CheckpointCache(config.store, self.cache.path)
 
     @abstractmethod

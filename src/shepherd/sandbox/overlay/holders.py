@@ -4,13 +4,18 @@ from __future__ import annotations
 
 import asyncio
 import logging
+import os
 import time
 from collections import OrderedDict
+from contextlib import suppress
 
 from shepherd.errors import SandboxUnavailable
 from shepherd.sandbox.channel import Channel
+from shepherd.sandbox.checkpoint import archive
+from shepherd.sandbox.checkpoint.refusal import Refusal
 from shepherd.sandbox.helper.messages import Loaded
 from shepherd.sandbox.overlay.spares import SparePool
+from shepherd.sandbox.threads import in_thread
 
 _log = logging.getLogger(__name__)
 
@@ -23,6 +28,7 @@ class _Holder:
         self.channel, self.spares = channel, spares
         self.loaded = asyncio.ensure_future(self._load())
         self.timer: asyncio.TimerHandle | None = None
+        """Set once it is in use."""
 
     async def _load(self) -> str:
         try:
@@ -41,7 +47,8 @@ class _Holder:
 class Holders:
     """The few that were used last, each until it has been idle for a while."""
 
-    def __init__(self, zygote: SparePool) -> None:
+    def __init__(self, zygote: SparePool, cache: str) -> None:
+        self._directory = os.path.join(cache, archive.DIRECTORY)
         self._zygote = zygote
         self._holders: OrderedDict[str, _Holder] = OrderedDict()
 
@@ -50,14 +57,16 @@ class Holders:
         started = time.monotonic()
         while (holder := self._holders.get(checkpoint)) is None or not holder.loaded.done():
             if holder is None:
-                channel = self._zygote.request({"op": "fork_holder", "checkpoint": checkpoint})
-                self._holders[checkpoint] = holder = _Holder(channel, self._zygote.of_holder(channel))
-            if problem := await asyncio.shield(holder.loaded):
-                self._drop(checkpoint)
-                return problem
-            _log.debug(
-                "Waited %.1f ms for a process image to be loaded.", (time.monotonic() - started) * 1000
-            )
+                origin = await self._origin(checkpoint)
+                if checkpoint not in self._holders:
+                    channel = origin.request({"op": "fork_holder", "checkpoint": checkpoint})
+                    self._holders[checkpoint] = _Holder(channel, self._zygote.of_holder(channel))
+            elif await asyncio.shield(holder.loaded):
+                break
+            else:
+                _log.debug(
+                    "Waited %.1f ms for a process image to be loaded.", (time.monotonic() - started) * 1000
+                )
         if problem := holder.loaded.result():
             self._drop(checkpoint)
             return problem
@@ -68,6 +77,19 @@ class Holders:
         for name in [name for name, each in self._holders.items() if each.timer][:-_MOST_HOLDERS]:
             self._drop(name)
         return holder.spares
+
+    async def _origin(self, checkpoint: str) -> SparePool:
+        """What to fork a new holder from. One that has an earlier file of the chain needs only the changes."""
+        ready = {name for name, holder in self._holders.items() if holder.timer}
+        with suppress(Refusal, OSError):  # The new holder will meet that too, and say so.
+            names = (
+                await in_thread(lambda _: archive.chain(self._directory, checkpoint, ready))
+                if ready
+                else [""]
+            )
+            if (nearest := self._holders.get(names[-1])) and nearest.timer:
+                return nearest.spares
+        return self._zygote
 
     def _drop(self, checkpoint: str) -> None:
         if holder := self._holders.pop(checkpoint, None):
