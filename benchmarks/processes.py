@@ -27,6 +27,8 @@ for count in range(1, 1 << 60):
 # CRIU needs a PID namespace and a network of its own, and a process that leads its session.
 _WITH_CRIU = """
 ip link set lo up
+exec 2> criu.log
+export XDG_RUNTIME_DIR=$PWD  # Where it keeps what it has learnt of the kernel.
 setsid {start} < /dev/null &> /dev/null & pid=$!
 until ({ask}) &> /dev/null; do sleep 0.01; done
 options="-D images --unprivileged --network-lock skip --tcp-close --file-locks --manage-cgroups=ignore"

@@ -118,7 +118,7 @@ PROGRAMS = {
     ),
     "tmux": Program(
         "tmux",
-        "mkfifo said; tmux new -d 'bash --norc'",
+        "mkfifo said; SHELL=/bin/bash tmux new -d 'bash --norc'",
         "tmux send-keys 'echo $((++n)) > said' Enter; cat said",
     ),
     "a Python REPL": Program(
