@@ -94,7 +94,7 @@ async def test_its_user_directory_variables_and_owners_are_honoured(project, ann
 
 
 async def test_a_background_process_starts_again_as_its_user(project, anns, owners):
-    async with sp.open(None, image=anns, store=project / ".shepherd") as root:
+    async with sp.open(None, image=anns, store=project / ".shepherd", processes="restart") as root:
         await root.sh("bash -c 'id -u > /tmp/who; sleep 600; true' > /dev/null 2>&1 &", user="root")
         await root.sh("until test -s /tmp/who; do sleep 0.01; done; rm /tmp/who", user="root")
         fork = await root.fork()
@@ -146,7 +146,7 @@ async def test_the_host_is_out_of_reach(project, rootfs, tmp_path, monkeypatch):
             f"cat /../../../../..{secret}",
             "ls /proc/1/cwd/",
             "ls /proc/1/root/",
-            "chroot / ls",
+            f"chroot /proc/1/root cat {secret}",
             "mount -t tmpfs none /tmp",
             "mknod /tmp/disk b 8 0",
             "touch /dev/made",

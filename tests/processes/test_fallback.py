@@ -8,6 +8,8 @@ from helpers import cache_of, cli, commits, json_value, out
 from live import ask, revival, sending, start
 
 import shepherd as sp
+from shepherd.sandbox.checkpoint import archive
+from shepherd.sandbox.portable.backend import landlock_version
 
 HAS_STATE = "'state' in globals()"
 ALLOW_ALL = "code = ctypes.create_string_buffer(struct.pack('HBBI', 6, 0, 0, 0x7FFF0000))"
@@ -78,8 +80,6 @@ async def test_a_damaged_image_is_never_restored(project, damage, why):
 
 
 async def test_an_image_of_another_kernel_or_processor_is_never_restored(project):
-    from shepherd.sandbox.checkpoint import archive
-
     async with sp.open(project, branch="b") as root:
         await start(root)
         name = root.head.memory.checkpoint
@@ -213,3 +213,11 @@ async def test_bisect_finds_a_step_that_changed_only_memory(root):
 def test_doctor_says_whether_processes_can_be_kept(project):
     (found,) = [each for each in json_value(project, "doctor") if each["check"] == "processes"]
     assert found["status"] == "ok" and "memory" in found["detail"]
+
+
+@pytest.mark.skipif(not landlock_version(), reason="needs Landlock")
+async def test_the_portable_backend_says_that_it_restarts(project):
+    async with sp.open(project, backend="portable") as root:
+        await out(root, "sleep 99 &")
+        with pytest.warns(UserWarning, match="sleep 99 started again without its memory: the portable backend"):
+            await out(await root.fork(), "true")

@@ -13,6 +13,12 @@ import shepherd as sp
 pytestmark = pytest.mark.usefixtures("backend")
 
 
+@pytest.fixture(params=["keep", "restart"])
+async def root(project, backend, request):
+    async with sp.open(project, processes=request.param) as scope:
+        yield scope
+
+
 def fetch(port, path="README"):
     return (
         f"exec 3<>/dev/tcp/127.0.0.1/{port} && printf 'GET /{path} HTTP/1.0\\r\\n\\r\\n' >&3 && tail -n1 <&3"
@@ -32,7 +38,7 @@ async def test_a_server_lasts_and_is_restarted_by_revert_and_by_a_new_process(pr
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     network = "host" if backend == "portable" else False
-    async with sp.open(project, network=network) as root:
+    async with sp.open(project, network=network, processes="restart") as root:
         await out(root, serve(port))
         serving = root.head
         await root.write("README", "changed\n")
@@ -43,7 +49,7 @@ async def test_a_server_lasts_and_is_restarted_by_revert_and_by_a_new_process(pr
         (restart,) = commits(root, "process.restart")
         assert f"-m http.server {port}" in restart.event.commands[0]
         assert (await root.read("log")).count(b"GET /README") == 2
-    flags = ["--host-network"] * bool(network)
+    flags = ["--processes=restart", *(["--host-network"] if network else [])]
     assert cli(project, "exec", "main", *flags, "--", fetch(port)).stdout == "hello\n"
     assert "restarted" in cli(project, "log", "main").stdout
 

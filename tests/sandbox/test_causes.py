@@ -101,6 +101,7 @@ async def test_commands_go_on_without_the_project_if_the_store_is_elsewhere(proj
 
 @pytest.mark.parametrize("background", ["", "sleep 100 &"])
 @pytest.mark.parametrize("how", ["renamed", "removed"])
+@pytest.mark.filterwarnings("ignore:.*its image is no longer in the cache")
 async def test_a_store_that_went_with_its_project_is_named(project, backend, how, background):
     async with sp.open(project, store=project / ".shepherd", branch="b") as root:
         await out(root, f"echo 1 > one; {background}")

@@ -23,6 +23,7 @@ chmod 400 hidden d/hidden; cat hidden d/hidden; test $(du -k sparse d/sparse | c
 
 
 @pytest.mark.parametrize("background", ["", "sleep 100 &"])
+@pytest.mark.filterwarnings("ignore:.*its image is no longer in the cache")
 async def test_parent_fork_and_a_rebuilt_cache_agree(project, backend, background):
     async with sp.open(project, branch="b") as root:
         await out(root, f"set -e; {LINKS}{background}")

@@ -71,7 +71,7 @@ async def test_restarted_processes_are_named_without_their_arguments(project, ba
         await root.sh("sleep 100 &")
         assert not logged("supervised", ".+")
         await (await root.fork()).sh("true")
-    assert logged("supervised", r"Restarted (\d+) .* in [\d.]+ ms: (.*)\.") == [("1", "sleep")]
+    assert logged("supervised", r"Brought back (\d+) .* in [\d.]+ ms: (.*)\.") == [("1", "sleep")]
 
 
 async def test_a_portable_directory_is_updated(project, logged, caplog):

@@ -201,7 +201,7 @@ class SupervisedSandbox(ABC):
                 len(revived.event.commands),
                 len(revived.event.restored),
                 reply["restart_seconds"] * 1000,
-                ", ".join(revived.event.commands),
+                ", ".join(command.partition(" ")[0] for command in revived.event.commands),
             )
         if revived.warning:
             self.config.warn(revived.warning)
