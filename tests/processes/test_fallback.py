@@ -18,6 +18,7 @@ UNKEPT = {
     "Landlock rules": "assert not libc.syscall(446, libc.syscall(444, struct.pack('Q', 1 << 7), 8, 0), 0)",
     "a namespace": "assert not libc.unshare(0x10000000)",
     "neither Unix, TCP nor UDP": "netlink = socket.socket(socket.AF_NETLINK, socket.SOCK_RAW)",
+    "io_uring": "assert libc.syscall(425, 256, ctypes.create_string_buffer(120)) > 0",
     "on its way": "pair = socket.socketpair(); socket.send_fds(pair[0], [b'x'], [0])",
     "notifications": "libc.inotify_add_watch(libc.inotify_init(), b'.', 0x100); open('new', 'w').close()",
     "a debugger": """
@@ -219,5 +220,7 @@ def test_doctor_says_whether_processes_can_be_kept(project):
 async def test_the_portable_backend_says_that_it_restarts(project):
     async with sp.open(project, backend="portable") as root:
         await out(root, "sleep 99 &")
-        with pytest.warns(UserWarning, match="sleep 99 started again without its memory: the portable backend"):
+        with pytest.warns(
+            UserWarning, match="sleep 99 started again without its memory: the portable backend"
+        ):
             await out(await root.fork(), "true")

@@ -37,7 +37,7 @@ class SYS:
     )
     clone3, close_range, openat2, pidfd_getfd, epoll_pwait2 = 435, 436, 437, 438, 441
     landlock_create_ruleset, landlock_restrict_self, mseal, pause, exit = 444, 446, 462, 34, 60
-    lseek, getsockopt = 8, 55
+    lseek, getsockopt, io_uring_setup = 8, 55, 425
     tuxcall = 184
     """Never implemented. `tracee` uses it to mark the end of injected calls."""
 

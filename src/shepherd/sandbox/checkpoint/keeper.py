@@ -8,7 +8,7 @@ import zlib
 from shepherd.sandbox.checkpoint import abi, procfs, restorer, tracee, tracking
 from shepherd.sandbox.checkpoint.abi import SYS
 from shepherd.sandbox.checkpoint.freezer import Freezer, release_straggler
-from shepherd.sandbox.checkpoint.objects import inotify, sockets
+from shepherd.sandbox.checkpoint.objects import inotify, io_uring, sockets
 from shepherd.sandbox.checkpoint.parking import Parked
 from shepherd.sandbox.checkpoint.refusal import Blame, Refusal
 from shepherd.sandbox.checkpoint.saver import DIRECTORY, Saver
@@ -76,7 +76,7 @@ class Keeper:
         return self._saver
 
     def intercepted(self) -> dict[int, Handler]:
-        """The calls whose effect cannot be read afterwards."""
+        """The calls whose effect cannot be read afterwards, or cannot be kept."""
 
         def add_watch(pid: int, _: int, arguments: list[int]) -> None:
             inotify.note_watch(self.saver.watched, self.saver.paths, pid, arguments)
@@ -84,7 +84,11 @@ class Keeper:
         def restrict_self(*_: object) -> None:
             self.saver.may_have_landlock = True
 
-        return {SYS.inotify_add_watch: add_watch, SYS.landlock_restrict_self: restrict_self}
+        return {
+            SYS.inotify_add_watch: add_watch,
+            SYS.landlock_restrict_self: restrict_self,
+            SYS.io_uring_setup: io_uring.refuse_libuv,
+        }
 
     def restore(self, parked: Parked, writable_proc: int, *, files_changed: bool) -> restorer.Outcome:
         return restorer.restore(parked, self.saver, writable_proc, files_changed=files_changed)

@@ -87,7 +87,7 @@ def areas(pid: int) -> list[Area]:
     for area in found:
         if area.name not in KERNEL_MAPPINGS:
             if area.name.startswith(("anon_inode:", "socket:", "/[aio]")):
-                raise Refusal(f"it has mapped {area.name.removesuffix(DELETED)}")
+                raise Refusal(f"it has mapped {area.name.removesuffix(DELETED).removeprefix('anon_inode:')}")
             for flag in _UNSUPPORTED.keys() & area.flags:
                 raise Refusal(f"it has mapped {_UNSUPPORTED[flag]} ({area.name})")
     return found

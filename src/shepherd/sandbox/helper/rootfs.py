@@ -64,7 +64,7 @@ def build(plan: ZygotePlan) -> None:
     for path in (*(f"/dev/{name}" for name in _DEVICES), "/sys/devices/system"):
         if os.path.exists(path):
             _bind_read_only(path, root + path)
-    for path in plan["devices"]:
+    for path in (*plan["devices"], "/sys") if plan["devices"] else ():  # Drivers' libraries look into /sys.
         _bind_read_only(path, root + path)
     linux.bind("/proc", root + "/proc")  # The kernel mounts a new /proc only where one is visible already.
     linux.pivot_root(root)

@@ -132,10 +132,15 @@ class PortableBackend:
                 *real,
                 self._git_files,
                 "/proc",
-                "/sys/devices/system",
+                "/sys" if config.devices else "/sys/devices/system",
                 "/etc/resolv.conf",
             ],
-            "writable": [*slot.parts, *_DEVICES, *(["/dev/ptmx", "/dev/pts"] if terminal else [])],
+            "writable": [
+                *slot.parts,
+                *_DEVICES,
+                *config.devices,
+                *(["/dev/ptmx", "/dev/pts"] if terminal else []),
+            ],
             "hidden": [
                 *(
                     path
