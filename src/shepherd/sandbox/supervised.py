@@ -78,6 +78,10 @@ class SupervisedSandbox(ABC):
     def _has_own_loopback(self) -> bool:
         """Whether the loopback is private rather than the host's. Raises SandboxUnavailable if there is none."""
 
+    def _explanation(self, stderr: bytes) -> bytes:
+        """What to add to the standard error of a command that has failed."""
+        return b""
+
     def _after_command(self, shell: ShellState) -> None:  # noqa: B027 - optional
         """The command has ended, and left the shell like this."""
 
@@ -227,7 +231,10 @@ class SupervisedSandbox(ABC):
             await channel.send({"op": "thaw"})
         self._memory = await self._new_memory(channel, reply["unkept"], snapshot)
         state = State(snapshot, tree, replace(after, processes=background.running), self._memory)
-        output = reply["stdout"], reply["stderr"]
+        note = self._explanation(reply["stderr"]) if reply["exit_code"] else b""
+        if note and job.console:
+            job.console.show(2, note)
+        output = reply["stdout"], reply["stderr"] + note
         return Finished(reply["exit_code"], *output, reply["timed_out"], state, skipped, revived.event)
 
 

@@ -13,6 +13,7 @@ from shepherd.sandbox.capture import Captured
 from shepherd.sandbox.channel import Channel, Helper
 from shepherd.sandbox.config import BackendConfig
 from shepherd.sandbox.helper.messages import Mount, ReaperPlan
+from shepherd.sandbox.portable import denials
 from shepherd.sandbox.portable.slots import Pool, Slot
 from shepherd.sandbox.protocol import BaseCandidates, Job
 from shepherd.sandbox.shell import Shell, host_shell
@@ -189,6 +190,9 @@ class PortableSandbox(SupervisedSandbox):
             self._lease = await self._backend.take(snapshot, terminal=bool(job.console and job.console.size))
         self.top = self._lease.slot.path
         return self._lease.helper.channel, self._lease.shell, None
+
+    def _explanation(self, stderr: bytes) -> bytes:
+        return denials.explanation(stderr) if self._backend.confined else b""
 
     def _has_own_loopback(self) -> bool:
         if self._backend.confined and not self.config.network:
