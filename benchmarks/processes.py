@@ -130,14 +130,20 @@ async def _speed(table: Table, project: Path, args: Namespace) -> None:
 
 
 async def _overhead(table: Table, project: Path, args: Namespace) -> None:
-    beside, alone, keeping, restarting = (Times() for _ in range(4))
+    beside, alone, beside_at_once, alone_at_once, keeping, restarting = (Times() for _ in range(6))
     async with sp.open(project) as root, sp.open(project, processes="restart") as plain:
         serving = await root.fork()
         await _serve(serving, 200)
         for _ in range(2 * args.samples):
             for scope, times in ((serving, beside), (root, alone)):
+                await asyncio.sleep(0.01)
                 with times.sample():
                     await scope.sh("true")
+        for _ in range(args.samples // 5):
+            for scope, times in ((serving, beside_at_once), (root, alone_at_once)):
+                for _ in range(10):
+                    with times.sample():
+                        await scope.sh("true")
         for _ in range(2 * args.samples):
             for scope, times in ((root, keeping), (plain, restarting)):
                 await asyncio.sleep(0.02)
@@ -145,6 +151,7 @@ async def _overhead(table: Table, project: Path, args: Namespace) -> None:
                     await (fork := await scope.fork()).sh("true")
                 await fork.discard()
     table.within("A step beside an idle process with 200 MB", beside, "the step alone", alone, 1.5)
+    table.within("The same with no pause between steps", beside_at_once, "the step alone", alone_at_once)
     table.within("A fork with no process", keeping, '`processes="restart"`', restarting)
 
 

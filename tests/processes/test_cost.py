@@ -13,7 +13,9 @@ MB = 1 << 20
 
 
 def saved_bytes(project):
-    return sum(path.stat().st_size for path in cache_of(project).glob("*/processes/*"))
+    return sum(
+        path.stat().st_size for path in cache_of(project).glob("*/processes/*") if not path.is_symlink()
+    )
 
 
 @pytest.mark.parametrize(
@@ -24,13 +26,14 @@ def saved_bytes(project):
         f"{PYTHON} -c 'import threading, time; threading.Thread(target=time.sleep, args=[999]).start(); time.sleep(999)'",
     ],
 )
-async def test_nothing_is_saved_for_a_process_that_has_not_run(root, idle):
+async def test_nothing_is_saved_for_a_process_that_has_not_run(root, project, idle):
     asleep = "! grep -L 'State:.S' /proc/$!/task/*/status | grep -q ."
     await out(root, f"{idle} & for n in 1 2 3 4 5; do sleep 0.1; until {asleep}; do :; done; done")
-    first = root.head.memory.checkpoint
+    await out(root, "true")
+    first = saved_bytes(project)
     for number in range(5):
         await out(root, f"echo {number} > file")
-        assert root.head.memory.checkpoint == first
+    assert saved_bytes(project) == first
     assert await out(await root.fork(), "cat file") == "4\n"
 
 

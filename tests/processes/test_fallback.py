@@ -32,7 +32,7 @@ UNKEPT = {
 
 
 def images_of(project):
-    return sorted(cache_of(project).glob("*/processes/*"), key=lambda path: path.stat().st_size)
+    return sorted(cache_of(project).glob("*/processes/*"), key=lambda path: path.lstat().st_size)
 
 
 async def check_restarted(fork, why, port=7001):
@@ -61,8 +61,11 @@ def flip(path, offset):
 
 DAMAGE = {
     "a page": (lambda files: flip(files[-1], files[-1].stat().st_size // 2), "damaged"),
-    "the description": (lambda files: [flip(each, -100) for each in files], "damaged"),
-    "the trailer": (lambda files: [flip(each, -10) for each in files], "damaged"),
+    "the description": (
+        lambda files: [flip(each, -100) for each in files if not each.is_symlink()],
+        "damaged",
+    ),
+    "the trailer": (lambda files: [flip(each, -10) for each in files if not each.is_symlink()], "damaged"),
     "cut short": (lambda files: os.truncate(files[-1], 5000), "damaged"),
     "a parent is gone": (lambda files: files[-1].unlink(), "no longer in the cache"),
 }
@@ -142,6 +145,18 @@ async def test_a_merge_keeps_a_process_unless_its_files_change(root):
     await other.write("README", "changed")
     await root.merge(other)
     await check_restarted(root, "README has changed")
+
+
+async def test_a_merge_keeps_a_watcher_unless_it_would_miss_a_change(root):
+    await start(root)
+    await ask(root, "state = libc.inotify_add_watch(libc.inotify_init(), b'src', 0x100)")
+    other = await root.fork()
+    await other.write("elsewhere/new", "new")
+    await root.merge(other)
+    assert await ask(root, HAS_STATE)
+    await other.write("src/inner/new", "new")
+    await root.merge(other)
+    await check_restarted(root, "would not hear")
 
 
 async def test_a_connection_that_cannot_be_kept_is_reset_and_reported(root):

@@ -1,15 +1,21 @@
-"""Accounting for a commit's processes when a sandbox starts: which are back with their memory, and why others are not."""
+"""Accounting for a commit's processes when a sandbox starts: which have their memory, and why others have not."""
 
 from __future__ import annotations
 
+import os
 import shlex
 from dataclasses import dataclass
+from itertools import islice
 
+from shepherd.errors import StoreCorrupt
 from shepherd.sandbox.helper.messages import Exited
-from shepherd.trace.commits import Memory, Process, State
+from shepherd.trace.commits import Graph, Memory, Process, State
 from shepherd.trace.events import Restarted
+from shepherd.trace.merging.diff import changed
+from shepherd.trace.storage.trees import Entry
 
 NO_IMAGE = "no image of it was taken at that step"
+_MOST_CHANGES = 10_000
 
 
 @dataclass(frozen=True)
@@ -24,6 +30,30 @@ def old_pids(state: State) -> list[int]:
     """For each of the state's processes, its pid in the checkpoint, or 0."""
     pids = state.memory.pids if state.memory else ()
     return list(pids) if len(pids) == len(state.shell.processes) else [0] * len(state.shell.processes)
+
+
+def changed_paths(graph: Graph, state: State) -> list[str] | None:
+    """What a merge or the like has changed since the state's checkpoint was taken. None if that is much, or unknown."""
+    if state.memory is None or state.snapshot.startswith(state.memory.snapshot):
+        return []
+    trees, new = graph.trees, graph.trees.root(state.snapshot)
+    places = {part: os.fsencode(place) for place, part in graph.layout.of(trees, new).places.items()}
+    try:
+        old = trees.root(graph.objects.complete(state.memory.snapshot))
+        found = [path for path, _, _ in islice(changed(trees, old, new), _MOST_CHANGES)]
+    except StoreCorrupt:
+        return None
+    # A new directory is listed by its files alone, so the first directory that is new counts too.
+    paths = {path[:length] for path in found for length in range(2, len(path) + 1) if path[0] in places}
+    paths = {
+        path for path in paths if not (_is_dir(trees.find(old, path)) and _is_dir(trees.find(new, path)))
+    }
+    named = [os.fsdecode(os.path.join(places[part], *names)) for part, *names in paths]
+    return named if len(found) < _MOST_CHANGES else None
+
+
+def _is_dir(entry: Entry | None) -> bool:
+    return entry is not None and entry.is_dir
 
 
 def account(state: State, reply: Exited, problem: str | None) -> Revival:

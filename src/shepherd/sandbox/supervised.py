@@ -18,7 +18,7 @@ from shepherd.sandbox.capture import Captured
 from shepherd.sandbox.channel import Channel
 from shepherd.sandbox.command_session import CommandSession
 from shepherd.sandbox.config import BackendConfig
-from shepherd.sandbox.helper.messages import Exited, Frozen, Launch, LinksSeparated, Mount, Reported, Saving
+from shepherd.sandbox.helper.messages import Exited, Frozen, Launch, LinksSeparated, Mount, Reported
 from shepherd.sandbox.protocol import BaseCandidates, Finished, Job
 from shepherd.sandbox.restoring import Path, edits
 from shepherd.sandbox.shell import Shell
@@ -47,8 +47,6 @@ class SupervisedSandbox(ABC):
         self._current_snapshot = b""
         self._background: Background | None = None
         self._memory: Memory | None = None
-        self._checkpoint: str | None = ""
-        """None while the helper has yet to name the one that it is taking."""
         self._secrets: set[str] = set()
         """The names of the secrets that any command here was given."""
         self.busy = False
@@ -104,13 +102,8 @@ class SupervisedSandbox(ABC):
     async def stop(self) -> None:
         clean = not self.busy
         self._current_snapshot, self._background, self.busy = b"", None, False
-        self._memory, self._checkpoint = None, ""
+        self._memory = None
         await self._leave(clean=clean)
-
-    async def _named_checkpoint(self, channel: Channel) -> str:
-        if self._checkpoint is None:
-            self._checkpoint = (await channel.expect(Saving))["checkpoint"]
-        return self._checkpoint
 
     async def _prepare_memory(self, memory: Memory | None) -> str | None:
         """Returns the `problem` of `revival.account`."""
@@ -120,15 +113,11 @@ class SupervisedSandbox(ABC):
             return memory.unkept if memory else revival.NO_IMAGE
         return await self._load(memory.checkpoint)
 
-    async def _new_memory(self, channel: Channel, unkept: str, snapshot: bytes) -> Memory | None:
-        assert self._background is not None
+    async def _new_memory(self, reply: Exited, background: Background, snapshot: bytes) -> Memory | None:
         if not self.busy or self.config.processes == "restart":
             return None
-        if checkpoint := await self._named_checkpoint(channel):
-            await self._saved(checkpoint)
-        elif not unkept:
-            unkept = "its image could not be written to the cache"
-        background = self._background
+        await self._saved(checkpoint := reply["checkpoint"])
+        unkept = "" if checkpoint else reply["unkept"]
         return Memory(checkpoint, snapshot[:_SNAPSHOT_ID_BYTES], background.pids, background.others, unkept)
 
     async def captured(self, channel: Channel, mapped: list[str] | None) -> tuple[Entry, list[str]]:
@@ -136,7 +125,6 @@ class SupervisedSandbox(ABC):
         try:
             root, skipped, linked = await in_thread(lambda progress: self._capture(progress, mapped))
             if linked:
-                await self._named_checkpoint(channel)
                 await channel.send({"op": "separate_links", "top": self.top, "paths": linked})
                 reply = await channel.expect(LinksSeparated)
                 if reply["error"]:
@@ -187,7 +175,7 @@ class SupervisedSandbox(ABC):
                 "op": "run",
                 "mount": mount,
                 "restart": restart,
-                "files_changed": not (state.memory and state.snapshot.startswith(state.memory.snapshot)),
+                "changed": revival.changed_paths(self.config.store.graph, state) if problem == "" else [],
                 "launch": launch,
                 "command": os.fsencode(job.command),
                 "timeout": job.timeout,
@@ -210,7 +198,6 @@ class SupervisedSandbox(ABC):
         if revived.warning:
             self.config.warn(revived.warning)
         self.busy = bool(reply["processes"])
-        self._checkpoint = None if self.busy and not reply["unkept"] else ""
         after, jobs, skipped = shell.parse(reply["state"])
         after = after or state.shell
         self._after_command(after)
@@ -229,7 +216,7 @@ class SupervisedSandbox(ABC):
             self._current_snapshot = snapshot
         if self.busy:
             await channel.send({"op": "thaw"})
-        self._memory = await self._new_memory(channel, reply["unkept"], snapshot)
+        self._memory = await self._new_memory(reply, background, snapshot)
         state = State(snapshot, tree, replace(after, processes=background.running), self._memory)
         note = self._explanation(reply["stderr"]) if reply["exit_code"] else b""
         if note and job.console:

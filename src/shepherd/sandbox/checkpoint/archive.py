@@ -2,6 +2,7 @@
 
 A file holds only the pages that changed since its parent. A page belongs to a *stream*, which is a process's memory or
 a blob, and its content is in the newest file of the chain that has it. The writer locks the file until it is whole.
+If nothing has changed, a symbolic link to the parent takes the file's place.
 """
 
 from __future__ import annotations
@@ -11,6 +12,7 @@ import json
 import os
 import struct
 import zlib
+from contextlib import suppress
 
 from shepherd.sandbox.checkpoint import ranges
 from shepherd.sandbox.checkpoint.refusal import Refusal
@@ -48,8 +50,9 @@ def _packed(value: object) -> bytes:
 class Writer:
     def __init__(self, directory: str) -> None:
         self.name = new_name()
+        self._path = f"{directory}/{self.name}"
         os.makedirs(directory, 0o700, exist_ok=True)
-        self.fd = os.open(f"{directory}/{self.name}", os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600)
+        self.fd = os.open(self._path, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600)
         fcntl.flock(self.fd, fcntl.LOCK_EX)
         self.size = 0
         self._runs: list[Run] = []
@@ -67,11 +70,25 @@ class Writer:
             self._runs.append((stream, start, len(piece), self.size, zlib.crc32(piece)))
             self._write(piece)
 
-    def discard_pages(self) -> None:
-        os.ftruncate(self.fd, 0)
-        self.size, self._runs = 0, []
+    def become_link(self, name: str) -> None:
+        os.symlink(name, f"{self._path}.link")
+        os.rename(f"{self._path}.link", self._path)
+        os.close(self.detach())
 
-    def finish(self, checkpoint: Checkpoint, parent: str) -> None:
+    def give_up(self, why: str) -> None:
+        """Leave only the reason, if there is room for that."""
+        if self.fd >= 0:
+            with suppress(OSError):
+                os.ftruncate(self.fd, 0)
+                self.size, self._runs = 0, []
+                self.finish(why, "")
+            os.close(self.detach())
+
+    def detach(self) -> int:
+        fd, self.fd = self.fd, -1
+        return fd
+
+    def finish(self, checkpoint: Checkpoint | str, parent: str) -> None:
         """The shared lock that is left keeps the file from eviction until `fd` is closed."""
         index, description = _packed(self._runs), _packed(checkpoint)
         self._write(
@@ -80,16 +97,31 @@ class Writer:
         fcntl.flock(self.fd, fcntl.LOCK_SH)
 
 
+def resolve(directory: str, name: str) -> str:
+    """The name of the file itself. While a checkpoint is being written, that is not yet certain."""
+    try:
+        return os.readlink(f"{directory}/{name}")
+    except OSError:
+        return name
+
+
+def _open_when_written(path: str) -> int:
+    while True:
+        fcntl.flock(fd := os.open(path, os.O_RDONLY), fcntl.LOCK_SH)
+        if os.fstat(fd).st_nlink:
+            return fd
+        os.close(fd)  # A link has taken its place, or it has been evicted.
+
+
 class File:
     """An open checkpoint file. Opening it waits for its writer."""
 
     def __init__(self, directory: str, name: str) -> None:
-        self.name = name
         try:
-            self.fd = os.open(f"{directory}/{name}", os.O_RDONLY)
+            self.fd = _open_when_written(f"{directory}/{name}")
         except FileNotFoundError:
             raise Refusal(GONE) from None
-        fcntl.flock(self.fd, fcntl.LOCK_SH)
+        self.name = resolve(directory, name)
         self.size = os.fstat(self.fd).st_size
         if (trailer := read_trailer(self.fd)) is None:
             os.close(self.fd)
@@ -105,7 +137,9 @@ class File:
             raise Refusal(DAMAGED) from None
 
     def description(self) -> Checkpoint:
-        found: Checkpoint = self._section(self._description_size, 0)
+        found: Checkpoint | str = self._section(self._description_size, 0)
+        if isinstance(found, str):
+            raise Refusal(found)
         return found
 
     def runs(self) -> list[Run]:
@@ -120,14 +154,13 @@ class File:
 
 def chain(directory: str, name: str, until: Container[str]) -> list[str]:
     """The file and those that it rests on, newest first, as far as one that is among `until`."""
-    names = [name]
-    while names[-1] not in until:
-        os.close((file := File(directory, names[-1])).fd)
-        if file.parent in names:
+    names: list[str] = []
+    while name and not (names and names[-1] in until):
+        os.close((file := File(directory, name)).fd)
+        if file.name in names:
             raise Refusal(DAMAGED)
-        if not file.parent:
-            break
-        names.append(file.parent)
+        names.append(file.name)
+        name = file.parent
     return names
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import zlib
 
-from shepherd.sandbox.checkpoint import abi, procfs, restorer, tracee, tracking
+from shepherd.sandbox.checkpoint import abi, archive, procfs, restorer, tracee, tracking
 from shepherd.sandbox.checkpoint.abi import SYS
 from shepherd.sandbox.checkpoint.freezer import Freezer, release_straggler
 from shepherd.sandbox.checkpoint.objects import inotify, io_uring, sockets
@@ -68,6 +68,7 @@ class Keeper:
         self.freezer = Freezer(on_exit)
         self._host, self._limit = keeping.host, keeping.limit
         self._saver: Saver | None = None
+        self._writer: archive.Writer | None = None
 
     @property
     def saver(self) -> Saver:
@@ -90,16 +91,27 @@ class Keeper:
             SYS.io_uring_setup: io_uring.refuse_libuv,
         }
 
-    def restore(self, parked: Parked, writable_proc: int, *, files_changed: bool) -> restorer.Outcome:
-        return restorer.restore(parked, self.saver, writable_proc, files_changed=files_changed)
+    def restore(self, parked: Parked, writable_proc: int, changed: list[str] | None) -> restorer.Outcome:
+        return restorer.restore(parked, self.saver, writable_proc, changed)
+
+    def begin(self) -> str:
+        """Name the next checkpoint, which others can wait for from now on. Empty if no file can be made."""
+        try:
+            self._writer = archive.Writer(DIRECTORY)
+        except OSError:
+            return ""
+        return self._writer.name
+
+    def save(self, outputs: set[str]) -> None:
+        """Take the checkpoint that was begun, if any. `outputs` are the pipes that the helper drains."""
+        writer, self._writer = self._writer, None
+        if writer is not None:
+            self.saver.save(writer, outputs)
+        elif self._saver is not None:
+            self._saver.reset()
 
     def release(self, tid: int, status: int) -> None:
         release_straggler(tid, status)
-
-    def forget(self) -> None:
-        """No process is left."""
-        if self._saver is not None:
-            self._saver.reset()
 
     def is_settled(self) -> bool:
         """False while a held process has a connection to accept or a notification to read: neither can be peeked at."""

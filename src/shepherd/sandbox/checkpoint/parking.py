@@ -49,7 +49,7 @@ class Parked:
         """By stream: the start and end of each range of pages, and where it is parked."""
         self._regions = _regions_of(self.checkpoint)
         self._lay_out()
-        names = archive.chain(directory, name, until=[base.file.name] if base else [])
+        names = archive.chain(directory, self.file.name, until=[base.file.name] if base else [])
         earlier = base if base and base.file.name == names[-1] else None
         self.depth: int = len(names) - 1 + (earlier.depth if earlier else 0)
         self.chain_bytes: int = earlier.chain_bytes if earlier else 0

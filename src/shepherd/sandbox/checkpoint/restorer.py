@@ -9,7 +9,6 @@ from __future__ import annotations
 import _signal  # type: ignore[import-not-found]
 import ctypes
 import os
-import resource
 from contextlib import ExitStack
 from functools import partial
 from itertools import count
@@ -28,6 +27,7 @@ from shepherd.sandbox.checkpoint import (
 )
 from shepherd.sandbox.checkpoint.abi import CLONE, MAP, PR, PROT, SYS
 from shepherd.sandbox.checkpoint.blobs import BlobRestorer
+from shepherd.sandbox.checkpoint.headroom import more_descriptors
 from shepherd.sandbox.checkpoint.objects import terminals
 from shepherd.sandbox.checkpoint.objects.context import Restoring
 from shepherd.sandbox.checkpoint.process import LiveProcess
@@ -57,22 +57,18 @@ class Outcome:
         """The descriptors that the helper has to read from now on."""
 
 
-def restore(parked: Parked, saver: Saver, writable_proc: int, *, files_changed: bool) -> Outcome:
+def restore(parked: Parked, saver: Saver, writable_proc: int, changed: list[str] | None) -> Outcome:
     """Restore all that can be. After a refusal everything is killed, and the rest is tried without the one at fault."""
     checkpoint, outcome = parked.checkpoint, Outcome()
     refused, tops = dict(checkpoint["refused"]), checkpoint["tops"]
-    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (limits[1], limits[1]))
     has_clocks = False
     while members := [each for each in checkpoint["tree"] if str(tops[str(each["pid"])]) not in refused]:
         try:
-            with Blame(0), ExitStack() as afterwards, ExitStack() as on_failure:
+            with Blame(0), more_descriptors(), ExitStack() as afterwards, ExitStack() as on_failure:
                 if not has_clocks:
                     timers.hold_clocks(checkpoint["clocks"], writable_proc)
                     has_clocks = True
-                attempt = _Attempt(
-                    parked, members, saver, writable_proc, afterwards, on_failure, files_changed
-                )
+                attempt = _Attempt(parked, members, saver, writable_proc, afterwards, on_failure, changed)
                 held = attempt.run()
                 on_failure.pop_all()
             for thread in held:
@@ -89,7 +85,6 @@ def restore(parked: Parked, saver: Saver, writable_proc: int, *, files_changed: 
         outcome.drained = attempt.restoring.drained
         saver.chain = Chain(parked.file.name, os.dup(parked.file.fd), parked.depth, parked.chain_bytes)
         break
-    resource.setrlimit(resource.RLIMIT_NOFILE, limits)
     parked.unload()
     outcome.refused = {int(top): why for top, why in refused.items()}
     return outcome
@@ -113,7 +108,7 @@ class _Attempt:
         writable_proc: int,
         afterwards: ExitStack,
         on_failure: ExitStack,
-        files_changed: bool,
+        changed: list[str] | None,
     ) -> None:
         def defer(action: Callable[[], object]) -> None:
             afterwards.callback(action)
@@ -133,7 +128,7 @@ class _Attempt:
             defer,
             undo,
             saver.watched,
-            files_changed=files_changed,
+            changed,
         )
         self.files = descriptors.Restorer(parked.checkpoint, list(self._processes), self.restoring)
         self._opened: dict[tuple[str | None, int], int] = {}

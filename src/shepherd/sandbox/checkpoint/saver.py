@@ -8,10 +8,11 @@ from contextlib import ExitStack
 from shepherd.sandbox.checkpoint import abi, archive, credentials, descriptors, procfs, ranges, timers, tree
 from shepherd.sandbox.checkpoint.abi import KCMP
 from shepherd.sandbox.checkpoint.blobs import BlobSaver
+from shepherd.sandbox.checkpoint.headroom import more_descriptors
 from shepherd.sandbox.checkpoint.objects.context import Saving
 from shepherd.sandbox.checkpoint.paths import Paths
 from shepherd.sandbox.checkpoint.process import LiveProcess, Visit
-from shepherd.sandbox.checkpoint.refusal import Blame, Refusal, explain
+from shepherd.sandbox.checkpoint.refusal import Blame, Refusal
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -64,35 +65,22 @@ class Saver:
         self._latest: Checkpoint | None = None
         self._hashes: dict[str, dict[tuple[int, int], int]] = {}
 
-    def save(self, outputs: set[str], announce: Callable[[str], None]) -> None:
-        """`announce` gets the checkpoint's name as soon as that is known: the last one's, if nothing has changed.
-
-        The name is empty if no file can be made. `outputs` are the pipes that the helper drains.
-        """
-        writers: list[archive.Writer | None] = []
-
-        def begin() -> archive.Writer | None:
-            if not writers:
-                try:
-                    writers.append(archive.Writer(DIRECTORY))
-                except OSError:
-                    writers.append(None)
-                announce(writers[0].name if writers[0] else "")
-            return writers[0]
-
-        with ExitStack() as stack:
-            attempt = _Attempt(self, self._freezer, outputs, stack)
-            if self.chain is None or not self.chain.exists:
-                self._forget_chain()
-            if attempt.find_changed(self._latest) or self.chain is None:
-                begin()
-            checkpoint = attempt.describe(self._host)
-            if not writers and self.chain and _essence(checkpoint) == _essence(self._latest):
-                announce(self.chain.name)
-            elif writer := begin():
-                self._write(writer, checkpoint, attempt)
-            else:
-                self._forget_chain()
+    def save(self, writer: archive.Writer, outputs: set[str]) -> None:
+        """`outputs` are the pipes that the helper drains."""
+        try:
+            with Blame(0), more_descriptors(), ExitStack() as stack:
+                attempt = _Attempt(self, self._freezer, outputs, stack)
+                if self.chain is None or not self.chain.exists:
+                    self._forget_chain()
+                has_run = attempt.find_changed(self._latest)
+                checkpoint = attempt.describe(self._host)
+                if self.chain and not has_run and _essence(checkpoint) == _essence(self._latest):
+                    writer.become_link(self.chain.name)
+                else:
+                    self._write(writer, checkpoint, attempt)
+        except Refusal as refusal:  # The command and its processes are worth more than the checkpoint.
+            self.reset()
+            writer.give_up(str(refusal))
 
     def _forget_chain(self) -> None:
         if self.chain is not None:
@@ -115,49 +103,24 @@ class Saver:
             if self.chain and self.chain.size < 2 * whole and self.chain.depth < _LONGEST_CHAIN
             else None
         )
-        try:
-            if whole > self._limit:
-                raise Refusal("its memory is too large for the cache; raise SHEPHERD_CACHE_LIMIT")
-            for pid, pages in kept.items():
-                if unsaved := pages.unsaved if chain else pages.present:
-                    writer.add(str(pid), unsaved, attempt.visits[pid].memory.read_into)
-                pages.unsaved = []
-            for key, hashes in attempt.hashes.items():
-                earlier = self._hashes.get(key, {}) if chain else {}
-                changed = ranges.union(
-                    chunk for chunk, value in hashes.items() if earlier.get(chunk) != value
-                )
-                writer.add(key, changed, attempt.blobs.sources[key].read_into)
-            writer.finish(checkpoint, chain.name if chain else "")
-        except (OSError, Refusal) as error:
-            self._give_up(writer, checkpoint, error)
-            return
+        if whole > self._limit:
+            raise Refusal("its memory is too large for the cache; raise SHEPHERD_CACHE_LIMIT")
+        for pid, pages in kept.items():
+            if unsaved := pages.unsaved if chain else pages.present:
+                writer.add(str(pid), unsaved, attempt.visits[pid].memory.read_into)
+            pages.unsaved = []
+        for key, hashes in attempt.hashes.items():
+            earlier = self._hashes.get(key, {}) if chain else {}
+            changed = ranges.union(chunk for chunk, value in hashes.items() if earlier.get(chunk) != value)
+            writer.add(key, changed, attempt.blobs.sources[key].read_into)
+        writer.finish(checkpoint, chain.name if chain else "")
         self._forget_chain()
         depth, size = (chain.depth + 1, chain.size + writer.size) if chain else (0, writer.size)
         self.chain, self._latest, self._hashes = (
-            Chain(writer.name, writer.fd, depth, size),
+            Chain(writer.name, writer.detach(), depth, size),
             checkpoint,
             attempt.hashes,
         )
-
-    def _give_up(self, writer: archive.Writer, checkpoint: Checkpoint, error: Exception) -> None:
-        """Leave a file that says why, if there is room for that."""
-        why = f"saving it failed: {error.strerror}" if isinstance(error, OSError) else explain(error)
-        checkpoint["refused"] = dict.fromkeys(map(str, checkpoint["tops"].values()), why)
-        checkpoint["processes"], checkpoint["descriptors"], checkpoint["files"], checkpoint["blobs"] = (
-            {},
-            {},
-            [],
-            {},
-        )
-        self.reset()
-        try:
-            writer.discard_pages()
-            writer.finish(checkpoint, "")
-        except OSError:
-            pass
-        finally:
-            os.close(writer.fd)
 
 
 def _essence(checkpoint: Checkpoint | None) -> object:

@@ -7,7 +7,7 @@ import errno
 import os
 import struct
 
-from shepherd.sandbox.checkpoint import abi
+from shepherd.sandbox.checkpoint import abi, headroom
 from shepherd.sandbox.checkpoint.abi import SYS, words
 from shepherd.sandbox.checkpoint.tracee import MayFail
 
@@ -33,7 +33,7 @@ class Tracker:
     """The kernel lifts the protection by itself at a page's first write, so the process never waits for us."""
 
     def __init__(self, fd: int) -> None:
-        self._fd = fd
+        self._fd = fd = headroom.set_aside(fd)
         abi.call(
             SYS.ioctl,
             fd,

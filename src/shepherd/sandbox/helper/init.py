@@ -56,7 +56,7 @@ class _Init(Supervisor):
         if parked is None or self.keeper is None:
             return None
         try:
-            return self.keeper.restore(parked, self._writable_proc, files_changed=request["files_changed"])
+            return self.keeper.restore(parked, self._writable_proc, request["changed"])
         finally:
             os.close(self._writable_proc)
 

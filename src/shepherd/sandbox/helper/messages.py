@@ -25,7 +25,6 @@ A supervisor runs one command at a time:
     Input, Resize, AllowEgress, Freeze  ->       (any number, while the command runs)
                             <-   Output, Frozen  (any number)
                             <-   Exited
-                            <-   Saving          (only if Exited says so)
 
 After `Frozen`, and after an `Exited` that lists processes, every process stays stopped until the runtime sends
 `Thaw`. Meanwhile the runtime reads the files, and may send:
@@ -188,8 +187,8 @@ class Run(TypedDict):
     mount: Mount | None
     """None if the files are in place already."""
     restart: list[Restart]
-    files_changed: bool
-    """In a holder's sandbox, whether the files differ from those that the checkpoint was taken with."""
+    changed: list[str] | None
+    """In a holder's sandbox, the paths that a merge or the like has changed since the checkpoint. None if unknown."""
     launch: Launch
     command: bytes
     timeout: float | None
@@ -295,14 +294,6 @@ class Loaded(TypedDict):
     """Why the checkpoint could not be loaded, if so. The holder then exits."""
 
 
-class Saving(TypedDict):
-    """The helper writes the checkpoint before it reads another message. Whoever opens the file waits for that."""
-
-    op: Literal["saving"]
-    checkpoint: str
-    """The name of the file, which is the last one's if nothing has changed. Empty if none could be made."""
-
-
 class Listening(TypedDict):
     """The listening socket comes with the message."""
 
@@ -368,8 +359,10 @@ class Exited(TypedDict):
     refused: dict[int, str]
     losses: list[tuple[int, str]]
     """Of the checkpoint's top processes: those that are back, why others are not, and what those that are back lack."""
+    checkpoint: str
+    """Its name, if there are `processes`. The helper takes it next, and whoever opens the file waits for that."""
     unkept: str
-    """Why no `Saving` follows, although there are `processes`."""
+    """Why there is no checkpoint, if so."""
     restart_seconds: float
     processes: list[ProcessInfo]
     mapped: list[str] | None
@@ -391,5 +384,5 @@ class Failed(TypedDict):
     """The call or path that failed, in words for the user."""
 
 
-Reply = Ready | Loaded | Saving | Listening | Output | Frozen | LinksSeparated | Reported | Exited | Failed
+Reply = Ready | Loaded | Listening | Output | Frozen | LinksSeparated | Reported | Exited | Failed
 Message = Plan | ForkSandbox | ForkHolder | Request | Reply

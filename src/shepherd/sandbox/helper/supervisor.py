@@ -105,21 +105,16 @@ class Supervisor:
                 self._step(_LIMIT_CHECK_SECONDS if self._sessions else None)
                 if self._request is not None:
                     request, self._request = self._request, None
-                    wire.send(self._channel, reply := self._run(request))
-                    self._save(bool(reply["processes"]))
+                    wire.send(self._channel, self._run(request))
+                    self._save()
         except (EOFError, ConnectionError):
             kill_all(self._sessions)
 
-    def _save(self, has_processes: bool) -> None:
-        """Take a checkpoint, while the runtime reads the files and goes on with its own work."""
-        if self.keeper is not None and has_processes:
+    def _save(self) -> None:
+        """Take the checkpoint, while the runtime reads the files and goes on with its own work."""
+        if self.keeper is not None:
             drained = [fd for fd, handler in self._handlers.items() if handler == self._drain]
-            self.keeper.saver.save({os.readlink(f"/proc/self/fd/{fd}") for fd in drained}, self._announce)
-        elif self.keeper is not None:
-            self.keeper.forget()
-
-    def _announce(self, checkpoint: str) -> None:
-        wire.send(self._channel, {"op": "saving", "checkpoint": checkpoint})
+            self.keeper.save({os.readlink(f"/proc/self/fd/{fd}") for fd in drained})
 
     def _step(self, timeout: float | None) -> None:
         """Wait for something to happen, and handle it."""
@@ -405,7 +400,8 @@ class Supervisor:
             "restored": restored,
             "refused": outcome.refused if outcome else {},
             "losses": outcome.losses if outcome else [],
-            "unkept": "" if self.keeper else self.unkept,
+            "checkpoint": self.keeper.begin() if self.keeper and descendants else "",
+            "unkept": self.unkept or "its image could not be written to the cache",
             "restart_seconds": restart_seconds,
             "processes": described,
             "mapped": processes.mapped_writable(descendants),

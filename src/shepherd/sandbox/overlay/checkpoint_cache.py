@@ -33,7 +33,7 @@ def size_of(cache: str) -> int:
     with suppress(FileNotFoundError), os.scandir(os.path.join(cache, archive.DIRECTORY)) as entries:
         for entry in entries:
             with suppress(FileNotFoundError):
-                total += entry.stat().st_size
+                total += entry.stat(follow_symlinks=False).st_size
     return total
 
 
@@ -44,7 +44,7 @@ def at_heads(store: Store) -> set[str]:
 
 def _read(directory: str) -> dict[str, _File]:
     files, now = {}, time.time()
-    for name in os.listdir(directory):
+    for name in [entry.name for entry in os.scandir(directory) if not entry.is_symlink()]:
         with suppress(FileNotFoundError), open(os.path.join(directory, name), "rb") as file:
             status, trailer = os.fstat(file.fileno()), archive.read_trailer(file.fileno())
             files[name] = _File(trailer[0] if trailer else "", status.st_size, now - status.st_mtime)
@@ -68,7 +68,9 @@ def evict(cache: str, limit: int, precious: Collection[str] = ()) -> None:
     A file that a live sandbox or a holder uses stays, unless the limit is 0.
     """
     directory = os.path.join(cache, archive.DIRECTORY)
-    files = _read(directory) if os.path.isdir(directory) else {}
+    if not os.path.isdir(directory):
+        return
+    files, precious = _read(directory), {archive.resolve(directory, name) for name in precious}
     children = Counter(file.parent for file in files.values())
     leaves = {name for name in files if not children[name]}
     total = sum(file.size for file in files.values())
@@ -84,6 +86,10 @@ def evict(cache: str, limit: int, precious: Collection[str] = ()) -> None:
             total, children[parent] = total - size, children[parent] - 1
             if parent in files and not children[parent]:
                 leaves.add(parent)
+    for link in [entry.path for entry in os.scandir(directory) if entry.is_symlink()]:
+        if not os.path.exists(link):
+            with suppress(FileNotFoundError):
+                os.unlink(link)
 
 
 class CheckpointCache:
@@ -97,7 +103,7 @@ class CheckpointCache:
     def count(self, checkpoint: str) -> bool:
         """Whether it is time to `trim`."""
         with suppress(FileNotFoundError):
-            self._added += os.stat(os.path.join(self._cache, archive.DIRECTORY, checkpoint)).st_size
+            self._added += os.lstat(os.path.join(self._cache, archive.DIRECTORY, checkpoint)).st_size
         return self._added > self._limit // 10
 
     def trim(self) -> None:

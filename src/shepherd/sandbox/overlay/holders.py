@@ -7,12 +7,11 @@ import logging
 import os
 import time
 from collections import OrderedDict
-from contextlib import suppress
 
 from shepherd.errors import SandboxUnavailable
 from shepherd.sandbox.channel import Channel
 from shepherd.sandbox.checkpoint import archive
-from shepherd.sandbox.checkpoint.refusal import Refusal
+from shepherd.sandbox.checkpoint.refusal import Refusal, explain
 from shepherd.sandbox.helper.messages import Loaded
 from shepherd.sandbox.overlay.spares import SparePool
 from shepherd.sandbox.threads import in_thread
@@ -55,12 +54,13 @@ class Holders:
     async def pool(self, checkpoint: str) -> SparePool | str:
         """Where to take a sandbox that has the checkpoint loaded, or else why it cannot be loaded."""
         started = time.monotonic()
+        checkpoint = archive.resolve(self._directory, checkpoint)
         while (holder := self._holders.get(checkpoint)) is None or not holder.loaded.done():
             if holder is None:
-                origin = await self._origin(checkpoint)
-                if checkpoint not in self._holders:
-                    channel = origin.request({"op": "fork_holder", "checkpoint": checkpoint})
-                    self._holders[checkpoint] = _Holder(channel, self._zygote.of_holder(channel))
+                try:
+                    checkpoint = await self._start(checkpoint)
+                except (Refusal, OSError) as error:
+                    return explain(error)
             elif await asyncio.shield(holder.loaded):
                 break
             else:
@@ -78,18 +78,19 @@ class Holders:
             self._drop(name)
         return holder.spares
 
-    async def _origin(self, checkpoint: str) -> SparePool:
-        """What to fork a new holder from. One that has an earlier file of the chain needs only the changes."""
+    async def _start(self, checkpoint: str) -> str:
+        """Once the checkpoint is written, see that it has a holder. Returns the name of its file.
+
+        A new holder is forked from one that has an earlier file of the chain, if any, and so loads only the changes.
+        """
         ready = {name for name, holder in self._holders.items() if holder.timer}
-        with suppress(Refusal, OSError):  # The new holder will meet that too, and say so.
-            names = (
-                await in_thread(lambda _: archive.chain(self._directory, checkpoint, ready))
-                if ready
-                else [""]
-            )
-            if (nearest := self._holders.get(names[-1])) and nearest.timer:
-                return nearest.spares
-        return self._zygote
+        name, *earlier = await in_thread(lambda _: archive.chain(self._directory, checkpoint, ready))
+        if name not in self._holders:
+            nearest = self._holders.get(earlier[-1]) if earlier else None
+            origin = nearest.spares if nearest and nearest.timer else self._zygote
+            channel = origin.request({"op": "fork_holder", "checkpoint": name})
+            self._holders[name] = _Holder(channel, self._zygote.of_holder(channel))
+        return name
 
     def _drop(self, checkpoint: str) -> None:
         if holder := self._holders.pop(checkpoint, None):

@@ -121,7 +121,7 @@ class OverlaySandbox(SupervisedSandbox):
 
     async def _saved(self, checkpoint: str) -> None:
         finished, self._uncounted = self._uncounted, checkpoint
-        if finished not in ("", checkpoint) and self._checkpoints.count(finished):
+        if finished and self._checkpoints.count(finished):
             await in_thread(lambda _: self._checkpoints.trim())
 
     def _has_own_loopback(self) -> bool:

@@ -52,14 +52,13 @@ class Restoring:
         defer: Callable[[Callable[[], object]], None],
         undo: Callable[[Callable[[], object]], None],
         watched: dict[int, dict[str, int]],
-        *,
-        files_changed: bool,
+        changed: list[str] | None,
     ) -> None:
         """`defer` takes what is to be done after the restore, and `undo` what is to be done if it fails."""
         self.files, self.helper, self.paths, self.blobs = files, helper, paths, blobs
         self.defer, self.undo, self.watched = defer, undo, watched
-        self.files_changed = files_changed
-        """Whether a merge or the like has changed the files since the checkpoint."""
+        self.changed = changed
+        """As in the message `Run`."""
         self.made: dict[Any, int] = {}
         """The objects that several open files share, each under a key of its module's."""
         self.later: list[Callable[[], object]] = []

@@ -26,7 +26,7 @@ def save(file: OpenFile, saving: Saving) -> Record | None:
     if path.startswith("/proc/") or path == "/dev/tty":
         # What these lead to depends on who opens them, so the process itself does.
         return {**record, "own_path": path}
-    is_reachable = saving.paths.leads_to(path, file.status)
+    is_reachable = path in _STATELESS_DEVICES or saving.paths.leads_to(path, file.status)
     if stat.S_ISREG(mode) and (not is_reachable or path.startswith(f"{SHARED_DIRECTORY}/")):
         name = os.path.basename(path).removeprefix("memfd:").removesuffix(paths.DELETED)
         return {**record, "blob": saving.blobs.add_file(file.own, {"name": name})}

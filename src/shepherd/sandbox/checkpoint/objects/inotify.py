@@ -87,7 +87,8 @@ def save(file: OpenFile, saving: Saving) -> Record | None:
 
 
 def create(record: Record, restoring: Restoring) -> int:
-    if restoring.files_changed and record["watches"]:
+    watched, changed = {path for _, path, _ in record["watches"]}, restoring.changed
+    if watched and (changed is None or watched.intersection(changed + list(map(os.path.dirname, changed)))):
         raise Refusal("it watches files, and would not hear of the changes that came in")
     fd = restoring.hold(abi.call(SYS.inotify_init1, os.O_CLOEXEC))
 
