@@ -45,7 +45,7 @@ async def test_a_process_that_has_a_device_open_starts_again(project, backend):
     "devices", [["/dev/absent"], ["/etc/passwd"], ["/dev/../etc"], ["/dev/pts"], "/dev/null"]
 )
 async def test_what_is_no_device_is_refused(project, devices):
-    with pytest.raises(sp.InvalidValue, match="There is no device|takes a list"):
+    with pytest.raises(sp.InvalidValue, match=r"There is no device|takes a list"):
         await sp.open(project, devices=devices).__aenter__()
 
 

@@ -16,6 +16,8 @@ from contextlib import suppress
 
 from shepherd.sandbox.checkpoint import ranges
 from shepherd.sandbox.checkpoint.refusal import Refusal
+from shepherd.sandbox.helper import renames
+from shepherd.sandbox.helper.linux import AT_FDCWD
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -71,8 +73,8 @@ class Writer:
             self._write(piece)
 
     def become_link(self, name: str) -> None:
-        os.symlink(name, f"{self._path}.link")
-        os.rename(f"{self._path}.link", self._path)
+        os.symlink(name, link := f"{self._path}.link")
+        renames.own_rename(AT_FDCWD, os.fsencode(link), AT_FDCWD, os.fsencode(self._path))
         os.close(self.detach())
 
     def give_up(self, why: str) -> None:

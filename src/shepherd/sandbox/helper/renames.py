@@ -47,7 +47,7 @@ def _prepare(path: bytes, device: int | None) -> None:
             return
         aside = _spare_name()
         _move(parent, name, parent, aside)
-        _rename(parent, aside, parent, name)
+        own_rename(parent, aside, parent, name)
         os.utime(parent, ns=(status.st_atime_ns, status.st_mtime_ns))
     finally:
         os.close(parent)
@@ -57,14 +57,15 @@ def _spare_name() -> bytes:
     return b".shepherd-rename-" + os.urandom(6).hex().encode()
 
 
-def _rename(source: int, old: bytes, target: int, new: bytes) -> None:
+def own_rename(source: int, old: bytes, target: int, new: bytes) -> None:
+    """For the helper, which would wait for ever if its own call were intercepted."""
     linux.syscall("rename", linux.CALLS["renameat2"], source, old, target, new, 0, seccomp_notify.OWN_CALL)
 
 
 def _move(source: int, old: bytes, target: int, new: bytes) -> None:
     """Rename, rebuilding a lower directory entry by entry. On failure every entry is moved back."""
     try:
-        _rename(source, old, target, new)
+        own_rename(source, old, target, new)
         return
     except OSError as error:
         if error.errno != errno.EXDEV:
@@ -86,7 +87,7 @@ def _move(source: int, old: bytes, target: int, new: bytes) -> None:
             os.rmdir(old, dir_fd=source)
         except (OSError, RecursionError):
             for name in map(os.fsencode, os.listdir(copy)):
-                _rename(copy, name, original, name)
+                own_rename(copy, name, original, name)
             os.rmdir(new, dir_fd=target)
             raise
         finally:
