@@ -23,7 +23,7 @@ def saved_bytes(project):
     [
         "sleep 999",
         f"{PYTHON} -c 'import select; select.epoll().poll()'",
-        f"{PYTHON} -c 'import threading, time; threading.Thread(target=time.sleep, args=[999]).start(); time.sleep(999)'",
+        f"{PYTHON} -c 'import threading, time; threading.Timer(999, print).start(); time.sleep(999)'",
     ],
 )
 async def test_nothing_is_saved_for_a_process_that_has_not_run(root, project, idle):
@@ -42,7 +42,8 @@ async def test_a_write_by_another_process_is_saved(root):
     pid, address = await ask(root, "cell = ctypes.c_int(1); os.getpid(), ctypes.addressof(cell)")
     await out(root, "sleep 0.1")
     poke = f"""import ctypes, struct; new = ctypes.c_int(2)
-assert ctypes.CDLL(None).process_vm_writev({pid}, struct.pack("PQ", ctypes.addressof(new), 4), 1, struct.pack("PQ", {address}, 4), 1, 0) == 4"""
+here, there = struct.pack("PQ", ctypes.addressof(new), 4), struct.pack("PQ", {address}, 4)
+assert ctypes.CDLL(None).process_vm_writev({pid}, here, 1, there, 1, 0) == 4"""
     await ask(root, "libc.prctl(0x59616D61, ctypes.c_long(-1), 0, 0, 0)")
     await out(root, f"{PYTHON} -c '{poke}'")
     assert await ask(await root.fork(), "cell.value") == 2
@@ -63,7 +64,7 @@ async def test_only_changed_pages_are_saved_in_the_original_and_in_a_fork(root, 
 async def test_siblings_share_their_pages(root):
     await start(root)
     await ask(root, "big = bytearray(b'x') * (40 << 20)")
-    own = "big.count(1), int([line for line in open('/proc/self/smaps_rollup') if 'Private_Dirty' in line][0].split()[1])"
+    own = "big.count(1), int(open('/proc/self/smaps_rollup').read().split('Private_Dirty:')[1].split()[0])"
     for fork in [await root.fork() for _ in range(3)]:
         assert await ask(fork, own) < (0, 10_000)
         await ask(fork, "big[0] = 1")
@@ -72,7 +73,7 @@ async def test_siblings_share_their_pages(root):
 STEPS = [
     "m[(at := r.randrange(len(m) - 9999)) : at + 9999] = r.randbytes(9999)",
     "m[r.randrange(len(m))] = r.randrange(256)",
-    "m.madvise(mmap.MADV_DONTNEED, (at := r.randrange(len(m) >> 12) << 12), min(len(m) - at, r.choice([1, 9, 600]) << 12))",
+    "m.madvise(mmap.MADV_DONTNEED, r.randrange(len(m) >> 12) << 12, r.choice([1, 9, 600]) << 12)",
     "m.resize(r.randrange(3, 900) << 12) if m is not maps[0] else None",
     "maps[r.randrange(1, 3)] = new()",
     "m[:] = r.randbytes(len(m))",

@@ -40,9 +40,13 @@ acknowledged = set(open("acknowledged").read().split())
 db = sqlite3.connect("db", timeout=60, isolation_level=None)
 db.execute("BEGIN IMMEDIATE")
 rows = {id for (id,) in db.execute("SELECT id FROM rows")}
-print(acknowledged <= rows, db.execute("SELECT total FROM sums").fetchone() == (len(rows),), *db.execute("PRAGMA integrity_check").fetchone())
+(total,) = db.execute("SELECT total FROM sums").fetchone()
+print(acknowledged <= rows, total == len(rows), *db.execute("PRAGMA integrity_check").fetchone())
 """
-WRITERS_GO_ON = "for name in {}; do n=$(grep -c ^$name acknowledged); until [ $(grep -c ^$name acknowledged) -gt $n ]; do sleep 0.01; test ! -s errors || exit; done; done"
+WRITERS_GO_ON = """for name in {}; do
+    n=$(grep -c ^$name acknowledged)
+    until [ $(grep -c ^$name acknowledged) -gt $n ]; do sleep 0.01; test ! -s errors || exit; done
+done"""
 
 
 async def fork_at_random_moments(root, count, check, expected):
@@ -61,7 +65,10 @@ async def fork_at_random_moments(root, count, check, expected):
 async def test_sqlite_keeps_every_acknowledged_commit(project, journal, scale):
     write(project / "writers.py", SQLITE_WRITERS)
     write(project / "check.py", SQLITE_CHECK)
-    schema = f"PRAGMA journal_mode={journal}; CREATE TABLE rows (id TEXT PRIMARY KEY, data); CREATE TABLE sums AS SELECT 0 total"
+    schema = (
+        f"PRAGMA journal_mode={journal}; "
+        "CREATE TABLE rows (id TEXT PRIMARY KEY, data); CREATE TABLE sums AS SELECT 0 total"
+    )
     async with sp.open(project) as root:
         await out(root, f"""{PYTHON} -c 'import sqlite3; sqlite3.connect("db").executescript("{schema}")'""")
         await out(root, f"for name in a b; do {PYTHON} writers.py $name >> acknowledged 2>> errors & done")
@@ -74,7 +81,10 @@ async def test_sqlite_keeps_every_acknowledged_commit(project, journal, scale):
 async def test_postgresql_keeps_every_acknowledged_commit(root, scale):
     schema = "CREATE EXTENSION amcheck; CREATE TABLE rows (id text PRIMARY KEY); CREATE TABLE sums AS SELECT 0 total"
     await out(root, f"{START_POSTGRES} {PSQL} -c '{schema}'")
-    transaction = "BEGIN; INSERT INTO rows VALUES ('$name-$n'); UPDATE sums SET total = total + 1; COMMIT; SELECT '$name-$n' FROM pg_sleep(0.005);"
+    transaction = (
+        "BEGIN; INSERT INTO rows VALUES ('$name-$n'); UPDATE sums SET total = total + 1; "
+        "COMMIT; SELECT '$name-$n' FROM pg_sleep(0.005);"
+    )
     write_on = f'for ((n = 0; ; n++)); do echo "{transaction}"; done | {PSQL} $options'
     await out(
         root, f"for name in a b; do ({write_on}) >> acknowledged 2>> errors & options='-h 127.0.0.1'; done"

@@ -12,9 +12,9 @@ from shepherd.sandbox.checkpoint import archive
 from shepherd.sandbox.portable.backend import landlock_version
 
 HAS_STATE = "'state' in globals()"
-ALLOW_ALL = "code = ctypes.create_string_buffer(struct.pack('HBBI', 6, 0, 0, 0x7FFF0000))"
+ALLOW_ALL = "bpf = ctypes.create_string_buffer(struct.pack('HBBI', 6, 0, 0, 0x7FFF0000))"
 UNKEPT = {
-    "a seccomp filter": f"{ALLOW_ALL}; assert not libc.prctl(22, 2, struct.pack('HP', 1, ctypes.addressof(code)), 0, 0)",
+    "a seccomp filter": f"{ALLOW_ALL}; assert not libc.prctl(22, 2, struct.pack('HP', 1, ctypes.addressof(bpf)))",
     "Landlock rules": "assert not libc.syscall(446, libc.syscall(444, struct.pack('Q', 1 << 7), 8, 0), 0)",
     "a namespace": "assert not libc.unshare(0x10000000)",
     "neither Unix, TCP nor UDP": "netlink = socket.socket(socket.AF_NETLINK, socket.SOCK_RAW)",

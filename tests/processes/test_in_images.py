@@ -67,9 +67,11 @@ async def test_leaving_the_images_root_by_chroot_reaches_nothing(project, system
 async def test_a_restored_process_has_nothing_of_the_helpers(root):
     await start(root)
     look = """
-        status = [line for line in open("/proc/self/status") if line.startswith(("Cap", "NoNew", "Seccomp", "Uid", "Gid"))]
+        names = ("Cap", "NoNew", "Seccomp", "Uid", "Gid")
+        status = [line for line in open("/proc/self/status") if line.startswith(names)]
         ranges = [line.split()[0].split("-") for line in open("/proc/self/maps")]
-        status, sorted(os.listdir("/proc/self/fd")), max(int(b, 16) - int(a, 16) for a, b in ranges) < 32 << 20, os.listdir("/proc/self/cwd/..")
+        largest = max(int(b, 16) - int(a, 16) for a, b in ranges)
+        status, sorted(os.listdir("/proc/self/fd")), largest < 32 << 20, os.listdir("/proc/self/cwd/..")
     """
     fork = await root.fork()
     assert await ask(fork, look) == await ask(root, look)

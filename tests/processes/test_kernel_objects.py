@@ -59,7 +59,8 @@ CASES = {
     ),
     "pids, groups and sessions": (
         """
-        children = [subprocess.Popen(["sleep", "99"], **how) for how in ({}, {"process_group": 0}, {"start_new_session": True})]
+        ways = {}, {"process_group": 0}, {"start_new_session": True}
+        children = [subprocess.Popen(["sleep", "99"], **how) for how in ways]
         children.append(subprocess.Popen(["sleep", "99"], process_group=children[1].pid))
         children.pop(1).kill(); os.wait()
         ids = lambda: [(os.getpgid(p), os.getsid(p)) for p in (os.getpid(), *(each.pid for each in children))]
@@ -77,7 +78,8 @@ CASES = {
         [7, -9, -1],
     ),
     "a stopped child": (
-        "child = subprocess.Popen(['sleep', '99']); child.send_signal(signal.SIGSTOP); os.waitpid(child.pid, os.WUNTRACED)",
+        "child = subprocess.Popen(['sleep', '99']); child.send_signal(signal.SIGSTOP); "
+        "os.waitpid(child.pid, os.WUNTRACED)",
         """
         while "stopped" not in open(f"/proc/{child.pid}/status").read(): pass
         child.terminate(); child.send_signal(signal.SIGCONT); child.wait()
@@ -110,7 +112,8 @@ CASES = {
         """,
         """
         left, interval = signal.getitimer(signal.ITIMER_REAL)
-        def read(get): get(); interval, _, left, _ = struct.unpack_from("4q", setting); return interval, 700 < left < 800
+        def read(get):
+            get(); interval, _, left, _ = struct.unpack_from("4q", setting); return interval, 700 < left < 800
         posix, fd = read(lambda: libc.syscall(224, ids[2], setting)), read(lambda: libc.timerfd_gettime(timer, setting))
         800 < left < 900, interval, posix, fd, libc.syscall(224, ids[1], setting), os.read(fired, 8)[0]
         """,
@@ -118,34 +121,42 @@ CASES = {
     ),
     "files and offsets": (
         """
-        open("f", "w").write("abcdef"); one = os.open("f", os.O_RDONLY); twin, other = os.dup2(one, 900), os.open("f", os.O_RDWR)
+        open("f", "w").write("abcdef"); one = os.open("f", os.O_RDONLY)
+        twin, other = os.dup2(one, 900), os.open("f", os.O_RDWR)
         log = os.open("f", os.O_WRONLY | os.O_APPEND); os.read(one, 2); directory = os.open("src", os.O_RDONLY)
         """,
         """
         os.write(log, b"g")
-        os.read(twin, 1), os.read(one, 9), os.read(other, 1), os.listdir(directory), os.get_inheritable(one), os.get_inheritable(twin)
+        inheritable = map(os.get_inheritable, (one, twin))
+        os.read(twin, 1), os.read(one, 9), os.read(other, 1), os.listdir(directory), *inheritable
         """,
         (b"c", b"defg", b"a", ["app.py"], False, True),
     ),
     "deleted files and memfds": (
         """
-        gone = os.open("f", os.O_RDWR | os.O_CREAT); os.unlink("f"); os.write(gone, b"gone"); os.pwrite(gone, b"far", 1 << 30)
+        gone = os.open("f", os.O_RDWR | os.O_CREAT); os.unlink("f"); os.write(gone, b"gone")
+        os.pwrite(gone, b"far", 1 << 30)
         sealed = libc.memfd_create(b"m", 2); os.write(sealed, b"sealed"); fcntl.fcntl(sealed, 1033, 8)
         """,
-        "os.write(gone, b'!'); os.pread(gone, 6, 0), os.pread(gone, 9, 1 << 30), os.pread(sealed, 9, 0), libc.write(sealed, b'x', 1)",
+        "os.write(gone, b'!'); "
+        "os.pread(gone, 6, 0), os.pread(gone, 9, 1 << 30), os.pread(sealed, 9, 0), libc.write(sealed, b'x', 1)",
         (b"gone!\0", b"far", b"sealed", -1),
     ),
     "files of /proc, and pidfds": (
-        "own = open('/proc/self/stat'); child = subprocess.Popen(['sleep', '99']); pidfd = libc.syscall(434, child.pid, 0)",
+        "own = open('/proc/self/stat'); child = subprocess.Popen(['sleep', '99']); "
+        "pidfd = libc.syscall(434, child.pid, 0)",
         "libc.syscall(424, pidfd, 15, None, 0); int(own.read().split()[0]) == os.getpid(), child.wait()",
         (True, -15),
     ),
     "locks": (
         """
-        whole, part = open("a", "w"), open("b", "w"); fcntl.flock(whole, fcntl.LOCK_EX); fcntl.lockf(part, fcntl.LOCK_EX, 5, 10)
-        def gets(code): return not subprocess.run([sys.executable, "-Sc", f"from fcntl import *; {code}"], stderr=subprocess.DEVNULL).returncode
+        whole, part = open("a", "w"), open("b", "w"); fcntl.flock(whole, fcntl.LOCK_EX)
+        fcntl.lockf(part, fcntl.LOCK_EX, 5, 10)
+        def gets(code):
+            return not subprocess.run([sys.executable, "-Sc", f"from fcntl import *; {code}"]).returncode
         """,
-        "gets('flock(open(\"a\"), LOCK_SH | LOCK_NB)'), [gets(f'lockf(open(\"b\"), LOCK_SH | LOCK_NB, 1, {n})') for n in (9, 10, 14, 15)]",
+        "gets('flock(open(\"a\"), LOCK_SH | LOCK_NB)'), "
+        "[gets(f'lockf(open(\"b\"), LOCK_SH | LOCK_NB, 1, {n})') for n in (9, 10, 14, 15)]",
         (False, [True, False, False, True]),
     ),
     "pipes and FIFOs": (
@@ -163,7 +174,8 @@ CASES = {
     "terminals": (
         """
         unused, (master, slave) = os.openpty(), os.openpty(); [os.close(each) for each in unused]
-        termios.tcsetwinsize(master, (11, 77)); os.write(master, b"line\\nhal"); time.sleep(0.05); os.write(slave, b"out\\n")
+        termios.tcsetwinsize(master, (11, 77)); os.write(master, b"line\\nhal"); time.sleep(0.05)
+        os.write(slave, b"out\\n")
         """,
         """
         os.write(master, b"f\\n"); typed, shown = [os.read(slave, 99), os.read(slave, 99)], b""
@@ -175,7 +187,8 @@ CASES = {
     "epoll, eventfd and signalfd": (
         """
         poller, event, (reader, writer) = select.epoll(), os.eventfd(5), os.pipe()
-        signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGUSR2}); signals = libc.signalfd(-1, struct.pack("Q120x", 1 << 11), 0)
+        signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGUSR2})
+        signals = libc.signalfd(-1, struct.pack("Q120x", 1 << 11), 0)
         for each in (event, reader, signals): poller.register(each, select.EPOLLIN)
         moved = os.dup(reader); os.close(reader)
         """,
@@ -188,11 +201,13 @@ CASES = {
     ),
     "inotify": (
         """
-        watcher = libc.inotify_init(); libc.inotify_rm_watch(watcher, libc.inotify_add_watch(watcher, b".", 2)); os.read(watcher, 99)
+        watcher = libc.inotify_init()
+        libc.inotify_rm_watch(watcher, libc.inotify_add_watch(watcher, b".", 2)); os.read(watcher, 99)
         watches = [libc.inotify_add_watch(watcher, path, mask) for path, mask in ((b"src", 0x100), (b"README", 2))]
         open("README", "a").write("x"); os.read(watcher, 99)
         """,
-        "open('src/new', 'w').close(); first = os.read(watcher, 99); open('README', 'a').write('x'); first[0], first[16:19], os.read(watcher, 99)[0]",
+        "open('src/new', 'w').close(); first = os.read(watcher, 99); open('README', 'a').write('x'); "
+        "first[0], first[16:19], os.read(watcher, 99)[0]",
         (2, b"new", 3),
     ),
     "shared memory": (
@@ -200,11 +215,14 @@ CASES = {
         anonymous, (wait, go) = mmap.mmap(-1, 1 << 30), os.pipe(); anonymous[-1] = 1
         named = os.open("/dev/shm/named", os.O_RDWR | os.O_CREAT); os.write(named, b"abc"); view = mmap.mmap(named, 0)
         libc.shmat.restype = ctypes.c_void_p; libc.shmctl(libc.shmget(0, 99, 0o600), 0, None)
-        segment = libc.shmget(42, 5000, 0o1600); cell = ctypes.c_char.from_address(libc.shmat(segment, None, 0) + 4999); cell.value = b"1"
+        segment = libc.shmget(42, 5000, 0o1600)
+        cell = ctypes.c_char.from_address(libc.shmat(segment, None, 0) + 4999); cell.value = b"1"
         if (child := os.fork()) == 0:
-            _connection.close(); os.read(wait, 1); anonymous[-1] += 1; view[0] += 1; cell.value = bytes([cell.value[0] + 1]); os._exit(0)
+            _connection.close(); os.read(wait, 1); anonymous[-1] += 1; view[0] += 1
+            cell.value = bytes([cell.value[0] + 1]); os._exit(0)
         """,
-        "os.write(go, b'x'); os.wait(); anonymous[-1], open('/dev/shm/named').read(), cell.value, libc.shmget(42, 0, 0) == segment",
+        "os.write(go, b'x'); os.wait(); "
+        "anonymous[-1], open('/dev/shm/named').read(), cell.value, libc.shmget(42, 0, 0) == segment",
         (2, "bbc", b"2", True),
     ),
     "Unix sockets": (
@@ -212,7 +230,8 @@ CASES = {
         def unix(): return socket.socket(socket.AF_UNIX)
         listener, hidden, client, waiting = unix(), unix(), unix(), unix()
         listener.bind("src/s"); os.chmod("src/s", 0o640); listener.listen(); hidden.bind("\\0hidden"); hidden.listen()
-        client.connect("src/s"); served = listener.accept()[0]; client.send(b"up"); served.send(b"down"); served.shutdown(socket.SHUT_WR)
+        client.connect("src/s"); served = listener.accept()[0]; client.send(b"up"); served.send(b"down")
+        served.shutdown(socket.SHUT_WR)
         one, two = socket.socketpair(type=socket.SOCK_DGRAM); one.send(b"a"); one.send(b"b"); waiting.connect("src/s")
         left, closed = socket.socketpair(); closed.send(b"bye"); closed.close()
         """,
@@ -226,9 +245,11 @@ CASES = {
     "TCP and UDP": (
         """
         listener = socket.create_server(("", 7100)); connect = lambda: socket.create_connection(("127.0.0.1", 7100))
-        client = connect(); served = listener.accept()[0]; client.setsockopt(6, socket.TCP_NODELAY, 1); served.send(b"down")
+        client = connect(); served = listener.accept()[0]; client.setsockopt(6, socket.TCP_NODELAY, 1)
+        served.send(b"down")
         data = os.urandom(1 << 20); client.sendall(data); ports = client.getsockname(), client.getpeername()
-        half = connect(); other = listener.accept()[0]; half.send(b"last"); half.shutdown(socket.SHUT_WR); waiting = connect()
+        half = connect(); other = listener.accept()[0]; half.send(b"last"); half.shutdown(socket.SHUT_WR)
+        waiting = connect()
         udp = socket.socket(type=socket.SOCK_DGRAM); udp.bind(("127.0.0.1", 7100))
         """,
         """
@@ -243,12 +264,14 @@ CASES = {
         """
         os.chdir("src"); os.umask(0o027); os.nice(3); resource.setrlimit(resource.RLIMIT_NOFILE, (50, 60))
         libc.prctl(15, b"renamed"); libc.prctl(65, 1, 0, 0, 0); os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
-        own = lambda: [os.readlink("/proc/self/exe"), os.nice(0), *(open(f"/proc/self/{name}").read() for name in ("cmdline", "environ", "comm"))]
+        texts = lambda: [open(f"/proc/self/{name}").read() for name in ("cmdline", "environ", "comm")]
+        own = lambda: [os.readlink("/proc/self/exe"), os.nice(0), texts()]
         before = own(); libc.prctl(4, 0)
         """,
         """
         hidden = not libc.prctl(3); libc.prctl(4, 1)
-        os.listdir(), os.umask(0), resource.getrlimit(resource.RLIMIT_NOFILE), own() == before, libc.prctl(66, 0, 0, 0, 0), hidden, len(os.sched_getaffinity(0))
+        limit, cpus = resource.getrlimit(resource.RLIMIT_NOFILE), len(os.sched_getaffinity(0))
+        os.listdir(), os.umask(0), limit, own() == before, libc.prctl(66, 0, 0, 0, 0), hidden, cpus
         """,
         (["app.py"], 0o027, (50, 60), True, 1, True, 1),
     ),

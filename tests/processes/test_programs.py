@@ -30,8 +30,13 @@ class Program(NamedTuple):
     ready: str = "true"
 
 
+def request(port, path):
+    text = f"GET /{path} HTTP/1.0\\r\\nHost: localhost\\r\\n\\r\\n"
+    return f"exec 3<>/dev/tcp/127.0.0.1/{port} && printf '{text}' >&3"
+
+
 def get(port, path=""):
-    return f"exec 3<>/dev/tcp/127.0.0.1/{port} && printf 'GET /{path} HTTP/1.0\\r\\nHost: localhost\\r\\n\\r\\n' >&3 && tail -n1 <&3"
+    return f"{request(port, path)} && tail -n1 <&3"
 
 
 def listens(port):
@@ -154,7 +159,7 @@ PROGRAMS = {
         f"node {VITE}/vite/bin/vite.js --host 127.0.0.1 --port 8000 &",
         f"""before=$({get(8000, "changes")}); until [ "$({get(8000, "changes")})" != $before ]; do
         word=w$RANDOM; echo "export default '$word'" > main.js; sleep 0.5; done
-        (exec 3<>/dev/tcp/127.0.0.1/8000; printf 'GET /main.js HTTP/1.0\\r\\nHost: localhost\\r\\n\\r\\n' >&3; grep -q $word <&3) && {get(8000, "changes")}""",
+        ({request(8000, "main.js")}; grep -q $word <&3) && {get(8000, "changes")}""",
         {"vite.config.mjs": VITE_CONFIG, "main.js": "export default 0"},
         f"({get(8000, 'main.js')}) && sleep 1",
     ),
