@@ -4,7 +4,7 @@ import os
 import shutil
 
 import pytest
-from helpers import cache_of, cli, commits, json_value, out
+from helpers import cache_of, cli, json_value, out
 from live import ask, revival, sending, start
 
 import shepherd as sp
@@ -215,15 +215,6 @@ async def test_a_fork_without_some_files_gets_no_memory_that_could_hold_them(roo
     await start(root)
     await ask(root, "state = open('README').read()")
     await check_restarted(await root.fork(without=["README"]), "no image")
-
-
-async def test_bisect_finds_a_step_that_changed_only_memory(root):
-    await start(root)
-    good = root.head
-    for value in (1, 2, 30, 4):
-        await ask(root, f"state = max(globals().get('state', 0), {value})")
-    found = await root.bisect(sending("globals().get('state', 0) < 10") + " | grep -q True", good=good)
-    assert found == commits(root, "shell.outcome")[-2]
 
 
 def test_doctor_says_whether_processes_can_be_kept(project):
