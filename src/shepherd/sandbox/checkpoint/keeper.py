@@ -10,7 +10,7 @@ from shepherd.sandbox.checkpoint.abi import SYS
 from shepherd.sandbox.checkpoint.freezer import Freezer, release_straggler
 from shepherd.sandbox.checkpoint.objects import inotify, io_uring, sockets
 from shepherd.sandbox.checkpoint.parking import Parked
-from shepherd.sandbox.checkpoint.refusal import Blame, Refusal
+from shepherd.sandbox.checkpoint.refusal import Blame, Refusal, explain
 from shepherd.sandbox.checkpoint.saver import DIRECTORY, Saver
 
 TYPE_CHECKING = False
@@ -44,12 +44,15 @@ class Keeping:
     def __init__(self, limit: int | None) -> None:
         """`limit` is the most bytes in one checkpoint, or None if none is to be taken."""
         self.limit = limit or 0
-        self.obstacle = 'it was started with processes="restart"' if limit is None else _obstacle()
-        """Why no process can be kept, if so."""
         self.parked: Parked | None = None
-        if not self.obstacle:
-            self.host = _host()
-            tracee.stop_at_marker()
+        try:
+            self.obstacle = 'it was started with processes="restart"' if limit is None else _obstacle()
+            """Why no process can be kept, if so."""
+            if not self.obstacle:
+                self.host = _host()
+                tracee.stop_at_marker()
+        except OSError as error:
+            self.obstacle = f"this host cannot keep processes, as {explain(error)}"
 
     def load(self, name: str) -> str:
         """Put a checkpoint into this process's memory. Returns why that failed, or nothing."""

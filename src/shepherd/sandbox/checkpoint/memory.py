@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import os
 import re
+from functools import cache
 
 from shepherd.sandbox.checkpoint import abi, procfs, ranges, tracking
 from shepherd.sandbox.checkpoint.abi import MADV, MAP, PAGE, PROT, SYS, words
 from shepherd.sandbox.checkpoint.paths import DELETED
 from shepherd.sandbox.checkpoint.refusal import Refusal
-from shepherd.sandbox.checkpoint.tracee import MayFail, Tracee
+from shepherd.sandbox.checkpoint.tracee import SYSCALL_INSTRUCTION, MayFail, Tracee
 from shepherd.sandbox.checkpoint.tracking import PageMap, Tracker
 
 TYPE_CHECKING = False
@@ -93,10 +94,21 @@ def areas(pid: int) -> list[Area]:
     return found
 
 
-def vdso_of(pid: int) -> int:
-    if not (found := re.search(r"^(\w+)-.* \[vdso]$", procfs.read(f"{pid}/maps"), re.MULTILINE)):
+def _vdso(pid: int | str) -> tuple[int, int]:
+    if not (found := re.search(r"^(\w+)-(\w+) .* \[vdso]$", procfs.read(f"{pid}/maps"), re.MULTILINE)):
         raise Refusal("it has unmapped its vDSO")
-    return int(found[1], 16)
+    return int(found[1], 16), int(found[2], 16)
+
+
+@cache
+def _syscall_offset() -> int:
+    start, end = _vdso("self")
+    return abi.memory_at(start, end - start).tobytes().index(SYSCALL_INSTRUCTION)
+
+
+def syscall_instruction(pid: int, vdso: int = 0) -> int:
+    """The address of one in the process's vDSO, whose code is the same in every process."""
+    return (vdso or _vdso(pid)[0]) + _syscall_offset()
 
 
 class Pages:

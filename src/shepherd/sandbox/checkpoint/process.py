@@ -20,7 +20,6 @@ from shepherd.sandbox.checkpoint import (
 from shepherd.sandbox.checkpoint.abi import PAGE, PR, SYS
 from shepherd.sandbox.checkpoint.memory import Memory, Pages
 from shepherd.sandbox.checkpoint.refusal import Refusal
-from shepherd.sandbox.checkpoint.tracee import syscall_in_vdso
 from shepherd.sandbox.checkpoint.tracking import PageMap
 
 TYPE_CHECKING = False
@@ -63,7 +62,7 @@ class Visit:
             self.check()
             for thread in self.threads:
                 threads.abort_critical_section(thread)
-            self._instruction = syscall_in_vdso(memory.vdso_of(self.pid))
+            self._instruction = memory.syscall_instruction(self.pid)
         return self._instruction
 
     def reveal(self) -> None:

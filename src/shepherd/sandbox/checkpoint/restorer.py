@@ -33,7 +33,7 @@ from shepherd.sandbox.checkpoint.objects.context import Restoring
 from shepherd.sandbox.checkpoint.process import LiveProcess
 from shepherd.sandbox.checkpoint.refusal import Blame, Refusal
 from shepherd.sandbox.checkpoint.saver import Chain, reason_for, spread
-from shepherd.sandbox.checkpoint.tracee import Tracee, clone_call, syscall_in_vdso
+from shepherd.sandbox.checkpoint.tracee import Tracee, clone_call
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -293,7 +293,7 @@ class _Attempt:
         leader.run([(SYS.prctl, PR.SET_DUMPABLE, process["attributes"]["is_dumpable"])])
         self.files.open_own(leader)
         vdso = next(each["start"] for each in process["mappings"] if each["path"] == "[vdso]")
-        leader.unmap_scratch(syscall_in_vdso(vdso))
+        leader.unmap_scratch(memory.syscall_instruction(pid, vdso))
         for thread, saved in zip(held, process["threads"], strict=True):
             threads.restore_registers(thread, saved)
         if process["attributes"]["is_stopped"]:

@@ -51,7 +51,6 @@ _REGISTERS = struct.Struct("27q")
 _SYSCALL_STOP = _signal.SIGTRAP | 0x80
 _ALL_SIGNALS = words(-1)
 _CLONE_ARGS_SIZE = 88
-_AT_SYSINFO_EHDR = 33
 
 
 def stop_at_marker() -> None:
@@ -67,17 +66,6 @@ def stop_at_marker() -> None:
             seccomp.finish(seccomp.ALLOW),
         ]
     )
-
-
-def own_vdso() -> int:
-    getauxval = ctypes.CDLL(None)["getauxval"]
-    getauxval.restype = ctypes.c_ulong
-    return int(getauxval(_AT_SYSINFO_EHDR))
-
-
-def syscall_in_vdso(start: int) -> int:
-    """The address of a syscall instruction in a process whose vDSO starts there. All have the same vDSO."""
-    return start + ctypes.string_at(own_vdso(), PAGE).index(SYSCALL_INSTRUCTION)
 
 
 class MayFail(tuple):  # type: ignore[type-arg]

@@ -66,10 +66,10 @@ def is_listening(socket: Socket) -> bool:
     return bool(socket.getsockopt(SOCKET, _socket.SO_ACCEPTCONN))
 
 
-def is_readable(fd: int) -> bool:
+def is_readable(fd: int, milliseconds: int = 0) -> bool:
     waiting = select.poll()
     waiting.register(fd, select.POLLIN)
-    return any(events & select.POLLIN for _, events in waiting.poll(0))
+    return any(events & select.POLLIN for _, events in waiting.poll(milliseconds))
 
 
 def address(socket: Socket, number: int) -> bytes:
@@ -91,6 +91,8 @@ def connect(socket: Socket, to: bytes) -> None:
 
 
 def accept(listener: Socket) -> Socket:
+    if not is_readable(listener.fileno(), 1000):
+        raise Refusal("one of its connections could not be made again")
     return Socket(fileno=listener._accept()[0])  # type: ignore[attr-defined]
 
 
