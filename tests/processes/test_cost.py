@@ -1,13 +1,16 @@
 """What is saved, what is shared, and what the cache keeps."""
 
+import os
 import random
+import time
 
 import pytest
 from helpers import PYTHON, cache_of, out, seeds
 from live import ask, start
 
 import shepherd as sp
-from shepherd.sandbox.checkpoint import ranges
+from shepherd.sandbox.checkpoint import archive, ranges
+from shepherd.sandbox.overlay import checkpoint_cache
 
 MB = 1 << 20
 
@@ -106,24 +109,33 @@ async def test_every_commit_has_the_memory_that_its_process_had(root, seed):
         await fork.discard()
 
 
-async def test_the_cache_is_thinned_to_its_limit_and_keeps_the_heads(project, monkeypatch):
+async def test_the_cache_stays_within_its_limit_and_keeps_the_heads(project, monkeypatch):
     monkeypatch.setenv("SHEPHERD_CACHE_LIMIT", "200M")
     async with sp.open(project, branch="b") as root:
         await start(root)
         await ask(root, "n = -1")
         await (await root.fork(name="old")).close()
-        steps = []
         for number in range(60):
             await ask(root, f"n, big = {number}, os.urandom(5 << 20)")
-            steps.append(root.head.memory.checkpoint)
             assert saved_bytes(project) < 140 * MB
     assert saved_bytes(project) <= 100 * MB
-    names = {path.name for path in cache_of(project).glob("*/processes/*")}
-    kept = [number for number, name in enumerate(steps) if name in names]
-    assert kept[-1] == 59 and kept != list(range(kept[0], 60))
     for branch, expected in (("old", -1), ("b", 59)):
         async with sp.open(project, branch=branch) as scope:
             assert await ask(scope, "n") == expected
+
+
+def test_old_history_is_thinned_to_its_whole_images_before_it_goes(tmp_path):
+    directory, names, parent = tmp_path / archive.DIRECTORY, [], ""
+    for step in range(12):
+        writer = archive.Writer(str(directory))
+        writer.add("1", [[0, 100_000]], lambda *_: None)
+        writer.finish({}, parent if step % 3 else "")
+        os.utime(writer.fd, (0, time.time() - 3600 * (12 - step)))
+        os.close(writer.fd)
+        names.append(parent := writer.name)
+    for files, expected in ((7, [0, 1, 3, 6, 9, 10, 11]), (3, [0, 1, 9]), (0, [])):
+        checkpoint_cache.evict(str(tmp_path), files * 101_000, precious=[names[1]])
+        assert [step for step, name in enumerate(names) if (directory / name).exists()] == expected
 
 
 async def test_a_process_that_is_too_large_for_the_cache_says_so(project, monkeypatch):

@@ -77,6 +77,15 @@ CASES = {
         "[each.wait() for each in children]",
         [7, -9, -1],
     ),
+    "a zombie whose group's leader has gone": (
+        """
+        leader = subprocess.Popen(["sleep", "99"], process_group=0)
+        child = subprocess.Popen(["true"], process_group=leader.pid)
+        os.waitid(os.P_PID, child.pid, os.WEXITED | os.WNOWAIT); leader.kill(); leader.wait()
+        """,
+        "os.getpgid(child.pid) == leader.pid, child.wait()",
+        (True, 0),
+    ),
     "a stopped child": (
         "child = subprocess.Popen(['sleep', '99']); child.send_signal(signal.SIGSTOP); "
         "os.waitpid(child.pid, os.WUNTRACED)",

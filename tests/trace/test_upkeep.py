@@ -39,6 +39,7 @@ async def test_gc_prunes_the_discarded_after_the_grace_and_nothing_else(project)
     assert cli(project, "exec", "again", "--", "cat README; ls").stdout == "hello\nREADME\nsrc\n"
 
 
+@pytest.mark.filterwarnings("ignore:.*its image is no longer in the cache")
 async def test_gc_spares_what_a_live_process_has_or_takes_up_again(project):
     async with sp.open(project, branch="old") as root:
         await out(root, "seq 5000 > same")

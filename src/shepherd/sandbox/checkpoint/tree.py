@@ -85,12 +85,12 @@ class Builder:
             with Blame(top["pid"]):
                 self._grow(self._parent_for(top), top)
         self._form_groups()
-        for each in self._members:
-            if each["status"] is not None:
-                self._end(self.made.pop(each["pid"]), each["status"])
         for parent, stand_in in reversed(self._stand_ins):  # Their children pass to process 1.
             stand_in.exit(SYS.exit_group, 0)
             parent.run([(SYS.wait4, stand_in.tid, 0, abi.WAIT_ALL, 0)])
+        for each in self._members:
+            if each["status"] is not None:
+                self._end(self.made.pop(each["pid"]), each["status"])
         self._stem.exit(SYS.exit_group, 0)
 
     def _stand_in(self, parent: Tracee, pid: int) -> Tracee:
