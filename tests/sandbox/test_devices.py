@@ -27,7 +27,7 @@ async def test_only_a_device_that_is_passed_in_is_there(project, rootfs, owners)
         async with sp.open(project, image=image) as root:
             assert (await root.sh(f"test -e {DEVICE}")).exit_code == 1
     assert stat.S_ISCHR(
-        int(cli(project, "exec", "main", "--device", DEVICE, "--", f"stat -c %f {DEVICE}").stdout, 16)
+        int(cli(project, "exec", "main", "--pass-device", DEVICE, "--", f"stat -c %f {DEVICE}").stdout, 16)
     )
 
 

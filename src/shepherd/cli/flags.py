@@ -87,7 +87,11 @@ SANDBOX = (
         default="keep",
     ),
     value(
-        "--device", "PATH", "pass in a device such as /dev/dri or '/dev/nvidia*'", action="append", default=[]
+        "--pass-device",
+        "PATH",
+        "pass in a device such as /dev/dri or '/dev/nvidia*'",
+        action="append",
+        default=[],
     ),
     ENV,
     value("--secret", "NAME[=VALUE]", "the same, and never record it", action="append", default=[]),

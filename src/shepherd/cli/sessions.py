@@ -79,7 +79,7 @@ def sandbox_settings(args: Namespace) -> dict[str, Any]:
         "backend": backends.chosen(getattr(args, "backend", "auto"), network),
         "limits": _limits(getattr(args, "limit", [])),
         "processes": getattr(args, "processes", "keep"),
-        "devices": checked_devices(getattr(args, "device", [])),
+        "devices": checked_devices(getattr(args, "pass_device", [])),
     }
 
 

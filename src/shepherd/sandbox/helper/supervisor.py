@@ -336,7 +336,7 @@ class Supervisor:
                     return
 
     def _run(self, request: Run) -> Exited:
-        started = time.monotonic()
+        started = time.time()  # A restore sets the monotonic clock back.
         outcome = self.before(request)
         for fd in outcome.drained if outcome else ():
             self.on_readable(fd, self._drain)
@@ -346,7 +346,7 @@ class Supervisor:
             standby.abandon()
             standby = None
         restarted = self._restart(request, outcome.restored if outcome else [])
-        restart_seconds = time.monotonic() - started
+        restart_seconds = time.time() - started
         self._relay, self._pending_input = request["relay"], b""
         with AsUser(launch["account"]):
             self._command = command = standby or Command(launch, self._limits["output"], self._shell_fds)
