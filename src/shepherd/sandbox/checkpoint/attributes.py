@@ -27,9 +27,14 @@ _SET_MM_MAP, _MM_MAP_BYTES = 14, 104
 _MEMBARRIER_GET_REGISTRATIONS = 1 << 9
 
 
+def _limit(pid: int, which: int) -> list[int]:
+    """The soft and the hard one. No limit is the largest number, which Python before 3.15 gives as -1."""
+    return [each % (1 << 64) for each in resource.prlimit(pid, which)]
+
+
 def outside(pid: int, opener: Paths) -> Record:
     """What is read without the process's help. Other processes can change some of it."""
-    found: Record = {"limits": [list(resource.prlimit(pid, which)) for which in _LIMITS]}
+    found: Record = {"limits": [_limit(pid, which) for which in _LIMITS]}
     for name in ("cwd", "root", "exe"):
         path = procfs.link(f"{pid}/{name}")
         found[name] = path if opener.leads_to(path, os.stat(f"/proc/{pid}/{name}")) else None
@@ -114,8 +119,6 @@ def limit_calls(saved: Record) -> list[Call]:
     """Last, as a limit may be below what restoring needs. None is raised above the helper's own."""
     calls: list[Call] = []
     for which, limits in enumerate(saved["limits"]):
-        most = resource.getrlimit(which)[1]
-        if most != resource.RLIM_INFINITY:
-            limits = [most if each == resource.RLIM_INFINITY else min(each, most) for each in limits]
-        calls.append((SYS.setrlimit, which, words(*limits)))
+        _, most = _limit(0, which)
+        calls.append((SYS.setrlimit, which, struct.pack("2Q", *(min(each, most) for each in limits))))
     return calls
