@@ -59,7 +59,8 @@ def test_too_few_descriptors_are_named(project, backend, scale):
     cli(project, "fsck")
 
 
-def test_a_limit_on_the_size_of_files_is_named(project, backend):
+def test_a_limit_on_the_size_of_files_is_named(project, backend, monkeypatch):
+    monkeypatch.delenv("COVERAGE_PROCESS_CONFIG", raising=False)  # Its own file would pass the limit too.
     cli(project, "new", "b")
     (project / "large").write_bytes(os.urandom(1 << 20))
     for size in (0, 1 << 10, 100 << 10, 310 << 10):

@@ -59,6 +59,7 @@ async def raised_for(error):
     return raised.value
 
 
+@pytest.mark.filterwarnings("ignore:This process .* is multi-threaded")  # A helper is not.
 async def test_the_remedy_follows_from_the_step_whatever_the_path(tmp_path):
     with pytest.raises(OSError) as missing_shell:
         spawn(str(tmp_path / "shell"), ["shell"], {}, [])

@@ -54,7 +54,8 @@ def _instructions(function: Callable[..., Any]) -> str | None:
     if not _does_nothing(function):
         return None
     try:
-        definition = ast.parse("if 1:\n" + textwrap.indent(inspect.getsource(function), " ", lambda _: True))
+        source = "if 1:\n" + textwrap.indent(inspect.getsource(function), " ", lambda _: True)
+        definition = compile(source, "<task>", "exec", ast.PyCF_ONLY_AST, optimize=0)
     except (OSError, SyntaxError):
         return function.__doc__
     found = next((each for each in ast.walk(definition) if isinstance(each, ast.AsyncFunctionDef)), None)
