@@ -2,6 +2,7 @@
 
 import os
 import random
+import stat
 import time
 
 import pytest
@@ -16,9 +17,8 @@ MB = 1 << 20
 
 
 def saved_bytes(project):
-    return sum(
-        path.stat().st_size for path in cache_of(project).glob("*/processes/*") if not path.is_symlink()
-    )
+    found = (path.lstat() for path in cache_of(project).glob("*/processes/" + "?" * 16))
+    return sum(each.st_size for each in found if stat.S_ISREG(each.st_mode))
 
 
 @pytest.mark.parametrize(

@@ -32,7 +32,7 @@ UNKEPT = {
 
 
 def images_of(project):
-    return sorted(cache_of(project).glob("*/processes/*"), key=lambda path: path.lstat().st_size)
+    return sorted(cache_of(project).glob("*/processes/" + "?" * 16), key=lambda path: path.lstat().st_size)
 
 
 async def check_restarted(fork, why, port=7001):
