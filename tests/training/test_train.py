@@ -49,7 +49,7 @@ async def test_it_learns_is_carried_on_as_if_never_stopped_and_loads_as_a_model(
     assert [each["step"] for each in history] == list(range(13))
     assert sum(each["reward"] for each in history[-3:]) > sum(each["reward"] for each in history[1:4]) + 0.3
     assert sorted(each.name for each in (tmp_path / "parts").iterdir()) == [
-        "curves.png", "latest", "metrics.jsonl", "rollouts", "step-12"
+        ".gitignore", "curves.png", "latest", "metrics.jsonl", "rollouts", "step-12"
     ]  # fmt: skip
     async with sp.open(tmp_path / "parts/rollouts", model=f"hf:{tmp_path}/parts/latest") as scope:
         assert (await Sampler(scope, twice).evaluate(letters("c"))).mean_reward == history[-1]["held_out"]

@@ -28,7 +28,7 @@ from shepherd.models.wire import Json
 from shepherd.runtime import effects
 from shepherd.runtime.agent.task import task as as_a_task
 from shepherd.runtime.conversation import Conversation, check_limits, upcoming_notes
-from shepherd.trace.events import ModelIntent, ModelOutcome
+from shepherd.trace.events import ModelIntent, ModelOutcome, ShellOutcome
 from shepherd.trace.messages import Message
 
 os.environ.setdefault("MSWEA_SILENT_STARTUP", "1")
@@ -201,11 +201,11 @@ class Environment(LocalEnvironment):  # type: ignore[misc]
         self._bridge = bridge
         self._host: Json = {}
 
-    def _sh(self, command: str, timeout: float | None) -> Any:
+    def _sh(self, command: str, timeout: float | None) -> ShellOutcome:
         intent = effects.shell_intent(command, timeout, "")
         return self._bridge.call(
             lambda: effects.perform(self._bridge.context, intent, secrets=self.config.env)
-        ).outcome
+        ).outcome(ShellOutcome)
 
     def execute(self, action: Json, cwd: str = "", *, timeout: int | None = None) -> Json:
         cwd, timeout = cwd or self.config.cwd, timeout or self.config.timeout
