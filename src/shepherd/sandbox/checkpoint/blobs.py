@@ -32,7 +32,7 @@ _CHUNK = 16 * PAGE
 _MINCORE_PAGES = 1 << 17
 _F_ADD_SEALS, _F_GET_SEALS = 1033, 1034
 _MFD_CLOEXEC, _MFD_ALLOW_SEALING = 1, 2
-_IPC_CREAT, _IPC_EXCL, _IPC_RMID, _IPC_SET, _SHM_RDONLY, _SHM_DEST = 0o1000, 0o2000, 0, 1, 0o10000, 0o1000
+_IPC_CREAT, _IPC_EXCL, _IPC_RMID, _IPC_SET, SHM_RDONLY, _SHM_DEST = 0o1000, 0o2000, 0, 1, 0o10000, 0o1000
 _SHMID_DS = struct.Struct("iIIIII88x")
 
 
@@ -122,7 +122,7 @@ class BlobSaver:
 
     def _add_segment(self, row: dict[str, str]) -> None:
         id, size = int(row["shmid"]), int(row["size"])
-        address = abi.call(SYS.shmat, id, 0, _SHM_RDONLY)
+        address = abi.call(SYS.shmat, id, 0, SHM_RDONLY)
         self._defer(lambda: abi.call(SYS.shmdt, address))
 
         def read(space: memoryview, at: int) -> None:

@@ -100,14 +100,11 @@ class Freezer:
                 registers[REG.RAX] = -ERESTARTNOHAND
                 thread.go_on_with(registers)
         elif result == -ERESTART_RESTARTBLOCK and number != SYS.restart_syscall:
-            self.note_interrupted(thread.tid, number, registers[REG.RIP])
+            self._interrupted[thread.tid] = number, registers[REG.RIP]
         elif number == SYS.restart_syscall and result == -ERESTART_RESTARTBLOCK:
             earlier, address = self._interrupted.get(thread.tid, (number, 0))
             if address == registers[REG.RIP]:
                 registers[REG.ORIG_RAX] = earlier
-
-    def note_interrupted(self, tid: int, number: int, address: int) -> None:
-        self._interrupted[tid] = number, address
 
     def thaw(self) -> None:
         held, self.held, self.escaped = self.held, {}, {}

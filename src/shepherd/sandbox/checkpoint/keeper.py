@@ -120,14 +120,14 @@ class Keeper:
         """False while a held process has a connection to accept or a notification to read: neither can be peeked at."""
         for pid in self.freezer.held:
             try:
-                if any(map(_is_waiting, _duplicates(pid))):
+                if any(map(_is_waiting, _sockets_and_watchers(pid))):
                     return False
             except OSError:
                 continue
         return True
 
 
-def _duplicates(pid: int) -> list[tuple[int, int, str]]:
+def _sockets_and_watchers(pid: int) -> list[tuple[int, int, str]]:
     links = ((fd, procfs.link(f"{pid}/fd/{fd}")) for fd in procfs.numbers(f"{pid}/fd"))
     return [(pid, fd, link) for fd, link in links if link.startswith(("socket:", inotify.LINK))]
 

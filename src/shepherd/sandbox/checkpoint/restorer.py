@@ -26,7 +26,7 @@ from shepherd.sandbox.checkpoint import (
     tree,
 )
 from shepherd.sandbox.checkpoint.abi import CLONE, MAP, PR, PROT, SYS
-from shepherd.sandbox.checkpoint.blobs import BlobRestorer
+from shepherd.sandbox.checkpoint.blobs import SHM_RDONLY, BlobRestorer
 from shepherd.sandbox.checkpoint.headroom import more_descriptors
 from shepherd.sandbox.checkpoint.objects import terminals
 from shepherd.sandbox.checkpoint.objects.context import Restoring
@@ -43,8 +43,6 @@ if TYPE_CHECKING:
     from shepherd.sandbox.checkpoint.records import Mapping, Member
     from shepherd.sandbox.checkpoint.saver import Saver
     from shepherd.sandbox.checkpoint.tracee import Call
-
-_SHM_RDONLY = 0o10000
 
 
 class Outcome:
@@ -231,7 +229,7 @@ class _Attempt:
                     SYS.shmat,
                     segment,
                     mapping["start"],
-                    0 if mapping["protection"] & PROT.WRITE else _SHM_RDONLY,
+                    0 if mapping["protection"] & PROT.WRITE else SHM_RDONLY,
                 )
             return self._blobs.fd(key) if may_write else self.restoring.hold(self._blobs.read_only(key))
         if mapping["is_shared"] and not may_write:

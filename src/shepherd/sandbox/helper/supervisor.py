@@ -345,7 +345,8 @@ class Supervisor:
         if standby is not None and (request["restart"] or standby.launch != launch):
             standby.abandon()
             standby = None
-        restarted = self._restart(request, outcome.restored if outcome else [])
+        restored = outcome.restored if outcome else []
+        restarted = self._restart(request, restored)
         restart_seconds = time.time() - started
         self._relay, self._pending_input = request["relay"], b""
         with AsUser(launch["account"]):
@@ -380,7 +381,6 @@ class Supervisor:
         self._step(0)  # What the processes wrote before they stopped is still this command's output.
         self._command = None
         self._sessions = {each.session for each in descendants}
-        restored = outcome.restored if outcome else []
         known = self._described | {each.key for each in descendants if each.pid in restored}
         described = processes.describe(descendants, known)
         self._described = {info["key"] for info in described}
