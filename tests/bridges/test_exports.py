@@ -1,7 +1,7 @@
 import json
 import shutil
 import sys
-from base64 import b64encode
+from base64 import urlsafe_b64encode
 from pathlib import Path
 
 import pytest
@@ -107,7 +107,7 @@ def test_the_spans_are_valid_otlp(recorded):
 
     def protobuf_ids(fields):  # OTLP's JSON differs from protobuf's only in having them in hexadecimal.
         return {
-            key: b64encode(bytes.fromhex(value)).decode() if key.endswith("Id") else value
+            key: urlsafe_b64encode(bytes.fromhex(value)).decode() if key.endswith("Id") else value
             for key, value in fields.items()
         }
 
