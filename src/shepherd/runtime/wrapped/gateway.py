@@ -17,6 +17,7 @@ from shepherd.models.dialects.chat import Chat
 from shepherd.models.dialects.messages import Messages
 from shepherd.models.dialects.responses import Responses
 from shepherd.models.wire import Json
+from shepherd.runtime.wrapped.connections import Connections
 from shepherd.trace import codec
 
 DIALECTS = {each.name: each for each in (Chat(), Responses(), Messages())}
@@ -46,6 +47,11 @@ class Call:
         self.keys = [fingerprint(item) for item in self.items]
         self.response: web.StreamResponse | None = None
         self._request = request
+
+    @property
+    def relayed(self) -> bool:
+        """Whether the agent has been sent any of the model's reply."""
+        return self.response is not None
 
     @property
     def gone(self) -> bool:
@@ -89,12 +95,15 @@ class Gateway:
         self._handlers: set[asyncio.Task[object]] = set()
         self._http = web.Server(self._serve, access_log=None, logger=_QUIET, keepalive_timeout=86400)
         self._listening: asyncio.Server | None = None
+        self.connections = Connections(self._http)
 
     async def start(self, listener: socket.socket, *, private: bool) -> dict[str, str]:
         """Gives the variables that lead the usual clients here."""
         self._token = "" if private else f"/{secrets.token_hex(16)}"
         url = f"http://127.0.0.1:{listener.getsockname()[1]}{self._token}"
-        self._listening = await asyncio.get_running_loop().create_server(self._http, sock=listener)
+        self._listening = await asyncio.get_running_loop().create_server(
+            self.connections.accept, sock=listener
+        )
         return {
             **dict.fromkeys(("OPENAI_BASE_URL", "OPENAI_API_BASE"), f"{url}/v1"),
             **dict.fromkeys(("ANTHROPIC_BASE_URL", "ANTHROPIC_API_BASE"), url),
@@ -124,6 +133,7 @@ class Gateway:
             return await asyncio.Future()  # The agent is about to be stopped, and must not act on an answer.
         finally:
             self._handlers.discard(task)
+            self.connections.answered(request.transport)
 
     async def _read(self, request: web.BaseRequest) -> Call | web.Response:
         start, path = request.path[: len(self._token)], request.path[len(self._token) :]

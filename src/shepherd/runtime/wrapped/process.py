@@ -16,6 +16,7 @@ from shepherd.engine.run import Step
 from shepherd.errors import ModelError
 from shepherd.runtime.wrapped.recorded import RecordedCalls
 from shepherd.runtime.wrapped.recorder import Recorder
+from shepherd.runtime.wrapped.setup import launch
 from shepherd.sandbox import hostview
 from shepherd.sandbox.protocol import Finished, Job
 from shepherd.trace.commits import State
@@ -56,19 +57,20 @@ async def run_agent(task: str, reopening: bool, step: Step[WrapIntent]) -> None:
             warn(
                 "The agent's commands run again as it catches up, and only Linux can keep them off the network."
             )
+        start = replace(first, shell=replace(first.shell, env=head.shell.env)) if first else head
+        launched = await launch.prepare(branch, step.intent.command, words, start)
         async with aclosing(
-            Recorder(step, recorded, {"SHEPHERD_TASK": task}, reopening=reopening)
+            Recorder(step, recorded, {"SHEPHERD_TASK": task, **launched.env}, reopening=reopening)
         ) as recorder:
             job = Job(
-                step.intent.command,
+                launched.script,
                 None,
                 console=_Output(branch),
                 service=recorder,
                 block_egress=first is not None,
-                expose=hostview.environments(branch.store.graph.layout, words),
+                expose=launch.exposed(branch, words),
             )
-            start = replace(first, shell=replace(first.shell, env=head.shell.env)) if first else head
-            done = await _execute(branch, job, start, recorder)
+            done = await _execute(branch, job, launched.state, recorder)
         if not recorded.reached.is_set():
             last = done.stderr.decode(errors="replace").strip().rpartition("\n")[2]
             raise recorded.divergence(None, f"it ended with status {done.exit_code}. {last}".strip())

@@ -66,7 +66,7 @@ class Recorder:
 
     async def start(self, listener: socket.socket, running: Running, *, private: bool) -> Mapping[str, str]:
         self._running = running
-        return {**self._env, **await self.gateway.start(listener, private=private)}
+        return {**await self.gateway.start(listener, private=private), **self._env}
 
     async def aclose(self) -> None:
         try:
@@ -155,7 +155,7 @@ class Recorder:
         self, exchange: Exchange, call: Call, steps: list[Step[ToolIntent]], has_tools: bool
     ) -> bool:
         """Whether the model is to be asked again before the agent hears anything."""
-        if call.response is not None:
+        if call.relayed:
             return False
         if exchange.recorded or any(step.decided and step.decided.prevents for step in steps):
             return True
@@ -203,7 +203,7 @@ class Recorder:
                 response = deepcopy(response)
                 exchange.dialect.set_arguments(response, number, step.intent.args)
         exchange.response = response
-        if response is answer.response and (answer.data or call.response is not None):
+        if response is answer.response and (answer.data or call.relayed):
             await call.finish(answer.status, answer.headers, answer.data)
         else:
             await call.answer(response)
@@ -229,7 +229,7 @@ class Recorder:
             step = self._begin(exchange, ToolIntent(asked.name, parsed(asked.arguments), "reversible"))
         if (
             step.ended is None
-            and call.response is None
+            and not call.relayed
             and (not step.resumed or self._recorded.is_current(exchange))
         ):
             await self._go_live(call)

@@ -7,18 +7,17 @@ import re
 from collections.abc import AsyncGenerator, AsyncIterator, Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
-from urllib.parse import urlsplit
 
 import aiohttp
 from yarl import URL
 
 from shepherd.errors import ModelError
-from shepherd.models.dialects.base import Dialect
 from shepherd.models.endpoint import Endpoint
 from shepherd.models.hosted import StreamCut, detail_of
 from shepherd.models.protocol import Reply
 from shepherd.models.wire import Json
 from shepherd.runtime.wrapped.gateway import MALFORMED, Call, error_body
+from shepherd.runtime.wrapped.logins import endpoint_for
 from shepherd.trace import codec
 
 _OWN_HEADERS = re.compile(
@@ -27,7 +26,6 @@ _OWN_HEADERS = re.compile(
     re.IGNORECASE,
 )
 """Those that belong to one connection, or say who is calling."""
-_ACCOUNT = {"OPENAI_ORG_ID": "OpenAI-Organization", "OPENAI_PROJECT_ID": "OpenAI-Project"}
 _EVENT_END = re.compile(rb"\r?\n\r?\n")
 
 
@@ -55,21 +53,6 @@ class Answer:
         )
 
 
-def _endpoint(dialect: Dialect) -> tuple[Endpoint, dict[str, str]]:
-    """Also gives the headers that say who is calling."""
-    api = dialect.api
-    by_token = api.variables == "ANTHROPIC" and bool(os.environ.get("ANTHROPIC_AUTH_TOKEN"))
-    key_name = "AUTH_TOKEN" if by_token else "API_KEY"
-    endpoint = Endpoint("The agent's model", api.variables, api.default_url, key_name)
-    own = {name: value for name, value in _ACCOUNT.items() if name.startswith(api.variables)}
-    headers = {header: os.environ[name] for name, header in own.items() if os.environ.get(name)}
-    if api.variables == "ANTHROPIC" and not by_token:
-        headers["x-api-key"] = endpoint.key or "none"
-    elif not urlsplit(endpoint.url).username:
-        headers["authorization"] = f"Bearer {endpoint.key or 'none'}"
-    return endpoint, headers
-
-
 class Upstream:
     def __init__(self) -> None:
         self._client: aiohttp.ClientSession | None = None
@@ -90,7 +73,7 @@ class Upstream:
     async def send(self, call: Call, body: bytes, *, relay: bool, on_text: Callable[[str], None]) -> Answer:
         """With `relay`, a stream goes to the agent as it comes, all but its end."""
         try:
-            endpoint, own = _endpoint(call.dialect)
+            endpoint, own = endpoint_for(call.dialect)
         except ModelError as error:
             return Answer.refusal(401, str(error))
         base, _, query = endpoint.url.partition("?")

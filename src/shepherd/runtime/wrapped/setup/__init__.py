@@ -1,0 +1,1 @@
+"""Bringing the user's own settings for an agent into the sandbox."""
