@@ -65,6 +65,8 @@ class Job:
     """Whether connections to outside the sandbox are refused, until the service calls `Running.connect`."""
     expose: tuple[str, ...] = ()
     """More of the host's directories for the command to read. In an image there are none."""
+    on_refusal: Callable[[str], None] | None = None
+    """Called with each host that the proxy refuses while the command runs."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -83,6 +83,9 @@ class SupervisedSandbox(ABC):
     def _after_command(self, shell: ShellState) -> None:  # noqa: B027 - optional
         """The command has ended, and left the shell like this."""
 
+    def unblock_egress(self) -> None:  # noqa: B027 - optional
+        """The job's `block_egress` has been lifted."""
+
     async def run(self, state: State, base_candidates: BaseCandidates, job: Job) -> Finished:
         database = self.config.store.graph.database
         try:
@@ -245,6 +248,7 @@ class _Running:
 
     def connect(self) -> None:
         self.session.send({"op": "allow_egress"})
+        self._sandbox.unblock_egress()
 
     async def _read(self, frozen: Frozen) -> State:
         root, _ = await self._sandbox.captured(self._channel, frozen["mapped"])
