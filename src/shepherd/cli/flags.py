@@ -52,7 +52,7 @@ MODEL = value(
 )
 NAME = value("--name", "BRANCH", "the branch to create, or an existing one to continue")
 WORDS = value("words", "CMD", "the command, after --; a single word is a bash script", nargs="+")
-AGENT_HELP = "FILE.py:TASK, wrap:COMMAND or mini-swe-agent (default: the built-in agent)"
+AGENT_HELP = "claude, codex, mini-swe-agent, wrap:COMMAND or FILE.py:TASK (default: the built-in agent)"
 AGENT = value("--agent", "A", AGENT_HELP)
 NOTE = value("--note", "TEXT", "a message for the agent's next turn")
 TIMEOUT = value("--timeout", "TIME", "the time limit, in seconds or as in 30m", type=seconds)

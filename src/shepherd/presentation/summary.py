@@ -74,6 +74,8 @@ def summary(event: Event) -> str:
             return status + left_out + (f": {lines[-1]}" if lines else "")
         case events.WrapOutcome():
             return f"exit {event.exit_code}"
+        case events.Typed():
+            return _json(event.text)
         case events.ReadIntent() | events.EditIntent():
             return event.path
         case events.WriteIntent():

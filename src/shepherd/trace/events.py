@@ -281,6 +281,12 @@ class WrapIntent(Intent, frozen=True, tag="wrap.intent"):
     model: str = ""
 
 
+class Typed(Event, frozen=True, tag="wrap.input"):
+    """What the user typed, or piped, into a wrapped agent since its last model call."""
+
+    text: str
+
+
 class SleepOutcome(Outcome, frozen=True, tag="sleep.outcome"):
     pass
 
@@ -337,6 +343,7 @@ AnyEvent = (
     | ToolOutcome
     | WrapIntent
     | WrapOutcome
+    | Typed
     | SleepIntent
     | SleepOutcome
     | ScopeIntent
