@@ -2,17 +2,11 @@
 
 from __future__ import annotations
 
-import asyncio
 import os
-import signal
 import sys
-import termios
-import tty
 from argparse import Namespace
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 
-from shepherd.cli.printers import Output
+from shepherd.cli.consoles import Output, Terminal
 from shepherd.cli.sessions import command, reopen, session_for
 from shepherd.cli.terminal import say_json, warn
 from shepherd.engine.run import Run
@@ -23,36 +17,6 @@ from shepherd.sandbox.protocol import Console
 from shepherd.sandbox.shell import interactive
 from shepherd.trace.events import ShellOutcome
 from shepherd.workspace.branch import LiveBranch
-
-
-class _Terminal:
-    """Joins the user's terminal to the one in the sandbox."""
-
-    def __init__(self) -> None:
-        self.size: tuple[int, int] | None = self._measure()
-
-    def _measure(self) -> tuple[int, int]:
-        size = os.get_terminal_size(0)
-        return size.columns or 80, size.lines or 24
-
-    def attach(self, type_in: Callable[[bytes], None], resize: Callable[[int, int], None]) -> None:
-        loop = asyncio.get_running_loop()
-        loop.add_reader(0, lambda: type_in(os.read(0, 4096)))
-        loop.add_signal_handler(signal.SIGWINCH, lambda: resize(*self._measure()))
-
-    def show(self, stream: int, data: bytes) -> None:
-        sys.stdout.buffer.write(data)
-        sys.stdout.buffer.flush()
-
-    @contextmanager
-    def raw(self) -> Iterator[None]:
-        settings = termios.tcgetattr(0)
-        tty.setraw(0, termios.TCSADRAIN)
-        try:
-            yield
-        finally:
-            asyncio.get_running_loop().remove_reader(0)
-            termios.tcsetattr(0, termios.TCSADRAIN, settings)
 
 
 async def _run_recorded(
@@ -93,8 +57,8 @@ async def shell(args: Namespace) -> int:
         try:
             if os.isatty(0):
                 warn(f"A shell at {args.ref}. What you change is recorded when you exit.")
-                console = _Terminal()
-                with console.raw():
+                console = Terminal()
+                with console.lent():
                     script = interactive(args.ref, os.environ.get("TERM", "dumb"))
                     return _exit_status(await _run_recorded(branch, script, None, console))
             return _exit_status(

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-import codecs
 import os
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 from shepherd.cli import terminal
+from shepherd.cli.consoles import Output, Terminal, pass_input
 from shepherd.cli.terminal import paint
 from shepherd.presentation import overview
 from shepherd.presentation.summary import spending, summary
@@ -19,29 +20,6 @@ from shepherd.workspace.observer import Observer
 
 _PROGRESS_DELAY_SECONDS = 0.5
 _OUTPUT_LINES = 10
-
-
-class Output:
-    """Passes a command's output on as it comes: exactly into a pipe, and as text to a terminal."""
-
-    size: tuple[int, int] | None = None
-
-    def __init__(self) -> None:
-        decoder = codecs.getincrementaldecoder("utf-8")
-        self._decoders = {stream: decoder("backslashreplace") for stream in (1, 2) if os.isatty(stream)}
-
-    def attach(self, type_in: Callable[[bytes], None], resize: Callable[[int, int], None]) -> None:
-        """The command gets no input, which a trace could not repeat."""
-
-    def show(self, stream: int, data: bytes) -> None:
-        if decoder := self._decoders.get(stream):
-            data = "\r".join(map(safe, decoder.decode(data).split("\r"))).encode()
-        file = (sys.stdout if stream == 1 else sys.stderr).buffer
-        try:
-            file.write(data)
-            file.flush()
-        except BrokenPipeError:  # The reader has seen enough, but the step is still recorded.
-            os.dup2(os.open(os.devnull, os.O_WRONLY), stream)
 
 
 class Reporter(Observer):
@@ -75,6 +53,11 @@ class Reporter(Observer):
     def close(self) -> None:
         self.clear()
 
+    @contextmanager
+    def attached(self) -> Iterator[None]:
+        """Within the block, a wrapped agent may have the user's input and terminal."""
+        yield
+
     def warn(self, message: str) -> None:
         self.clear()
         terminal.warn(f"warning: {message}")
@@ -85,19 +68,64 @@ class Reporter(Observer):
 
 
 class PassthroughPrinter(Reporter):
-    """Passes a wrapped agent's own output through, and prints none of its steps."""
+    """Passes a wrapped agent's own input and output through, and prints none of its steps."""
+
+    lends_terminal = True
 
     def __init__(self) -> None:
         super().__init__()
         self._output = Output()
+        self._terminal: Terminal | None = None
+        self._has_piped_input = False
+        self._held_warnings: list[str] = []
+
+    @contextmanager
+    def attached(self) -> Iterator[None]:
+        self._has_piped_input = not os.isatty(0)
+        if not (self.lends_terminal and os.isatty(0) and os.isatty(1)):
+            yield
+            return
+        self._terminal = Terminal()
+        try:
+            with self._terminal.lent():
+                yield
+        finally:
+            self._terminal = None
+            for message in self._held_warnings:
+                self.warn(message)
+
+    def terminal_size(self) -> tuple[int, int] | None:
+        return self._terminal.size if self._terminal else None
+
+    def attach(self, type_in: Callable[[bytes], None], resize: Callable[[int, int], None]) -> None:
+        self.clear()
+        if self._terminal is not None:
+            self._terminal.attach(type_in, resize)
+        elif self._has_piped_input:
+            pass_input(type_in)
+        else:
+            super().attach(type_in, resize)
 
     def output(self, branch: str, stream: int, data: bytes) -> None:
         self.clear()
-        self._output.show(stream, data)
+        (self._terminal or self._output).show(stream, data)
+
+    def progress(self, stage: str, files: int) -> None:
+        if not (self._terminal and self._terminal.has_drawn):
+            super().progress(stage, files)
+
+    def warn(self, message: str) -> None:
+        """A warning waits while the agent has the screen."""
+        if self._terminal and self._terminal.has_drawn:
+            self._held_warnings.append(message)
+        else:
+            super().warn(message)
 
 
 class JsonLines(PassthroughPrinter):
     """Prints each commit as a line of JSON. A wrapped agent's output goes to standard error instead."""
+
+    lends_terminal = False
 
     def output(self, branch: str, stream: int, data: bytes) -> None:
         super().output(branch, 2, data)

@@ -61,6 +61,8 @@ class Memory(Struct, frozen=True, omit_defaults=True):
     """The pid and name of each process that cannot be restarted, but only restored."""
     unkept: str = ""
     """Why there is no checkpoint."""
+    paused: Annotated[str, msgspec.Meta(pattern=r"\A[0-9a-f]*\Z")] = ""
+    """A checkpoint that was taken in the middle of a command, and that only resuming that command can use."""
 
 
 class State(Struct, frozen=True):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import warnings
+from collections.abc import Callable
 
 from shepherd.trace.commits import Commit
 from shepherd.trace.events import Imported
@@ -19,6 +20,14 @@ class Observer:
 
     def output(self, branch: str, stream: int, data: bytes) -> None:
         """A wrapped agent has written this to its standard output (1) or error (2)."""
+
+    def terminal_size(self) -> tuple[int, int] | None:
+        """The columns and rows of the terminal that a wrapped agent is to have, if any."""
+        return None
+
+    def attach(self, type_in: Callable[[bytes], None], resize: Callable[[int, int], None]) -> None:
+        """A wrapped agent is ready for input, which ends with no bytes."""
+        type_in(b"")
 
     def warn(self, message: str) -> None:
         warnings.warn(message, stacklevel=2)
