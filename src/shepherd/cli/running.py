@@ -122,7 +122,7 @@ async def _start(args: Namespace, task: Task) -> None:
     async with session_for(args, reporter, create=True) as session:
         session.check_model(task, args.model, args.name)
         branch = await session.open(args.name, args.model, image, project=not args.no_project)
-        with _resumable(args, reporter, branch):
+        with _resumable(args, reporter, branch), reporter.attached():
             await scope_of(branch).run(task)
         _finish(args, session, branch)
 
@@ -134,7 +134,7 @@ async def resume(args: Namespace) -> None:
         task = _edited(args, branch.log())
         if args.note is not None:
             await scope_of(branch).inject(args.note)
-        with _resumable(args, reporter, branch):
+        with _resumable(args, reporter, branch), reporter.attached():
             await scope_of(branch).resume(task, unknown=args.unknown)
         _finish(args, session, branch)
 

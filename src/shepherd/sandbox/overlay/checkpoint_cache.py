@@ -39,7 +39,7 @@ def size_of(cache: str) -> int:
 
 def at_heads(store: Store) -> set[str]:
     memories = (store.graph.get(branch.head).memory for branch in store.refs.all())
-    return {memory.checkpoint for memory in memories if memory}
+    return {name for memory in memories if memory for name in (memory.checkpoint, memory.paused) if name}
 
 
 def _read(directory: str) -> dict[str, _File]:
