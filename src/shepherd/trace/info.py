@@ -32,6 +32,8 @@ class Info(TypedDict, total=False):
     ref: str
     file: str
     """Where to find a compensable tool again."""
+    network: bool | str | list[str]
+    """The network that commands had, if any: True, "host" or the allowed hosts."""
 
     # On an outcome
     seconds: float
