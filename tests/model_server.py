@@ -5,6 +5,9 @@
 
 The script is a list, whose Nth item answers a request that holds N assistant turns, or a function of the
 request's body. An item is a text, a `(tool, arguments)` tuple, a list of those, an `Answer` or a `Raw`.
+
+In Responses, a call takes the form in which the request offers its tool. So for Codex, `("exec", {"input": CODE})`
+is a custom tool's call, and `("collaboration__spawn_agent", {...})` a call in a namespace.
 """
 
 import json
@@ -55,13 +58,18 @@ def turn(body):
     """How many assistant turns a request holds, in any of the formats."""
     if "messages" in body:
         return sum(message["role"] == "assistant" for message in body["messages"])
-    if isinstance(body["input"], str):
+    if isinstance(body.get("input"), str):
         return 0
     own = [
-        item.get("role") == "assistant" or ("role" not in item and item["type"] != "function_call_output")
-        for item in body["input"]
+        item.get("role") == "assistant" or item.get("type", "").endswith(("_call", "reasoning"))
+        for item in body.get("input") or ()
     ]
     return sum(now and not before for before, now in zip([False, *own], own, strict=False))
+
+
+def codex_shell(command, **arguments):
+    """The call with which Codex runs a command. The other arguments are those of its `exec_command`."""
+    return "exec", {"input": f"text(await tools.exec_command({json.dumps({'cmd': command, **arguments})}))"}
 
 
 def _halves(text):
@@ -72,7 +80,7 @@ def _json(arguments):
     return arguments if isinstance(arguments, str) else json.dumps(arguments)
 
 
-def _chat(parts, answer, tag):
+def _chat(parts, answer, tag, body):
     about = {"id": f"chat_{tag}", "object": "chat.completion.chunk", "created": 1, "model": "test"}
 
     def chunk(delta, reason=None):
@@ -99,7 +107,20 @@ def _chat(parts, answer, tag):
     yield {**about, "choices": [], "usage": {**usage, "prompt_tokens_details": details}}
 
 
-def _responses(parts, answer, tag):
+def _responses_call(name, arguments, body):
+    items = [item for item in body.get("input") or () if isinstance(item, dict)]
+    for group in (tool for holder in (body, *items) for tool in holder.get("tools") or ()):
+        namespace = {"namespace": group["name"]} if group["type"] == "namespace" else {}
+        for tool in group["tools"] if namespace else [group]:
+            if name in (tool.get("name"), f"{group.get('name')}__{tool.get('name')}"):
+                call = {"name": tool["name"], **namespace}
+                if tool["type"] == "custom":
+                    return {"type": "custom_tool_call", **call, "input": arguments["input"]}
+                return {"type": "function_call", **call, "arguments": _json(arguments)}
+    return {"type": "function_call", "name": name, "arguments": _json(arguments)}
+
+
+def _responses(parts, answer, tag, body):
     response = {"id": f"resp_{tag}", "object": "response", "status": "in_progress", "output": []}
     yield {"type": "response.created", "response": response}
     output = []
@@ -114,9 +135,10 @@ def _responses(parts, answer, tag):
                 content, pieces = {"type": "refusal", "refusal": part}, []
             item = {"type": "message", "id": f"msg_{tag}_{index}", "role": "assistant", "content": [content]}
         else:
-            item = {"type": "function_call", "id": f"fc_{tag}_{index}", "call_id": f"call_{tag}_{index}"}
-            item |= {"name": part[0], "arguments": _json(part[1])}
-        yield {"type": "response.output_item.added", "output_index": index, "item": {"type": item["type"]}}
+            ids = {"id": f"fc_{tag}_{index}", "call_id": f"call_{tag}_{index}"}
+            item = {**_responses_call(*part, body), **ids}
+        begun = {**item, "content": []} if item["type"] == "message" else {"type": item["type"]}
+        yield {"type": "response.output_item.added", "output_index": index, "item": begun}
         for piece in pieces:
             yield {"type": "response.output_text.delta", "output_index": index, "delta": piece}
         yield {"type": "response.output_item.done", "output_index": index, "item": item}
@@ -130,7 +152,7 @@ def _responses(parts, answer, tag):
     yield {"type": f"response.{response['status']}", "response": response}
 
 
-def _messages(parts, answer, tag):
+def _messages(parts, answer, tag, body):
     usage = {
         "input_tokens": answer.input - answer.cached - answer.written,
         "cache_read_input_tokens": answer.cached,
@@ -210,7 +232,8 @@ class _Handler(BaseHTTPRequestHandler):
             else:
                 answer = item if isinstance(item, Answer) else Answer(item)
                 parts = answer.parts if isinstance(answer.parts, list) else [answer.parts]
-                stream = list(events(parts, answer, turn(body := json.loads(data))))
+                body = json.loads(data)
+                stream = list(events(parts, answer, turn(body), body))
                 if body.get("stream"):
                     self._stream(stream, answer)
                 else:

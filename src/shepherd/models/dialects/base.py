@@ -8,6 +8,7 @@ from typing import Any, ClassVar
 
 from msgspec.structs import replace
 
+from shepherd.models.dialects.tools import OfferedTool, read_tools
 from shepherd.models.hosted import Hosted
 from shepherd.models.protocol import Reply
 from shepherd.models.wire import Json
@@ -66,19 +67,18 @@ class Dialect(ABC):
                     found.append(message)
         return found
 
-    def tools(self, items: Iterable[Json]) -> tuple[ToolSpec, ...]:
-        offered = (tool for item in items if item.get(FIELD) == "tools" for tool in item["content"])
-        return tuple(
-            ToolSpec(
-                str(each.get("name") or each.get("type")),
-                str(each.get("description") or ""),
-                dict(each.get("parameters") or each.get("input_schema") or {"type": "object"}),
-            )
-            for each in (tool.get("function") or tool.get("custom") or tool for tool in offered)
-        )
+    def offered(self, items: Iterable[Json]) -> Iterator[OfferedTool]:
+        return read_tools(tool for item in items if item.get(FIELD) == "tools" for tool in item["content"])
+
+    def tools(self, items: Sequence[Json]) -> tuple[ToolSpec, ...]:
+        """The tools that the reply may call. Of two with one name, the later counts."""
+        return tuple({tool.name: tool.spec for tool in self.offered(items)}.values())
 
     def message(self, response: Json) -> Message:
-        return next(iter(self.messages(self.said(response))), Message("assistant"))
+        """The reply as one message, though results of the provider's own tools may lie between its pieces."""
+        pieces = [each for each in self.messages(self.said(response)) if each.role == "assistant"]
+        calls = tuple(call for each in pieces for call in each.tool_calls)
+        return Message("assistant", "".join(each.content for each in pieces), calls)
 
     async def gather(self, events: AsyncIterator[Json], on_text: Callable[[str], None]) -> Json:
         """The response as it would have come in one piece. Raises StreamCut."""
@@ -103,8 +103,8 @@ class Dialect(ABC):
     def reply(self, response: Json) -> Reply: ...
 
     @abstractmethod
-    def response(self, reply: Reply, model: str, id: str) -> Json:
-        """A reply from elsewhere, as this API would have given it."""
+    def response(self, reply: Reply, id: str, items: Sequence[Json], parameters: Json) -> Json:
+        """A reply from elsewhere, as this API would have given it to the request of these items and parameters."""
 
     @abstractmethod
     def set_arguments(self, response: Json, number: int, arguments: Json) -> None:

@@ -8,6 +8,7 @@ from typing import Any, ClassVar
 from msgspec.structs import replace
 
 from shepherd.models.dialects.base import Dialect, as_arguments, text_of
+from shepherd.models.dialects.tools import free_text
 from shepherd.models.openai_chat import OpenAIChat, read_usage, to_wire
 from shepherd.models.protocol import Reply
 from shepherd.models.wire import Json
@@ -67,12 +68,18 @@ class Chat(Dialect):
         stop = _STOPS.get(response["choices"][0].get("finish_reason"), "")
         return Reply(self.message(response), read_usage(response), stop)
 
-    def response(self, reply: Reply, model: str, id: str) -> Json:
+    def response(self, reply: Reply, id: str, items: Sequence[Json], parameters: Json) -> Json:
         reason = {stop: name for name, stop in _STOPS.items()}.get(reply.stop)
-        usage = reply.usage
+        usage, model = reply.usage, str(parameters.get("model"))
+        message = {"content": None, **to_wire(replace(reply.message, raw={}))}
+        custom = {tool.name for tool in self.offered(items) if tool.kind == "custom"}
+        for call in message.get("tool_calls", ()):
+            if (name := call["function"]["name"]) in custom:
+                text = free_text(call.pop("function")["arguments"])
+                call.update(type="custom", custom={"name": name, "input": text})
         choice = {
             "index": 0,
-            "message": {"content": None, **to_wire(replace(reply.message, raw={}))},
+            "message": message,
             "finish_reason": reason or ("tool_calls" if reply.message.tool_calls else "stop"),
         }
         counts = {

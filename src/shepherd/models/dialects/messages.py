@@ -79,13 +79,13 @@ class Messages(Dialect):
     def reply(self, response: Json) -> Reply:
         return Reply(self.message(response), read_usage(response), STOPS.get(response["stop_reason"], ""))
 
-    def response(self, reply: Reply, model: str, id: str) -> Json:
+    def response(self, reply: Reply, id: str, items: Sequence[Json], parameters: Json) -> Json:
         ordinary = "tool_use" if reply.message.tool_calls else "end_turn"
         return {
             "id": f"msg_{id}",
             "type": "message",
             "role": "assistant",
-            "model": model,
+            "model": str(parameters.get("model")),
             "content": to_blocks(replace(reply.message, raw={})),
             "stop_reason": {"length": "max_tokens", "refusal": "refusal"}.get(reply.stop, ordinary),
             "stop_sequence": None,

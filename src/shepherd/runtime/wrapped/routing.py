@@ -35,7 +35,7 @@ def recorded_answer(step: Step[events.ModelIntent], call: Call) -> Answer:
     if outcome.error is None:
         assert isinstance(outcome, events.ModelOutcome)
         reply = Reply(outcome.message, step.result.usage, outcome.stop)
-        made = partial(call.dialect.response, reply, str(call.parameters.get("model")), step.commit.id[:24])
+        made = partial(call.dialect.response, reply, step.commit.id[:24], call.items, call.parameters)
         echoed = {name: call.body.get(name) or empty for name, empty in info.get("echoed", {}).items()}
         return Answer(200, response={**info["response"], **echoed} if "response" in info else made())
     if "status" in info:
