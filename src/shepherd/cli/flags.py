@@ -77,6 +77,13 @@ SANDBOX = (
         action="append",
         default=[],
     ),
+    value(
+        "--allow",
+        "HOST",
+        "allow HTTP and HTTPS to this host, as in example.com, '*.example.com' or localhost:8080; the branch keeps it",
+        action="append",
+    ),
+    flag("--no-allow", "take away the hosts that the branch has kept"),
     flag("--network", "allow outbound connections, but none to the host's loopback"),
     flag("--host-network", "share the host's network", action="store_const", const="host", dest="network"),
     value(

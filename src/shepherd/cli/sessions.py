@@ -22,6 +22,7 @@ from shepherd.sandbox import backends
 from shepherd.sandbox.devices import checked_devices
 from shepherd.sandbox.images.source import Image, parse_map
 from shepherd.sandbox.limits import Limits
+from shepherd.sandbox.proxy.allowlist import checked_hosts
 from shepherd.trace.storage.sizes import parse_size
 from shepherd.trace.store import Store
 from shepherd.workspace.branch import LiveBranch
@@ -70,10 +71,20 @@ def _limits(given: list[str]) -> Limits:
     return Limits(**{name: parse_size(value) for name, value in pairs.items()})
 
 
+def _allowed(args: Namespace) -> list[str] | None:
+    hosts: list[str] | None = getattr(args, "allow", None)
+    if not getattr(args, "no_allow", False):
+        return hosts
+    if hosts:
+        raise ShepherdError("--allow and --no-allow contradict each other.", hint="Give one at a time.")
+    return []
+
+
 def sandbox_settings(args: Namespace) -> dict[str, Any]:
     network = getattr(args, "network", False)
     return {
         "network": network,
+        "allow": checked_hosts(_allowed(args), network),
         "env": _variables(getattr(args, "env", [])),
         "secrets": _variables(getattr(args, "secret", [])),
         "backend": backends.chosen(getattr(args, "backend", "auto"), network),

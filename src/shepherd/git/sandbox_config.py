@@ -37,10 +37,11 @@ def names_host_file(setting: ConfigEntry, work_tree: str) -> bool:
     return setting.key in _FILE_KEYS and os.path.isabs(path) and not is_within(path, work_tree)
 
 
-def files(project: str, directory: str, visible: list[str]) -> dict[str, bytes]:
+def files(project: str, directory: str, visible: list[str], *, keep_proxies: bool = True) -> dict[str, bytes]:
     """The config file and the files that it names, by their paths under `directory` in the sandbox.
 
-    A file in one of the `visible` directories is not copied, since the sandbox sees it already.
+    A file in one of the `visible` directories is not copied, since the sandbox sees it already. Without
+    `keep_proxies`, Git is left to take its proxy from the sandbox's variables.
     """
     copies = _Copies(directory, [project, *visible])
     found = config.read(project if os.path.isdir(project) else "/")
@@ -48,6 +49,7 @@ def files(project: str, directory: str, visible: list[str]) -> dict[str, bytes]:
     settings += [
         each for each in found if each.scope not in ("local", "worktree") or names_host_file(each, project)
     ]
+    settings = [each for each in settings if keep_proxies or not each.key.endswith(".proxy")]
     moved = [copies.moved(each) for each in config.without_logins(settings)]
     text = config.as_file([*_DEFAULTS, *moved, ConfigEntry("safe.directory", "*")])
     return {**copies.files, f"{directory}/{CONFIG_FILE}": text}

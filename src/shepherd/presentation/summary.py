@@ -48,6 +48,8 @@ def summary(event: Event) -> str:
                 if each
             ]
             return " ".join([", ".join(parts), *(f"({note})" for note in event.notes)]).strip()
+        case events.Refused():
+            return f"{event.host} was refused"
         case events.Merge():
             return ", ".join(event.paths) + (f" (marked: {', '.join(event.marked)})" if event.marked else "")
         case events.Injected():

@@ -16,6 +16,7 @@ from shepherd.trace.commits import Commit
 from shepherd.trace.events import Intent, TaskStart
 from shepherd.trace.info import Info
 from shepherd.trace.position import Position
+from shepherd.workspace import network
 from shepherd.workspace.branch import LiveBranch
 
 
@@ -56,6 +57,13 @@ def started_for(branch: LiveBranch, origin: int) -> Commit | None:
     return found and log[Position(found.event.at).step]
 
 
+def _warn_of_network(branch: LiveBranch, record: Sequence[Commit]) -> None:
+    had = next(commit for commit in reversed(record) if isinstance(commit.event, Intent)).info.get("network")
+    restores = branch.head.state.memory is not None and branch.session.settings["processes"] == "keep"
+    for warning in network.changes(had, branch.network, has_processes=restores):
+        branch.session.observer.warn(warning)
+
+
 async def rerun(supplied: Task | None, context: TaskContext) -> Step[TaskStart]:
     """Run the recorded task from the top, with its recorded arguments and options unless `supplied` has others."""
     run = context.run
@@ -65,6 +73,8 @@ async def rerun(supplied: Task | None, context: TaskContext) -> Step[TaskStart]:
     if run.mode is Mode.REPLAY or (run.mode is Mode.RESUME and not run.journal.is_finished):
         latest = next(commit for commit in reversed(commits) if isinstance(commit.event, Intent))
         run.branch.policy.check_requirements(latest.info.get("requires", []))
+    if run.mode is not Mode.CHECK:
+        _warn_of_network(run.branch, commits)
     # The code or options may have been replaced since the start, by an earlier resume or replay.
     source = next(commit for commit in reversed(commits) if "task" in commit.info)
     at_hand = known.get((source.seq, "task"))

@@ -24,6 +24,7 @@ from shepherd.sandbox.config import Network, Processes
 from shepherd.sandbox.devices import checked_devices
 from shepherd.sandbox.images.source import Image, ImageLike, as_image
 from shepherd.sandbox.limits import Limits
+from shepherd.sandbox.proxy.allowlist import checked_hosts
 from shepherd.trace.branches import Branch, check_name
 from shepherd.trace.directory import aliases
 from shepherd.trace.events import EnvSet
@@ -96,7 +97,7 @@ class Session(OpenBranches):
     def reopen(self, row: Branch, model: ModelLike | None = None) -> LiveBranch:
         branch = self.attach(row, policy := ScopePolicy.stored(row.settings, model))
         if isinstance(model, str):
-            self.store.refs.configure(row.id, {**row.settings, **policy.settings()})
+            self.store.refs.configure(row.id, {**branch.row.settings, **policy.settings()})
         shell = branch.head.shell
         if changed := sorted(name for name, value in self.env.items() if shell.env.get(name) != value):
             shell = replace(shell, env=dict(sorted({**shell.env, **self.env}.items())))
@@ -104,14 +105,14 @@ class Session(OpenBranches):
         return branch
 
     def branch_at(self, ref: Ref, name: str | None = None, model: str | None = None) -> LiveBranch:
-        """A new branch at a ref, with the model of the branch that the ref goes through."""
+        """A new branch at a ref, with the model and the allowed hosts of the branch that the ref goes through."""
         commit = self.store.commit(ref)
         source = self.store.refs.get(ref.partition("@")[0]) if isinstance(ref, str) else None
         settings = source.settings if source else {}
         if "model" not in settings:
             calls = self.store.graph.log(commit.seq, kinds="model.intent")
             recorded = str(getattr(calls[-1].event, "model", "")) if calls else ""
-            settings = {"model": recorded if ":" in recorded else None}
+            settings = {**settings, "model": recorded if ":" in recorded else None}
         parent = source.name if source else commit.id[:10]
         return self.create(name, commit, ScopePolicy.stored(settings, model), parent=parent)
 
@@ -140,6 +141,7 @@ async def open(
     secrets: Mapping[str, str] | None = None,
     processes: Processes = "keep",
     devices: Sequence[PathLike] = (),
+    allow: Sequence[str] | None = None,
 ) -> AsyncIterator[Scope]:
     """A scope on the branch of that name, or on a new branch whose first commit is the directory as it is.
 
@@ -147,6 +149,7 @@ async def open(
     None. Leaving the block stops every process that it started. Branches stay in the store.
     Commands get the variables in `env` and in `secrets`, and the latter are never recorded. Background processes
     come back in a fork with their memory, or with `processes="restart"` start again. `devices` are passed in.
+    Commands reach the hosts in `allow` over HTTP and HTTPS. The branch keeps those, until it is given an empty list.
     """
     image = None if image is None else as_image(image)
     if path is None and image is None and branch is None:
@@ -161,13 +164,14 @@ async def open(
         raise InvalidValue(f"limits cannot be {limits!r}.", hint="Give an sp.Limits.")
     if processes not in get_args(Processes):
         raise InvalidValue(f"processes cannot be {processes!r}.", hint='Use "keep" or "restart".')
-    passed = checked_devices(devices)
+    passed, hosts = checked_devices(devices), checked_hosts(allow, network)
     split_variables(env or {}, secrets or {})
     aliases.note(os.fsdecode(path or "."))
     opened = Store("." if path is None else path, store=store, create=True)
     async with Session(
         opened,
         network=network,
+        allow=hosts,
         env=env,
         secrets=secrets,
         backend=backend,
@@ -177,5 +181,5 @@ async def open(
     ) as session:
         with InContext(None):
             live = await session.open(branch, model, image, project=path is not None)
-            await session.backends.get(live.head.snapshot)
+            await live.backend()
         yield scope_of(live)

@@ -54,8 +54,18 @@ class Backends:
         if self._prestarted is None and not self._ready:
             self._prestarted = self._overlay(self._config)
 
-    async def get(self, snapshot: bytes = b"", job: Job = _ANY_JOB, *, offline: bool = False) -> Backend:
-        """The backend that runs this job on this snapshot, once it is known to work."""
+    async def get(
+        self,
+        snapshot: bytes = b"",
+        job: Job = _ANY_JOB,
+        *,
+        offline: bool = False,
+        allow: tuple[str, ...] | None = None,
+    ) -> Backend:
+        """The backend that runs this job on this snapshot, once it is known to work.
+
+        `allow` has a branch's own allowed hosts, in place of the session's.
+        """
         trees = self._config.store.graph.trees
         image = settings_of(trees, trees.root(snapshot))
         single_user = None
@@ -63,18 +73,31 @@ class Backends:
             account = job.account or image.account
             single_user = Account(account.uid, account.gid)
         network = False if offline else self._config.network
+        allow = self._config.allow if allow is None else allow
+        allow = () if offline or network else allow
         block_egress = job.block_egress and (bool(network) or self._name == "portable")
         expose = () if image else job.expose
         prefix = prefix_of(trees, trees.root(snapshot))
-        key = (image is None, single_user, network, block_egress, expose, prefix)
+        key = (image is None, single_user, network, allow, block_egress, expose, prefix)
         if key not in self._ready:
             async with self._starting:
                 if key not in self._ready:
                     config = self._config
                     config.store.graph.database.check_in_place()
-                    if (network, block_egress, expose, prefix) != (config.network, False, (), ()):
+                    if (network, allow, block_egress, expose, prefix) != (
+                        config.network,
+                        config.allow,
+                        False,
+                        (),
+                        (),
+                    ):
                         config = replace(
-                            config, network=network, block_egress=block_egress, expose=expose, prefix=prefix
+                            config,
+                            network=network,
+                            allow=allow,
+                            block_egress=block_egress,
+                            expose=expose,
+                            prefix=prefix,
                         )
                     started = time.monotonic()
                     backend = await (

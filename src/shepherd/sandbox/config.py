@@ -35,6 +35,8 @@ class BackendConfig:
     warn: Callable[[str], None]
     processes: Processes = "keep"
     devices: tuple[str, ...] = ()
+    allow: tuple[str, ...] = ()
+    """The hosts that commands reach through the proxy. There are none while `network` is on."""
     block_egress: bool = False
     """As `Job.block_egress`."""
     expose: tuple[str, ...] = ()
@@ -56,7 +58,8 @@ class BackendConfig:
 
     def git_files(self, directory: str, visible: list[str]) -> dict[str, bytes]:
         """The user's Git settings, by their paths under a directory of the sandbox."""
-        return sandbox_config.files(self.store.graph.layout.project, directory, visible)
+        project = self.store.graph.layout.project
+        return sandbox_config.files(project, directory, visible, keep_proxies=not self.allow)
 
     def excluded_paths(self, snapshot: bytes) -> list[str]:
         """The project's real paths that a sandbox on this snapshot shows read-only."""

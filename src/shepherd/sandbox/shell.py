@@ -17,6 +17,7 @@ from typing import TYPE_CHECKING
 from shepherd.errors import SandboxUnavailable, ShepherdError
 from shepherd.sandbox.helper.messages import Credentials, Launch, ProcessInfo, Restart
 from shepherd.sandbox.helper.wire import COMMAND_FD, GATE_FD, STATE_FD
+from shepherd.sandbox.proxy.allowlist import proxy_variables
 from shepherd.trace.commits import Process, ShellState
 from shepherd.trace.images import Account, Settings
 from shepherd.trace.layout import is_within
@@ -172,7 +173,7 @@ class Shell:
             name: _translate(value, places)
             for name, value in {**defaults, "SHEPHERD_PROJECT": project}.items()
         }
-        self._defaults = {**translated, **config.secrets}
+        self._defaults = {**translated, **(proxy_variables() if config.allow else {}), **config.secrets}
         self.parse = lru_cache(maxsize=16)(self._parse)
 
     def credentials(self, account: Account | None) -> Credentials | None:

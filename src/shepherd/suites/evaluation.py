@@ -26,6 +26,7 @@ from shepherd.runtime.task import Task, as_task
 from shepherd.sandbox.backends import chosen
 from shepherd.sandbox.config import Network
 from shepherd.sandbox.limits import Limits
+from shepherd.sandbox.proxy.allowlist import checked_hosts
 from shepherd.suites.example import Example, Suite, SuiteError, instructed
 from shepherd.suites.report import Report, Trial
 from shepherd.suites.trial import SCORED, SPENT, SPOILT, Agent, run_trial
@@ -93,7 +94,7 @@ class Evaluation:
         self._agent = agent
         self._model = model if isinstance(agent, Task) else None
         settings, model = session.settings, ScopePolicy(model).model if isinstance(agent, Task) else None
-        self._config_digest = _digest(agent, model, settings["network"], session.env)
+        self._config_digest = _digest(agent, model, settings["allow"] or settings["network"], session.env)
         label = agent if isinstance(agent, str) else agent.name
         self.name = f"eval-{label}-{self._config_digest[:6]}" if name is None else name
         check_name(self.name)
@@ -186,6 +187,7 @@ async def evaluate(
     network: Network = False,
     env: Mapping[str, str] | None = None,
     limits: Limits | None = None,
+    allow: Sequence[str] | None = None,
 ) -> Report:
     """Score an agent: a task that takes the instruction, "oracle", "nop", or by default the built-in one.
 
@@ -194,7 +196,10 @@ async def evaluate(
     check_count("attempts", attempts)
     registry.check(model)
     agent, examples, backend = check_agent(agent), suite.examples(), chosen("auto", network)
+    hosts = checked_hosts(allow, network)
     opened = Store(path, store=store, create=True)
-    async with Session(opened, network=network, env=env, backend=backend, limits=limits) as session:
+    async with Session(
+        opened, network=network, allow=hosts, env=env, backend=backend, limits=limits
+    ) as session:
         evaluation = Evaluation(session, examples, agent, model, name)
         return await evaluation.run(attempts, executor or Executor(), lambda *_: None)

@@ -82,6 +82,12 @@ class Restarted(Event, frozen=True, tag="process.restart"):
     """A sentence on each process that did not come back exactly, with the reason."""
 
 
+class Refused(Event, frozen=True, tag="network.refuse"):
+    """A command tried to reach this HOST:PORT, which is not among the allowed hosts."""
+
+    host: str
+
+
 class Merge(Event, frozen=True, tag="merge"):
     """The second parent's changes came in. `marked` names the files that were left with conflicts to settle."""
 
@@ -322,6 +328,7 @@ AnyEvent = (
     | EnvSet
     | Detached
     | Restarted
+    | Refused
     | Merge
     | Injected
     | Intercepted

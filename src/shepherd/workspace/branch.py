@@ -5,9 +5,9 @@ from __future__ import annotations
 import asyncio
 import dataclasses
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import cached_property
-from typing import Any, Protocol
+from typing import Any, Protocol, cast
 from weakref import WeakSet
 
 from msgspec.structs import replace
@@ -17,9 +17,10 @@ from shepherd.sandbox.protocol import Backend, Finished, Job, Sandbox
 from shepherd.trace import history
 from shepherd.trace.branches import Branch
 from shepherd.trace.commits import Commit, ShellState, State
-from shepherd.trace.events import Event
+from shepherd.trace.events import Event, Intent, Refused
 from shepherd.trace.info import Info
 from shepherd.trace.store import Store
+from shepherd.workspace.network import Access
 from shepherd.workspace.policy import ScopePolicy
 from shepherd.workspace.resources import Resources
 
@@ -92,6 +93,12 @@ class LiveBranch:
     def first(self) -> Commit:
         return self.store.graph.ancestor(self.head.seq, 0)
 
+    @property
+    def network(self) -> Access:
+        if self.policy.offline:
+            return False
+        return self.session.settings["network"] or list(self.policy.allow) or False
+
     def check_open(self) -> None:
         if self.closed:
             raise ShepherdError(self.closed)
@@ -107,6 +114,8 @@ class LiveBranch:
     ) -> Commit:
         self.check_open()
         graph = self.store.graph
+        if isinstance(event, Intent) and (access := self.network):
+            info = cast(Info, {**(info or {}), "network": access})
         self.head = commit = graph.append(
             self.head, event, state, info=info, other=other, branch=self.id, also=also
         )
@@ -174,9 +183,15 @@ class LiveBranch:
         if self.session.last_import:
             yield self.session.last_import
 
+    async def backend(self) -> Backend:
+        """The backend for an ordinary command at the head, once it is known to work."""
+        return await self.session.backends.get(
+            self.head.snapshot, offline=self.policy.offline, allow=self.policy.allow
+        )
+
     async def prepare(self) -> None:
         """An image and its lowest layer are written out apart, so that other branches and images share them."""
-        backend = await self.session.backends.get(self.head.snapshot, offline=self.policy.offline)
+        backend = await self.backend()
         image = self._image_snapshots()
         for snapshot in (*image[-1:], *image[:1]):
             await backend.prepare(snapshot, lambda: image)
@@ -194,7 +209,11 @@ class LiveBranch:
         With `fresh_shell`, it starts from that shell, and the branch keeps its own.
         """
         state = own = on or self.head.state
-        backend = await self.session.backends.get(state.snapshot, job, offline=self.policy.offline)
+        backend = await self.session.backends.get(
+            state.snapshot, job, offline=self.policy.offline, allow=self.policy.allow
+        )
+        if self.policy.allow:
+            job = dataclasses.replace(job, on_refusal=self._record_refusal)
         if self._sandbox is None or backend is not self._backend:
             former, self._sandbox, self._backend = self._sandbox, backend.sandbox(), backend
             if former is not None:
@@ -208,6 +227,9 @@ class LiveBranch:
             return done
         shell = replace(own.shell, processes=done.state.shell.processes)
         return dataclasses.replace(done, state=replace(done.state, shell=shell))
+
+    def _record_refusal(self, host: str) -> None:
+        self.append(Refused(host))
 
     async def halt(self, why: str) -> None:
         """Stop every task, which stays resumable, and end every process."""
@@ -284,8 +306,15 @@ class OpenBranches(Resources):
         if self._closing:
             raise ShepherdError("The sp.open block of this scope has ended.", hint="Open the project again.")
 
+    def _allowed(self, kept: Iterable[str]) -> tuple[str, ...]:
+        """The hosts that a branch has kept, with the session's. A session that names none at all takes them away."""
+        given = self.settings["allow"]
+        return () if given == () else tuple(sorted({*kept, *(given or ())}))
+
     def attach(self, row: Branch, policy: ScopePolicy) -> LiveBranch:
         self._check_open()
+        kept = tuple(row.settings.get("allow", ()))
+        policy.allow = self._allowed((*kept, *policy.allow))
         if (branch := self.live.get(row.id)) is not None:
             policy.absorb(branch.policy)
             branch.policy = policy
@@ -296,6 +325,9 @@ class OpenBranches(Resources):
         except ShepherdError:
             self.store.refs.unlock(row.id)
             raise
+        if policy.allow != kept:
+            row = replace(row, settings={**row.settings, "allow": list(policy.allow)})
+            self.store.refs.configure(row.id, row.settings)
         self.live[row.id] = branch = LiveBranch(self, row, head, policy)
         return branch
 
@@ -303,6 +335,7 @@ class OpenBranches(Resources):
         self, name: str | None, head: Commit, policy: ScopePolicy, parent: str | None = None
     ) -> LiveBranch:
         self._check_open()
+        policy.allow = self._allowed(policy.allow)
         settings = policy.settings()
         stem = "main" if parent is None else "fork-"
         row = self.store.refs.create(

@@ -39,6 +39,8 @@ class ScopePolicy:
         self.model = named or default or os.environ.get("SHEPHERD_MODEL")
         self.offline = False
         """Whether commands go without the network that the session allows."""
+        self.allow: tuple[str, ...] = ()
+        """The hosts that commands may reach, even where the session has no network."""
         self.interceptors: list[Interceptor] = []
         self.budgets: list[Budget] = []
         self._ancestors: set[ScopePolicy] = set()
@@ -49,15 +51,18 @@ class ScopePolicy:
     @classmethod
     def stored(cls, settings: Mapping[str, Any], named: ModelLike | None) -> ScopePolicy:
         model = settings.get("model")
-        return cls(named or (model if settings.get("named") else None), model)
+        policy = cls(named or (model if settings.get("named") else None), model)
+        policy.allow = tuple(settings.get("allow", ()))
+        return policy
 
     def settings(self) -> dict[str, Any]:
         """What a branch keeps of them."""
-        return {"model": self.model, "named": bool(self.named)} if isinstance(self.model, str) else {}
+        model = {"model": self.model, "named": bool(self.named)} if isinstance(self.model, str) else {}
+        return {**model, "allow": list(self.allow)} if self.allow else model
 
     def fork(self, model: ModelLike | None) -> ScopePolicy:
         child = ScopePolicy(model or self.named, self.model)
-        child.offline = self.offline
+        child.offline, child.allow = self.offline, self.allow
         child.absorb(self)
         return child
 

@@ -42,6 +42,7 @@ class Resources:
         store: Store,
         *,
         network: Network = False,
+        allow: tuple[str, ...] | None = None,
         env: Mapping[str, str] | None = None,
         secrets: Mapping[str, str] | None = None,
         backend: str = "auto",
@@ -56,7 +57,7 @@ class Resources:
         self.last_import = b""
         self.settings: dict[str, Any] = {
             "network": network, "env": env, "secrets": secrets, "backend": backend, "limits": limits,
-            "processes": processes, "devices": tuple(devices),
+            "processes": processes, "devices": tuple(devices), "allow": allow,
         }  # fmt: skip
         """What a session elsewhere needs to be like this one."""
         self.env, self._secrets = split_variables(env or {}, secrets or {})
@@ -94,6 +95,7 @@ class Resources:
             observer.warn,
             self.settings["processes"],
             self.settings["devices"],
+            self.settings["allow"] or (),
         )
         self.exits.push_async_callback((made := Backends(self.settings["backend"], setting)).close)
         return made

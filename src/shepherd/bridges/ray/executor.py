@@ -146,7 +146,8 @@ class RayExecutor(Executor):
                 hint="Set them up in the work.",
             )
         job = payload.pack(
-            (head, (controls.named, controls.model), controls.offline, work, args, kwargs), modules=True
+            (head, (controls.named, controls.model), controls.offline, controls.allow, work, args, kwargs),
+            modules=True,
         )
         port = self._ports.setdefault(session, SyncEndpoint(session.store.graph))
         done = await self._run_with_retries(session, port, job)

@@ -52,7 +52,7 @@ class Host(Peer):
         branch, scheduler = self._step.branch, self._step.run.scheduler
         with scheduler.busy():
             guests = branch.session.shared(Guests)
-            self._process: GuestProcess = await guests.take(self._step.commit, branch.policy.offline)
+            self._process: GuestProcess = await guests.take(self._step.commit, branch.policy)
         self._process.on_output = self._read
         self._process.ended.add_done_callback(lambda task: task.cancelled() or self.end(task.result()))
         self._alarm = self._timeout and asyncio.get_running_loop().call_later(

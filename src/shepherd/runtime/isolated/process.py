@@ -16,6 +16,7 @@ from shepherd.sandbox.protocol import BaseCandidates, Job
 from shepherd.trace.commits import Commit, ShellState, State
 from shepherd.trace.directory.importer import without_project
 from shepherd.trace.images import settings_of
+from shepherd.workspace.policy import ScopePolicy
 from shepherd.workspace.resources import Resources
 
 
@@ -32,18 +33,20 @@ class GuestProcess:
 
     size: tuple[int, int] | None = None
 
-    def __init__(self, session: Resources, state: State, nearby: BaseCandidates, offline: bool) -> None:
+    def __init__(
+        self, session: Resources, state: State, nearby: BaseCandidates, offline: bool, allow: tuple[str, ...]
+    ) -> None:
         self._early: list[bytes] = []
         self._type_in: Callable[[bytes], None] = self._early.append
         self.on_output: Callable[[bytes], None] = lambda _: None
         with InContext(None):
-            self.ended = asyncio.create_task(self._keep(session, state, nearby, offline))
+            self.ended = asyncio.create_task(self._keep(session, state, nearby, offline, allow))
 
     async def _keep(
-        self, session: Resources, state: State, nearby: BaseCandidates, offline: bool
+        self, session: Resources, state: State, nearby: BaseCandidates, offline: bool, allow: tuple[str, ...]
     ) -> ShepherdError:
         try:
-            sandbox = (await session.backends.get(offline=offline)).sandbox()
+            sandbox = (await session.backends.get(offline=offline, allow=allow)).sandbox()
             try:
                 done = await sandbox.run(state, nearby, Job(_command(), None, stdin=None, console=self))
             finally:
@@ -78,18 +81,19 @@ class Guests:
         self._session = session
         _ = session.backends  # They are made first, and so closed after the spare process.
         session.exits.push_async_callback(self.close)
-        self._latest: tuple[State, bool] | None = None
+        self._latest: tuple[State, bool, tuple[str, ...]] | None = None
         self._spare: GuestProcess | None = None
 
-    async def take(self, start: Commit, offline: bool) -> GuestProcess:
+    async def take(self, start: Commit, policy: ScopePolicy) -> GuestProcess:
         """It sees the files of `start`, in a copy whose changes are dropped. Of an image it sees none."""
         graph = self._session.store.graph
         state = State(start.snapshot, start.state.tree, ShellState(env=start.shell.env))
         nearby: BaseCandidates = partial(graph.snapshots, start.seq)
         if settings_of(graph.trees, start.root):  # The guest needs the host's Python.
             state, nearby = State((bare := without_project(graph.trees)).ref, bare.tree), tuple
-        new = partial(GuestProcess, self._session, state, nearby, offline)
-        again, self._latest = self._latest == (state, offline), (state, offline)
+        new = partial(GuestProcess, self._session, state, nearby, policy.offline, policy.allow)
+        wanted = (state, policy.offline, policy.allow)
+        again, self._latest = self._latest == wanted, wanted
         if not again:
             await self.close()
             return new()

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import os
 from abc import ABC, abstractmethod
+from functools import cache
+from typing import TYPE_CHECKING
 
 from shepherd.sandbox.channel import Helper, code_to_run
 from shepherd.sandbox.config import BackendConfig
@@ -19,6 +21,9 @@ from shepherd.sandbox.protocol import BaseCandidates
 from shepherd.sandbox.shell import Shell, host_shell
 from shepherd.trace.commits import ShellState
 from shepherd.trace.images import Account
+
+if TYPE_CHECKING:
+    from shepherd.sandbox.proxy.server import Proxy
 
 
 class OverlayBackend(ABC):
@@ -40,6 +45,7 @@ class OverlayBackend(ABC):
         self._spares = SparePool(self._helper.channel, self._standby, pass_credentials=config.network is True)
         self._holders = Holders(self._spares, self.cache.path)
         self._checkpoints = CheckpointCache(config.store, self.cache.path)
+        self._warn_once = cache(config.warn)
 
     @abstractmethod
     def _plan(self) -> ZygotePlan: ...
@@ -72,7 +78,15 @@ class OverlayBackend(ABC):
             self.shell,
             scratch,
             self.single_user,
+            self._proxy(),
         )
+
+    def _proxy(self) -> Proxy | None:
+        if not self.config.allow:
+            return None
+        from shepherd.sandbox.proxy.server import Proxy  # Its HTTP parser takes a while to import.
+
+        return Proxy(self.config.allow, self._warn_once)
 
     async def close(self) -> None:
         await self._holders.close()

@@ -15,7 +15,10 @@ from shepherd.errors import SandboxUnavailable
 from shepherd.sandbox.threads import in_thread
 
 RESOLVER = b"nameserver 10.0.2.3\n"
-_HOST_NETWORK_HINT = 'or share the host\'s whole network with network="host" (--host-network)'
+_HOST_NETWORK_HINT = (
+    "or name the hosts that are needed with allow= (--allow HOST), "
+    'or share the host\'s whole network with network="host" (--host-network)'
+)
 
 
 def program() -> str:

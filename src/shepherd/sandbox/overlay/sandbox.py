@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, nullcontext
+from typing import TYPE_CHECKING
 
 from shepherd.errors import StorageError
 from shepherd.sandbox.capture import Captured, StatCache
@@ -17,14 +18,17 @@ from shepherd.sandbox.overlay.layer_cache import Layer
 from shepherd.sandbox.overlay.layers import Layers, Upper
 from shepherd.sandbox.overlay.network import outbound
 from shepherd.sandbox.overlay.spares import SparePool
-from shepherd.sandbox.protocol import BaseCandidates, Job
+from shepherd.sandbox.protocol import BaseCandidates, Finished, Job
 from shepherd.sandbox.shell import Shell
 from shepherd.sandbox.supervised import SupervisedSandbox
 from shepherd.sandbox.threads import in_thread
 from shepherd.trace.causes import remedy
-from shepherd.trace.commits import ShellState
+from shepherd.trace.commits import ShellState, State
 from shepherd.trace.directory.scan import Progress
 from shepherd.trace.images import Account
+
+if TYPE_CHECKING:
+    from shepherd.sandbox.proxy.server import Proxy
 
 
 async def hold_layer(
@@ -68,6 +72,7 @@ class OverlaySandbox(SupervisedSandbox):
         shell_for: Callable[[bytes], Shell],
         scratch: str,
         single_user: Account | None,
+        proxy: Proxy | None,
     ) -> None:
         """`shell_for` gives the shell of a snapshot, and `scratch` is where the upper directories lie."""
         super().__init__(config)
@@ -81,12 +86,25 @@ class OverlaySandbox(SupervisedSandbox):
         self._shell_for = shell_for
         self._scratch = scratch
         self._single_user = single_user
+        self._proxy = proxy
         self._channel: Channel | None = None
         self._network = AsyncExitStack()
         self._upper = ""
         self._mounted: tuple[Layer, bytes] | None = None
         """The top lower layer, which is held, and its snapshot."""
         self._stat_cache: StatCache = {}
+
+    async def run(self, state: State, base_candidates: BaseCandidates, job: Job) -> Finished:
+        with self._proxy.during(job) if self._proxy else nullcontext():
+            return await super().run(state, base_candidates, job)
+
+    def unblock_egress(self) -> None:
+        if self._proxy:
+            self._proxy.blocked = False
+
+    def _explanation(self, stderr: bytes) -> bytes:
+        reasons = self._proxy.refusals.values() if self._proxy else ()
+        return "".join(f"[{reason}]\n" for reason in reasons).encode()
 
     async def _enter(
         self, snapshot: bytes, base_candidates: BaseCandidates, job: Job
@@ -110,6 +128,8 @@ class OverlaySandbox(SupervisedSandbox):
         self._upper = os.path.join(self._scratch, name)
         if self.config.network is True:
             await self._network.enter_async_context(outbound(await self._channel.sender()))
+        if self._proxy:
+            await self._network.enter_async_context(self._proxy.serving(self._channel))
         return self._channel
 
     async def _load(self, checkpoint: str) -> str:

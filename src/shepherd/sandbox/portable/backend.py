@@ -80,6 +80,11 @@ class PortableBackend:
                 "The portable backend cannot filter the network.",
                 hint='Share it whole with network="host" (--host-network).',
             )
+        if self.config.allow:
+            raise SandboxUnavailable(
+                f"The portable backend cannot keep commands to the allowed hosts ({', '.join(self.config.allow)}).",
+                hint='Use the overlay backend, or share the whole network with network="host" (--host-network).',
+            )
         for path, text in self.config.git_files(self._git_files, self._exposed).items():
             os.makedirs(os.path.dirname(path), exist_ok=True)
             with open(os.open(path, os.O_WRONLY | os.O_CREAT, 0o700), "wb") as file:
