@@ -1,4 +1,4 @@
-"""Forking and resuming a wrapped agent, which starts again and catches up with the record."""
+"""Forking and resuming a wrapped agent, which is restored from its image or catches up with the record."""
 
 import json
 import socket
@@ -12,6 +12,13 @@ import shepherd as sp
 
 # The test agent puts a random id in its prompt, as real ones do.
 pytestmark = pytest.mark.filterwarnings("ignore:The agent's prompt at step")
+
+
+@pytest.fixture(params=["keep", "restart"])
+async def root(project, server, request):
+    async with sp.open(project, processes=request.param) as scope:
+        yield scope
+
 
 MESSY = (
     "mktemp; date +%N | tee stamp; echo x >> tally; mkdir -p d$(date +%N)/e; rm README; ln -s $(date +%N) link; "
@@ -48,6 +55,7 @@ async def test_a_fork_at_any_step_has_the_recorded_prefix_and_files(root, server
         assert fork.messages() == root.messages()
 
 
+@pytest.mark.filterwarnings("ignore:The agent starts again and catches up")
 async def test_every_backend_restores_files_and_names_from_earlier_output(project, server, backend):
     def script(body):
         name = "$TMPDIR/" + items(body)[3]["content"].split()[0].rpartition("/")[2] if turn(body) else ""

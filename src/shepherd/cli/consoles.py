@@ -6,6 +6,7 @@ import asyncio
 import codecs
 import os
 import signal
+import stat
 import sys
 import termios
 import tty
@@ -39,6 +40,11 @@ class Output:
             file.flush()
         except BrokenPipeError:  # The reader has seen enough, but the step is still recorded.
             os.dup2(os.open(os.devnull, os.O_WRONLY), stream)
+
+
+def has_piped_input() -> bool:
+    """Whether standard input is a pipe or a file, as opposed to a terminal or /dev/null."""
+    return sys.stdin is not None and not stat.S_ISCHR(os.fstat(0).st_mode)
 
 
 def pass_input(type_in: Callable[[bytes], None]) -> None:

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from shepherd.cli import terminal
-from shepherd.cli.consoles import Output, Terminal, pass_input
+from shepherd.cli.consoles import Output, Terminal, has_piped_input, pass_input
 from shepherd.cli.terminal import paint
 from shepherd.presentation import overview
 from shepherd.presentation.summary import spending, summary
@@ -76,12 +76,13 @@ class PassthroughPrinter(Reporter):
         super().__init__()
         self._output = Output()
         self._terminal: Terminal | None = None
-        self._has_piped_input = False
+        self._screen: Output | Terminal = self._output
+        self._has_input = False
         self._held_warnings: list[str] = []
 
     @contextmanager
     def attached(self) -> Iterator[None]:
-        self._has_piped_input = not os.isatty(0)
+        self._has_input = has_piped_input()
         if not (self.lends_terminal and os.isatty(0) and os.isatty(1)):
             yield
             return
@@ -90,36 +91,51 @@ class PassthroughPrinter(Reporter):
             with self._terminal.lent():
                 yield
         finally:
-            self._terminal = None
+            self._terminal, self._screen = None, self._output
             for message in self._held_warnings:
                 self.warn(message)
 
     def terminal_size(self) -> tuple[int, int] | None:
         return self._terminal.size if self._terminal else None
 
-    def attach(self, type_in: Callable[[bytes], None], resize: Callable[[int, int], None]) -> None:
+    def has_input(self) -> bool:
+        return self._has_input
+
+    def attach(
+        self, type_in: Callable[[bytes], None], resize: Callable[[int, int], None], *, terminal: bool
+    ) -> None:
         self.clear()
-        if self._terminal is not None:
+        if terminal and self._terminal is not None:
+            self._screen = self._terminal
             self._terminal.attach(type_in, resize)
-        elif self._has_piped_input:
+        elif self._has_input:
             pass_input(type_in)
         else:
-            super().attach(type_in, resize)
+            super().attach(type_in, resize, terminal=terminal)
 
     def output(self, branch: str, stream: int, data: bytes) -> None:
         self.clear()
-        (self._terminal or self._output).show(stream, data)
+        self._screen.show(stream, data)
 
     def progress(self, stage: str, files: int) -> None:
-        if not (self._terminal and self._terminal.has_drawn):
+        if self._screen is self._output:
             super().progress(stage, files)
 
     def warn(self, message: str) -> None:
         """A warning waits while the agent has the screen."""
-        if self._terminal and self._terminal.has_drawn:
-            self._held_warnings.append(message)
-        else:
+        if self._screen is self._output:
             super().warn(message)
+        else:
+            self._held_warnings.append(message)
+
+    def commit(self, branch: str, commit: Commit) -> None:
+        super().commit(branch, commit)
+        if (
+            isinstance(commit.event, events.Restarted)
+            and commit.event.restored
+            and self._screen is self._output
+        ):
+            terminal.warn(one_line(f"Restored from memory: {'; '.join(commit.event.restored)}", 400))
 
 
 class JsonLines(PassthroughPrinter):

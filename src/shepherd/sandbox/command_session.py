@@ -7,6 +7,7 @@ from collections import deque
 from collections.abc import Awaitable, Callable
 from typing import Any, TypeVar
 
+from shepherd.sandbox import screen
 from shepherd.sandbox.channel import Channel
 from shepherd.sandbox.helper.messages import Exited, Frozen, Request
 from shepherd.sandbox.protocol import CommandEnded, Console
@@ -25,6 +26,7 @@ class CommandSession:
         self._sending = asyncio.Lock()
         self._pending_pauses: deque[tuple[Work[Any], asyncio.Future[Any]]] = deque()
         self._ended = False
+        self.hides_input = False
 
     def send(self, message: Request) -> None:
         self._outbox.put_nowait(message)
@@ -38,10 +40,12 @@ class CommandSession:
         self.send({"op": "freeze"})
         return await result
 
-    async def follow(self, console: Console | None) -> Exited:
-        """Handle the helper's messages until the command has ended. Returns the last one."""
-        if console is not None:
-            console.attach(self._send_input, self._resize)
+    async def follow(self, console: Console, past: list[bytes]) -> Exited:
+        """Handle the helper's messages until the command has ended. `past` is as in `Started`."""
+        console.attach(self._send_input, self._resize)
+        for stream, data in enumerate(past, 1):
+            if data:
+                console.show(stream, screen.drawing(data) if console.size else data)
         forwarding = asyncio.create_task(self._forward())
         try:
             while True:
@@ -50,7 +54,8 @@ class CommandSession:
                     break
                 if message["op"] == "frozen":
                     await self._run_paused_work(message)
-                elif message["op"] == "output" and console is not None:
+                elif message["op"] == "output":
+                    self.hides_input = message["hides_input"]
                     console.show(message["stream"], message["data"])
             self._outbox.put_nowait(None)
             await forwarding  # A message that was cut off would garble the next one.

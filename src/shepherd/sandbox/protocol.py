@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import socket
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Awaitable, Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Protocol
 
+from shepherd.sandbox.helper.messages import Unanswered
 from shepherd.trace.commits import State
 from shepherd.trace.events import Restarted
 from shepherd.trace.images import Account
@@ -21,7 +22,8 @@ class Console(Protocol):
     size: tuple[int, int] | None
     """Columns and rows, if the command is to have a terminal."""
 
-    def attach(self, type_in: Callable[[bytes], None], resize: Callable[[int, int], None]) -> None: ...
+    def attach(self, type_in: Callable[[bytes], None], resize: Callable[[int, int], None]) -> None:
+        """The command has started. Typing no bytes ends its input."""
 
     def show(self, stream: int, data: bytes) -> None: ...
 
@@ -30,10 +32,19 @@ class CommandEnded(Exception):
     """The command ended before it could be paused."""
 
 
+class NotResumed(Exception):
+    """A paused command could not be restored. The text says why."""
+
+
 class Running(Protocol):
     """What can be done to a command under way. Its processes are stopped meanwhile."""
 
-    async def snapshot(self) -> State: ...
+    @property
+    def hides_input(self) -> bool:
+        """Whether its terminal was last seen to be set as for a password."""
+
+    async def snapshot(self, unanswered: Callable[[], Awaitable[Unanswered]]) -> State:
+        """Its files, and as `Memory.paused` its processes. `unanswered` is asked while they are stopped."""
 
     async def restore(self, snapshot: bytes) -> None:
         """Put these files under the command. In the temporary and home directories, new and open files stay."""
@@ -47,6 +58,9 @@ class Service(Protocol):
 
     async def start(self, listener: socket.socket, running: Running, *, private: bool) -> Mapping[str, str]:
         """Returns variables for the command. Unless `private`, the host's other programs can connect too."""
+
+    def started(self, revived: Restarted | None) -> None:
+        """The command is running, and this became of the processes from before it."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -67,6 +81,11 @@ class Job:
     """More of the host's directories for the command to read. In an image there are none."""
     on_refusal: Callable[[str], None] | None = None
     """Called with each host that the proxy refuses while the command runs."""
+    resume: bool = False
+    """Whether to go on with the command in the state's checkpoint, or else raise `NotResumed`.
+
+    Events and warnings then use `command` as its name.
+    """
 
 
 @dataclass(frozen=True, slots=True)
@@ -78,7 +97,7 @@ class Finished:
     state: State
     skipped: tuple[str, ...]
     revived: Restarted | None
-    """What became of the state's processes, if they had to be brought back first."""
+    """What became of the state's processes, if they had to be brought back first. A service hears that earlier."""
 
 
 class Sandbox(Protocol):

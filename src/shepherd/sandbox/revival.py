@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from itertools import islice
 
 from shepherd.errors import StoreCorrupt
-from shepherd.sandbox.helper.messages import Exited
+from shepherd.sandbox.helper.messages import Revived
 from shepherd.trace.commits import Graph, Memory, Process, State
 from shepherd.trace.events import Restarted
 from shepherd.trace.merging.diff import changed
@@ -56,7 +56,7 @@ def _is_dir(entry: Entry | None) -> bool:
     return entry is not None and entry.is_dir
 
 
-def account(state: State, reply: Exited, problem: str | None) -> Revival:
+def account(state: State, reply: Revived, problem: str | None) -> Revival:
     """`problem` says why no checkpoint was loaded, if none was. It is None if the user has chosen restarts."""
     memory, back = state.memory or Memory(), set(reply["restored"])
     listed = list(zip(old_pids(state), state.shell.processes, strict=True))
@@ -75,10 +75,14 @@ def account(state: State, reply: Exited, problem: str | None) -> Revival:
             for pid, name in memory.others
             if pid not in back
         ]
-    known = dict([*names, *memory.others])
+    known = {**reply["names"], **dict([*names, *memory.others])}
+    own = [pid for pid in reply["names"] if pid not in dict([*names, *memory.others])]
+    notes += [f"{known[pid]} is gone: {why(pid)}." for pid in own if pid not in back]
     notes += [f"{known.get(pid, 'A process')} is back, but {loss}." for pid, loss in reply["losses"]]
     restored = [name for pid, name in (*names, *memory.others) if pid in back]
     commands = [name for _, name in names] + [name for pid, name in memory.others if pid in back]
+    resumed = [known[pid] for pid in own if pid in back]
+    commands, restored = commands + resumed, restored + resumed
     event = Restarted(tuple(commands), tuple(restored), tuple(notes)) if commands or notes else None
     now = [new or old for (old, _), new in zip(listed, reply["restarted"], strict=True)]
     return Revival(event, "\n".join(notes), dict(zip(now, state.shell.processes, strict=True)))

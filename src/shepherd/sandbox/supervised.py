@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Collection
+from collections.abc import Awaitable, Callable, Collection
 from functools import partial
 from typing import Any
 
@@ -18,8 +18,18 @@ from shepherd.sandbox.capture import Captured
 from shepherd.sandbox.channel import Channel
 from shepherd.sandbox.command_session import CommandSession
 from shepherd.sandbox.config import BackendConfig
-from shepherd.sandbox.helper.messages import Exited, Frozen, Launch, LinksSeparated, Mount, Reported
-from shepherd.sandbox.protocol import BaseCandidates, Finished, Job
+from shepherd.sandbox.helper.messages import (
+    Exited,
+    Frozen,
+    Launch,
+    LinksSeparated,
+    Mount,
+    Reported,
+    Revived,
+    Saving,
+    Unanswered,
+)
+from shepherd.sandbox.protocol import BaseCandidates, Finished, Job, NotResumed
 from shepherd.sandbox.restoring import Path, edits
 from shepherd.sandbox.shell import Shell
 from shepherd.sandbox.threads import in_thread
@@ -143,6 +153,29 @@ class SupervisedSandbox(ABC):
                 hint=remedy(error),
             ) from error
 
+    def _account(self, state: State, reply: Revived, problem: str | None) -> revival.Revival:
+        revived = revival.account(state, reply, problem)
+        if revived.event:
+            _log.debug(
+                "Brought back %d background processes before the command, %d with their memory, in %.1f ms: %s.",
+                len(revived.event.commands),
+                len(revived.event.restored),
+                reply["restart_seconds"] * 1000,
+                ", ".join(command.partition(" ")[0] for command in revived.event.commands),
+            )
+        if revived.warning:
+            self.config.warn(revived.warning)
+        return revived
+
+    async def save_running(self, channel: Channel, unanswered: Unanswered) -> tuple[str, str]:
+        """Have a checkpoint taken of the frozen command. Returns its name, or else why there is none."""
+        if not self._has_own_loopback():
+            return "", "it shared the host's network, where a fork cannot have its ports"
+        await channel.send({"op": "save", "unanswered": unanswered})
+        reply = await channel.expect(Saving)
+        await self._saved(reply["checkpoint"])
+        return reply["checkpoint"], revival.NO_IMAGE if reply["checkpoint"] else reply["unkept"]
+
     async def _run(self, state: State, base_candidates: BaseCandidates, job: Job) -> Finished:
         alive = self._background.running if self._background else ()
         is_current = (state.snapshot, state.shell.processes, state.memory) == (
@@ -150,10 +183,12 @@ class SupervisedSandbox(ABC):
             alive,
             self._memory,
         )
-        if self._current_snapshot and not is_current:
+        if self._current_snapshot and (job.resume or not is_current):
             await self.stop()
         revives = self._background is None and bool(state.shell.processes or state.memory)
         problem = await self._prepare_memory(state.memory) if revives else None
+        if job.resume and problem != "":
+            raise NotResumed(problem)
         channel, shell, mount = await self._enter(state.snapshot, base_candidates, job)
         restart = list(map(shell.relaunch, state.shell.processes, revival.old_pids(state))) if revives else []
         self._background = background = self._background or Background(shell)
@@ -183,23 +218,24 @@ class SupervisedSandbox(ABC):
                 "command": os.fsencode(job.command),
                 "timeout": job.timeout,
                 "relay": job.console is not None,
+                "resume": job.resume,
             }
         )
-        if job.console or job.service:
-            reply = await running.session.follow(job.console)
+        first = await channel.receive()
+        if first["op"] == "not_resumed":
+            raise NotResumed(first["reason"])
+        assert first["op"] == "started" or first["op"] == "exited"
+        revived = self._account(state, first, problem) if revives else revival.Revival(None, "", {})
+        event = revived.event
+        if job.service is not None:
+            running.pids = tuple(revived.described) if revives else background.pids
+            job.service.started(event)
+            event = None
+        if first["op"] == "exited":
+            reply = first
         else:
-            reply = await channel.expect(Exited)
-        revived = revival.account(state, reply, problem) if revives else revival.Revival(None, "", {})
-        if revived.event:
-            _log.debug(
-                "Brought back %d background processes before the command, %d with their memory, in %.1f ms: %s.",
-                len(revived.event.commands),
-                len(revived.event.restored),
-                reply["restart_seconds"] * 1000,
-                ", ".join(command.partition(" ")[0] for command in revived.event.commands),
-            )
-        if revived.warning:
-            self.config.warn(revived.warning)
+            assert job.console is not None
+            reply = await running.session.follow(job.console, first["past"])
         self.busy = bool(reply["processes"])
         after, jobs, skipped = shell.parse(reply["state"])
         after = after or state.shell
@@ -225,7 +261,7 @@ class SupervisedSandbox(ABC):
         if note and job.console:
             job.console.show(2, note)
         output = reply["stdout"], reply["stderr"] + note
-        return Finished(reply["exit_code"], *output, reply["timed_out"], state, skipped, revived.event)
+        return Finished(reply["exit_code"], *output, reply["timed_out"], state, skipped, event)
 
 
 def _without(env: dict[str, Any], names: Collection[str]) -> dict[str, Any]:
@@ -239,9 +275,23 @@ class _Running:
         self._channel = channel
         self._shell = shell
         self._state = state
+        self.pids: tuple[int, ...] = ()
+        """The pid of each of the state's processes."""
 
-    async def snapshot(self) -> State:
-        return await self.session.while_paused(self._read)
+    @property
+    def hides_input(self) -> bool:
+        return self.session.hides_input
+
+    async def snapshot(self, unanswered: Callable[[], Awaitable[Unanswered]]) -> State:
+        async def save(frozen: Frozen) -> State:
+            root, memory = await self._read(frozen), None
+            if self._sandbox.config.processes == "keep":
+                paused, unkept = await self._sandbox.save_running(self._channel, await unanswered())
+                others = self._state.memory.others if self._state.memory else ()
+                memory = Memory("", root.ref[:_SNAPSHOT_ID_BYTES], self.pids, others, unkept, paused)
+            return replace(self._state, snapshot=root.ref, tree=root.tree, memory=memory)
+
+        return await self.session.while_paused(save)
 
     async def restore(self, snapshot: bytes) -> None:
         await self.session.while_paused(partial(self._write, snapshot))
@@ -250,11 +300,9 @@ class _Running:
         self.session.send({"op": "allow_egress"})
         self._sandbox.unblock_egress()
 
-    async def _read(self, frozen: Frozen) -> State:
+    async def _read(self, frozen: Frozen) -> Entry:
         root, _ = await self._sandbox.captured(self._channel, frozen["mapped"])
-        # The memory from before the command does not belong with these files.
-        memory = self._state.memory and replace(self._state.memory, checkpoint="", unkept=revival.NO_IMAGE)
-        return replace(self._state, snapshot=root.ref, tree=root.tree, memory=memory)
+        return root
 
     async def _report(self) -> Reported:
         await self._channel.send({"op": "report"})
@@ -262,7 +310,7 @@ class _Running:
 
     async def _write(self, snapshot: bytes, frozen: Frozen) -> None:
         graph = self._sandbox.config.store.graph
-        old, new = map(graph.trees.root, ((await self._read(frozen)).snapshot, snapshot))
+        old, new = map(graph.trees.root, ((await self._read(frozen)).ref, snapshot))
         layout = graph.layout.of(graph.trees, new)
         in_use = {
             tuple(layout.locate(self._shell.inward(path)) or ())

@@ -58,6 +58,13 @@ class Info(TypedDict, total=False):
     """What is new in a request that arrived."""
     snapshot: bool
     """Whether the agent's files were read for this commit."""
+    pending: list[int]
+    """With a snapshot at a request: the exchanges in which the agent had not had its answer."""
+    terminal: bool
+    input_open: bool
+    """Whether it has a terminal, or else a pipe for input that had not ended."""
+    input: str
+    """What it was given since its last request, as Latin-1, unless the event's text is just that."""
     undelivered: bool
     """Whether an answer never reached the agent."""
     response: dict[str, Any]

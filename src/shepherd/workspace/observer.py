@@ -25,8 +25,14 @@ class Observer:
         """The columns and rows of the terminal that a wrapped agent is to have, if any."""
         return None
 
-    def attach(self, type_in: Callable[[bytes], None], resize: Callable[[int, int], None]) -> None:
-        """A wrapped agent is ready for input, which ends with no bytes."""
+    def has_input(self) -> bool:
+        """Whether there is anything to pipe into a wrapped agent."""
+        return False
+
+    def attach(
+        self, type_in: Callable[[bytes], None], resize: Callable[[int, int], None], *, terminal: bool
+    ) -> None:
+        """A wrapped agent is ready for input, which ends with no bytes. `terminal` says whether it has one."""
         type_in(b"")
 
     def warn(self, message: str) -> None:

@@ -7,15 +7,19 @@ which later requests inherit wherever they repeat the item.
 
 from __future__ import annotations
 
+import operator
 from collections import Counter, deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from itertools import takewhile
+from typing import Any
 
 from shepherd.engine.journal import Entry
 from shepherd.models.dialects.base import FIELD, Dialect, fingerprint, marked_like
 from shepherd.models.wire import Json
+from shepherd.runtime.conversation import notes_of
 from shepherd.trace.commits import Commit
-from shepherd.trace.events import ModelOutcome
+from shepherd.trace.events import ModelIntent, ModelOutcome
 from shepherd.trace.messages import Message
 
 _REMEMBERED = 32
@@ -35,6 +39,8 @@ class Exchange:
     recorded: deque[Entry] = field(default_factory=deque)
     """The effects that are yet to be gone through again."""
     effects: int = 0
+    stored_keys: list[bytes] = field(default_factory=list)
+    """The fingerprints of its items when it was recorded. They are the running agent's, which `items` may not be."""
 
     keys: list[tuple[bytes, int]] = field(default_factory=list)
     """For each item as the running agent sent it, its fingerprint and how many like it came before."""
@@ -52,18 +58,30 @@ class Exchange:
     """Where the messages of the latest intent begin."""
     response: Json | None = None
     """What the agent was given."""
+    unheard: list[str] = field(default_factory=list)
+    """The notes that it has carried, until the model replies."""
 
     def append(self, items: list[Json], messages: Sequence[Message]) -> None:
         """Add to the conversation behind the agent's back."""
         self.upstream_items[-1] = [*self.upstream_items[-1], *items]
         self.unsent += messages
 
-    def sent(self, at: str) -> None:
-        self.after, self.unsent = at, []
+    def has_note(self, text: str) -> bool:
+        (item,) = self.dialect.items([Message("user", text)])
+        return any(item in form[1:] for form in self.upstream_items)
+
+    def carry(self, asked: ModelIntent, performed: ModelIntent) -> None:
+        """Bring the upstream form up to a model intent."""
+        self.unheard += notes_of(asked)
+        notes = [Message("user", text) for text in notes_of(asked)]
+        self.append(self.dialect.items(notes), notes)
+        self.after, self.unsent = asked.at, []
         self.sent_from, self.unsent_from = (
             self.unsent_from,
             (len(self.upstream_items) - 1, len(self.upstream_items[-1])),
         )
+        if performed.messages != asked.messages:
+            self.rewrite(performed.messages)
 
     def withhold(self, response: Json, results: Sequence[Message]) -> None:
         """The model's reply is answered here, and never reaches the agent."""
@@ -101,17 +119,24 @@ class Exchange:
 
     def stored(self) -> Json:
         """The request, less the start that it shares with an earlier one."""
-        earlier = self.base.items if self.base and self.base.number >= 0 else []
-        pairs = enumerate(zip(earlier, self.items, strict=False))
-        kept = next((n for n, (one, two) in pairs if one is not two), min(len(earlier), len(self.items)))
+        base = self.base if self.base and self.base.number >= 0 else None
+        self.stored_keys = [key for key, _ in self.keys]
+        kept = _shared_start(base.items if base else [], self.items, operator.is_)
+        kept_keys = _shared_start(base.stored_keys if base else [], self.stored_keys, operator.eq)
         return {
             "number": self.number,
             "api": self.dialect.name,
-            "base": self.base.number if self.base else None,
+            "base": base.number if base else None,
             "kept": kept,
             "items": self.items[kept:],
+            "kept_keys": kept_keys,
+            "keys": [key.hex() for key in self.stored_keys[kept_keys:]],
             "parameters": self.parameters,
         }
+
+
+def _shared_start(one: Sequence[Any], two: Sequence[Any], is_same: Callable[[Any, Any], bool]) -> int:
+    return sum(1 for _ in takewhile(bool, map(is_same, one, two)))
 
 
 def is_reply(entry: Entry) -> bool:
@@ -135,7 +160,7 @@ class ConversationMatcher:
         self._recent: deque[tuple[Exchange, dict[tuple[bytes, int], int]]] = deque(maxlen=_REMEMBERED)
 
     def join(self, new: Exchange, keys: Sequence[bytes]) -> None:
-        """Fill in what the exchange inherits."""
+        """Fill in what the exchange inherits. A recorded one knows its base already."""
         new.keys = numbered(keys)
         places = {key: n for n, key in enumerate(new.keys)}
         previous = new.parameters.get("previous_response_id")
@@ -145,7 +170,8 @@ class ConversationMatcher:
             return is_named, len(places.keys() & entry[1].keys())
 
         alike = [entry for entry in reversed(self._recent) if entry[0].dialect is new.dialect]
-        base, known = max(alike, key=closeness, default=(None, {}))
+        recorded_base = [entry for entry in alike if entry[0] is new.base]
+        base, known = recorded_base[0] if recorded_base else max(alike, key=closeness, default=(None, {}))
         matches = [known.get(key) for key in new.keys]
         if previous:  # The provider holds the conversation, so an item that is repeated is said again.
             matches = [old if FIELD in item else None for old, item in zip(matches, new.items, strict=True)]

@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import asyncio
-import shlex
 import sys
-from collections.abc import Callable
 from contextlib import aclosing
 from typing import Any
 
@@ -14,79 +12,84 @@ from msgspec.structs import replace
 from shepherd.engine import failures
 from shepherd.engine.run import Step
 from shepherd.errors import ModelError
+from shepherd.runtime.wrapped import ways
+from shepherd.runtime.wrapped.console import AgentConsole, recorded_input
 from shepherd.runtime.wrapped.recorded import RecordedCalls
 from shepherd.runtime.wrapped.recorder import Recorder
 from shepherd.runtime.wrapped.setup import launch
+from shepherd.runtime.wrapped.ways import Way
 from shepherd.sandbox import hostview
-from shepherd.sandbox.protocol import Finished, Job
+from shepherd.sandbox.protocol import Finished, Job, NotResumed
 from shepherd.trace.commits import State
 from shepherd.trace.events import Printed, WrapIntent, WrapOutcome
 from shepherd.trace.position import Position
 from shepherd.workspace.branch import LiveBranch
 
 
-class _Output:
-    size: tuple[int, int] | None = None
-
-    def __init__(self, branch: LiveBranch) -> None:
-        self._branch = branch
-
-    def attach(self, type_in: Callable[[bytes], None], resize: Callable[[int, int], None]) -> None:
-        """The agent gets no input, which a fork could not repeat."""
-
-    def show(self, stream: int, data: bytes) -> None:
-        self._branch.session.observer.output(self._branch.name, stream, data)
-
-
-def _words(command: str) -> list[str]:
-    try:
-        return shlex.split(command)
-    except ValueError:
-        return command.split()
-
-
 async def run_agent(task: str, reopening: bool, step: Step[WrapIntent]) -> None:
-    """The act of a wrap intent. If the log holds calls of the agent, it first catches up with those."""
-    branch, position = step.branch, Position(step.at)
-    warn, words = branch.session.observer.warn, _words(step.intent.command)
+    """The act of a wrap intent. If the log holds calls of the agent, it carries on from those."""
+    branch, script, position = step.branch, step.intent.command, Position(step.at)
+    warn = branch.session.observer.warn
+
+    def read_record() -> RecordedCalls:
+        return RecordedCalls(branch.log()[position.step :], position.parent, warn)
+
     async with branch.files:
-        recorded = RecordedCalls(branch.log()[position.step :], position.parent, warn)
+        recorded = read_record()
         branch.policy.check_requirements(recorded.requires)
-        head, first = branch.head.state, recorded.first_files()
-        if first and branch.session.settings["network"] and not sys.platform.startswith("linux"):
-            warn(
-                "The agent's commands run again as it catches up, and only Linux can keep them off the network."
-            )
-        start = replace(first, shell=replace(first.shell, env=head.shell.env)) if first else head
-        launched = await launch.prepare(branch, step.intent.command, words, start)
-        async with aclosing(
-            Recorder(step, recorded, {"SHEPHERD_TASK": task, **launched.env}, reopening=reopening)
-        ) as recorder:
-            job = Job(
-                launched.script,
-                None,
-                console=_Output(branch),
-                service=recorder,
-                block_egress=first is not None,
-                expose=launch.exposed(branch, words),
-            )
-            done = await _execute(branch, job, launched.state, recorder)
-        if not recorded.reached.is_set():
-            last = done.stderr.decode(errors="replace").strip().rpartition("\n")[2]
-            raise recorded.divergence(None, f"it ended with status {done.exit_code}. {last}".strip())
-        if not recorder.count:
-            warn(_no_calls_warning(branch, words, job, done.exit_code))
-        if done.skipped:
-            warn(f"Not kept: {', '.join(done.skipped)}")
-        state = replace(done.state, shell=replace(branch.head.shell, processes=done.state.shell.processes))
-        if done.exit_code and recorder.problem:
-            error = ModelError(
-                f"The agent ended with status {done.exit_code} after a failed call: {recorder.problem}"
-            )
-            vars(error)["exit_code"] = done.exit_code
-            raise error
-        outcome = WrapOutcome(done.exit_code, **Printed.fields(done.stdout, done.stderr))
-        recorder.conclude(outcome, state if recorder.is_live else None)
+        if not recorded.count:
+            await _run(step, recorded, await ways.afresh(branch, script), task, reopening)
+            return
+        try:
+            way = ways.from_image(branch, script, recorded, reopening=reopening)
+            await _run(step, recorded, way, task, reopening)
+            return
+        except NotResumed as error:
+            why = str(error)
+        recorded = read_record()
+        way = await ways.by_catching_up(branch, script, recorded, why)
+        if branch.session.settings["processes"] == "keep":
+            warn(way.note)
+        if branch.session.settings["network"] and not sys.platform.startswith("linux"):
+            warn("Only Linux can keep those commands off the network.")
+        await _run(step, recorded, way, task, reopening)
+
+
+async def _run(step: Step[WrapIntent], recorded: RecordedCalls, way: Way, task: str, reopening: bool) -> None:
+    branch, words = step.branch, ways.words_of(step.intent.command)
+    warn = branch.session.observer.warn
+    arrivals = [(each.number, each.arrival) for each in recorded.exchanges if each.arrival]
+    console = AgentConsole(branch, arrivals[-1][1] if arrivals else None)
+    if way.catches_up:
+        console.repeat((number, recorded_input(commit)) for number, commit in arrivals)
+    async with aclosing(Recorder(step, recorded, console, way, task, reopening=reopening)) as recorder:
+        job = Job(
+            way.script,
+            None,
+            stdin=None if console.needs_pipe else b"",
+            console=console,
+            service=recorder,
+            block_egress=way.catches_up,
+            expose=launch.exposed(branch, words),
+            resume=way.is_restored,
+        )
+        done = await _execute(branch, job, way.state, recorder)
+    if not recorded.reached.is_set():
+        last = done.stderr.decode(errors="replace").strip().rpartition("\n")[2]
+        raise recorded.divergence(None, f"it ended with status {done.exit_code}. {last}".strip())
+    if not recorder.count:
+        warn(_no_calls_warning(branch, words, job, done.exit_code))
+    if done.skipped:
+        warn(f"Not kept: {', '.join(done.skipped)}")
+    state = replace(done.state, shell=replace(branch.head.shell, processes=done.state.shell.processes))
+    if done.exit_code and recorder.problem:
+        error = ModelError(
+            f"The agent ended with status {done.exit_code} after a failed call: {recorder.problem}"
+        )
+        vars(error)["exit_code"] = done.exit_code
+        raise error
+    outcome = WrapOutcome(done.exit_code, **Printed.fields(done.stdout, done.stderr))
+    recorder.conclude(outcome, state if recorder.is_live else None)
 
 
 async def _execute(branch: LiveBranch, job: Job, start: State, recorder: Recorder) -> Finished:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import re
 from bisect import bisect_right
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from itertools import pairwise
 
@@ -14,6 +14,7 @@ from shepherd.engine.matchers import Matcher
 from shepherd.engine.replayer import stall_seconds
 from shepherd.errors import Diverged, ReplayStalled
 from shepherd.models.dialects.base import fingerprint
+from shepherd.models.wire import Json
 from shepherd.presentation.summary import contrasted
 from shepherd.runtime.wrapped.exchange import Exchange, is_reply, reply_key
 from shepherd.runtime.wrapped.gateway import DIALECTS, Call
@@ -22,7 +23,7 @@ from shepherd.trace.commits import Commit, State
 from shepherd.trace.merging.merge import merge_trees
 from shepherd.trace.messages import Message, Usage
 from shepherd.trace.position import Position
-from shepherd.trace.storage.trees import Trees
+from shepherd.trace.storage.trees import Entry, Trees
 
 _GRACE_SECONDS = 1.0
 _VOLATILE = re.compile(
@@ -84,6 +85,7 @@ class RecordedCalls(Matcher[Call, Exchange]):
         outcomes = [each for replies in self._replies.values() for each in replies]
         self.turns, self.usage = len(outcomes), sum((each.usage for each in outcomes), Usage())
         self._restored = -1
+        self._pending: Collection[int] | None = None
         self._warned_of_output = self._warned_of_prompt = False
 
     def _read(self, task: str) -> None:
@@ -91,14 +93,9 @@ class RecordedCalls(Matcher[Call, Exchange]):
         own = [commit for commit in self._log if Position(commit.event.at).parent.parent.parent == task]
         for commit in own:
             if request := commit.info.get("request"):
-                earlier = self._exchanges[request["base"]].items[: request["kept"]] if request["kept"] else []
-                self._exchanges[request["number"]] = Exchange(
-                    request["number"],
-                    DIALECTS[request["api"]],
-                    earlier + request["items"],
-                    request["parameters"],
-                    commit,
-                )
+                self._exchanges[request["number"]] = self._exchange(request, commit)
+        self.look = next((commit for commit in reversed(own) if "pending" in commit.info), None)
+        """The latest commit at which the agent was stopped in a call."""
         self._undelivered = {_exchange_of(commit) for commit in own if "undelivered" in commit.info}
         self.requires: list[str] = []
         for entry in entries(own).values():
@@ -118,6 +115,34 @@ class RecordedCalls(Matcher[Call, Exchange]):
             if exchange.recorded
         }
 
+    def _exchange(self, request: Json, commit: Commit) -> Exchange:
+        base = self._exchanges.get(request["base"])
+        items = (base.items[: request["kept"]] if base else []) + request["items"]
+        if "keys" in request:
+            keys = (base.stored_keys[: request["kept_keys"]] if base else []) + list(
+                map(bytes.fromhex, request["keys"])
+            )
+        else:
+            keys = (base.stored_keys[: request["kept"]] if base else []) + list(
+                map(fingerprint, request["items"])
+            )
+        dialect = DIALECTS[request["api"]]
+        return Exchange(
+            request["number"], dialect, items, request["parameters"], commit, stored_keys=keys, base=base
+        )
+
+    @property
+    def exchanges(self) -> list[Exchange]:
+        return list(self._exchanges.values())
+
+    def skip(self, pending: Collection[int]) -> list[Exchange]:
+        """The agent has got past all exchanges but these. Returns the others."""
+        passed = [each for each in self._waiting if each.number not in pending]
+        self._waiting = [each for each in self._waiting if each.number in pending]
+        self._pending = pending
+        self.reached.set()
+        return passed
+
     def _at(self, index: int) -> Commit:
         return self._log[index - self._log[0].index]
 
@@ -128,13 +153,26 @@ class RecordedCalls(Matcher[Call, Exchange]):
 
     def last_files(self, trees: Trees) -> bytes:
         """The files to go live on: the head's, less what the agent did between its last answer and a failure."""
+        return self._without(trees, self._crashes).ref
+
+    def files_of_image(self, trees: Trees) -> Entry:
+        """The files to restore the agent on: the head's, less what it did between its last call and any end."""
+        assert self.look is not None
+        return self._without(trees, [each for each in self.since_look()[::-1] if "snapshot" in each.info])
+
+    def since_look(self) -> Sequence[Commit]:
+        return self._log[self.look.index + 1 - self._log[0].index :] if self.look else ()
+
+    def _without(self, trees: Trees, endings: Sequence[Commit]) -> Entry:
         files = self._log[-1].root
-        for crash in self._crashes:
-            files = merge_trees(trees, crash.root, files, self._at(crash.index - 1).root, "ours").root
-        return files.ref
+        for ending in endings:
+            files = merge_trees(trees, ending.root, files, self._at(ending.index - 1).root, "ours").root
+        return files
 
     def is_current(self, exchange: Exchange) -> bool:
-        """Whether this is the last recorded exchange of an unfinished run."""
+        """Whether this is the last recorded exchange of an unfinished run, or one that the agent was restored in."""
+        if self._pending is not None:
+            return exchange.number in self._pending
         return self._ends.get(exchange.number, self._log[-1].index) >= self._snapshots[-1]
 
     def files(self, exchange: Exchange) -> bytes | None:
@@ -155,6 +193,10 @@ class RecordedCalls(Matcher[Call, Exchange]):
         ]
         if not same_size:
             return None
+        for each in sorted(same_size, key=lambda each: each.number not in self._replies):
+            if each.stored_keys == call.keys and each.parameters.get("model") == call.parameters.get("model"):
+                self._waiting.remove(each)
+                return each
         asked = call.dialect.messages(call.items)
         shape, tools = _shape(asked), _names(call, call.items)
         fitting = [

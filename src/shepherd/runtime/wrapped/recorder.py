@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import asyncio
 import socket
-from collections.abc import Mapping
-from copy import deepcopy
+from collections.abc import Collection, Mapping
+from contextlib import suppress
+from functools import partial
 from itertools import count
 from typing import Any
 
@@ -16,13 +17,15 @@ from shepherd.engine.journal import Entry
 from shepherd.engine.run import AnIntent, Step
 from shepherd.errors import Denied, LimitExceeded
 from shepherd.models.wire import Json, parsed
-from shepherd.runtime.agent.actions import as_text
-from shepherd.runtime.conversation import check_limits, notes_of
+from shepherd.runtime.conversation import check_limits
+from shepherd.runtime.wrapped.console import AgentConsole
 from shepherd.runtime.wrapped.exchange import ConversationMatcher, Exchange, is_reply, numbered
 from shepherd.runtime.wrapped.gateway import MALFORMED, Call, Gateway
+from shepherd.runtime.wrapped.recall import as_delivered, recall, tool_result
 from shepherd.runtime.wrapped.recorded import RecordedCalls
 from shepherd.runtime.wrapped.routing import ModelRouter, recorded_answer
 from shepherd.runtime.wrapped.upstream import Answer
+from shepherd.runtime.wrapped.ways import Way
 from shepherd.sandbox.protocol import CommandEnded, Running
 from shepherd.trace import events
 from shepherd.trace.commits import State
@@ -31,7 +34,6 @@ from shepherd.trace.info import Info
 from shepherd.trace.messages import Message, ToolCall
 
 _MOST_WITHHELD = 20
-_UNREPORTED = "[It ran, and its output was not kept.]"
 _HELD_BACK = (
     "Not run, because another call in the same reply was held back. Call it again if you still need it."
 )
@@ -41,19 +43,28 @@ class Recorder:
     """Handles the gateway's requests for one run of the agent. With `reopening`, a note came after its end."""
 
     _running: Running
+    _listener: socket.socket
+    _revived: events.Restarted | None
 
     def __init__(
-        self, step: Step[WrapIntent], recorded: RecordedCalls, env: Mapping[str, str], *, reopening: bool
+        self,
+        step: Step[WrapIntent],
+        recorded: RecordedCalls,
+        console: AgentConsole,
+        way: Way,
+        task: str,
+        *,
+        reopening: bool,
     ) -> None:
         self._step, self._run, self._branch = step, step.run, step.run.branch
-        self._recorded = recorded
-        self._env = env
+        self._recorded, self._console, self._way = recorded, console, way
+        self._env = {"SHEPHERD_TASK": task, **way.env}
         self._reopening = reopening
         self._conversations = ConversationMatcher()
         self._router = ModelRouter(step.context.options, self._branch)
         self.gateway = Gateway(self._serve, self._branch.session.observer.warn)
         self.count = recorded.count
-        self.is_live = recorded.first_files() is None
+        self.is_live = not way.catches_up
         """Whether the sandbox has the head's files, and the network."""
         self.problem = ""
         """Why the latest call failed, if it did."""
@@ -63,19 +74,57 @@ class Recorder:
         self._open: dict[Step[Any], str] = {}
         """The effects without an outcome, and for a tool call its id."""
         self._offers_tools = False
+        self._under_way: set[Exchange] = set()
+        self._as_restored = set(way.pending or ()) if way.is_restored else set()
+        """The exchanges whose call the head has the files and the image of."""
+        self._started = asyncio.Event()
+        self._recalling: asyncio.Task[None] | None = None
+        console.on_error = self.fail
+
+    def fail(self, error: Exception) -> None:
+        if not self.gateway.failure.done():
+            self.gateway.failure.set_result(error)
 
     async def start(self, listener: socket.socket, running: Running, *, private: bool) -> Mapping[str, str]:
-        self._running = running
+        self._running, self._listener = running, listener
+        self._console.is_hidden = lambda: running.hides_input
+        if self._way.pending is not None:  # This is done while the helper restores the agent.
+            self._recalling = asyncio.create_task(self._recall(self._way.pending))
         return {**await self.gateway.start(listener, private=private), **self._env}
 
+    async def _recall(self, pending: Collection[int]) -> None:
+        await asyncio.sleep(0.001)
+        for exchange in self._recorded.skip(pending):
+            self._conversations.join(exchange, exchange.stored_keys)
+            for call, entry in recall(exchange):
+                if entry.outcome is None:
+                    self._open[self._resumed(entry)] = call.id
+            self._offers_tools = self._offers_tools or bool(exchange.dialect.tools(exchange.items))
+
+    def started(self, revived: events.Restarted | None) -> None:
+        self._revived = revived
+        if self.is_live:
+            self._account()
+        self._started.set()
+
+    def _account(self) -> None:
+        """This waits until the agent has caught up, so that one which diverges leaves its branch as it was."""
+        if event := self._way.account(self._revived):
+            self._run.commit(event)
+
     async def aclose(self) -> None:
+        self._console.stirred()
         try:
+            if self._recalling is not None:
+                self._recalling.cancel()
             await self.gateway.close()
         finally:
             await self._router.close()
 
     def conclude(self, outcome: events.WrapOutcome, state: State | None) -> None:
         """The agent has ended. If it failed, the calls that are open stay so, to be made again on resuming."""
+        if typed := self._console.to_record()[0]:
+            self._run.commit(typed)
         info: Info = {"snapshot": True} if state else {}
         for step in () if outcome.exit_code else self._open:
             is_tool = isinstance(step.intent, ToolIntent)
@@ -84,11 +133,17 @@ class Recorder:
         self._step.finish(outcome, state, {**info, "replies": self._turns})
 
     async def _serve(self, call: Call) -> None:
-        try:
+        await self._started.wait()
+        if self._recalling is not None:
+            await asyncio.shield(self._recalling)
+        self._console.stirred()
+        with suppress(CommandEnded):
             if (exchange := await self._exchange(call)) is not None:
-                await self._answer(exchange, call)
-        except CommandEnded:
-            return
+                self._under_way.add(exchange)
+                try:
+                    await self._answer(exchange, call)
+                finally:
+                    self._under_way.discard(exchange)
 
     async def _exchange(self, call: Call) -> Exchange | None:
         """The exchange that the request belongs to: one that failed, one in the record, or a new one."""
@@ -125,6 +180,7 @@ class Recorder:
                 await self._running.restore(self._recorded.last_files(self._branch.store.graph.trees))
                 self._running.connect()
                 self.is_live = True
+                self._account()
 
     async def _answer(self, exchange: Exchange, call: Call) -> None:
         has_tools = bool(exchange.dialect.tools(call.items))
@@ -143,7 +199,9 @@ class Recorder:
             if answer.problem:
                 self._failed.append(exchange)
                 await call.finish(answer.status, answer.headers, answer.data, cut=answer.broken)
+                self._console.answered(exchange.number)
                 return
+            exchange.unheard = []
             calls = exchange.dialect.message(answer.response).tool_calls
             steps = [await self._propose(exchange, call, each) for each in calls]
             if not self._withholds(exchange, call, steps, has_tools):
@@ -183,10 +241,7 @@ class Recorder:
                 await self._go_live(call)
                 step.fail(Denied(_HELD_BACK))
             self._open.pop(step, None)
-            outcome = step.outcome(Outcome)
-            error, result = outcome.error, getattr(outcome, "result", None)
-            text = str(error) if error else _UNREPORTED if result is None else as_text(result)
-            results.append(Message("tool", text, tool_call_id=each.id, is_error=error is not None))
+            results.append(tool_result(each, step.result.event))
         exchange.withhold(response, results)
 
     async def _deliver(
@@ -197,16 +252,19 @@ class Recorder:
         if call.gone and self.is_live:
             self._run.commit(events.Aborted(at=exchange.after), info={"undelivered": True})
             return
-        response = answer.response
-        for number, step in enumerate(steps):
-            if step.intent != step.asked:
-                response = deepcopy(response)
-                exchange.dialect.set_arguments(response, number, step.intent.args)
-        exchange.response = response
-        if response is answer.response and (answer.data or call.relayed):
-            await call.finish(answer.status, answer.headers, answer.data)
-        else:
-            await call.answer(response)
+        intents = [(step.asked, step.intent) for step in steps]
+        exchange.response = response = as_delivered(exchange, answer.response, intents)
+        async with (
+            self._arriving
+        ):  # An image can hold an agent before its answer or after it, but not in between.
+            self._under_way.discard(exchange)
+            if response is answer.response and (answer.data or call.relayed):
+                await call.finish(answer.status, answer.headers, answer.data)
+            else:
+                await call.answer(response)
+        self._console.answered(exchange.number)
+        if not self._open and not self._under_way:
+            self._console.at_rest()
 
     def _begin(
         self, exchange: Exchange, intent: AnIntent, state: State | None = None, info: Info | None = None
@@ -241,9 +299,11 @@ class Recorder:
     async def _ask(self, exchange: Exchange, call: Call, has_tools: bool, *, first: bool) -> Answer:
         """One model call. Recorded attempts that failed are passed over, unless the agent went on after them."""
         step: Step[ModelIntent] | None = None
+        is_as_restored = exchange.number in self._as_restored
+        self._as_restored.discard(exchange.number)
         while exchange.recorded:
             step = self._resumed(entry := exchange.recorded.popleft())
-            self._carry(exchange, step)
+            exchange.carry(step.asked, step.intent)
             is_given_up = not any(map(is_reply, exchange.recorded)) and exchange.number < self._recorded.last
             if is_reply(entry) or (is_given_up and step.ended and step.outcome(Outcome).error):
                 return recorded_answer(step, call)
@@ -255,7 +315,7 @@ class Recorder:
             step.finish(events.Aborted())
         if step is None or step.ended is not None:
             check_limits(self._step.context.options, self._turns, self._usage)
-            step = await self._arrive(exchange, call, takes_notes, look=first)
+            step = await self._arrive(exchange, call, takes_notes, look=first and not is_as_restored)
         self._open[step] = ""
         carried = step.intent.messages
 
@@ -272,27 +332,39 @@ class Recorder:
             self._turns += 1
         return answer
 
-    def _carry(self, exchange: Exchange, step: Step[ModelIntent]) -> None:
-        """Bring the upstream form up to a model intent."""
-        asked = step.asked
-        notes = [Message("user", text) for text in notes_of(asked)]
-        exchange.append(exchange.dialect.items(notes), notes)
-        exchange.sent(step.at)
-        if step.intent.messages != asked.messages:
-            exchange.rewrite(step.intent.messages)
+    def _notes(self, exchange: Exchange) -> list[str]:
+        """Those that wait for a call, and those of failed calls that the agent has now made in another form."""
+        lost = []
+        for failed in self._failed:
+            lost += [text for text in failed.unheard if not exchange.has_note(text)]
+            failed.unheard = []
+        return lost + self._branch.notes()
+
+    async def _look(self) -> State:
+        state = await self._running.snapshot(partial(self.gateway.connections.unanswered, self._listener))
+        return replace(state, shell=self._branch.head.shell)
 
     async def _arrive(
         self, exchange: Exchange, call: Call, takes_notes: bool, *, look: bool
     ) -> Step[ModelIntent]:
         """Record the files, the results of the tool calls that the request reports, and its intent."""
         async with self._arriving:
-            state, info = None, Info()
+            state, info, typed = None, Info(), None
+            if exchange.number < 0:
+                typed, info = self._console.to_record()
             if look:
-                state = replace(await self._running.snapshot(), shell=self._branch.head.shell)
-                info = {"snapshot": True}
+                state = await self._look()
             if exchange.number < 0:
                 exchange.number, self.count = self.count, self.count + 1
                 info["request"] = exchange.stored()
+            if look:
+                pending = sorted(
+                    each.number for each in (*self._under_way, *self._failed) if each.number >= 0
+                )
+                info |= {"snapshot": True, "pending": pending}
+            if typed is not None:
+                self._run.commit(typed.replace(at=f"{self._step.at}.{exchange.number}.in"), state, info)
+                state, info = None, {}
             results = {each.tool_call_id: each for each in exchange.fresh if each.role == "tool"}
             for step, id in list(self._open.items()):
                 if isinstance(step.intent, ToolIntent) and (result := results.pop(id, None)):
@@ -302,7 +374,7 @@ class Recorder:
                     )
                     state, info = None, {}
                     del self._open[step]
-            notes = [Message("user", text) for text in self._branch.notes()] if takes_notes else []
+            notes = [Message("user", text) for text in self._notes(exchange)] if takes_notes else []
             intent = ModelIntent(
                 self._router.name(call),
                 exchange.after,
@@ -311,5 +383,6 @@ class Recorder:
                 self._router.settings(call),
                 len(notes),
             )
-            self._carry(exchange, step := self._begin(exchange, intent, state, info))
+            step = self._begin(exchange, intent, state, info)
+            exchange.carry(step.asked, step.intent)
             return step

@@ -1,8 +1,8 @@
 """A checkpoint's file: pages, then their index, then the description, then a trailer.
 
 A file holds only the pages that changed since its parent. A page belongs to a *stream*, which is a process's memory or
-a blob, and its content is in the newest file of the chain that has it. The writer locks the file until it is whole.
-If nothing has changed, a symbolic link to the parent takes the file's place.
+a blob, and its content is in the newest file of the chain that has it. Pages are compressed in *frames*. The writer
+locks the file until it is whole. If nothing has changed, a symbolic link to the parent takes the file's place.
 """
 
 from __future__ import annotations
@@ -14,7 +14,7 @@ import struct
 import zlib
 from contextlib import suppress
 
-from shepherd.sandbox.checkpoint import ranges
+from shepherd.sandbox.checkpoint import ranges, zstd
 from shepherd.sandbox.checkpoint.refusal import Refusal
 from shepherd.sandbox.helper import renames
 from shepherd.sandbox.helper.linux import AT_FDCWD
@@ -28,13 +28,13 @@ if TYPE_CHECKING:
 
     Reader = Callable[[memoryview, int], object]
     """Fills a buffer with a stream's content from an address on."""
-    Run = tuple[str, int, int, int, int]
-    """A stream, an address in it, a size, an offset in the file, and a CRC."""
+    Frame = tuple[str, Ranges, int, int, int]
+    """A stream and some of its pages, then the offset, size and CRC of what the file holds for them."""
 
 DIRECTORY = "processes"
 """In the cache."""
-RUN_BYTES = 1 << 20
-_MAGIC = b"shepckp1"
+FRAME_BYTES = 1 << 20
+_MAGIC = b"shepckp2"
 _TRAILER = struct.Struct("8s16sQQ")
 """The magic, the parent's name, and the sizes of the index and the description."""
 DAMAGED = "its image is damaged"
@@ -57,7 +57,9 @@ class Writer:
         self.fd = os.open(self._path, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600)
         fcntl.flock(self.fd, fcntl.LOCK_EX)
         self.size = 0
-        self._runs: list[Run] = []
+        self.page_bytes = 0
+        """The size of its pages before compression."""
+        self._frames: list[Frame] = []
 
     def _write(self, data: bytes | memoryview) -> None:
         while data:
@@ -65,12 +67,17 @@ class Writer:
             self.size, data = self.size + written, data[written:]
 
     def add(self, stream: str, pages: Ranges, read: Reader) -> None:
-        pieces = ranges.pieces(pages, RUN_BYTES)
-        space = memoryview(bytearray(max((end - start for start, end in pieces), default=0)))
-        for start, end in pieces:
-            read(piece := space[: end - start], start)
-            self._runs.append((stream, start, len(piece), self.size, zlib.crc32(piece)))
-            self._write(piece)
+        longest = min(ranges.size(pages), FRAME_BYTES)
+        content, space = memoryview(bytearray(longest)), memoryview(bytearray(longest))
+        for frame in ranges.batches(pages, FRAME_BYTES):
+            size = 0
+            for start, end in frame:
+                read(content[size : size + end - start], start)
+                size += end - start
+            stored = zstd.compress(content[:size], space)
+            self._frames.append((stream, frame, self.size, len(stored), zlib.crc32(stored)))
+            self.page_bytes += size
+            self._write(stored)
 
     def become_link(self, name: str) -> None:
         os.symlink(name, link := f"{self._path}.link")
@@ -82,7 +89,7 @@ class Writer:
         if self.fd >= 0:
             with suppress(OSError):
                 os.ftruncate(self.fd, 0)
-                self.size, self._runs = 0, []
+                self.size, self._frames = 0, []
                 self.finish(why, "")
             os.close(self.detach())
 
@@ -92,7 +99,7 @@ class Writer:
 
     def finish(self, checkpoint: Checkpoint | str, parent: str) -> None:
         """The shared lock that is left keeps the file from eviction until `fd` is closed."""
-        index, description = _packed(self._runs), _packed(checkpoint)
+        index, description = _packed(self._frames), _packed(checkpoint)
         self._write(
             index + description + _TRAILER.pack(_MAGIC, parent.encode(), len(index), len(description))
         )
@@ -144,13 +151,17 @@ class File:
             raise Refusal(found)
         return found
 
-    def runs(self) -> list[Run]:
-        found: list[Run] = self._section(self._index_size, self._description_size)
+    def frames(self) -> list[Frame]:
+        found: list[Frame] = self._section(self._index_size, self._description_size)
         return found
 
-    def read(self, run: Run, into: memoryview) -> None:
-        _, _, size, offset, crc = run
-        if os.preadv(self.fd, [into], offset) != size or zlib.crc32(into) != crc:
+    def read(self, frame: Frame, into: memoryview, space: memoryview) -> None:
+        """`into` has the size of the frame's pages. `space` is for their compressed form."""
+        _, _, offset, size, crc = frame
+        stored = into if size == len(into) else space[:size]
+        if os.preadv(self.fd, [stored], offset) != size or zlib.crc32(stored) != crc:
+            raise Refusal(DAMAGED)
+        if stored is not into and not zstd.decompress(stored, into):
             raise Refusal(DAMAGED)
 
 

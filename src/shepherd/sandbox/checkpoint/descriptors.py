@@ -66,6 +66,12 @@ class Saver:
                 epoll.resolve(self.files[index], self._holders[index], self._holders, own)
         self.tables[str(pid)] = table
 
+    def add_own(self, fd: int) -> int:
+        """Save one of the helper's own descriptors. Returns its index among the files."""
+        link, info = procfs.link(f"self/fd/{fd}"), procfs.read(f"self/fdinfo/{fd}")
+        self.files.append(self._describe(OpenFile(os.getpid(), fd, link, info, fd)))
+        return len(self.files) - 1
+
     def _index(self, pid: int, pidfd: int, fd: int, link: str, info: str) -> int:
         for index in self._by_link.setdefault(link, []):
             holder, held = self._holders[index]
@@ -101,6 +107,8 @@ class Restorer:
         self._tables = {pid: checkpoint["descriptors"][str(pid)] for pid in pids}
         self._owners = {each["file"]: pid for pid in reversed(pids) for each in self._tables[pid]}
         """For each file, the first process that has it."""
+        if (command := checkpoint["command"]) and command["pid"] in pids:
+            self._owners |= dict.fromkeys(command["ends"].values(), command["pid"])
         restoring.files[:] = [self._files[index] for index in self._owners]
         numbers = [each["fd"] for table in self._tables.values() for each in table]
         numbers += [

@@ -4,19 +4,23 @@ from __future__ import annotations
 
 import os
 import zlib
+from contextlib import ExitStack, suppress
 
-from shepherd.sandbox.checkpoint import abi, archive, procfs, restorer, tracee, tracking
+from shepherd.sandbox.checkpoint import abi, archive, descriptors, procfs, restorer, tracee, tracking
 from shepherd.sandbox.checkpoint.abi import SYS
 from shepherd.sandbox.checkpoint.freezer import Freezer, release_straggler
-from shepherd.sandbox.checkpoint.objects import inotify, io_uring, sockets
+from shepherd.sandbox.checkpoint.objects import inet, inotify, io_uring, sockets
+from shepherd.sandbox.checkpoint.objects.context import PausedCommand, unread
 from shepherd.sandbox.checkpoint.parking import Parked
 from shepherd.sandbox.checkpoint.refusal import Blame, Refusal, explain
 from shepherd.sandbox.checkpoint.saver import DIRECTORY, Saver
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Callable
+    from collections.abc import Callable, Iterator
 
+    from shepherd.sandbox.checkpoint.records import Record
+    from shepherd.sandbox.helper.messages import Unanswered
     from shepherd.sandbox.helper.seccomp_notify import Handler
 
 
@@ -105,46 +109,57 @@ class Keeper:
             return ""
         return self._writer.name
 
-    def save(self, outputs: set[str]) -> None:
+    def save(self, outputs: set[str], command: PausedCommand | None = None) -> None:
         """Take the checkpoint that was begun, if any. `outputs` are the pipes that the helper drains."""
         writer, self._writer = self._writer, None
         if writer is not None:
-            self.saver.save(writer, outputs)
+            self.saver.save(writer, outputs, command)
         elif self._saver is not None:
             self._saver.reset()
+
+    def pause(
+        self, pid: int, ends: dict[str, int], state: Record, service_port: int, unanswered: Unanswered
+    ) -> PausedCommand:
+        """What `save` needs of a command under way. This has to be asked before the service goes on."""
+        command = PausedCommand(pid, ends, state, service_port)
+        for link, fd in self._sockets_and_watchers():
+            if link != inotify.LINK:
+                with sockets.Borrowed(fd) as socket:
+                    if inet.leads_to_service(socket, service_port):
+                        command.requests |= inet.request_on(socket, unanswered)
+        return command
 
     def release(self, tid: int, status: int) -> None:
         release_straggler(tid, status)
 
-    def is_settled(self) -> bool:
-        """False while a held process has a connection to accept or a notification to read: neither can be peeked at."""
+    def is_settled(self, service_port: int) -> bool:
+        """False while a held process has yet to take something that a checkpoint cannot hold.
+
+        That is a connection to accept, a notification, or an answer from the service at this port.
+        """
+        return not any(_is_waiting(link, fd, service_port) for link, fd in self._sockets_and_watchers())
+
+    def _sockets_and_watchers(self) -> Iterator[tuple[str, int]]:
+        """Those of the held processes: what /proc calls each, and a duplicate that is open until the next."""
         for pid in self.freezer.held:
-            try:
-                if any(map(_is_waiting, _sockets_and_watchers(pid))):
-                    return False
-            except OSError:
-                continue
+            with suppress(OSError), ExitStack() as stack:
+                links = descriptors.links_of(pid).items()
+                if found := [each for each in links if each[1].startswith(("socket:", inotify.LINK))]:
+                    stack.callback(os.close, pidfd := abi.call(SYS.pidfd_open, pid, 0))
+                for fd, link in found:
+                    own = abi.call(SYS.pidfd_getfd, pidfd, fd, 0)
+                    try:
+                        yield link, own
+                    finally:
+                        os.close(own)
+
+
+def _is_waiting(link: str, fd: int, service_port: int) -> bool:
+    if not sockets.is_readable(fd):
+        return False
+    if link == inotify.LINK:
         return True
-
-
-def _sockets_and_watchers(pid: int) -> list[tuple[int, int, str]]:
-    links = ((fd, procfs.link(f"{pid}/fd/{fd}")) for fd in procfs.numbers(f"{pid}/fd"))
-    return [(pid, fd, link) for fd, link in links if link.startswith(("socket:", inotify.LINK))]
-
-
-def _is_waiting(descriptor: tuple[int, int, str]) -> bool:
-    pid, fd, link = descriptor
-    pidfd = abi.call(SYS.pidfd_open, pid, 0)
-    try:
-        own = abi.call(SYS.pidfd_getfd, pidfd, fd, 0)
-    finally:
-        os.close(pidfd)
-    try:
-        if not sockets.is_readable(own):
-            return False
-        if link == inotify.LINK:
-            return True
-        with sockets.Borrowed(own) as socket:
-            return sockets.is_listening(socket)
-    finally:
-        os.close(own)
+    with sockets.Borrowed(fd) as socket:
+        return sockets.is_listening(socket) or (
+            inet.leads_to_service(socket, service_port) and unread(fd) > 0
+        )

@@ -129,17 +129,25 @@ class Parked:
 
     def _load(self, file: archive.File) -> None:
         """Later files overwrite these pages, and some are no longer present at all."""
+        content, compressed = (memoryview(bytearray(archive.FRAME_BYTES)) for _ in range(2))
         try:
-            self.chain_bytes += file.size
-            for run in file.runs():
-                stream, start, size, _, _ = run
-                parts = list(self._overlaps(stream, start, start + size))
+            for frame in file.frames():
+                stream, pages = frame[:2]
+                size = ranges.size(pages)
+                self.chain_bytes += size
+                parts: list[tuple[int, memoryview]] = []  # Their offsets in the frame, and their places.
+                offset = 0
+                for start, end in pages:
+                    parts += [
+                        (offset + at - start, space) for at, space in self._overlaps(stream, start, end)
+                    ]
+                    offset += end - start
                 if parts and len(parts[0][1]) == size:
-                    file.read(run, parts[0][1])
+                    file.read(frame, parts[0][1], compressed)
                 elif parts:
-                    file.read(run, content := memoryview(bytearray(size)))
-                    for address, space in parts:
-                        space[:] = content[address - start : address - start + len(space)]
+                    file.read(frame, content[:size], compressed)
+                    for offset, space in parts:
+                        space[:] = content[offset : offset + len(space)]
         finally:
             os.close(file.fd)
 

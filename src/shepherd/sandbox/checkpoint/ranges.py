@@ -43,3 +43,16 @@ def size(ranges: Ranges) -> int:
 def pieces(ranges: Ranges, most: int) -> Ranges:
     """The same addresses, with no range longer than `most`."""
     return [[at, min(at + most, end)] for start, end in ranges for at in range(start, end, most)]
+
+
+def batches(ranges: Ranges, most: int) -> list[Ranges]:
+    """The same addresses, in groups that each hold no more than `most`."""
+    groups: list[Ranges] = []
+    room = 0
+    for start, end in pieces(ranges, most):
+        if end - start > room:
+            groups.append([])
+            room = most
+        groups[-1].append([start, end])
+        room -= end - start
+    return groups

@@ -69,6 +69,16 @@ class Descriptor(TypedDict):
     locks: list[list[Any]]
 
 
+class Command(TypedDict):
+    """The command that was under way."""
+
+    pid: int
+    ends: dict[str, int]
+    """By name, the helper's ends of its pipes or terminal, as indices into the checkpoint's `files`."""
+    state: Record
+    """What else the helper needs in order to go on with it."""
+
+
 class Checkpoint(TypedDict):
     host: str
     clocks: list[int]
@@ -85,3 +95,4 @@ class Checkpoint(TypedDict):
     descriptors: dict[str, list[Descriptor]]
     files: list[Record]
     blobs: dict[str, Blob]
+    command: Command | None

@@ -40,7 +40,7 @@ if TYPE_CHECKING:
     from collections.abc import Callable
 
     from shepherd.sandbox.checkpoint.parking import Parked
-    from shepherd.sandbox.checkpoint.records import Mapping, Member
+    from shepherd.sandbox.checkpoint.records import Command, Mapping, Member
     from shepherd.sandbox.checkpoint.saver import Saver
     from shepherd.sandbox.checkpoint.tracee import Call
 
@@ -53,14 +53,33 @@ class Outcome:
         """By top process: those that are back, why others are not, and what those that are back have lost."""
         self.drained: list[int] = []
         """The descriptors that the helper has to read from now on."""
+        self.names: dict[int, str] = {}
+        """The name of each top process."""
+        self.command: Command | None = None
+        """The command that was under way, with descriptors for its `ends` if it is back."""
+
+    def why_not_resumed(self) -> str:
+        ended = "it was ending when its image was taken"
+        return (
+            self.refused.get(self.command["pid"], ended)
+            if self.command
+            else next(iter(self.refused.values()), ended)
+        )
 
 
 def restore(parked: Parked, saver: Saver, writable_proc: int, changed: list[str] | None) -> Outcome:
-    """Restore all that can be. After a refusal everything is killed, and the rest is tried without the one at fault."""
+    """Restore all that can be. After a refusal everything is killed, and the rest is tried without the one at fault.
+
+    Nothing is restored without the command that was under way, if one was.
+    """
     checkpoint, outcome = parked.checkpoint, Outcome()
     refused, tops = dict(checkpoint["refused"]), checkpoint["tops"]
+    outcome.command = command = checkpoint["command"]
+    outcome.names = {each["pid"]: each["name"] for each in checkpoint["tree"] if each["parent"] == tree.INIT}
     has_clocks = False
     while members := [each for each in checkpoint["tree"] if str(tops[str(each["pid"])]) not in refused]:
+        if command and all(each["pid"] != command["pid"] for each in members):
+            break
         try:
             with Blame(0), more_descriptors(), ExitStack() as afterwards, ExitStack() as on_failure:
                 if not has_clocks:
@@ -68,6 +87,9 @@ def restore(parked: Parked, saver: Saver, writable_proc: int, changed: list[str]
                     has_clocks = True
                 attempt = _Attempt(parked, members, saver, writable_proc, afterwards, on_failure, changed)
                 held = attempt.run()
+                if command:
+                    ends = {name: os.dup(attempt.files.sources[at]) for name, at in command["ends"].items()}
+                    outcome.command = {**command, "ends": ends}
                 on_failure.pop_all()
             for thread in held:
                 thread.release()
@@ -176,6 +198,8 @@ class _Attempt:
             with Blame(pid):
                 self._finish(pid, own)
         self._set_kernel_value("ns_last_pid", self._parked.checkpoint["last_pid"])
+        for step in self.restoring.on_success:
+            step()
         return [thread for own in held.values() for thread in own]
 
     def _build_tree(self) -> dict[int, Tracee]:

@@ -9,7 +9,7 @@ from shepherd.sandbox.checkpoint import abi, archive, credentials, descriptors, 
 from shepherd.sandbox.checkpoint.abi import KCMP
 from shepherd.sandbox.checkpoint.blobs import BlobSaver
 from shepherd.sandbox.checkpoint.headroom import more_descriptors
-from shepherd.sandbox.checkpoint.objects.context import Saving
+from shepherd.sandbox.checkpoint.objects.context import PausedCommand, Saving
 from shepherd.sandbox.checkpoint.paths import Paths
 from shepherd.sandbox.checkpoint.process import LiveProcess, Visit
 from shepherd.sandbox.checkpoint.refusal import Blame, Refusal
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
     from shepherd.sandbox.checkpoint.freezer import Freezer
     from shepherd.sandbox.checkpoint.objects.inotify import Watched
-    from shepherd.sandbox.checkpoint.records import Checkpoint, Member
+    from shepherd.sandbox.checkpoint.records import Checkpoint, Command, Member
     from shepherd.sandbox.checkpoint.tracee import Tracee
 
 DIRECTORY = f"cache/{archive.DIRECTORY}"
@@ -44,7 +44,7 @@ class Chain:
     """The latest checkpoint of a sandbox, and the files that it rests on."""
 
     def __init__(self, name: str, fd: int, depth: int, size: int) -> None:
-        """`fd` keeps the file in the cache. `depth` counts the files under it, and `size` the bytes of all."""
+        """`fd` keeps the file in the cache. `depth` counts the files under it, and `size` the chain's page bytes."""
         self.name, self.fd, self.depth, self.size = name, fd, depth, size
 
     @property
@@ -65,11 +65,11 @@ class Saver:
         self._latest: Checkpoint | None = None
         self._hashes: dict[str, dict[tuple[int, int], int]] = {}
 
-    def save(self, writer: archive.Writer, outputs: set[str]) -> None:
-        """`outputs` are the pipes that the helper drains."""
+    def save(self, writer: archive.Writer, outputs: set[str], command: PausedCommand | None) -> None:
+        """`outputs` are the pipes that the helper drains. `command` is the one under way, if any."""
         try:
             with Blame(0), more_descriptors(), ExitStack() as stack:
-                attempt = _Attempt(self, self._freezer, outputs, stack)
+                attempt = _Attempt(self, self._freezer, outputs, command, stack)
                 if self.chain is None or not self.chain.exists:
                     self._forget_chain()
                 has_run = attempt.find_changed(self._latest)
@@ -115,7 +115,7 @@ class Saver:
             writer.add(key, changed, attempt.blobs.sources[key].read_into)
         writer.finish(checkpoint, chain.name if chain else "")
         self._forget_chain()
-        depth, size = (chain.depth + 1, chain.size + writer.size) if chain else (0, writer.size)
+        depth, size = (chain.depth + 1, chain.size + writer.page_bytes) if chain else (0, writer.page_bytes)
         self.chain, self._latest, self._hashes = (
             Chain(writer.name, writer.detach(), depth, size),
             checkpoint,
@@ -134,12 +134,19 @@ def _essence(checkpoint: Checkpoint | None) -> object:
 class _Attempt:
     """One description of the held processes. A refusal leaves out a top process with all that descend from it."""
 
-    def __init__(self, saver: Saver, freezer: Freezer, outputs: set[str], stack: ExitStack) -> None:
+    def __init__(
+        self,
+        saver: Saver,
+        freezer: Freezer,
+        outputs: set[str],
+        command: PausedCommand | None,
+        stack: ExitStack,
+    ) -> None:
         self._saver, self._freezer, self._stack = saver, freezer, stack
         self.blobs = BlobSaver(self._defer)
         self.hashes: dict[str, dict[tuple[int, int], int]] = {}
         self.visits: dict[int, Visit] = {}
-        self._saving = Saving(saver.paths, self.blobs, outputs, saver.watched)
+        self._saving = Saving(saver.paths, self.blobs, outputs, saver.watched, command)
         self._refused: dict[str, str] = {}
         self._changed: set[int] = set()
         members = []
@@ -207,7 +214,8 @@ class _Attempt:
                 live.save(self.visits[pid], saver.helper, self._check_thread)
             files.add(pid, self.visits[pid].pidfd)
 
-        clocks = timers.read_clocks()
+        clocks, paused = timers.read_clocks(), self._saving.command
+        command: Command | None = None
         try:
             with Blame(0):
                 self.blobs.add_sandbox_wide()
@@ -216,6 +224,9 @@ class _Attempt:
                     lambda member: saver.live[member["pid"]].add_blobs(self.visits[member["pid"]], self.blobs)
                 )
                 blobs, self.hashes = self.blobs.describe()
+                if paused is not None:
+                    ends = {name: files.add_own(fd) for name, fd in paused.ends.items()}
+                    command = {"pid": paused.pid, "ends": ends, "state": paused.state}
         except Refusal as refusal:
             self._refused = dict.fromkeys(map(str, self._tops.values()), str(refusal))
             blobs, self.hashes = {}, {}
@@ -236,6 +247,7 @@ class _Attempt:
             "descriptors": {str(pid): files.tables[str(pid)] for pid in sorted(kept)},
             "files": files.files,
             "blobs": blobs,
+            "command": command,
         }
 
     def _joined(self) -> list[list[int]]:

@@ -44,6 +44,13 @@ class Output:
         self._end += data[room:]
         del self._end[: -self._half]
 
+    def saved(self) -> list[Any]:
+        return [self._start.decode("latin-1"), self._end.decode("latin-1"), self._total]
+
+    def load(self, saved: list[Any]) -> None:
+        start, end, self._total = saved
+        self._start, self._end = bytearray(start, "latin-1"), bytearray(end, "latin-1")
+
     def value(self) -> bytes:
         cut = self._total - len(self._start) - len(self._end)
         marker = b"\n[... %d bytes cut ...]\n" % cut if cut else b""
@@ -134,29 +141,106 @@ def _fork_and_exec(program: str, argv: list[str], env: dict[str, str], actions: 
 
 
 class Command:
-    """A shell, which waits until `start` gives it its command.
+    """A running shell, with the helper's ends of its pipes or terminal.
 
     `streams` maps each descriptor that is still open for reading to the output that it feeds.
     """
 
+    def __init__(self, pid: int, ends: dict[str, int], output_limit: int) -> None:
+        """`ends` may have a "terminal", or else a "stdin", a "stdout" and a "stderr"."""
+        self.pid = pid
+        self.deadline = float("inf")
+        self.status: int | None = None
+        self.earlier_sessions: set[int] = set()
+        """Those of the processes that were there before it."""
+        self.outputs = stdout, stderr = Output(1, output_limit), Output(2, output_limit)
+        fed = {"terminal": stdout, "stdout": stdout, "stderr": stderr}
+        self.streams = {fd: fed[name] for name, fd in ends.items() if name in fed}
+        self.ends = ends
+        self.pending_input = bytearray()
+        self._has_input_ended = False
+
+    def saved(self) -> dict[str, Any]:
+        """What a checkpoint needs besides the processes and `ends`, as JSON."""
+        return {
+            "outputs": [each.saved() for each in self.outputs],
+            "earlier_sessions": sorted(self.earlier_sessions),
+            "pending_input": self.pending_input.decode("latin-1"),
+            "has_input_ended": self._has_input_ended,
+        }
+
+    def load(self, saved: dict[str, Any]) -> None:
+        for output, each in zip(self.outputs, saved["outputs"], strict=True):
+            output.load(each)
+        self.earlier_sessions = set(saved["earlier_sessions"])
+        self.pending_input = bytearray(saved["pending_input"], "latin-1")
+        self._has_input_ended = saved["has_input_ended"]
+
+    def stream_ended(self, fd: int) -> None:
+        del self.streams[fd]
+        self.ends = {name: each for name, each in self.ends.items() if each != fd}
+
+    def type_in(self, data: bytes) -> None:
+        """No bytes end the input, unless it is a terminal."""
+        if not self._has_input_ended:
+            self.pending_input += data
+            self._has_input_ended = not data and "terminal" not in self.ends
+        self.feed()
+
+    def feed(self) -> None:
+        """Give the command as much of its input as it has room for."""
+        fd = self.ends.get("terminal", self.ends.get("stdin"))
+        try:
+            taken = len(self.pending_input) if fd is None else os.write(fd, self.pending_input)
+        except BlockingIOError:
+            return
+        except OSError:
+            taken = len(self.pending_input)
+        del self.pending_input[:taken]
+        if self._has_input_ended and not self.pending_input:
+            self._close_input()
+
+    def _close_input(self) -> None:
+        if "stdin" in self.ends:
+            os.close(self.ends.pop("stdin"))
+
+    def hides_input(self) -> bool:
+        """Whether its terminal reads lines without showing them."""
+        if "terminal" not in self.ends:
+            return False
+        local_modes: int = termios.tcgetattr(self.ends["terminal"])[3]
+        return local_modes & (termios.ICANON | termios.ECHO) == termios.ICANON
+
+    def resize(self, columns: int, rows: int) -> None:
+        if "terminal" in self.ends:
+            _set_size(self.ends["terminal"], columns, rows)
+
+    def close(self) -> bytes:
+        """Returns what the shell wrote about itself as it ended. That is unknown if it was restored."""
+        self._close_input()
+        return b""
+
+
+def _set_size(terminal: int, columns: int, rows: int) -> None:
+    fcntl.ioctl(terminal, termios.TIOCSWINSZ, struct.pack("4H", rows, columns, 0, 0))
+
+
+class NewCommand(Command):
+    """A new shell, which waits until `start` gives it its command."""
+
     def __init__(self, launch: Launch, output_limit: int, shell_fds: tuple[int, int, int]) -> None:
         gate_fd, command_fd, state_fd = shell_fds
         self.launch = launch
-        self.deadline = float("inf")
-        self.status: int | None = None
-        self.terminal: int | None = None
-        self._input: int | None = None
-        self.outputs = (Output(1, output_limit), Output(2, output_limit))
         self._state = _memory_file(b"")
         self._text = _memory_file(b"")
         given = {command_fd: os.dup(self._text)}
         given[gate_fd], self._gate = os.pipe()
+        ends: dict[str, int] = {}
         actions: list[tuple[Any, ...]] = []
         if launch["terminal"]:
-            self.terminal, given[1] = os.openpty()
-            os.set_blocking(self.terminal, False)
-            self.resize(*launch["terminal"])
-            self.streams = {self.terminal: self.outputs[0]}
+            ends["terminal"], given[1] = os.openpty()
+            os.set_blocking(ends["terminal"], False)
+            _set_size(ends["terminal"], *launch["terminal"])
             # The shell leads a new session, so opening the terminal by name makes it the controlling terminal.
             actions = [
                 (os.POSIX_SPAWN_OPEN, 0, os.ttyname(given[1]), os.O_RDWR, 0),
@@ -165,21 +249,21 @@ class Command:
         else:
             stdin = launch["stdin"]
             if stdin is None:
-                given[0], self._input = os.pipe()
-                os.set_blocking(self._input, False)
+                given[0], ends["stdin"] = os.pipe()
+                os.set_blocking(ends["stdin"], False)
             else:
                 given[0] = _memory_file(stdin) if stdin else os.open("/dev/null", os.O_RDONLY)
-            out, given[1] = os.pipe()
-            err, given[2] = os.pipe()
-            self.streams = {out: self.outputs[0], err: self.outputs[1]}
+            ends["stdout"], given[1] = os.pipe()
+            ends["stderr"], given[2] = os.pipe()
         actions += [
             (os.POSIX_SPAWN_DUP2, fd, number) for number, fd in (*given.items(), (state_fd, self._state))
         ]
         try:
-            self.pid = spawn(launch["shell"], launch["argv"], launch["env"], actions)
+            pid = spawn(launch["shell"], launch["argv"], launch["env"], actions)
         finally:
             for fd in given.values():
                 os.close(fd)
+        super().__init__(pid, ends, output_limit)
 
     def start(self, text: bytes, timeout: float | None) -> None:
         self.deadline = time.monotonic() + (timeout or float("inf"))
@@ -198,24 +282,8 @@ class Command:
         os.waitpid(self.pid, 0)
         self.close()
 
-    def feed(self, data: bytes) -> bytes:
-        """Give the command some input. Returns what it has no room for yet."""
-        fd = self._input if self.terminal is None else self.terminal
-        try:
-            return b"" if fd is None else data[os.write(fd, data) :]
-        except BlockingIOError:
-            return data
-        except OSError:
-            return b""
-
-    def resize(self, columns: int, rows: int) -> None:
-        if self.terminal is not None:
-            fcntl.ioctl(self.terminal, termios.TIOCSWINSZ, struct.pack("4H", rows, columns, 0, 0))
-
     def close(self) -> bytes:
-        """Returns what the shell wrote about itself as it ended."""
-        if self._input is not None:
-            os.close(self._input)
+        super().close()
         try:
             return os.pread(self._state, min(os.fstat(self._state).st_size, _STATE_BYTES), 0)
         finally:

@@ -22,6 +22,7 @@ A supervisor runs one command at a time:
     Listen                  ->                   (optional)
                             <-   Listening + a socket
     Run                     ->
+                            <-   Started         (if its output is relayed; or NotResumed, which is the last)
     Input, Resize, AllowEgress, Freeze  ->       (any number, while the command runs)
                             <-   Output, Frozen  (any number)
                             <-   Exited
@@ -34,6 +35,8 @@ After `Frozen`, and after an `Exited` that lists processes, every process stays 
     any Edit                ->                   (only after Frozen)
     Report                  ->                   (only after Frozen)
                             <-   Reported
+    Save                    ->                   (only after Frozen)
+                            <-   Saving
 
 A helper that cannot go on sends `Failed` in place of any reply, and exits. When the runtime closes its end, the helper
 kills its processes and exits.
@@ -45,6 +48,9 @@ Credentials = tuple[int, int, tuple[int, ...]]
 """A user id, a group id and the supplementary groups."""
 FileError = tuple[int | None, str | None, str | None]
 """The arguments of an OSError: its number, its text and the file."""
+Unanswered = dict[int, tuple[int, bytes]]
+"""The service's connections that are not in the middle of an answer, by the port at their other end. For each, how
+many bytes it has received, and those that have had no answer."""
 
 # Plans
 
@@ -194,11 +200,14 @@ class Run(TypedDict):
     timeout: float | None
     relay: bool
     """Whether to send `Output` as it comes."""
+    resume: bool
+    """Whether to go on with the command in the checkpoint, in place of starting this one."""
 
 
 class Input(TypedDict):
     op: Literal["input"]
     data: bytes
+    """Empty for the end of the input."""
 
 
 class Resize(TypedDict):
@@ -233,6 +242,13 @@ class SeparateLinks(TypedDict):
 
 class Report(TypedDict):
     op: Literal["report"]
+
+
+class Save(TypedDict):
+    """Take a checkpoint in the middle of the command."""
+
+    op: Literal["save"]
+    unanswered: Unanswered
 
 
 # Edits of the files under frozen processes. They have no reply: `Report` asks how they went.
@@ -278,7 +294,18 @@ class SetAttributes(TypedDict):
 
 Edit = Remove | MakeWritable | Write | Symlink | SetAttributes
 Request = (
-    Standby | Listen | Run | Input | Resize | AllowEgress | Freeze | Thaw | SeparateLinks | Report | Edit
+    Standby
+    | Listen
+    | Run
+    | Input
+    | Resize
+    | AllowEgress
+    | Freeze
+    | Thaw
+    | SeparateLinks
+    | Report
+    | Save
+    | Edit
 )
 
 # Replies
@@ -300,10 +327,44 @@ class Listening(TypedDict):
     op: Literal["listening"]
 
 
+class Revived(TypedDict):
+    """What became of the processes from before the command."""
+
+    restarted: list[int]
+    """The process id of each `Restart`, or 0 where the process was restored."""
+    restored: list[int]
+    refused: dict[int, str]
+    losses: list[tuple[int, str]]
+    """Of the checkpoint's top processes: those that are back, why others are not, and what those that are back lack."""
+    names: dict[int, str]
+    """The name of each top process that belongs to a resumed command."""
+    restart_seconds: float
+
+
+class Started(Revived):
+    op: Literal["started"]
+    past: list[bytes]
+    """What a resumed command had written to each stream."""
+
+
+class NotResumed(TypedDict):
+    op: Literal["not_resumed"]
+    reason: str
+
+
 class Output(TypedDict):
     op: Literal["output"]
     stream: int
     data: bytes
+    hides_input: bool
+    """Whether the command's terminal is set as for a password."""
+
+
+class Saving(TypedDict):
+    op: Literal["saving"]
+    checkpoint: str
+    unkept: str
+    """As in `Exited`."""
 
 
 class Frozen(TypedDict):
@@ -345,7 +406,7 @@ class ProcessInfo(TypedDict):
     ports: list[int]
 
 
-class Exited(TypedDict):
+class Exited(Revived):
     op: Literal["exited"]
     exit_code: int
     stdout: bytes
@@ -353,17 +414,10 @@ class Exited(TypedDict):
     timed_out: bool
     state: bytes
     """What the shell reported about itself as it ended."""
-    restarted: list[int]
-    """The process id of each `Restart`, or 0 where the process was restored."""
-    restored: list[int]
-    refused: dict[int, str]
-    losses: list[tuple[int, str]]
-    """Of the checkpoint's top processes: those that are back, why others are not, and what those that are back lack."""
     checkpoint: str
     """Its name, if there are `processes`. The helper takes it next, and whoever opens the file waits for that."""
     unkept: str
     """Why there is no checkpoint, if so."""
-    restart_seconds: float
     processes: list[ProcessInfo]
     mapped: list[str] | None
     """As in `Frozen`."""
@@ -384,5 +438,18 @@ class Failed(TypedDict):
     """The call or path that failed, in words for the user."""
 
 
-Reply = Ready | Loaded | Listening | Output | Frozen | LinksSeparated | Reported | Exited | Failed
+Reply = (
+    Ready
+    | Loaded
+    | Listening
+    | Started
+    | NotResumed
+    | Output
+    | Frozen
+    | LinksSeparated
+    | Reported
+    | Saving
+    | Exited
+    | Failed
+)
 Message = Plan | ForkSandbox | ForkHolder | Request | Reply

@@ -10,7 +10,7 @@ import sys
 import time
 
 from shepherd.sandbox.helper import editing, hardlinks, processes, wire
-from shepherd.sandbox.helper.command import AsUser, Command, spawn
+from shepherd.sandbox.helper.command import AsUser, Command, NewCommand, spawn
 
 if sys.platform.startswith("linux"):
     from shepherd.sandbox.helper import egress, linux, seccomp_notify
@@ -21,7 +21,16 @@ if TYPE_CHECKING:
 
     from shepherd.sandbox.checkpoint.keeper import Keeper
     from shepherd.sandbox.checkpoint.restorer import Outcome
-    from shepherd.sandbox.helper.messages import Exited, FileError, Request, Run, SupervisorConfig
+    from shepherd.sandbox.helper.messages import (
+        Exited,
+        FileError,
+        NotResumed,
+        Request,
+        Revived,
+        Run,
+        SupervisorConfig,
+        Unanswered,
+    )
     from shepherd.sandbox.helper.processes import Process
 
 _LINGER_SECONDS = 0.05
@@ -29,6 +38,7 @@ _LINGER_SECONDS = 0.05
 _STOP_SECONDS, _START_SECONDS, _LISTEN_SECONDS = 1.0, 1.0, 10.0
 _LIMIT_CHECK_SECONDS = 0.1
 _SETTLE_SECONDS = (0.001, 0.002, 0.005, 0.01, 0.03, 0.1, 0.3)
+_NOT_WRITTEN = "its image could not be written to the cache"
 _QUICK_POLLS = 4
 """How often to check without sleeping whether processes have stopped. They mostly stop faster than any sleep."""
 
@@ -63,11 +73,11 @@ class Supervisor:
         self.on_readable(channel, self._receive)
         self.on_readable(signals, self._child_ended)
         self._command: Command | None = None
-        self._standby: Command | None = None
+        self._standby: NewCommand | None = None
         """A shell that was started ahead of the first command, in case it is the one wanted."""
         self._request: Run | None = None
         self._relay = False
-        self._pending_input = b""
+        self._service_port = 0
         self._sessions: set[int] = set()
         self._frozen: list[int] = []
         self._notes: list[str] = []
@@ -113,17 +123,31 @@ class Supervisor:
     def _save(self) -> None:
         """Take the checkpoint, while the runtime reads the files and goes on with its own work."""
         if self.keeper is not None:
-            drained = [fd for fd, handler in self._handlers.items() if handler == self._drain]
-            self.keeper.save({os.readlink(f"/proc/self/fd/{fd}") for fd in drained})
+            self.keeper.save(self._drained())
+
+    def _drained(self) -> set[str]:
+        fds = [fd for fd, handler in self._handlers.items() if handler == self._drain]
+        return {os.readlink(f"/proc/self/fd/{fd}") for fd in fds}
+
+    def _save_running(self, unanswered: Unanswered) -> None:
+        """Take a checkpoint that has the command in it, while the runtime goes on."""
+        keeper, command = self.keeper, self._command
+        if keeper is None or command is None:
+            wire.send(self._channel, {"op": "saving", "checkpoint": "", "unkept": self.unkept})
+            return
+        paused = keeper.pause(command.pid, command.ends, command.saved(), self._service_port, unanswered)
+        wire.send(self._channel, {"op": "saving", "checkpoint": keeper.begin(), "unkept": _NOT_WRITTEN})
+        keeper.save(self._drained(), paused)
 
     def _step(self, timeout: float | None) -> None:
         """Wait for something to happen, and handle it."""
+        fed = self._command if self._command and self._command.pending_input else None
         if timeout is not None:
-            timeout = max(0, min(timeout, 0.001 if self._pending_input else _LIMIT_CHECK_SECONDS)) * 1000
+            timeout = max(0, min(timeout, 0.001 if fed else _LIMIT_CHECK_SECONDS)) * 1000
         for fd, _ in self._poll.poll(timeout):
             self._handlers[fd](fd)
-        if self._pending_input and self._command:
-            self._pending_input = self._command.feed(self._pending_input)
+        if fed:
+            fed.feed()
         if self._sessions and time.monotonic() >= self._next_limit_check:
             self._enforce_limits()
 
@@ -140,13 +164,13 @@ class Supervisor:
         if message["op"] == "run":
             self._request, self._pending_freezes = message, 0
         elif message["op"] == "standby":
-            self._standby = Command(message["launch"], self._limits["output"], self._shell_fds)
+            self._standby = NewCommand(message["launch"], self._limits["output"], self._shell_fds)
         elif message["op"] == "freeze":
             self._pending_freezes += 1
         elif message["op"] == "thaw":
             self._thaw()
         elif message["op"] == "listen":
-            port = wire.send_listener(self._channel, message["port"])
+            self._service_port = port = wire.send_listener(self._channel, message["port"])
             if self._egress_block:
                 self._egress_block.active = True
                 self._egress_block.port = port
@@ -157,7 +181,7 @@ class Supervisor:
             self._separate(message["top"], message["paths"])
         elif message["op"] == "input":
             if self._command is not None:
-                self._pending_input += message["data"]
+                self._command.type_in(message["data"])
         elif message["op"] == "resize":
             if self._command is not None:
                 self._command.resize(message["columns"], message["rows"])
@@ -188,12 +212,14 @@ class Supervisor:
             del self._handlers[fd]
             os.close(fd)
             if command is not None and fd in command.streams:
-                del command.streams[fd]
-                command.terminal = None
+                command.stream_ended(fd)
         elif command is not None and (output := command.streams.get(fd)):
             output.add(data)
             if self._relay:
-                wire.send(self._channel, {"op": "output", "stream": output.number, "data": data})
+                self._send_output(output.number, data, hides_input=command.hides_input())
+
+    def _send_output(self, stream: int, data: bytes, *, hides_input: bool = False) -> None:
+        wire.send(self._channel, {"op": "output", "stream": stream, "data": data, "hides_input": hides_input})
 
     def _child_ended(self, signals: int) -> None:
         os.read(signals, 4096)
@@ -306,7 +332,7 @@ class Supervisor:
         if self.keeper is None:
             return descendants
         pauses = [] if self._never_settles else list(_SETTLE_SECONDS)
-        while not (is_settled := self.keeper.is_settled()) and pauses:
+        while not (is_settled := self.keeper.is_settled(self._service_port)) and pauses:
             self._thaw()
             self._wait_for(lambda: False, pauses.pop(0))
             descendants = self._freeze()
@@ -316,7 +342,7 @@ class Supervisor:
     def _serve_frozen(self) -> None:
         """Keep every process stopped while the runtime reads the files, and edit them as it says."""
         self._pending_freezes -= 1
-        descendants = self._freeze()
+        descendants = self._freeze_settled()
         failure: FileError | None = None
         wire.send(self._channel, {"op": "frozen", "mapped": processes.mapped_writable(descendants)})
         while True:
@@ -330,40 +356,79 @@ class Supervisor:
             elif message["op"] == "report":
                 open_files = processes.open_files(descendants)
                 wire.send(self._channel, {"op": "reported", "error": failure, "open_files": open_files})
+            elif message["op"] == "save":
+                self._save_running(message["unanswered"])
             else:
                 self._handle_message(message)
                 if message["op"] == "thaw":
                     return
 
-    def _run(self, request: Run) -> Exited:
+    def _follow(self, command: Command) -> None:
+        self._command = command
+        self._sessions.add(command.pid)
+        for fd in command.streams:
+            self.on_readable(fd, self._drain)
+
+    def _start(self, request: Run) -> Command:
+        launch = request["launch"]
+        standby, self._standby = self._standby, None
+        with AsUser(launch["account"]):
+            command = standby or NewCommand(launch, self._limits["output"], self._shell_fds)
+        self._command = command
+        if not standby:  # The shell takes longer to start than this look does.
+            command.earlier_sessions = {
+                each.session for each in self._descendants() if each.pid != command.pid
+            }
+        command.start(request["command"], request["timeout"])
+        if not command.earlier_sessions:
+            self._next_limit_check = time.monotonic() + _LIMIT_CHECK_SECONDS
+        self._follow(command)
+        return command
+
+    def _run(self, request: Run) -> Exited | NotResumed:
         started = time.time()  # A restore sets the monotonic clock back.
         outcome = self.before(request)
         for fd in outcome.drained if outcome else ():
             self.on_readable(fd, self._drain)
-        launch = request["launch"]
-        standby, self._standby = self._standby, None
-        if standby is not None and (request["restart"] or standby.launch != launch):
-            standby.abandon()
-            standby = None
+        if self._standby is not None and (request["restart"] or self._standby.launch != request["launch"]):
+            self._standby.abandon()
+            self._standby = None
         restored = outcome.restored if outcome else []
-        restarted = self._restart(request, restored)
-        restart_seconds = time.time() - started
-        self._relay, self._pending_input = request["relay"], b""
-        with AsUser(launch["account"]):
-            self._command = command = standby or Command(launch, self._limits["output"], self._shell_fds)
-        # The shell takes longer to start than this look does.
-        earlier = (
-            set() if standby else {each.session for each in self._descendants() if each.pid != command.pid}
-        )
-        command.start(request["command"], request["timeout"])
-        self._sessions.add(command.pid)
-        if not earlier:
-            self._next_limit_check = time.monotonic() + _LIMIT_CHECK_SECONDS
-        for fd in command.streams:
-            self.on_readable(fd, self._drain)
+        resumed: Command | None = None
+        if request["resume"]:
+            if outcome is None or (saved := outcome.command) is None or saved["pid"] not in restored:
+                return {"op": "not_resumed", "reason": outcome.why_not_resumed() if outcome else self.unkept}
+            resumed = Command(saved["pid"], saved["ends"], self._limits["output"])
+            resumed.load(saved["state"])
+            outcome.names[resumed.pid] = os.fsdecode(request["command"])
+        revived: Revived = {
+            "restarted": [],
+            "restored": restored,
+            "refused": outcome.refused if outcome else {},
+            "losses": outcome.losses if outcome else [],
+            "names": outcome.names if outcome and resumed else {},
+            "restart_seconds": 0,
+        }
+        past = [each.value() for each in resumed.outputs] if resumed else []
+        self._command = resumed  # It may end while the others start.
+        revived["restarted"] = self._restart(request, restored)
+        revived["restart_seconds"] = time.time() - started
+        self._relay = request["relay"]
+        if self._relay:
+            wire.send(self._channel, {"op": "started", "past": past, **revived})
+        if resumed:
+            self._follow(resumed)
+            resumed.earlier_sessions.update(revived["restarted"])
+            # What the command itself has started is described when it ends, like anything new.
+            known = {each["old_pid"] for each in request["restart"]}
+            revived["restored"] = [pid for pid in restored if pid in known]
+        return self._finish(resumed or self._start(request), revived)
+
+    def _finish(self, command: Command, revived: Revived) -> Exited:
+        """Serve the command until it ends, and freeze what it leaves behind."""
 
         def own() -> list[Process]:
-            return [each for each in self._descendants() if each.session not in earlier]
+            return [each for each in self._descendants() if each.session not in command.earlier_sessions]
 
         while command.status is None and (left := command.deadline - time.monotonic()) > 0:
             if self._pending_freezes:
@@ -381,14 +446,14 @@ class Supervisor:
         self._step(0)  # What the processes wrote before they stopped is still this command's output.
         self._command = None
         self._sessions = {each.session for each in descendants}
-        known = self._described | {each.key for each in descendants if each.pid in restored}
+        known = self._described | {each.key for each in descendants if each.pid in revived["restored"]}
         described = processes.describe(descendants, known)
         self._described = {info["key"] for info in described}
         status = 124 if timed_out or command.status is None else command.status
         notes = "".join(f"[{note}]\n" for note in self._notes).encode()
         self._notes = []
         if notes and self._relay:
-            wire.send(self._channel, {"op": "output", "stream": 2, "data": notes})
+            self._send_output(2, notes)
         return {
             "op": "exited",
             "exit_code": status if status >= 0 else 128 - status,
@@ -396,13 +461,9 @@ class Supervisor:
             "stderr": command.outputs[1].value() + notes,
             "timed_out": timed_out,
             "state": command.close(),
-            "restarted": restarted,
-            "restored": restored,
-            "refused": outcome.refused if outcome else {},
-            "losses": outcome.losses if outcome else [],
+            **revived,
             "checkpoint": self.keeper.begin() if self.keeper and descendants else "",
-            "unkept": self.unkept or "its image could not be written to the cache",
-            "restart_seconds": restart_seconds,
+            "unkept": self.unkept or _NOT_WRITTEN,
             "processes": described,
             "mapped": processes.mapped_writable(descendants),
             "changed": self.after(busy=bool(descendants)),

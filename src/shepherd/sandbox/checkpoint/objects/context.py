@@ -29,11 +29,26 @@ class OpenFile:
         self.status = os.fstat(own)
 
 
+class PausedCommand:
+    """A command that is saved in its middle. `pid`, `ends` and `state` are as in the record `Command`."""
+
+    def __init__(self, pid: int, ends: dict[str, int], state: Record, service_port: int) -> None:
+        self.pid, self.ends, self.state, self.service_port = pid, ends, state, service_port
+        self.links = {procfs.link(f"self/fd/{fd}") for fd in ends.values()}
+        self.requests: dict[int, bytes] = {}
+        """By port, its connections to the service that can be made again, each with what awaits an answer."""
+
+
 class Saving:
     def __init__(
-        self, paths: Paths, blobs: BlobSaver, outputs: set[str], watched: dict[int, dict[str, int]]
+        self,
+        paths: Paths,
+        blobs: BlobSaver,
+        outputs: set[str],
+        watched: dict[int, dict[str, int]],
+        command: PausedCommand | None,
     ) -> None:
-        self.paths, self.blobs = paths, blobs
+        self.paths, self.blobs, self.command = paths, blobs, command
         self.outputs = outputs
         """The pipes that the helper drains, as /proc names them."""
         self.watched = watched
@@ -64,6 +79,8 @@ class Restoring:
         self.later: list[Callable[[], object]] = []
         self.last: list[Callable[[], object]] = []
         """What is to be done once every file has been made, and once every process has."""
+        self.on_success: list[Callable[[], object]] = []
+        """What the outside would notice, and so is done only when nothing else can fail."""
         self.drained: list[int] = []
         """The descriptors that the helper has to read from now on, so that their writers never block."""
         self.losses: list[str] = []

@@ -1,6 +1,7 @@
 """TCP and UDP sockets. A connection inside the sandbox is made again, between the same ports and with its unread data.
 
 A connection to the outside cannot be forked. It comes back reset, so that its program does not take it for finished.
+One to the command's service is made again, and the request that had no answer yet is sent again for the program.
 """
 
 from __future__ import annotations
@@ -20,6 +21,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from shepherd.sandbox.checkpoint.objects.context import OpenFile, Restoring, Saving
     from shepherd.sandbox.checkpoint.records import Record
+    from shepherd.sandbox.helper.messages import Unanswered
 
 FAMILIES = (_socket.AF_INET, _socket.AF_INET6)
 _TCP, _IP, _IPV6 = _socket.IPPROTO_TCP, _socket.IPPROTO_IP, _socket.IPPROTO_IPV6
@@ -108,7 +110,31 @@ def save(file: OpenFile, saving: Saving) -> Record | None:
         if state == _LISTEN:
             return record | {"backlog": backlog}
         is_unused = state == _CLOSE and not acknowledged and not received
-        return record if is_unused else record | _connection(socket)
+        if is_unused:
+            return record
+        record |= _connection(socket)
+        if saving.command and leads_to_service(socket, saving.command.service_port):
+            if record["received"]:  # The service has gone on since the pause, and a fork must not hear that.
+                record |= {"received": "", "state": _ESTABLISHED}
+            if (request := saving.command.requests.get(_endpoint(record["name"])[1])) is not None:
+                record["request"] = request.decode("latin-1")
+        return record
+
+
+def request_on(socket: Socket, unanswered: Unanswered) -> dict[int, bytes]:
+    """By its port, the request on a connection to the service, if both ends agree on how far they have got."""
+    state, _, acknowledged, _ = _INFO.unpack(socket.getsockopt(_TCP, _socket.TCP_INFO, _INFO.size))
+    sent = acknowledged - 1 + unread(socket.fileno(), termios.TIOCOUTQ)  # The SYN counts as a byte.
+    port = _endpoint(sockets.address(socket, SYS.getsockname).hex())[1]
+    arrived, request = unanswered.get(port, (None, b""))
+    return (
+        {port: request} if state == _ESTABLISHED and arrived == sent and not unread(socket.fileno()) else {}
+    )
+
+
+def leads_to_service(socket: Socket, port: int) -> bool:
+    peer = sockets.address(socket, SYS.getpeername).hex() if socket.family in FAMILIES else ""
+    return bool(peer) and _endpoint(peer) == (_LOOPBACK[_socket.AF_INET], port)
 
 
 def _peer(record: Record, restoring: Restoring) -> Record | None:
@@ -170,7 +196,19 @@ def _is_waiting(record: Record, restoring: Restoring) -> bool:
     return any(port == own_port and (host == own or (is_local and not any(own))) for own, own_port in names)
 
 
+def _to_service(record: Record, restoring: Restoring) -> Socket:
+    socket = _new(record, restoring)
+    sockets.connect(socket, bytes.fromhex(record["peer_name"]))
+    restoring.undo(
+        lambda: socket.setsockopt(SOCKET, _socket.SO_LINGER, _RESET_ON_CLOSE)
+    )  # That frees its port.
+    restoring.on_success.append(lambda: sockets.send_all(socket, record["request"].encode("latin-1")))
+    return socket
+
+
 def _connected(record: Record, restoring: Restoring) -> Socket:
+    if "request" in record:
+        return _to_service(record, restoring)
     peer = _peer(record, restoring)
     if peer is None and _is_waiting(record, restoring):
         waiting = _new(record, restoring)

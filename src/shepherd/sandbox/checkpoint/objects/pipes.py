@@ -26,7 +26,8 @@ def save(file: OpenFile, saving: Saving) -> Record | None:
     if file.flags & os.O_DIRECT:
         raise Refusal("it has a pipe in packet mode")
     is_named = file.link.startswith("/") and saving.paths.leads_to(file.link, file.status)
-    is_output, capacity = file.link in saving.outputs, fcntl.fcntl(file.own, _F_GETPIPE_SZ)
+    is_output = file.link in saving.outputs and not (saving.command and file.link in saving.command.links)
+    capacity = fcntl.fcntl(file.own, _F_GETPIPE_SZ)
     return {
         "pipe": file.link,
         "is_named": is_named,

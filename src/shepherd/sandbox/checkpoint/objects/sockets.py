@@ -39,6 +39,7 @@ _BUFFERS = {_socket.SO_SNDBUF: 1, _socket.SO_RCVBUF: 2}
 """With the bit of SO_BUF_LOCK that says that the program has chosen its size."""
 _OPTION_BYTES, _ADDRESS_BYTES, _MOST_QUEUED = 16, 128, 64 << 20
 _LARGEST_MESSAGE = 1 << 18
+_SEND_MILLISECONDS = 60_000
 _PEEK = _socket.MSG_PEEK | _socket.MSG_DONTWAIT
 
 
@@ -162,3 +163,13 @@ def fill(sender: Socket, messages: Sequence[bytes]) -> None:
                 view = view[sender.send(view, _socket.MSG_DONTWAIT | _socket.MSG_NOSIGNAL) :]
             except BlockingIOError:
                 raise Refusal("the unread data of one of its sockets does not fit a new one") from None
+
+
+def send_all(sender: Socket, data: bytes) -> None:
+    """Send data to a reader outside the sandbox."""
+    view, room = memoryview(data), select.poll()
+    room.register(sender, select.POLLOUT)
+    while view:
+        if not room.poll(_SEND_MILLISECONDS):
+            raise Refusal("its request could not be sent again")
+        view = view[sender.send(view, _socket.MSG_DONTWAIT | _socket.MSG_NOSIGNAL) :]
