@@ -1,10 +1,13 @@
 """A Python process in a sandbox that runs whatever code it is sent, so that a test can give it any state."""
 
 import ast
+import os
 import shlex
 import textwrap
 
 from helpers import PYTHON, commits, out
+
+from shepherd.sandbox.checkpoint import archive, ranges
 
 PORT = 7001
 SERVER = """
@@ -54,3 +57,16 @@ async def ask(scope, code, port=PORT):
 def revival(scope):
     """The latest event that brought processes back."""
     return commits(scope, "process.restart")[-1].event
+
+
+def image_content(path):
+    """The pages and the description in a file of the cache of images, uncompressed."""
+    file = archive.File(str(path.parent), path.name)
+    try:
+        content, space = [repr(file.description()).encode()], memoryview(bytearray(archive.FRAME_BYTES))
+        for frame in file.frames():
+            content.append(bytearray(ranges.size(frame[1])))
+            file.read(frame, memoryview(content[-1]), space)
+        return b"".join(content)
+    finally:
+        os.close(file.fd)

@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 from helpers import cache_of, cli, json_value, out
-from live import ask, revival, sending, start
+from live import ask, image_content, revival, sending, start
 
 import shepherd as sp
 from shepherd.sandbox.checkpoint import archive
@@ -201,7 +201,7 @@ async def test_images_are_private_and_stay_out_of_bundles(project, tmp_path):
     async with sp.open(project, branch="b") as root:
         await start(root)
         await ask(root, "state = b'hunter' + b'2'")
-    assert any(b"hunter2" in each.read_bytes() for each in images_of(project))
+    assert any(b"hunter2" in image_content(each) for each in images_of(project))
     assert {path.stat().st_mode & 0o077 for each in images_of(project) for path in (each, each.parent)} == {0}
     cli(project, "export", "b", "-o", tmp_path / "bundle")
     assert (tmp_path / "bundle").stat().st_size < 50_000
