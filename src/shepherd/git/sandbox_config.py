@@ -23,6 +23,7 @@ _FILE_KEYS = {
     "commit.template",
     "init.templatedir",
     "blame.ignorerevsfile",
+    "http.sslcainfo",
 }
 _COMMAND_KEYS = re.compile(
     r"(filter|diff|merge)\..*\.(clean|smudge|process|textconv|command|driver)|alias\..*"

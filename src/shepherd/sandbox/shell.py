@@ -15,6 +15,7 @@ from functools import lru_cache
 from typing import TYPE_CHECKING
 
 from shepherd.errors import SandboxUnavailable, ShepherdError
+from shepherd.sandbox import toolchains
 from shepherd.sandbox.helper.messages import Credentials, Launch, ProcessInfo, Restart
 from shepherd.sandbox.helper.wire import COMMAND_FD, GATE_FD, STATE_FD
 from shepherd.sandbox.proxy.allowlist import proxy_variables
@@ -25,11 +26,6 @@ from shepherd.trace.layout import is_within
 if TYPE_CHECKING:
     from shepherd.sandbox.config import BackendConfig
 
-_INHERITED = re.compile(
-    r"PATH|LANG|LANGUAGE|LC_[A-Z]+|TZ|USER|LOGNAME|LD_LIBRARY_PATH|VIRTUAL_ENV|CONDA_PREFIX|PYENV_(ROOT|VERSION)"
-    r"|(RUSTUP|JAVA|ELAN|VOLTA)_HOME|GOROOT|NVM_DIR|SSL_CERT_(FILE|DIR)|(REQUESTS|CURL)_CA_BUNDLE"
-    r"|GIT_(AUTHOR|COMMITTER)_(NAME|EMAIL)|GIT_LFS_SKIP_SMUDGE"
-)
 _IMAGE_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 _UNATTENDED = {
     "TERM": "dumb",
@@ -121,21 +117,21 @@ def _translate(text: str, places: Mapping[str, str]) -> str:
     return re.sub(f"(?<![^:])(?:{choices})(?![^/:])", lambda match: places[match[0]], text)
 
 
-def host_shell(config: BackendConfig, places: Mapping[str, str], git_config: str) -> Shell:
+def host_shell(config: BackendConfig, places: Mapping[str, str], settings: Mapping[str, str]) -> Shell:
+    """`settings` has the variables that name the copies of the user's settings, such as GIT_CONFIG_SYSTEM."""
     bash = shutil.which("bash", path="/usr/bin:/bin:/usr/local/bin") or shutil.which("bash")
     if bash is None:
         raise SandboxUnavailable("Commands run in bash, which is not installed.", hint="Install it.")
     layout = config.layout
-    inherited = {name: value for name, value in os.environ.items() if _INHERITED.fullmatch(name)}
-    own = {**_UNATTENDED, "GIT_CONFIG_SYSTEM": git_config, "HOME": layout.home, "TMPDIR": "/tmp"}
+    own = {**_UNATTENDED, **settings, "HOME": layout.home, "TMPDIR": "/tmp"}
     if places:  # Git must not find the real project's repository, above the store.
         own["GIT_CEILING_DIRECTORIES"] = os.path.dirname(places[layout.work_tree])
         places = {
             **{alias: _translate(real, places) for alias, real in layout.aliases.items()},
             **places,
-            **{own[name]: own[name] for name in ("GIT_CONFIG_SYSTEM", "GIT_CEILING_DIRECTORIES")},
+            **{own[name]: own[name] for name in (*settings, "GIT_CEILING_DIRECTORIES")},
         }
-    return Shell(config, bash, layout.project, {"PATH": os.defpath, **inherited, **own}, places)
+    return Shell(config, bash, layout.project, {"PATH": os.defpath, **toolchains.variables(), **own}, places)
 
 
 def image_shell(

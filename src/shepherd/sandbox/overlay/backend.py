@@ -100,7 +100,7 @@ class HostBackend(OverlayBackend):
     """A project on the host's own system."""
 
     def __init__(self, config: BackendConfig) -> None:
-        self._shell = host_shell(config, {}, GIT_CONFIG)
+        self._shell = host_shell(config, {}, {"GIT_CONFIG_SYSTEM": GIT_CONFIG})
         super().__init__(config)
 
     def _plan(self) -> ZygotePlan:

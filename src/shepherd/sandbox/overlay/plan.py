@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from contextlib import suppress
+from pathlib import Path
 
 from shepherd.errors import ShepherdError
 from shepherd.git.sandbox_config import CONFIG_FILE
@@ -17,6 +18,8 @@ from shepherd.trace.layout import HOME, PROJECT, TMP, is_within
 
 _GIT_FILES, _IMAGE_GIT_FILES = "/run/shepherd/git", "/dev/.shepherd/git"
 GIT_CONFIG, IMAGE_GIT_CONFIG = f"{_GIT_FILES}/{CONFIG_FILE}", f"{_IMAGE_GIT_FILES}/{CONFIG_FILE}"
+_HOST_FILES = "/run/shepherd/host"
+"""Where the host's single files are shown, beside the staging directory."""
 APT_CONFIG, _IMAGE_RESOLVER = "/dev/.shepherd/apt.conf", "/dev/.shepherd/resolv.conf"
 
 
@@ -61,7 +64,8 @@ def image_plan(config: BackendConfig, scratch: str, ids: IdMap | None) -> Zygote
 def host_plan(config: BackendConfig, scratch: str) -> ZygotePlan:
     """A plan for a root that shows the host's system.
 
-    Also fills the skeleton: the lowest layer, which holds the mount points that lie inside the branch.
+    Also fills the skeleton: the lowest layer, which holds the mount points and links that lie inside the branch, and
+    the settings that its home starts with.
     """
     layout, cache = config.layout, config.cache.path
     if any(is_within(path, layout.project) for path in ("/usr", "/etc", "/dev", "/proc", "/run")):
@@ -73,10 +77,14 @@ def host_plan(config: BackendConfig, scratch: str) -> ZygotePlan:
         os.makedirs(os.path.join(skeleton, part.decode()))
     sources = {place: f"view/{part.decode()}" for place, part in layout.places.items()}
     exposed: list[tuple[str, str | None]] = []
-    links = {}
-    visible = hostview.exposed(layout, config.expose)
-    for path in visible:
-        if any(is_within(path, place) for place in layout.places):
+    view = hostview.HostView(layout, config.expose, config.warn)
+    links, aliases = {}, {**view.links, **layout.aliases}
+    for path in view.paths:
+        is_in_branch = any(is_within(path, place) for place in layout.places)
+        if is_in_branch and os.path.isfile(path):  # A link to it saves each sandbox a mount.
+            exposed.append((path, f"../host{path}"))
+            aliases[path] = _HOST_FILES + path
+        elif is_in_branch:
             sources[path] = f"host/{len(exposed)}"
             exposed.append((path, sources[path]))
         elif os.path.islink(path):
@@ -95,7 +103,7 @@ def host_plan(config: BackendConfig, scratch: str) -> ZygotePlan:
                 exist_ok=True,
             )
         binds.append((sources[target], target, outer is None))
-    for alias, real in layout.aliases.items():
+    for alias, real in aliases.items():
         if (parts := layout.locate(alias)) is None:
             links[alias] = real
         elif len(parts) > 1:
@@ -103,15 +111,25 @@ def host_plan(config: BackendConfig, scratch: str) -> ZygotePlan:
             with suppress(OSError):  # A mount point lies there already, and takes precedence.
                 os.makedirs(os.path.dirname(link), exist_ok=True)
                 os.symlink(os.fsencode(real), link)
+    _write_all(Path(skeleton, HOME.decode()).resolve(), view.settings.home_files)
     return {
         **_empty_plan(config, scratch),
         "exposed": exposed,
-        "hidden": hostview.hidden(config.store.location.private),
+        "hidden": view.hidden(config.store.location.private),
         "directories": [target for _, target, outermost in binds if outermost],
         "links": {**links, "/var/tmp": "/tmp", "/var/run": "/run"},
         "files": {
-            **config.git_files(_GIT_FILES, [layout.work_tree, *visible]),
+            **config.git_files(_GIT_FILES, [layout.work_tree, *view.paths]),
+            **view.settings.replacements,
             **({"/etc/resolv.conf": RESOLVER} if config.network is True else {}),
         },
         "binds": binds,
     }
+
+
+def _write_all(home: Path, files: dict[str, bytes]) -> None:
+    """Where the skeleton has a link, as into a project of dotfiles, writing would change the user's real file."""
+    for place, text in files.items():
+        if (file := home / place).resolve() == file:
+            file.parent.mkdir(parents=True, exist_ok=True)
+            file.write_bytes(text)

@@ -54,8 +54,10 @@ class PortableBackend:
         self._landlock = landlock_version()
         self.confined = bool(self._landlock)
         self._pool = Pool(config.store.graph.trees, config.cache.path, config.cache.scratch)
-        self._exposed = hostview.exposed(config.layout, config.expose)
-        self._git_files = os.path.join(config.cache.path, config.cache.scratch, f"git-{os.urandom(3).hex()}")
+        self._view = hostview.HostView(config.layout, config.expose, config.warn)
+        self._settings = os.path.join(
+            config.cache.path, config.cache.scratch, f"settings-{os.urandom(3).hex()}"
+        )
         self._idle: list[Lease] = []
 
     def limitations(self) -> str:
@@ -85,7 +87,8 @@ class PortableBackend:
                 f"The portable backend cannot keep commands to the allowed hosts ({', '.join(self.config.allow)}).",
                 hint='Use the overlay backend, or share the whole network with network="host" (--host-network).',
             )
-        for path, text in self.config.git_files(self._git_files, self._exposed).items():
+        files = {f"{self._settings}/{place}": text for place, text in self._view.settings.home_files.items()}
+        for path, text in (files | self.config.git_files(self._settings, self._view.paths)).items():
             os.makedirs(os.path.dirname(path), exist_ok=True)
             with open(os.open(path, os.O_WRONLY | os.O_CREAT, 0o700), "wb") as file:
                 file.write(text)
@@ -122,7 +125,7 @@ class PortableBackend:
     def _new_lease(self, slot: Slot, shown: list[str], terminal: bool) -> Lease:
         config, layout = self.config, self.config.layout
         places = {place: os.path.join(slot.path, part.decode()) for place, part in layout.places.items()}
-        system = [path for path in self._exposed if not is_within(path, layout.project)]
+        system = [path for path in self._view.paths if not is_within(path, layout.project)]
         real = [os.path.join(config.store.graph.layout.project, path) for path in shown]
         supervisor = config.for_supervisor()
         if not self.confined:
@@ -136,7 +139,7 @@ class PortableBackend:
             "readable": [
                 *system,
                 *real,
-                self._git_files,
+                self._settings,
                 "/proc",
                 "/sys" if config.devices else "/sys/devices/system",
                 "/etc/resolv.conf",
@@ -150,14 +153,20 @@ class PortableBackend:
             "hidden": [
                 *(
                     path
-                    for path in hostview.hidden(config.store.location.private)
+                    for path in (
+                        *self._view.hidden(config.store.location.private),
+                        *self._view.settings.replacements,
+                    )
                     if not is_within(path, layout.project)
                 ),
                 layout.project,
             ],
         }
+        copies = {CONFIG_FILE: "GIT_CONFIG_SYSTEM", **self._view.settings.variables}
         shell = host_shell(
-            config, {**places, **{path: path for path in system}}, f"{self._git_files}/{CONFIG_FILE}"
+            config,
+            {**places, **{path: path for path in (*system, *self._view.links)}},
+            {variable: f"{self._settings}/{name}" for name, variable in copies.items()},
         )
         return Lease(slot, Helper("reaper", plan), shell, (shown, terminal))
 
