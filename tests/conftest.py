@@ -62,7 +62,9 @@ def own_homes(tmp_path_factory):
 def no_outside_settings(monkeypatch):
     """No test may reach a real provider, or the store and model of whoever runs the tests."""
     for name in list(os.environ):
-        if name.startswith(("SHEPHERD_", "OPENAI_", "ANTHROPIC_")) or name.lower().endswith("_proxy"):
+        if name.startswith(
+            ("SHEPHERD_", "OPENAI_", "ANTHROPIC_", "GEMINI_", "GOOGLE_")
+        ) or name.lower().endswith("_proxy"):
             monkeypatch.delenv(name)
 
 

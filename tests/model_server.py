@@ -1,4 +1,4 @@
-"""A scripted model behind a real HTTP server on loopback: Chat Completions, Responses and Messages.
+"""A scripted model behind a real HTTP server on loopback: Chat Completions, Responses, Messages and Gemini.
 
     with ModelServer([("bash", {"command": "ls"}), "Done."]) as server:
         os.environ.update(server.env)
@@ -19,6 +19,8 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 KEY = "sk-test-0123456789abcdef"
 PROVIDERS = ("openai", "openai-responses", "anthropic")
+FORMATS = (*PROVIDERS, "gemini")
+"""What a wrapped agent may speak."""
 
 
 @dataclass
@@ -58,6 +60,8 @@ def turn(body):
     """How many assistant turns a request holds, in any of the formats."""
     if "messages" in body:
         return sum(message["role"] == "assistant" for message in body["messages"])
+    if "contents" in body:
+        return sum(content.get("role") == "model" for content in body["contents"])
     if isinstance(body.get("input"), str):
         return 0
     own = [
@@ -188,6 +192,35 @@ def _messages(parts, answer, tag, body):
     yield {"type": "message_stop"}
 
 
+def _gemini(parts, answer, tag, body):
+    """Calls have no ids, as with most of Gemini's models."""
+    pieces = []
+    for part in parts:
+        if isinstance(part, str):
+            pieces += [{"text": piece} for piece in _halves(part)]
+        elif isinstance(part, tuple):
+            pieces.append(
+                {"functionCall": {"name": part[0], "args": part[1]}, "thoughtSignature": "c2lnbmVk"}
+            )
+        else:
+            pieces.append(part)
+    for piece in pieces:
+        yield {
+            "candidates": [{"content": {"role": "model", "parts": [piece]}}],
+            "responseId": f"gemini_{tag}",
+        }
+    reason = {"length": "MAX_TOKENS", "refusal": "SAFETY", "": "STOP"}[answer.stop]
+    usage = {"promptTokenCount": answer.input, "candidatesTokenCount": answer.output}
+    usage |= {"cachedContentTokenCount": answer.cached, "totalTokenCount": answer.input + answer.output}
+    yield {"candidates": [{"finishReason": reason}], "usageMetadata": usage}
+
+
+def _whole_gemini(events):
+    parts = [event["candidates"][0]["content"]["parts"][0] for event in events[:-1]]
+    candidate = {**events[-1]["candidates"][0], "content": {"role": "model", "parts": parts}}
+    return {**events[-1], "candidates": [candidate]}
+
+
 def _whole_chat(events):
     deltas = [choice["delta"] for event in events for choice in event["choices"]]
     message = {"role": "assistant", "content": "".join(each.get("content") or "" for each in deltas) or None}
@@ -213,19 +246,49 @@ def _whole_messages(events):
     return {**message, **end["delta"], "content": blocks, "usage": {**message["usage"], **end["usage"]}}
 
 
-_WHOLE = {_chat: _whole_chat, _responses: lambda events: events[-1]["response"], _messages: _whole_messages}
-_FORMATS = {"/v1/chat/completions": _chat, "/v1/responses": _responses, "/v1/messages": _messages}
+_WHOLE = {
+    _chat: _whole_chat,
+    _responses: lambda events: events[-1]["response"],
+    _messages: _whole_messages,
+    _gemini: _whole_gemini,
+}
+_FORMATS = {
+    "/v1/chat/completions": _chat,
+    "/v1/responses": _responses,
+    "/v1/messages": _messages,
+    "generateContent": _gemini,
+    "streamGenerateContent": _gemini,
+}
+_RAW_ONLY = ("/v1/completions", "/generate", "/completion", "/v1/responses/compact")
+_COUNTS = ("/v1/messages/count_tokens", "/v1/responses/input_tokens", "countTokens")
 
 
 class _Handler(BaseHTTPRequestHandler):
     protocol_version = "HTTP/1.1"
     disable_nagle_algorithm = True
 
+    def do_GET(self):
+        self._look_up({"object": "list", "data": [{"id": "listed"}]})
+
+    def _look_up(self, found):
+        self.server.owner.lookups.append(
+            (self.path, {name.lower(): each for name, each in self.headers.items()})
+        )
+        self._send_raw(Raw(200, found))
+
     def do_POST(self):
         data = self.rfile.read(int(self.headers["content-length"]))
-        events = _FORMATS.get(path := self.path.partition("?")[0])
-        known = events or path in ("/v1/completions", "/generate", "/completion")  # These take a Raw.
-        item = self.server.owner.answer(data, self.headers) if known else fault(404, "no such endpoint")
+        method = self.path.partition("?")[0].rpartition(":")[2]  # Gemini's paths end in MODEL:METHOD.
+        if method in _COUNTS:
+            self._look_up({"input_tokens": 42, "totalTokens": 42})
+            return
+        events = _FORMATS.get(method)
+        known = events or method in _RAW_ONLY
+        item = (
+            self.server.owner.answer(data, self.headers, self.path)
+            if known
+            else fault(404, "no such endpoint")
+        )
         with suppress(ConnectionError):  # The client may have given up.
             if isinstance(item, Raw):
                 self._send_raw(item)
@@ -234,7 +297,7 @@ class _Handler(BaseHTTPRequestHandler):
                 parts = answer.parts if isinstance(answer.parts, list) else [answer.parts]
                 body = json.loads(data)
                 stream = list(events(parts, answer, turn(body), body))
-                if body.get("stream"):
+                if body.get("stream") or method == "streamGenerateContent":
                     self._stream(stream, answer)
                 else:
                     self._send_raw(Raw(200, _WHOLE[events](stream)))
@@ -260,7 +323,7 @@ class _Handler(BaseHTTPRequestHandler):
             if number == 1 and answer.midway:
                 answer.midway()
         if not answer.drop:
-            if "type" not in events[0]:
+            if "choices" in events[0]:
                 self._chunk("data: [DONE]\n\n")
             self._chunk("")
 
@@ -277,18 +340,22 @@ class _Server(ThreadingHTTPServer):
 
 
 class ModelServer:
-    """`requests` holds the bodies received, `sent` their bytes and `headers` theirs. `script` can be replaced."""
+    """`requests` holds the bodies received, and `sent`, `headers` and `paths` the rest. `script` can be replaced.
+
+    Token counts and model lists are not scripted, and `lookups` holds the path and headers of each.
+    """
 
     def __init__(self, script, connection="close"):
         self.script, self.connection = script, connection
-        self.requests, self.sent, self.headers = [], [], []
+        self.requests, self.sent, self.headers, self.paths, self.lookups = [], [], [], [], []
         self._lock = threading.Lock()
 
-    def answer(self, data, headers):
+    def answer(self, data, headers, path):
         body = json.loads(data)
         with self._lock:
             self.requests.append(body)
             self.sent.append(data)
+            self.paths.append(path)
             self.headers.append({name.lower(): value for name, value in headers.items()})
         if callable(self.script):
             return self.script(body)
@@ -305,6 +372,8 @@ class ModelServer:
             "OPENAI_API_KEY": KEY,
             "ANTHROPIC_BASE_URL": self.url,
             "ANTHROPIC_API_KEY": KEY,
+            "GOOGLE_GEMINI_BASE_URL": self.url,
+            "GEMINI_API_KEY": KEY,
         }
         self._thread = threading.Thread(target=self._server.serve_forever, args=(0.01,), daemon=True)
         self._thread.start()

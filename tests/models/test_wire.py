@@ -92,6 +92,20 @@ async def test_chat_calls_with_one_index_or_no_id_stay_apart(server):
     assert calls == tuple(sp.ToolCall("bash", '{"command":"ls"}', id) for id in ("a", "b", "call_0_2"))
 
 
+@pytest.mark.parametrize("repeated", [{}, {"name": "bash"}, {"name": ""}])
+async def test_a_chat_call_with_a_new_id_on_each_fragment_is_one_call(server, repeated):
+    functions = [
+        {"name": "bash"},
+        {**repeated, "arguments": '{"command"'},
+        {**repeated, "arguments": ': "ls"}'},
+    ]
+    pieces = [{"index": 0, "id": f"id{n}", "function": each} for n, each in enumerate(functions * 2)]
+    events = [{"choices": [{"delta": {"tool_calls": [piece]}}]} for piece in pieces]
+    server.script = [stream(*events, {"choices": [{"finish_reason": "tool_calls"}]})]
+    calls = (await complete("openai:test")).message.tool_calls
+    assert calls == tuple(sp.ToolCall("bash", '{"command": "ls"}', id) for id in ("id0", "id3"))
+
+
 async def test_broken_arguments_are_reported_and_not_sent_back(scope, server):
     server.script = [("bash", '{"command": "unfinis'), "Done."]
     await scope.run(work)

@@ -20,8 +20,9 @@ from helpers import (
     until,
     write,
 )
-from model_server import KEY, PROVIDERS, Answer, Raw, fault, turn
+from model_server import FORMATS, KEY, Answer, Raw, fault, turn
 from roots import make_task
+from wrapping import plain
 
 import shepherd as sp
 from shepherd.workspace.policy import ScopePolicy
@@ -32,16 +33,12 @@ pytestmark = pytest.mark.filterwarnings("ignore:The agent's prompt at step")
 WRITES = [("bash", {"command": "echo 1 > a"}), ("bash", {"command": "echo 2 > b; cat a"}), "Done."]
 
 
-def plain(*flags):
-    return sp.wrap([sys.executable, "-S", "programs/plain.py", *flags])
-
-
 def last_text(body):
-    return json.dumps((body.get("messages") or body["input"])[-1])
+    return json.dumps((body.get("messages") or body.get("input") or body["contents"])[-1])
 
 
 @pytest.mark.parametrize("flags", [(), ("stream",)])
-@pytest.mark.parametrize("api", PROVIDERS)
+@pytest.mark.parametrize("api", FORMATS)
 async def test_each_call_is_recorded_with_its_files(root, project, server, api, flags):
     server.script, before = WRITES, on_disk(project)
     assert await root.run(plain(api, *flags), "The task.") == "Done.\n"
@@ -159,9 +156,9 @@ async def test_errors_reach_the_agent_as_they_were_sent(root, server):
     assert [each.role for each in root.messages()] == ["system", "user", "assistant"]
 
 
-@pytest.mark.parametrize("api", PROVIDERS)
+@pytest.mark.parametrize("api", FORMATS)
 async def test_a_cut_stream_is_recorded_as_cut_and_can_be_resumed(root, server, api):
-    server.script = [WRITES[0], Answer("Half of it", drop=3)]
+    server.script = [WRITES[0], Answer("Half of it", drop=1 if api == "gemini" else 3)]
     with pytest.raises(sp.ModelError, match="was cut"):
         await root.run(plain(api, "stream"))
     cut = commits(root, "model.outcome")[-1].event
@@ -218,7 +215,7 @@ def test_a_virtual_environment_that_the_command_names_is_visible(project, tmp_pa
     assert cli(project, "wrap", "--", program, "--flag").stdout == "ran\n"
 
 
-@pytest.mark.parametrize("api", PROVIDERS)
+@pytest.mark.parametrize("api", FORMATS)
 async def test_a_denied_call_never_reaches_the_agent(root, server, api):
     both = [("bash", {"command": "touch early"}), ("bash", {"command": "rm README"})]
     server.script = [

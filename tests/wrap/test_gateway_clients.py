@@ -33,6 +33,7 @@ def codex(*settings):
     )
 
 
+@pytest.mark.filterwarnings("ignore:.*parts of its request. reasoning, text.verbosity.$")
 @pytest.mark.parametrize("model", [None, "anthropic:other"])
 async def test_codex_has_its_tools_and_system_text_on_any_model(root, server, model):
     server.script = [codex_shell("echo 1 > a; echo made"), ("collaboration__list_agents", {}), "Done."]

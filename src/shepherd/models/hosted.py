@@ -30,12 +30,21 @@ class StreamCut(Exception):
     """The response began, but ended early or with an error."""
 
 
-class Hosted(ABC):
+class Api(ABC):
+    """Where a provider's API is, and how its streams are read."""
+
     provider: ClassVar[str]
     variables: ClassVar[str]
     """The prefix of the provider's `_API_KEY` and `_BASE_URL`."""
     default_url: ClassVar[str]
 
+    @staticmethod
+    @abstractmethod
+    async def gather(events: AsyncIterator[Json], on_text: Callable[[str], None]) -> Json:
+        """The response as it would have come in one piece. Raises StreamCut."""
+
+
+class Hosted(Api):
     def __init__(self, model: str, sdk: ModuleType, client: Callable[..., Any]) -> None:
         self.model = model
         self.name = f"{self.provider}:{model}"
@@ -55,18 +64,13 @@ class Hosted(ABC):
         The body goes as `extra_body`, which the SDKs pass on untouched whatever fields their release knows.
         """
 
-    @staticmethod
-    @abstractmethod
-    async def gather(events: AsyncIterator[Json], on_text: Callable[[str], None]) -> Json:
-        """The response as it would have come in one piece. Raises StreamCut."""
-
     @abstractmethod
     def read(self, response: Json, request: Request) -> Reply: ...
 
-    async def complete(self, request: Request) -> Reply:
-        body = codec.encodable(
-            {name: value for name, value in self.body(request).items() if value is not None}
-        )
+    async def complete(self, request: Request, extra: Json | None = None) -> Reply:
+        """`extra` holds more fields for the request's body."""
+        fields = {**self.body(request), **(extra or {})}
+        body = codec.encodable({name: value for name, value in fields.items() if value is not None})
         async with self._warmup.turn(request) as begun:
             attempt = 1
             while True:

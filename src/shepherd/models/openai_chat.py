@@ -8,6 +8,7 @@ from typing import Any
 from msgspec.structs import asdict
 
 from shepherd.models.caching import breakpoints
+from shepherd.models.chat_fragments import CallFragments
 from shepherd.models.hosted import Hosted, StreamCut
 from shepherd.models.protocol import Reply, Request
 from shepherd.models.wire import Json, openai_text, openai_usage, takes_breakpoints, valid_arguments, with_raw
@@ -16,7 +17,17 @@ from shepherd.trace.messages import Message, ToolCall, Usage
 
 _FORMAT = "openai-chat"
 _APPENDED_FIELDS = frozenset(
-    {"content", "refusal", "arguments", "reasoning", "reasoning_content", "text", "summary", "signature"}
+    {
+        "content",
+        "refusal",
+        "arguments",
+        "input",
+        "reasoning",
+        "reasoning_content",
+        "text",
+        "summary",
+        "signature",
+    }
 )
 
 
@@ -55,7 +66,9 @@ class OpenAIChat(Hosted):
     async def gather(events: AsyncIterator[Json], on_text: Callable[[str], None]) -> Json:
         choices: dict[int, Json] = {}
         response: Json = {}
+        fragments = CallFragments()
         async for event in events:
+            fragments.mend(event)
             response.update(
                 {key: event[key] for key in ("id", "created", "model", "usage") if event.get(key)}
             )

@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from shepherd.trace.messages import Usage
 
-_PRICED = {"openai": "openai", "openai-responses": "openai", "anthropic": "anthropic"}
+_PRICED = {"openai": "openai", "openai-responses": "openai", "anthropic": "anthropic", "gemini": "google"}
 
 
 def priced(model: str, usage: Usage) -> Usage:

@@ -11,6 +11,7 @@ _PROVIDERS = {
     "anthropic": ("anthropic_messages", "AnthropicMessages"),
     "openai": ("openai_chat", "OpenAIChat"),
     "openai-responses": ("openai_responses", "OpenAIResponses"),
+    "gemini": ("dialects.gemini", "GeminiApi"),
     "hf": ("hf", "HuggingFace"),
     "vllm": ("token_servers", "VLLM"),
     "sglang": ("token_servers", "SGLang"),

@@ -55,8 +55,10 @@ class TokenServer(Hosted):
     @abstractmethod
     def sampled(self, response: Json) -> Sampled: ...
 
-    async def complete(self, request: Request) -> Reply:
-        return await super().complete(request) if request.forced is None else self._prompter.forced(request)
+    async def complete(self, request: Request, extra: Json | None = None) -> Reply:
+        if request.forced is not None:
+            return self._prompter.forced(request)
+        return await super().complete(request, extra)
 
     def body(self, request: Request) -> Json:
         prompt, limit = self._prompter.encode(request), request.max_output_tokens or MAX_OUTPUT_TOKENS

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -17,7 +17,7 @@ from shepherd.errors import InvalidValue, LimitExceeded, ModelError
 from shepherd.models import registry
 from shepherd.models.caching import family_key
 from shepherd.models.prices import priced
-from shepherd.models.protocol import Request
+from shepherd.models.protocol import Model, Request
 from shepherd.models.registry import ModelLike
 from shepherd.models.scripted import as_reply
 from shepherd.trace import history
@@ -114,8 +114,12 @@ async def complete(
     earlier: list[Message],
     tools: tuple[ToolSpec, ...],
     step: Step[ModelIntent],
+    through: Callable[[Model], Model] = lambda model: model,
 ) -> None:
-    """`model` and `settings` are those in force, which a resumed run may have changed since the intent."""
+    """`model` and `settings` are those in force, which a resumed run may have changed since the intent.
+
+    `through` gives what is asked in the model's place.
+    """
     branch, intent, asked = step.branch, step.intent, step.asked
     if intent.model != asked.model:  # An interceptor chose another.
         model = intent.model
@@ -139,7 +143,7 @@ async def complete(
     )
     with branch.policy.spending(name) as spent:
         try:
-            reply = as_reply(await branch.session.models.get(model).complete(request), request.turn)
+            reply = as_reply(await through(branch.session.models.get(model)).complete(request), request.turn)
             spent.append(usage := priced(name, replace(reply.usage, calls=1)))
         except Exception as error:
             raise failures.interrupting(error) from error.__cause__

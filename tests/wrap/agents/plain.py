@@ -36,9 +36,20 @@ url, body = {
             "messages": [task],
         },
     ),
+    "gemini": (
+        os.environ["GOOGLE_GEMINI_BASE_URL"]
+        + "/v1beta/models/own:"
+        + ("streamGenerateContent?alt=sse" if "stream" in flags else "generateContent"),
+        {
+            "tools": [{"functionDeclarations": [{"name": "bash", "parametersJsonSchema": schema}]}],
+            "systemInstruction": {"parts": [{"text": system}]},
+            "contents": [{"role": "user", "parts": [{"text": task["content"]}]}],
+        },
+    ),
 }[api]
-body |= {"model": "own", "stream": "stream" in flags}
-items = body.get("messages") or body["input"]
+if api != "gemini":
+    body |= {"model": "own", "stream": "stream" in flags}
+items = body.get("messages") or body.get("input") or body["contents"]
 
 
 def post():
@@ -52,7 +63,7 @@ def post():
             print("error", error.code, error.headers["retry-after"], error.read().decode())
         else:
             lines = [line[6:] for line in text.splitlines() if line.startswith("data: {")]
-            return list(map(json.loads, lines)) if body["stream"] else json.loads(text)
+            return list(map(json.loads, lines)) if "stream" in flags else json.loads(text)
     sys.exit(3)
 
 
@@ -106,8 +117,22 @@ def messages(answer):
     )
 
 
+def gemini(answer):
+    """Like Google's Python SDK, it gives its results no ids."""
+    candidates = [event["candidates"][0] for event in (answer if "stream" in flags else [answer])]
+    assert candidates[-1]["finishReason"]
+    parts = [part for each in candidates if "content" in each for part in each["content"]["parts"]]
+    calls = [part["functionCall"] for part in parts if "functionCall" in part]
+    results = [
+        {"functionResponse": {"name": c["name"], "response": {"output": bash(c["args"])}}} for c in calls
+    ]
+    said = "".join(part.get("text", "") for part in parts)
+    return [{"role": "model", "parts": parts}], [{"role": "user", "parts": results}] * bool(calls), said
+
+
+read = {"openai": chat, "openai-responses": responses, "anthropic": messages, "gemini": gemini}[api]
 while True:
-    reply, results, text = {"openai": chat, "openai-responses": responses, "anthropic": messages}[api](post())
+    reply, results, text = read(post())
     if not results:
         break
     items += reply + results

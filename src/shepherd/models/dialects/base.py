@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Sequence
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar
 
 from msgspec.structs import replace
 
 from shepherd.models.dialects.tools import OfferedTool, read_tools
-from shepherd.models.hosted import Hosted
+from shepherd.models.hosted import Api
 from shepherd.models.protocol import Reply
 from shepherd.models.wire import Json
 from shepherd.trace import codec
@@ -18,12 +18,14 @@ from shepherd.trace.storage.objects import digest
 
 FIELD = "$field"
 """Marks an item that stands for a field of the request, such as its tools, which belongs to the prefix too."""
+PATH = "$path"
+"""The parameter that keeps a request's path, where an API has several. It is never sent."""
 
 
 class Dialect(ABC):
     """One API's wire format. It splits a request into items, whose list grows from call to call, and parameters."""
 
-    api: ClassVar[type[Hosted]]
+    api: ClassVar[type[Api]]
     path: ClassVar[str]
     """The endpoint's path, relative to the provider's base URL."""
     conversation: ClassVar[str]
@@ -31,24 +33,63 @@ class Dialect(ABC):
     prefix: ClassVar[tuple[str, ...]]
     """The other fields that become items."""
     settings: ClassVar[dict[str, str]]
-    """The parameter for each of a task's sampling options that the API has."""
+    """The parameter for each of a task's sampling options that the API has, as `flattened` names it."""
+    groups: ClassVar[tuple[str, ...]] = ()
+    """The parameters that only hold others."""
+    lacks: ClassVar[tuple[str, ...]] = ()
+    """The sampling options that the API's current version refuses."""
+    needs_conversation: ClassVar[bool] = True
 
     @property
     def name(self) -> str:
         return self.api.provider
 
+    def route(self, path: str) -> Json | None:
+        """If a request to this path, which has no /v1, is in this format: the parameters that the path gives."""
+        return {} if path == self.path.removeprefix("/v1") else None
+
+    def target(self, parameters: Json) -> str:
+        """The path to send a request to."""
+        return str(parameters.get(PATH, self.path))
+
     def split(self, body: Json) -> tuple[list[Json], Json]:
-        said = body[self.conversation]
+        """Gives at least one item."""
+        said = body.get(self.conversation) or []
         items = [{"role": "user", "content": said}] if isinstance(said, str) else list(said)
-        if not items or not all(isinstance(item, dict) for item in items):
+        if (self.needs_conversation and not items) or not all(isinstance(item, dict) for item in items):
             raise ValueError(f"{self.conversation} has to be a list of objects")
         fields = [{FIELD: name, "content": body[name]} for name in self.prefix if body.get(name)]
-        taken = {self.conversation, *(field[FIELD] for field in fields)}
-        return fields + items, {name: value for name, value in body.items() if name not in taken}
+        taken = {field[FIELD] for field in fields} | ({self.conversation} if items else set())
+        parameters = {name: value for name, value in body.items() if name not in taken}
+        return fields + (items or [{FIELD: self.conversation, "content": None}]), parameters
 
     def join(self, items: Sequence[Json], parameters: Json) -> Json:
         fields = {item[FIELD]: item["content"] for item in items if FIELD in item}
-        return {**parameters, **fields, self.conversation: [item for item in items if FIELD not in item]}
+        fields[self.conversation] = [item for item in items if FIELD not in item]
+        kept = {name: value for name, value in parameters.items() if name != PATH}
+        return kept | {name: value for name, value in fields.items() if value}
+
+    def for_provider(self, items: list[Json]) -> list[Json]:
+        """The items, with any that the gateway made and only it can read put in the provider's terms."""
+        return items
+
+    def flattened(self, parameters: Json) -> Json:
+        """The parameters, with those inside a group named as GROUP.NAME."""
+        found: Json = {}
+        for name, value in parameters.items():
+            if name in self.groups and isinstance(value, dict):
+                found |= {f"{name}.{key}": each for key, each in value.items()}
+            else:
+                found[name] = value
+        return found
+
+    def blocks(self, item: Json) -> Iterator[Json]:
+        """The item, and the blocks within it at any depth."""
+        yield item
+        for key in ("content", "output"):
+            for block in item[key] if isinstance(item.get(key), list) else ():
+                if isinstance(block, dict):
+                    yield from self.blocks(block)
 
     def messages(self, items: Iterable[Json]) -> list[Message]:
         """The items in the form that belongs to no provider. The pieces of one reply are joined."""
@@ -79,6 +120,29 @@ class Dialect(ABC):
         pieces = [each for each in self.messages(self.said(response)) if each.role == "assistant"]
         calls = tuple(call for each in pieces for call in each.tool_calls)
         return Message("assistant", "".join(each.content for each in pieces), calls)
+
+    def hides_calls(self, response: Json) -> bool:
+        """Whether the response has a tool call that `message` leaves out, as in a second candidate."""
+        return False
+
+    def mender(self) -> Callable[[Json], bool]:
+        """A function for one response, which gives each tool call exactly one id.
+
+        It takes each event in turn, or the whole response, and returns whether it changed that.
+        """
+        return lambda event: False
+
+    @abstractmethod
+    def read_setting(self, name: str, value: Any) -> Json | None:
+        """A flattened parameter in terms that belong to no provider, or None if there are none for it.
+
+        The terms are `stop` (a list of texts), `tool_choice` ("auto", "none" or "required"), `tool` (the one to
+        call), `one_call` (no parallel calls), `json` (any object) and `schema` (that of the reply).
+        """
+
+    def write_settings(self, wanted: Json) -> Json:
+        """The request's fields for such settings. Those that the API has are taken out of `wanted`."""
+        return {}
 
     async def gather(self, events: AsyncIterator[Json], on_text: Callable[[str], None]) -> Json:
         """The response as it would have come in one piece. Raises StreamCut."""
@@ -119,11 +183,21 @@ class Dialect(ABC):
         """Whether a client may take the reply as complete from this event on."""
 
     def stream(self, response: Json, parameters: Json) -> bytes:
-        return b"".join(
-            (b"event: %s\n" % event["type"].encode() if "type" in event else b"")
-            + b"data: %s\n\n" % codec.encode(event)
-            for event in self.events(response, parameters)
-        )
+        return b"".join(map(framed, self.events(response, parameters)))
+
+    def ping(self, headers: Mapping[str, str]) -> bytes:
+        """What keeps the client that sent these headers waiting, before any of a stream's own events."""
+        return b": ping\n\n"
+
+    @abstractmethod
+    def stream_error(self, status: int, error: Json) -> bytes:
+        """The end of a stream that fails. `error` has a `message`, and may have a `type` and a `code`."""
+
+
+def framed(event: Json) -> bytes:
+    """A server-sent event."""
+    name = b"event: %s\n" % event["type"].encode() if "type" in event else b""
+    return name + b"data: %s\n\n" % codec.encode(event)
 
 
 def text_of(content: Any) -> str:

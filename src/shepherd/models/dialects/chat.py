@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, ClassVar
 
 from msgspec.structs import replace
 
-from shepherd.models.dialects.base import Dialect, as_arguments, text_of
+from shepherd.models.chat_fragments import CallFragments
+from shepherd.models.dialects.base import Dialect, as_arguments, framed, text_of
 from shepherd.models.dialects.tools import free_text
 from shepherd.models.openai_chat import OpenAIChat, read_usage, to_wire
 from shepherd.models.protocol import Reply
@@ -17,6 +18,7 @@ from shepherd.trace.messages import Message, ToolCall
 _ROLES: dict[str, Any] = {"developer": "system", "function": "tool"} | {
     role: role for role in ("system", "assistant", "tool")
 }
+_MOST_STOPS = 4
 _STOPS = {"length": "length", "content_filter": "refusal"}
 
 
@@ -64,6 +66,12 @@ class Chat(Dialect):
             {"role": "assistant", **{key: value for key, value in message.items() if value not in (None, [])}}
         ]
 
+    def hides_calls(self, response: Json) -> bool:
+        messages = [choice["message"] for choice in response["choices"]]
+        return any(each.get("function_call") for each in messages) or any(
+            each.get("tool_calls") for each in messages[1:]
+        )
+
     def reply(self, response: Json) -> Reply:
         stop = _STOPS.get(response["choices"][0].get("finish_reason"), "")
         return Reply(self.message(response), read_usage(response), stop)
@@ -71,7 +79,7 @@ class Chat(Dialect):
     def response(self, reply: Reply, id: str, items: Sequence[Json], parameters: Json) -> Json:
         reason = {stop: name for name, stop in _STOPS.items()}.get(reply.stop)
         usage, model = reply.usage, str(parameters.get("model"))
-        message = {"content": None, **to_wire(replace(reply.message, raw={}))}
+        message: Json = {"content": None, **to_wire(replace(reply.message, raw={}))}
         custom = {tool.name for tool in self.offered(items) if tool.kind == "custom"}
         for call in message.get("tool_calls", ()):
             if (name := call["function"]["name"]) in custom:
@@ -97,6 +105,42 @@ class Chat(Dialect):
         else:
             call["function"]["arguments"] = as_arguments(arguments)
 
+    def read_setting(self, name: str, value: Any) -> Json | None:
+        match name, value:
+            case "stop", str():
+                return {"stop": [value]}
+            case ("stop", list()) | ("tool_choice", "auto" | "none" | "required"):
+                return {name: value}
+            case "tool_choice", {"function": {"name": str(tool)}} | {"custom": {"name": str(tool)}}:
+                return {"tool": tool}
+            case "parallel_tool_calls", False:
+                return {"one_call": True}
+            case "response_format", {"type": "json_object"}:
+                return {"json": True}
+            case "response_format", {"json_schema": {"schema": dict(schema)}}:
+                return {"schema": schema}
+            case ("parallel_tool_calls", True) | ("response_format", {"type": "text"}) | ("n", 1):
+                return {}
+        return None
+
+    def write_settings(self, wanted: Json) -> Json:
+        fields: Json = {"tool_choice": wanted.pop("tool_choice", None)}
+        if len(wanted.get("stop", ())) <= _MOST_STOPS:
+            fields["stop"] = wanted.pop("stop", None)
+        if "tool" in wanted:
+            fields["tool_choice"] = {"type": "function", "function": {"name": wanted.pop("tool")}}
+        if wanted.pop("one_call", False):
+            fields["parallel_tool_calls"] = False
+        if wanted.pop("json", False):
+            fields["response_format"] = {"type": "json_object"}
+        if "schema" in wanted:
+            named = {"name": "reply", "schema": wanted.pop("schema")}
+            fields["response_format"] = {"type": "json_schema", "json_schema": named}
+        return fields
+
+    def mender(self) -> Callable[[Json], bool]:
+        return CallFragments().mend
+
     def events(self, response: Json, parameters: Json) -> Iterator[Json]:
         chunk = {key: value for key, value in response.items() if key != "usage"}
         chunk["object"] = "chat.completion.chunk"
@@ -114,3 +158,6 @@ class Chat(Dialect):
 
     def is_ending(self, event: Json) -> bool:
         return any(choice.get("finish_reason") for choice in event.get("choices") or ())
+
+    def stream_error(self, status: int, error: Json) -> bytes:
+        return framed({"error": error})

@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from typing import Any, ClassVar
 
 from msgspec.structs import replace
 
 from shepherd.models.anthropic_messages import STOPS, AnthropicMessages, read_usage, to_blocks
-from shepherd.models.dialects.base import Dialect, as_arguments, text_of
+from shepherd.models.dialects.base import Dialect, as_arguments, framed, text_of
 from shepherd.models.protocol import Reply
 from shepherd.models.wire import Json, parsed
 from shepherd.trace.messages import Message, ToolCall
+
+_CHOICES = {"auto": "auto", "any": "required", "none": "none"}
 
 
 def _of(kind: str, blocks: Sequence[Json]) -> list[Json]:
@@ -35,6 +38,8 @@ class Messages(Dialect):
     conversation = "messages"
     prefix = ("tools", "system")
     settings: ClassVar[dict[str, str]] = {"temperature": "temperature", "max_output_tokens": "max_tokens"}
+    groups = ("output_config", "tool_choice")
+    lacks = ("temperature", "seed")
 
     async def gather(self, events: AsyncIterator[Json], on_text: Callable[[str], None]) -> Json:
         response = await super().gather(events, on_text)
@@ -95,6 +100,42 @@ class Messages(Dialect):
     def set_arguments(self, response: Json, number: int, arguments: Json) -> None:
         _of("tool_use", response["content"])[number]["input"] = arguments
 
+    def read_setting(self, name: str, value: Any) -> Json | None:
+        match name, value:
+            case "stop_sequences", list():
+                return {"stop": value}
+            case "tool_choice.type", str() if value in _CHOICES:
+                return {"tool_choice": _CHOICES[value]}
+            case "tool_choice.name", str():
+                return {"tool": value}
+            case "tool_choice.disable_parallel_tool_use", bool():
+                return {"one_call": True} if value else {}
+            case "output_config.format" | "output_format", {"schema": dict(schema)}:
+                return {"schema": schema}
+            case "tool_choice.type", "tool":
+                return {}
+        return None
+
+    def write_settings(self, wanted: Json) -> Json:
+        import anthropic
+
+        fields: Json = {}
+        choice: Json = {}
+        if all(text.strip() for text in wanted.get("stop", ())):  # The API refuses blank ones.
+            fields["stop_sequences"] = wanted.pop("stop", None)
+        if wanted.pop("one_call", False):
+            choice = {"type": "auto", "disable_parallel_tool_use": True}
+        if "tool_choice" in wanted:
+            choice["type"] = {name: own for own, name in _CHOICES.items()}[wanted.pop("tool_choice")]
+        if "tool" in wanted:
+            choice |= {"type": "tool", "name": wanted.pop("tool")}
+        if "schema" in wanted:
+            with suppress(ValueError):  # A schema that the API cannot enforce stays in `wanted`.
+                schema = anthropic.transform_schema(wanted["schema"])
+                fields["output_config"] = {"format": {"type": "json_schema", "schema": schema}}
+                del wanted["schema"]
+        return {**fields, "tool_choice": choice or None}
+
     def events(self, response: Json, parameters: Json) -> Iterator[Json]:
         ending = {key: value for key, value in response.items() if key.startswith("stop_")}
         yield {"type": "message_start", "message": {**response, **dict.fromkeys(ending), "content": []}}
@@ -112,3 +153,9 @@ class Messages(Dialect):
 
     def is_ending(self, event: Json) -> bool:
         return event.get("type") in ("message_delta", "message_stop")
+
+    def ping(self, headers: Mapping[str, str]) -> bytes:
+        return framed({"type": "ping"})
+
+    def stream_error(self, status: int, error: Json) -> bytes:
+        return framed({"type": "error", "error": {"type": "api_error", **error}})

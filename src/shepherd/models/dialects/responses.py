@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar
 
 from msgspec.structs import replace
 
-from shepherd.models.dialects.base import FIELD, Dialect, as_arguments, text_of
+from shepherd.models.dialects.base import FIELD, PATH, Dialect, as_arguments, framed, text_of
 from shepherd.models.dialects.tools import OfferedTool, free_text, qualified, read_tools
 from shepherd.models.openai_responses import OpenAIResponses, read_usage, to_items
 from shepherd.models.protocol import Reply
 from shepherd.models.wire import Json, parsed
-from shepherd.trace.messages import Message, ToolCall
+from shepherd.trace.messages import Message, ToolCall, ToolSpec
 
 _ROLES: dict[str, Any] = {"developer": "system", "system": "system", "assistant": "assistant"}
 _ARGUMENTS = ("input", "action", "operation")
@@ -20,6 +20,15 @@ _ARGUMENTS = ("input", "action", "operation")
 _SETTING_ITEMS = ("additional_tools", "configuration_update")
 """Items that set the model up, and say nothing."""
 _ID_PREFIXES = {"message": "msg", "function_call": "fc", "custom_tool_call": "ctc", "tool_search_call": "tsc"}
+_COMPACT = "/responses/compact"
+_TRIGGER = "compaction_trigger"
+"""The item that asks for a compaction. It has to be the last."""
+_SUMMARISE = (
+    "Summarise this conversation for a model that will carry on from your summary alone: the task, what has been "
+    "done and found, and what is left. Call no tool."
+)
+_SUMMARY = "A summary of the conversation so far:\n"
+"""What begins a compaction that the gateway made from another provider's reply. OpenAI's own are encrypted."""
 
 
 def _is_call(item: Json) -> bool:
@@ -29,6 +38,11 @@ def _is_call(item: Json) -> bool:
         and item.get("execution") != "server"
         and str(item.get("type")).endswith("_call")
     )
+
+
+def _own_summary(item: Json) -> str:
+    text = item.get("encrypted_content") if item.get("type") == "compaction" else None
+    return text if isinstance(text, str) and text.startswith(_SUMMARY) else ""
 
 
 def _result(message: Message, kind: str) -> Json:
@@ -57,6 +71,25 @@ def _as_offered(call: Json, tool: OfferedTool) -> Json:
     return call
 
 
+def _output(reply: Message, id: str, offered: dict[str, OfferedTool]) -> list[Json]:
+    output = [
+        _as_offered(item, offered[item["name"]]) if item.get("name") in offered else item
+        for item in to_items(replace(reply, raw={}))
+    ]
+    for number, item in enumerate(output):
+        item.update(id=f"{_ID_PREFIXES[item['type']]}_{id}{number}", status="completed")
+        if item["type"] == "message":
+            item["content"] = [{"type": "output_text", "text": item["content"], "annotations": []}]
+    return output
+
+
+def _compaction(summary: Message, id: str, items: Sequence[Json]) -> list[Json]:
+    """The user's messages among the items, and the summary. With no summary there is nothing, so the agent fails."""
+    kept = [{"type": "message", **item} for item in items if item.get("role") == "user"]
+    compaction = {"type": "compaction", "id": f"cmp_{id}", "encrypted_content": _SUMMARY + summary.content}
+    return [*kept, compaction] if summary.content.strip() else []
+
+
 def _item_events(item: Json) -> Iterator[tuple[str, Json]]:
     start = {"message": {"content": []}, "function_call": {"arguments": ""}}.get(item["type"], {})
     yield "output_item.added", {"item": {**item, **start}}  # type: ignore[dict-item]
@@ -82,6 +115,27 @@ class Responses(Dialect):
         "temperature": "temperature",
         "max_output_tokens": "max_output_tokens",
     }
+    groups = ("text",)
+    lacks = ("seed",)
+    needs_conversation = False
+
+    def route(self, path: str) -> Json | None:
+        return {PATH: path} if path == _COMPACT else super().route(path)
+
+    def split(self, body: Json) -> tuple[list[Json], Json]:
+        """A request to the endpoint for compaction becomes one that ends in the trigger."""
+        items, parameters = super().split(body)
+        return [*items, {"type": _TRIGGER}] if PATH in parameters else items, parameters
+
+    def join(self, items: Sequence[Json], parameters: Json) -> Json:
+        triggers = [item for item in items if item.get("type") == _TRIGGER and PATH not in parameters]
+        return super().join([item for item in items if item.get("type") != _TRIGGER] + triggers, parameters)
+
+    def for_provider(self, items: list[Json]) -> list[Json]:
+        return [{"role": "user", "content": text} if (text := _own_summary(item)) else item for item in items]
+
+    def tools(self, items: Sequence[Json]) -> tuple[ToolSpec, ...]:
+        return () if items[-1].get("type") == _TRIGGER else super().tools(items)
 
     def offered(self, items: Iterable[Json]) -> Iterator[OfferedTool]:
         for item in items:
@@ -96,6 +150,10 @@ class Responses(Dialect):
             return [Message(_ROLES.get(item["role"], "user"), text_of(item["content"]))]
         if kind == "agent_message":  # From another agent of a team.
             return [Message("user", text_of(item["content"]))]
+        if kind == _TRIGGER:
+            return [Message("user", _SUMMARISE)]
+        if kind == "compaction":
+            return [Message("user", _own_summary(item) or text_of(item))]
         if kind in _SETTING_ITEMS:
             return []
         if kind == "tool_search_output":
@@ -125,6 +183,14 @@ class Responses(Dialect):
     def said(self, response: Json) -> list[Json]:
         return list(response["output"])
 
+    def message(self, response: Json) -> Message:
+        """Of a compaction, just the summary: its other items repeat the conversation."""
+        summaries = [item for item in response["output"] if item.get("type") == "compaction"]
+        if summaries and response.get("object") == "response.compaction":
+            return Message("assistant", self.read_item(summaries[-1])[0].content)
+        message = super().message(response)
+        return replace(message, content=message.content or text_of(summaries))
+
     def reply(self, response: Json) -> Reply:
         if response.get("status") == "failed":
             raise ValueError("the response failed")
@@ -135,20 +201,15 @@ class Responses(Dialect):
         return Reply(self.message(response), read_usage(response), stop)
 
     def response(self, reply: Reply, id: str, items: Sequence[Json], parameters: Json) -> Json:
-        offered = {tool.name: tool for tool in self.offered(items)}
-        output = [
-            _as_offered(item, offered[item["name"]]) if item.get("name") in offered else item
-            for item in to_items(replace(reply.message, raw={}))
-        ]
-        for number, item in enumerate(output):
-            item.update(id=f"{_ID_PREFIXES[item['type']]}_{id}{number}", status="completed")
-            if item["type"] == "message":
-                item["content"] = [{"type": "output_text", "text": item["content"], "annotations": []}]
+        if items[-1].get("type") == _TRIGGER:
+            output = _compaction(reply.message, id, items if PATH in parameters else ())
+        else:
+            output = _output(reply.message, id, {tool.name: tool for tool in self.offered(items)})
         reason = {"length": "max_output_tokens", "refusal": "content_filter"}.get(reply.stop)
         usage = reply.usage
         return {
             "id": f"resp_{id}",
-            "object": "response",
+            "object": "response.compaction" if PATH in parameters else "response",
             "created_at": 0,
             "model": str(parameters.get("model")),
             "status": "incomplete" if reason else "completed",
@@ -175,6 +236,35 @@ class Responses(Dialect):
         else:
             call.update({key: arguments[key] for key in _ARGUMENTS if key in arguments})
 
+    def read_setting(self, name: str, value: Any) -> Json | None:
+        match name, value:
+            case "tool_choice", "auto" | "none" | "required":
+                return {name: value}
+            case "tool_choice", {"type": "function" | "custom", "name": str(tool)}:
+                return {"tool": qualified(value.get("namespace"), tool)}
+            case "parallel_tool_calls", False:
+                return {"one_call": True}
+            case "text.format", {"type": "json_object"}:
+                return {"json": True}
+            case "text.format", {"schema": dict(schema)}:
+                return {"schema": schema}
+            case ("parallel_tool_calls", True) | ("text.format", {"type": "text"}):
+                return {}
+        return None
+
+    def write_settings(self, wanted: Json) -> Json:
+        fields: Json = {"tool_choice": wanted.pop("tool_choice", None)}
+        if "tool" in wanted:
+            fields["tool_choice"] = {"type": "function", "name": wanted.pop("tool")}
+        if wanted.pop("one_call", False):
+            fields["parallel_tool_calls"] = False
+        if wanted.pop("json", False):
+            fields["text"] = {"format": {"type": "json_object"}}
+        if "schema" in wanted:
+            named = {"name": "reply", "schema": wanted.pop("schema"), "strict": False}
+            fields["text"] = {"format": {"type": "json_schema", **named}}
+        return fields
+
     def events(self, response: Json, parameters: Json) -> Iterator[Json]:
         begun: Json = {"response": {**response, "status": "in_progress", "output": [], "usage": None}}
         steps: list[tuple[str, Json]] = [("created", begun), ("in_progress", begun)]
@@ -186,3 +276,20 @@ class Responses(Dialect):
 
     def is_ending(self, event: Json) -> bool:
         return event.get("type") in ("response.completed", "response.incomplete")
+
+    def ping(self, headers: Mapping[str, str]) -> bytes:
+        """Codex waits for an event, and not for bytes. OpenAI's SDKs allow none before the response's first."""
+        is_codex = any(name.lower().startswith("x-codex-") for name in headers)
+        return framed({"type": "keepalive"}) if is_codex else super().ping(headers)
+
+    def stream_error(self, status: int, error: Json) -> bytes:
+        """The SDKs raise at the first of these events, and Codex reads the second."""
+        error = {**error, "code": str(error.get("code") or "server_error")}
+        events: list[Json] = [
+            {"type": "error", "code": error["code"], "message": error["message"], "error": error},
+            {
+                "type": "response.failed",
+                "response": {"object": "response", "status": "failed", "error": error},
+            },
+        ]
+        return b"".join(map(framed, events))

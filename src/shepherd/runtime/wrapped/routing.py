@@ -6,18 +6,23 @@ from functools import partial
 from typing import Any
 
 import msgspec
+from aiohttp import web
 
 from shepherd.engine import failures
 from shepherd.engine.options import Options
 from shepherd.engine.run import Step
 from shepherd.errors import Denied, ModelError
 from shepherd.models import registry
+from shepherd.models.dialects.base import Dialect
 from shepherd.models.prices import priced
 from shepherd.models.protocol import Reply
 from shepherd.models.registry import ModelLike
+from shepherd.models.wire import Json
 from shepherd.runtime import conversation
 from shepherd.runtime.wrapped.exchange import Exchange
 from shepherd.runtime.wrapped.gateway import DIALECTS, Call
+from shepherd.runtime.wrapped.lookups import Lookup
+from shepherd.runtime.wrapped.translation import Translation
 from shepherd.runtime.wrapped.upstream import Answer, Upstream
 from shepherd.trace import codec, events, history
 from shepherd.trace.info import Info
@@ -48,26 +53,41 @@ def recorded_answer(step: Step[events.ModelIntent], call: Call) -> Answer:
     return Answer.refusal(502, outcome.error.message)
 
 
+def _speaks(model: ModelLike, dialect: Dialect) -> bool:
+    """Whether the model is at the provider of an agent that uses this format."""
+    other = DIALECTS.get(model.partition(":")[0]) if isinstance(model, str) else None
+    return other is not None and other.api.variables == dialect.api.variables
+
+
 class ModelRouter:
     def __init__(self, options: Options, branch: LiveBranch) -> None:
         self._options: dict[str, Any] = dict(options)
         self._branch = branch
         self._model = options.get("model") or branch.policy.named
         self._upstream = Upstream()
+        self._dropped: set[tuple[str, str]] = set()
 
     async def close(self) -> None:
         await self._upstream.close()
+
+    def _is_guarded(self) -> bool:
+        return any(each.active for each in self._branch.policy.interceptors)
+
+    async def look_up(self, lookup: Lookup) -> web.Response:
+        """A text to count goes to the agent's provider only if its calls do, and no interceptor might hold it back."""
+        is_elsewhere = self._model is not None and not _speaks(self._model, DIALECTS[lookup.api])
+        if is_elsewhere or (lookup.is_count and self._is_guarded()):
+            return web.json_response(lookup.own_answer(registry.name_of(self._model)))
+        answer = await self._upstream.look_up(lookup)
+        return web.Response(status=answer.status, headers=answer.headers, body=answer.data)
 
     def name(self, call: Call) -> str:
         return registry.name_of(self._model) or f"{call.dialect.name}:{call.parameters.get('model')}"
 
     def _own_settings(self, call: Call) -> dict[str, Any]:
-        given = {"max_output_tokens": call.parameters.get("max_tokens")}
-        given |= {
-            name: call.parameters[key]
-            for name, key in call.dialect.settings.items()
-            if key in call.parameters
-        }
+        parameters = call.dialect.flattened(call.parameters)
+        given = {"max_output_tokens": parameters.get("max_tokens")}
+        given |= {name: parameters[key] for name, key in call.dialect.settings.items() if key in parameters}
         return {name: value for name, value in given.items() if isinstance(value, int | float)}
 
     def settings(self, call: Call) -> dict[str, Any]:
@@ -84,40 +104,64 @@ class ModelRouter:
             step.intent.model if step.intent.model != asked.model else self._model or self.name(call)
         )
         settings = step.intent.settings if step.intent.settings != asked.settings else self.settings(call)
-        other = DIALECTS.get(model.partition(":")[0]) if isinstance(model, str) else None
-        if isinstance(model, str) and other and other.api.variables == call.dialect.api.variables:
-            return await self._forward(step, call, model, self._body(exchange, call, model, settings), relay)
+        if isinstance(model, str) and _speaks(model, call.dialect):
+            return await self._forward(step, exchange, call, model, settings, relay)
         earlier, tools = history.conversation(self._branch.log(), asked.after) if asked.after else ([], ())
+        translation = partial(
+            Translation, call, partial(self._warn_of, registry.name_of(model)), bool(asked.after)
+        )
         try:
-            await conversation.complete(model, settings, earlier, tools, step)
+            await conversation.complete(model, settings, earlier, tools, step, translation)
         except ModelError as error:
             step.fail(error)
         return recorded_answer(step, call)
 
-    def _body(self, exchange: Exchange, call: Call, model: str, settings: dict[str, Any]) -> bytes:
-        """The agent's own bytes, unless something has to differ."""
+    def _warn_of(self, model: str, dropped: list[str]) -> None:
+        if new := [each for each in dict.fromkeys(dropped) if (model, each) not in self._dropped]:
+            self._dropped |= {(model, each) for each in new}
+            self._branch.session.observer.warn(
+                f"{model} answers in place of the agent's own model, and does not get these parts of its "
+                f"request: {', '.join(new)}."
+            )
+
+    def _parameters(self, call: Call, model: str, settings: dict[str, Any]) -> Json:
         dialect, own = call.dialect, self._own_settings(call)
         parameters = dict(dialect.metered(call.parameters))
         if model != f"{dialect.name}:{parameters.get('model')}":
             parameters["model"] = model.partition(":")[2]
         for name, key in dialect.settings.items():
-            if settings.get(name) != own.get(name):
+            if settings.get(name) == own.get(name):
+                continue
+            group, _, key = key.rpartition(".")
+            if group:
+                parameters[group] = {**(parameters.get(group) or {}), key: settings.get(name)}
+            else:
                 key = "max_tokens" if name == "max_output_tokens" and "max_tokens" in parameters else key
                 parameters[key] = settings.get(name)
-        items = exchange.upstream(call.items)
-        if parameters == call.parameters and items == call.items:
-            return call.data
-        return codec.encode(codec.encodable(dialect.join(items, parameters)))
+        return parameters
 
     async def _forward(
-        self, step: Step[events.ModelIntent], call: Call, model: str, body: bytes, relay: bool
+        self,
+        step: Step[events.ModelIntent],
+        exchange: Exchange,
+        call: Call,
+        model: str,
+        settings: dict[str, Any],
+        relay: bool,
     ) -> Answer:
-        branch = self._branch
+        """The provider gets the agent's own bytes, unless something has to differ."""
+        branch, dialect, body = self._branch, call.dialect, call.data
+        parameters = self._parameters(call, model, settings)
+        items = dialect.for_provider(exchange.upstream(call.items))
+        if parameters != call.parameters or items != call.items:
+            body = codec.encode(codec.encodable(dialect.join(items, parameters)))
         with branch.policy.spending(model) as spent:
             answer = await self._upstream.send(
                 call,
+                dialect.target(parameters),
                 body,
-                relay=relay and not any(each.active for each in branch.policy.interceptors),
+                relay=relay,
+                guarded=self._is_guarded(),
                 on_text=partial(branch.session.observer.text, branch.name),
             )
             spent += [priced(model, answer.reply.usage)] if answer.reply else []

@@ -4,29 +4,32 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import AsyncGenerator, AsyncIterator, Callable
-from contextlib import suppress
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Mapping
+from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 
 import aiohttp
 from yarl import URL
 
 from shepherd.errors import ModelError
-from shepherd.models.endpoint import Endpoint
+from shepherd.models.dialects.base import Dialect, framed
+from shepherd.models.endpoint import Endpoint, url_variable
 from shepherd.models.hosted import StreamCut, detail_of
 from shepherd.models.protocol import Reply
-from shepherd.models.wire import Json
-from shepherd.runtime.wrapped.gateway import MALFORMED, Call, error_body
+from shepherd.models.wire import Json, parsed
+from shepherd.runtime.wrapped.gateway import DIALECTS, EVENT_STREAM, MALFORMED, Call, error_body, error_in
 from shepherd.runtime.wrapped.logins import endpoint_for
+from shepherd.runtime.wrapped.lookups import Lookup
 from shepherd.trace import codec
 
 _OWN_HEADERS = re.compile(
     r"host|connection|keep-alive|te|trailer|upgrade|expect|(transfer|content|accept)-encoding|content-length"
-    r"|(proxy-)?authorization|(x-)?api-key|(set-)?cookie",
+    r"|(proxy-)?authorization|(x-|x-goog-)?api-key|(set-)?cookie",
     re.IGNORECASE,
 )
 """Those that belong to one connection, or say who is calling."""
 _EVENT_END = re.compile(rb"\r?\n\r?\n")
+_UNREACHABLE = (aiohttp.ClientError, TimeoutError)
 
 
 @dataclass
@@ -70,79 +73,156 @@ class Upstream:
             )
         return self._client
 
-    async def send(self, call: Call, body: bytes, *, relay: bool, on_text: Callable[[str], None]) -> Answer:
-        """With `relay`, a stream goes to the agent as it comes, all but its end."""
+    @asynccontextmanager
+    async def _request(
+        self, dialect: Dialect, asked: Call | Lookup, method: str, path: str, body: bytes
+    ) -> AsyncIterator[tuple[Endpoint, aiohttp.ClientResponse]]:
+        """Raises _NotSent, also if the connection fails within the block."""
         try:
-            endpoint, own = endpoint_for(call.dialect)
+            endpoint, own = endpoint_for(dialect)
         except ModelError as error:
-            return Answer.refusal(401, str(error))
+            raise _NotSent(401, str(error)) from None
         base, _, query = endpoint.url.partition("?")
-        query = "&".join(filter(None, (query, call.query)))
-        url = URL(base.rstrip("/") + call.dialect.path).with_query(query)
+        kept = [each for each in asked.query.split("&") if not each.startswith("key=")]  # It is the stand-in.
+        url = URL(base.rstrip("/") + path).with_query("&".join(filter(None, (query, *kept))))
         headers = {
-            name.lower(): value for name, value in call.headers.items() if not _OWN_HEADERS.fullmatch(name)
-        }
-        headers |= {
+            **_passed_on(asked.headers),
             "content-type": "application/json",
             **{name.lower(): value for name, value in own.items()},
         }
         try:
-            async with self._session().post(
-                url, data=body, headers=headers, allow_redirects=False
+            async with self._session().request(
+                method, url, data=body or None, headers=headers, allow_redirects=False
             ) as response:
-                return await _Reader(call, endpoint, response, relay).read(on_text)
-        except (aiohttp.ClientError, TimeoutError) as error:
+                yield endpoint, response
+        except _UNREACHABLE as error:
             reason = str(getattr(error, "os_error", "") or type(error).__name__)
-            advice = f"Check that the server is up and that {call.dialect.api.variables}_BASE_URL is right"
-            return Answer.refusal(502, f"{endpoint.address} cannot be reached ({reason}). {advice}.")
+            advice = f"Check that the server is up and that {url_variable(dialect.api.variables)} is right"
+            raise _NotSent(502, f"{endpoint.address} cannot be reached ({reason}). {advice}.") from None
+
+    async def send(
+        self,
+        call: Call,
+        path: str,
+        body: bytes,
+        *,
+        relay: bool,
+        guarded: bool,
+        on_text: Callable[[str], None],
+    ) -> Answer:
+        """With `relay`, a stream goes to the agent as it comes, all but its end, unless the call is `guarded`."""
+        try:
+            async with self._request(call.dialect, call, "POST", path, body) as (endpoint, response):
+                return await _Reader(call, endpoint, response, relay and not guarded, guarded).read(on_text)
+        except _NotSent as error:
+            return Answer.refusal(*error.args)
+
+    async def look_up(self, lookup: Lookup) -> Answer:
+        request = self._request(DIALECTS[lookup.api], lookup, lookup.method, lookup.path, lookup.data)
+        try:
+            async with request as (endpoint, response):
+                return Answer(
+                    response.status, _headers(endpoint, response), _clean(endpoint, await response.read())
+                )
+        except _NotSent as error:
+            return Answer.refusal(*error.args)
+
+
+class _NotSent(Exception):
+    """The provider gave no answer. The arguments are a status for the agent, and the problem."""
+
+
+def _passed_on(headers: Mapping[str, str]) -> dict[str, str]:
+    return {name.lower(): value for name, value in headers.items() if not _OWN_HEADERS.fullmatch(name)}
+
+
+def _headers(endpoint: Endpoint, response: aiohttp.ClientResponse) -> dict[str, str]:
+    return {name: endpoint.redact(value) for name, value in _passed_on(response.headers).items()}
+
+
+def _clean(endpoint: Endpoint, data: bytes) -> bytes:
+    """A provider may quote the key in an error."""
+    return endpoint.redact(data.decode("latin-1")).encode("latin-1")
 
 
 class _Reader:
-    def __init__(self, call: Call, endpoint: Endpoint, response: aiohttp.ClientResponse, relay: bool) -> None:
-        self._call, self._endpoint, self._response, self._relay = call, endpoint, response, relay
-        kept = ((name, value) for name, value in response.headers.items() if not _OWN_HEADERS.fullmatch(name))
-        self._answer = Answer(response.status, {name.lower(): endpoint.redact(value) for name, value in kept})
-        self._held: list[bytes] = []
-        self._errors: list[bytes] = []
-        self._error: object = None
+    """Reads one response. If it is `guarded`, the agent gets only what was read, and none of the provider's bytes.
 
-    def _clean(self, data: bytes) -> bytes:
-        """A provider may quote the key in an error."""
-        return self._endpoint.redact(data.decode("latin-1")).encode("latin-1")
+    An agent's parser may find a tool call where this one finds another, or none, and that call would not be reviewed.
+    """
+
+    def __init__(
+        self, call: Call, endpoint: Endpoint, response: aiohttp.ClientResponse, relay: bool, guarded: bool
+    ) -> None:
+        self._call, self._endpoint, self._response = call, endpoint, response
+        self._relay, self._guarded = relay, guarded
+        self._answer = Answer(response.status, _headers(endpoint, response))
+        self._mend = call.dialect.mender()
+        self._held: list[bytes] = []
+        self._error: Json = {}
 
     async def read(self, on_text: Callable[[str], None]) -> Answer:
-        answer, dialect, address = self._answer, self._call.dialect, self._endpoint.address
+        answer, address = self._answer, self._endpoint.address
+        is_stream = answer.status == 200 and self._response.content_type == EVENT_STREAM
 
         def heard(piece: str) -> None:
             answer.text += piece
             on_text(piece)
 
         try:
-            if answer.status == 200 and "event-stream" in self._response.content_type:
-                await self._stream(heard)
-            else:
-                answer.data = self._clean(await self._response.read())
-                if answer.status != 200:
-                    answer.problem = f"{address} answered {answer.status} ({_said(answer.data)})."
-                    return answer
-                answer.response = codec.decode(answer.data)
-            answer.reply = dialect.reply(answer.response)
+            await (self._stream(heard) if is_stream else self._whole())
+            if not answer.problem:
+                self._accept(is_stream)
         except StreamCut as error:
             answer.cut, answer.problem = (
                 True,
                 f"The reply was cut ({detail_of(self._error or error.args[0])}).",
             )
+            if not self._relay:  # The agent gets no part of a reply that was held.
+                told = self._error or {"message": f"Shepherd: {answer.problem}"}
+                answer.data = self._call.dialect.stream_error(502, told)
+            return answer
         except aiohttp.ClientPayloadError:
             answer.cut, answer.broken, answer.problem = (
                 True,
                 True,
                 "The reply was cut (the connection broke).",
             )
+            return answer
         except MALFORMED as error:
-            answer.problem = (
-                f"{address} sent a reply that is not in this API's format ({type(error).__name__})."
+            detail = f"{type(error).__name__}: {detail_of(error)}"
+            answer.problem = f"{address} sent a reply that is not in this API's format ({detail})."
+        if answer.problem and self._guarded and answer.status < 400:
+            return Answer.refusal(
+                502, f"{answer.problem} It cannot be reviewed, so the agent does not get it."
             )
         return answer
+
+    def _accept(self, is_stream: bool) -> None:
+        answer, call = self._answer, self._call
+        reply = call.dialect.reply(answer.response)
+        if self._guarded:
+            if call.dialect.hides_calls(answer.response):
+                raise ValueError("it has a call in a further choice, or in the old field function_call")
+            for number, each in enumerate(reply.message.tool_calls):
+                if not parsed(
+                    each.arguments
+                ):  # An interceptor sees no arguments, where an agent might repair them.
+                    call.dialect.set_arguments(answer.response, number, {})
+        if self._guarded or (call.parameters.get("stream") and not is_stream):
+            answer.headers["content-type"], answer.data = call.encoded(answer.response)
+        answer.reply = reply
+
+    async def _whole(self) -> None:
+        answer = self._answer
+        answer.data = _clean(self._endpoint, await self._response.read())
+        if answer.status != 200:
+            said = detail_of(error_in(answer.data))
+            answer.problem = f"{self._endpoint.address} answered {answer.status} ({said})."
+            return
+        answer.response = codec.decode(answer.data)
+        if self._mend(answer.response):
+            answer.data = codec.encode(answer.response)
 
     async def _stream(self, on_text: Callable[[str], None]) -> None:
         events, answer = self._events(), self._answer
@@ -151,8 +231,7 @@ class _Reader:
             answer.broken = False
         finally:
             await events.aclose()
-            # The calls in a broken reply have not been reviewed, so an agent under review gets none of it.
-            answer.data = b"".join(self._held if answer.response or self._relay else self._errors)
+            answer.data = b"".join(self._held)
 
     async def _blocks(self) -> AsyncIterator[bytes]:
         rest = b""
@@ -164,24 +243,37 @@ class _Reader:
                 for end in _EVENT_END.finditer(rest):
                     yield rest[start : (start := end.end())]
                 rest = rest[start:]
-        except (aiohttp.ClientError, TimeoutError):
-            self._answer.broken, self._error = True, self._error or "the connection broke"
+        except _UNREACHABLE:
+            self._answer.broken = True
+            self._error = self._error or {"message": "the connection broke"}
         else:
             if rest:
                 yield rest
+
+    def _event(self, block: bytes) -> Json:
+        """It is empty for a comment, and for what cannot be read if nothing depends on reading it."""
+        data = b"\n".join(line[5:].strip() for line in block.splitlines() if line.startswith(b"data:"))
+        if block.lstrip().startswith(b"{"):  # Gemini's errors come so.
+            data = block
+        if data in (b"", b"[DONE]"):
+            return {}
+        try:
+            event = dict(codec.decode(data))
+        except (ValueError, TypeError):
+            if self._guarded:
+                raise
+            return {}
+        if event.get("error") or event.get("type") in ("error", "response.failed"):
+            self._error = error_in(data)
+        return event
 
     async def _events(self) -> AsyncGenerator[Json, None]:
         call, answer, passing = self._call, self._answer, self._relay
         unasked = call.dialect.metered(call.parameters) is not call.parameters
         async for block in self._blocks():
-            block = self._clean(block)
-            data = b"\n".join(line[5:].strip() for line in block.splitlines() if line.startswith(b"data:"))
-            event: Json = {}
-            with suppress(ValueError, TypeError):
-                event = dict(codec.decode(data))
-            if event.get("error") or event.get("type") in ("error", "response.failed"):
-                self._error = event.get("response", event)
-                self._errors.append(block)
+            block = _clean(self._endpoint, block)
+            if self._mend(event := self._event(block)):
+                block = framed(event)
             passing = passing and not self._error and not call.dialect.is_ending(event)
             if passing:
                 await call.write(answer.status, answer.headers, block)
@@ -189,10 +281,3 @@ class _Reader:
                 self._held.append(block)
             if event:
                 yield event
-
-
-def _said(data: bytes) -> str:
-    try:
-        return detail_of(codec.decode(data))
-    except ValueError:
-        return detail_of(data.decode(errors="replace"))
