@@ -1,6 +1,5 @@
 """`allow`: every server here is the test's own, on loopback, and no name is looked up in the real DNS."""
 
-import asyncio
 import base64
 import hashlib
 import io
@@ -16,13 +15,12 @@ import zipfile
 from contextlib import ExitStack
 from functools import partial
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 
 import pytest
 from helpers import PYTHON, cli, commits, git, json_lines, make_repository, out, write
 
 import shepherd as sp
-from shepherd.runtime.scope import ref_of
-from shepherd.sandbox.protocol import Job
 from shepherd.sandbox.proxy.allowlist import Allowlist, Host, checked_hosts
 
 ADDRESS = "127.0.0.2"
@@ -285,27 +283,22 @@ async def test_in_an_image(project, serve, rootfs, owners):
         assert (await out(root, fetch)).endswith("\r\n\r\nhello\n")
 
 
-async def test_the_proxy_is_closed_until_a_command_that_runs_again_has_caught_up(project, serve):
+@pytest.mark.parametrize("processes", ["keep", "restart"])
+@pytest.mark.filterwarnings("ignore:.*(refused|catch)")
+async def test_a_fork_of_a_wrapped_agent_repeats_no_request(project, serve, server, processes):
     sites = serve(), serve("127.0.0.1")
     hosts = [f"{site.server_address[0]}:{site.port}" for site in sites]
-    fetch = "; ".join(f"curl -sf {host}/hello" for host in hosts)
-
-    class Service:
-        async def start(self, listener, running, *, private):
-            async def connect(reader, writer):
-                running.connect()
-                writer.close()
-
-            self.server = await asyncio.start_server(connect, sock=listener)
-            return {}
-
-    async with sp.open(project, allow=hosts) as root:
-        command = f"{fetch}; echo now; cat < /dev/tcp/127.0.0.1/47800; {fetch}"
-        done = await ref_of(root).branch.execute(
-            Job(command, 60, service=(service := Service()), block_egress=True)
-        )
-        service.server.close()
-        assert done.stdout == b"now\nhello\nhello\n" and not commits(root, "network.refuse")
+    fetch = (
+        "bash",
+        {"command": "".join(f"curl -sf {host}/hello; " for host in [*hosts, "bad.test"]) + "true"},
+    )
+    server.script = [fetch, fetch, "Done."]
+    shutil.copy(Path(__file__).parents[1] / "wrap/agents/plain.py", project)
+    async with sp.open(project, allow=hosts, processes=processes) as root:
+        await root.run(sp.wrap(f"{PYTHON} plain.py openai"))
+        assert [len(site.seen) for site in sites] == [2, 2] and len(commits(root, "network.refuse")) == 1
+        await (await root.fork(commits(root, "model.intent")[1])).resume()
+        assert [len(site.seen) for site in sites] == [3, 3]
 
 
 def test_a_branch_keeps_its_hosts_and_an_imported_one_grants_nothing(project, serve, tmp_path):
