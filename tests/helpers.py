@@ -9,6 +9,7 @@ import subprocess
 import sys
 import textwrap
 import time
+import zlib
 from contextlib import closing
 from pathlib import Path
 
@@ -181,3 +182,14 @@ def processes_with(marker, where="cmdline"):
         except OSError:
             continue
     return found
+
+
+def png(width=1, height=1, noise=0):
+    """A grey PNG, with `noise` random bytes in a chunk that readers pass over."""
+
+    def chunk(kind, data):
+        return len(data).to_bytes(4) + kind + data + zlib.crc32(kind + data).to_bytes(4)
+
+    header = chunk(b"IHDR", width.to_bytes(4) + height.to_bytes(4) + bytes([8, 0, 0, 0, 0]))
+    pixels = chunk(b"IDAT", zlib.compress((b"\0" + b"\x80" * width) * height))
+    return b"\x89PNG\r\n\x1a\n" + header + chunk(b"paDd", os.urandom(noise)) + pixels + chunk(b"IEND", b"")

@@ -20,6 +20,7 @@ from shepherd.trace.merging.diff import Change, Diff
 MODULES = ("shepherd", "shepherd.meta", "shepherd.meta.treerl", "shepherd.suites", "shepherd.training")
 INTERNAL = {
     "Commit": "__init__ other_seq parent_seq root seq shell shell_key snapshot state",
+    "ImageContent": "base64 data_url load_from",
     "Scope": "__init__",
     "Store": "branch",
     "Task": "__init__ carry_out perform register signature with_arguments",

@@ -35,7 +35,7 @@ from shepherd.sandbox.images.source import Image
 from shepherd.sandbox.limits import Limits
 from shepherd.trace import events
 from shepherd.trace.commits import Commit
-from shepherd.trace.messages import Message, ToolCall, Usage
+from shepherd.trace.messages import ImageContent, Message, ToolCall, Usage
 from shepherd.trace.store import Store
 
 __all__ = [
@@ -48,6 +48,7 @@ __all__ = [
     "Diverged",
     "Executor",
     "Image",
+    "ImageContent",
     "ImageError",
     "InvalidValue",
     "LimitExceeded",

@@ -114,10 +114,9 @@ def _decision(by: str, verdict: object, intent: Intent, branch: LiveBranch, inde
             f"The interceptor {by} may hold or deny an operation on a scope, but not change it."
         )
     if isinstance(verdict, Answer):
-        return Decision(
-            by, "answer", event=_checked(by, _outcome(verdict.outcome, intent, branch, index), intent.outcome)
-        )
-    rewritten = _checked(by, verdict.intent, type(intent)).replace(at=intent.at)
+        outcome = _outcome(verdict.outcome, intent, branch, index)
+        return Decision(by, "answer", event=_checked(by, outcome, intent.outcome, branch))
+    rewritten = _checked(by, verdict.intent, type(intent), branch).replace(at=intent.at)
     if any(
         getattr(rewritten, name, None) != getattr(intent, name, None) for name in ("name", "tier", "after")
     ):
@@ -127,14 +126,16 @@ def _decision(by: str, verdict: object, intent: Intent, branch: LiveBranch, inde
     return Decision(by, "rewrite", event=rewritten)
 
 
-def _checked(by: str, event: object, kind: type) -> Any:
+def _checked(by: str, event: Any, kind: type[events.Event], branch: LiveBranch) -> Any:
     """The event as it will be read back, which also checks the types of its fields."""
     if not isinstance(event, kind):
         raise InvalidValue(f"The interceptor {by} gave {event!r:.80}. It must be a {kind.__name__}.")
     try:
-        return codec.Decoder[Any](kind)(codec.encode(event))
+        checked = codec.Decoder[Any](kind)(codec.encode(event))
     except (TypeError, msgspec.ValidationError) as error:
         raise InvalidValue(f"The interceptor {by} gave an invalid {kind.__name__}: {error}.") from None
+    branch.store.graph.store_images(event)
+    return checked
 
 
 def _outcome(value: Any, intent: Intent, branch: LiveBranch, index: int) -> object:

@@ -154,4 +154,4 @@ async def complete(
         raise ModelError(
             f"The reply of {name} cannot be recorded: {error}.", hint="Use JSON values in it."
         ) from None
-    step.finish(ModelOutcome(message, reply.stop), info=info)
+    step.finish(ModelOutcome(replace(message, images=reply.message.images), reply.stop), info=info)

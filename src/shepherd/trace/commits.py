@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Iterator, Mapping
-from functools import lru_cache
+from functools import lru_cache, partial
+from io import BytesIO
 from time import time
 from typing import Annotated, Any
 
@@ -14,7 +15,7 @@ from msgspec import Struct
 from shepherd.errors import InvalidValue, StoreCorrupt
 from shepherd.trace import codec
 from shepherd.trace.display import to_html
-from shepherd.trace.events import AnyEvent, Event
+from shepherd.trace.events import AnyEvent, Event, images_of
 from shepherd.trace.info import Info
 from shepherd.trace.layout import Layout, PathLike
 from shepherd.trace.merging.diff import Diff
@@ -242,6 +243,7 @@ class Graph:
             info.pop("memory", None)
             if memory:
                 info["memory"] = memory
+        self.store_images(event)
         kind = event.kind
         parent_seq, other_seq, index = None, None, 0
         parent_ids: tuple[str, ...] = ()
@@ -273,9 +275,20 @@ class Graph:
     def _commit(self, row: tuple[Any, ...]) -> Commit:
         seq, key, parent, other, index, snapshot, when, info, compressed, data = row
         body = self.objects.load(key, _decode_body, self.objects.unpack(key, compressed, data))
+        for image in images_of(body.event):
+            image.load_from(partial(self._image_data, image.blob, image.size))
         return Commit(
             self, body, seq, key, parent, other, index, snapshot, when, codec.decode(info) if info else {}
         )
+
+    def store_images(self, event: Event) -> None:
+        """Store the bytes of an event's images. An image that came as JSON has to be in the store already."""
+        for image in images_of(event):
+            image.load_from(partial(self._image_data, image.blob, image.size))
+            self.objects.put_file(BytesIO(image.data).read)
+
+    def _image_data(self, key: str, size: int) -> bytes:
+        return self.objects.get_file(bytes.fromhex(key), size)
 
     def event(self, key: bytes) -> Event:
         return self.objects.load(key, _decode_body).event

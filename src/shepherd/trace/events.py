@@ -6,7 +6,7 @@ from typing import Any, ClassVar, Self
 
 from msgspec import Struct, structs
 
-from shepherd.trace.messages import Message, ToolSpec
+from shepherd.trace.messages import ImageContent, Message, ToolSpec
 
 
 class Failure(Struct, frozen=True, omit_defaults=True):
@@ -356,3 +356,21 @@ AnyEvent = (
     | ScopeIntent
     | ScopeOutcome
 )
+
+
+def images_of(event: Event | None) -> list[ImageContent]:
+    """The images in an event's messages."""
+    if isinstance(event, ModelIntent):
+        return [image for message in event.messages for image in message.images]
+    if isinstance(event, ModelOutcome):
+        return list(event.message.images)
+    if isinstance(event, Intercepted):
+        return [image for decision in event.decisions for image in images_of(decision.event)]
+    return []
+
+
+def blobs_of(event: Event) -> list[tuple[bytes, int]]:
+    """The id and size of each file in the store that an event refers to."""
+    if isinstance(event, ReadOutcome):
+        return [(bytes.fromhex(event.blob), event.size)] if event.blob else []
+    return [(bytes.fromhex(image.blob), image.size) for image in images_of(event)]

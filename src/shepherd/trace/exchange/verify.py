@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from shepherd.errors import StoreCorrupt
 from shepherd.trace.commits import Commit, Graph
-from shepherd.trace.events import ReadOutcome
+from shepherd.trace.events import blobs_of
 from shepherd.trace.images import IMAGE, ROOT, settings_of
 from shepherd.trace.layout import EXCLUDED, HOME, PREFIX, PROJECT, TMP, prefix_of
 from shepherd.trace.storage.objects import CHUNK
@@ -58,8 +58,8 @@ class Verifier:
         _require(commit.index == (parent.index + 1 if parent else 0), key, "it is out of place in its log")
         try:
             _ = commit.shell, commit.usage
-            if isinstance(commit.event, ReadOutcome) and commit.event.blob:
-                self._file(bytes.fromhex(commit.event.blob), commit.event.size)
+            for blob, size in blobs_of(commit.event):
+                self._file(blob, size)
         except ValueError as error:
             _require(False, key, str(error))
         _require(

@@ -9,7 +9,7 @@ from collections.abc import Collection, Iterable, Iterator
 
 from shepherd.trace import codec
 from shepherd.trace.commits import Commit, Graph
-from shepherd.trace.events import ReadOutcome
+from shepherd.trace.events import blobs_of
 from shepherd.trace.storage.objects import CHUNK
 from shepherd.trace.storage.trees import as_dir
 
@@ -69,8 +69,8 @@ class Reach:
         """The objects that a commit needs, less what the snapshot `known` has in the same place."""
         yield from self._new(bytes.fromhex(commit.id))
         yield from self._new(commit.shell_key)
-        if isinstance(commit.event, ReadOutcome) and commit.event.blob:
-            yield from self._file(bytes.fromhex(commit.event.blob), commit.event.size)
+        for key, size in blobs_of(commit.event):
+            yield from self._file(key, size)
         yield from self.snapshot(commit.snapshot, known)
 
     def snapshot(self, key: bytes, known: bytes = b"") -> Iterator[bytes]:
