@@ -82,6 +82,10 @@ class LimitExceeded(Interruption):
     """A task used up its turns, tokens, time, budget or context."""
 
 
+class ContextFull(LimitExceeded):
+    """A model refused a conversation as too long for its context."""
+
+
 class AgentFailed(ShepherdError):
     """A wrapped agent ended with an `exit_code` other than 0."""
 

@@ -120,6 +120,7 @@ IMAGE = (
 SAMPLING = (
     value("--max-turns", "N", "stop, resumably, after this many model calls", type=count),
     value("--max-tokens", "N", "stop, resumably, after this many tokens", type=count),
+    value("--context-window", "N", "the model's context in tokens, for the built-in agent", type=count),
     value("--max-output-tokens", "N", "the longest reply", type=count),
     value("--temperature", "T", "the sampling temperature", type=float),
     value("--seed", "N", "the sampling seed", type=int),

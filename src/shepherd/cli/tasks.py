@@ -18,6 +18,7 @@ _TASK_IN_FILE = re.compile(r"(.+\.py):([^\W\d][\w.]*)")
 _OPTIONS = (
     "system",
     "text_mode",
+    "context_window",
     "max_turns",
     "max_tokens",
     "max_output_tokens",

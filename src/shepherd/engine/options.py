@@ -22,6 +22,7 @@ class Options(TypedDict, total=False):
     seed: int | None
     max_output_tokens: int | None
     text_mode: bool | None
+    context_window: int | None
     max_turns: int | None
     max_tokens: int | None
     timeout: float | None
@@ -49,6 +50,7 @@ _RULES: dict[str, Any] = {
     "seed": ("an integer", lambda value: isinstance(value, int)),
     "text_mode": ("True or False", lambda value: isinstance(value, bool)),
     "max_output_tokens": _COUNT,
+    "context_window": _COUNT,
     "max_turns": _COUNT,
     "max_tokens": _COUNT,
     "timeout": _POSITIVE,

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
-from shepherd.errors import LimitExceeded
+from shepherd.errors import ContextFull
 from shepherd.trace.messages import Message, ToolSpec, Usage
 
 
@@ -48,8 +48,8 @@ class Model(Protocol):
     async def complete(self, request: Request) -> Reply: ...
 
 
-def context_full(model: str, detail: str) -> LimitExceeded:
-    return LimitExceeded(
+def context_full(model: str, detail: str) -> ContextFull:
+    return ContextFull(
         f"The conversation no longer fits the context of {model} ({detail}).",
         hint="Resume with a larger model, or fork at an earlier step.",
     )
