@@ -3,26 +3,54 @@
 from __future__ import annotations
 
 import os
-from urllib.parse import urlsplit
 
+from shepherd.errors import InvalidValue, ModelError
 from shepherd.models.dialects.base import Dialect
-from shepherd.models.endpoint import Endpoint
+from shepherd.models.endpoint import Endpoint, url_variable
+from shepherd.runtime.wrapped.setup.claude_login import ClaudeAccount
+from shepherd.runtime.wrapped.setup.clients import invocation_in
+from shepherd.runtime.wrapped.setup.codex_login import CodexAccount
+from shepherd.runtime.wrapped.setup.home import host_layout
+from shepherd.runtime.wrapped.setup.login import Login
+from shepherd.workspace.branch import LiveBranch
 
-_ACCOUNT = {"OPENAI_ORG_ID": "OpenAI-Organization", "OPENAI_PROJECT_ID": "OpenAI-Project"}
+_ACCOUNT_HEADERS = {"OPENAI_ORG_ID": "openai-organization", "OPENAI_PROJECT_ID": "openai-project"}
 
 
-def endpoint_for(dialect: Dialect) -> tuple[Endpoint, dict[str, str]]:
-    """Also gives the headers that say who is calling."""
-    api = dialect.api
-    by_token = api.variables == "ANTHROPIC" and bool(os.environ.get("ANTHROPIC_AUTH_TOKEN"))
-    key_name = "AUTH_TOKEN" if by_token else "API_KEY"
-    endpoint = Endpoint("The agent's model", api.variables, api.default_url, key_name)
-    own = {name: value for name, value in _ACCOUNT.items() if name.startswith(api.variables)}
-    headers = {header: os.environ[name] for name, header in own.items() if os.environ.get(name)}
-    if api.variables == "ANTHROPIC" and not by_token:
-        headers["x-api-key"] = endpoint.key or "none"
-    elif api.variables == "GEMINI":
-        headers["x-goog-api-key"] = endpoint.key or "none"
-    elif not urlsplit(endpoint.url).username:
-        headers["authorization"] = f"Bearer {endpoint.key or 'none'}"
-    return endpoint, headers
+class Logins:
+    """The logins of one command. A stored login serves only the agent that it belongs to."""
+
+    def __init__(self, branch: LiveBranch, script: str) -> None:
+        self._invocation = invocation_in(script)
+        self._host = host_layout(branch)
+
+    def find(self, dialect: Dialect) -> Login:
+        """The settings are read anew each time, so a renewed login counts at once. This may run a command."""
+        invocation, provider = self._invocation, dialect.api.variables
+        try:
+            if invocation and (invocation.client, provider) == ("claude", "ANTHROPIC"):
+                return ClaudeAccount(invocation, self._host).login()
+            if invocation and (invocation.client, provider) == ("codex", "OPENAI"):
+                return CodexAccount(invocation).login()
+        except InvalidValue as error:
+            raise ModelError(error.cause, hint=error.hint) from None
+        return _from_environment(dialect)
+
+
+def _from_environment(dialect: Dialect) -> Login:
+    provider = dialect.api.variables
+    by_token = provider == "ANTHROPIC" and bool(os.environ.get("ANTHROPIC_AUTH_TOKEN"))
+    endpoint = Endpoint(
+        "The agent's model", provider, dialect.api.default_url, "AUTH_TOKEN" if by_token else "API_KEY"
+    )
+    key = endpoint.key or "none"
+    if provider == "GEMINI":
+        headers = {"x-goog-api-key": key}
+    elif provider == "ANTHROPIC" and not by_token:
+        headers = {"x-api-key": key}
+    else:
+        headers = {"authorization": f"Bearer {key}"}
+    for name, header in _ACCOUNT_HEADERS.items():
+        if name.startswith(provider) and os.environ.get(name):
+            headers[header] = os.environ[name]
+    return Login(endpoint.url, headers, url_variable(provider))

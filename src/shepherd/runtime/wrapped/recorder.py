@@ -61,7 +61,7 @@ class Recorder:
         self._env = {"SHEPHERD_TASK": task, **way.env}
         self._reopening = reopening
         self._conversations = ConversationMatcher()
-        self._router = ModelRouter(step.context.options, self._branch)
+        self._router = ModelRouter(step.context.options, self._branch, step.intent.command)
         self.gateway = Gateway(self._serve, self._branch.session.observer.warn)
         self.count = recorded.count
         self.is_live = not way.catches_up

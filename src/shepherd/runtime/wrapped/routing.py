@@ -21,6 +21,7 @@ from shepherd.models.wire import Json
 from shepherd.runtime import conversation
 from shepherd.runtime.wrapped.exchange import Exchange
 from shepherd.runtime.wrapped.gateway import DIALECTS, Call
+from shepherd.runtime.wrapped.logins import Logins
 from shepherd.runtime.wrapped.lookups import Lookup
 from shepherd.runtime.wrapped.translation import Translation
 from shepherd.runtime.wrapped.upstream import Answer, Upstream
@@ -60,11 +61,11 @@ def _speaks(model: ModelLike, dialect: Dialect) -> bool:
 
 
 class ModelRouter:
-    def __init__(self, options: Options, branch: LiveBranch) -> None:
+    def __init__(self, options: Options, branch: LiveBranch, script: str) -> None:
         self._options: dict[str, Any] = dict(options)
         self._branch = branch
         self._model = options.get("model") or branch.policy.named
-        self._upstream = Upstream()
+        self._upstream = Upstream(Logins(branch, script))
         self._dropped: set[tuple[str, str]] = set()
 
     async def close(self) -> None:

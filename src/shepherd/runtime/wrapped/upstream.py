@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import os
 import re
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Mapping
@@ -13,13 +14,13 @@ from yarl import URL
 
 from shepherd.errors import ModelError
 from shepherd.models.dialects.base import Dialect, framed
-from shepherd.models.endpoint import Endpoint, url_variable
 from shepherd.models.hosted import StreamCut, detail_of
 from shepherd.models.protocol import Reply
 from shepherd.models.wire import Json, parsed
 from shepherd.runtime.wrapped.gateway import DIALECTS, EVENT_STREAM, MALFORMED, Call, error_body, error_in
-from shepherd.runtime.wrapped.logins import endpoint_for
+from shepherd.runtime.wrapped.logins import Logins
 from shepherd.runtime.wrapped.lookups import Lookup
+from shepherd.runtime.wrapped.setup.login import Login
 from shepherd.trace import codec
 
 _OWN_HEADERS = re.compile(
@@ -57,7 +58,8 @@ class Answer:
 
 
 class Upstream:
-    def __init__(self) -> None:
+    def __init__(self, logins: Logins) -> None:
+        self._logins = logins
         self._client: aiohttp.ClientSession | None = None
 
     async def close(self) -> None:
@@ -76,29 +78,29 @@ class Upstream:
     @asynccontextmanager
     async def _request(
         self, dialect: Dialect, asked: Call | Lookup, method: str, path: str, body: bytes
-    ) -> AsyncIterator[tuple[Endpoint, aiohttp.ClientResponse]]:
+    ) -> AsyncIterator[tuple[Login, aiohttp.ClientResponse]]:
         """Raises _NotSent, also if the connection fails within the block."""
         try:
-            endpoint, own = endpoint_for(dialect)
+            login = await asyncio.to_thread(self._logins.find, dialect)
         except ModelError as error:
             raise _NotSent(401, str(error)) from None
-        base, _, query = endpoint.url.partition("?")
+        base, _, query = login.url.partition("?")
         kept = [each for each in asked.query.split("&") if not each.startswith("key=")]  # It is the stand-in.
         url = URL(base.rstrip("/") + path).with_query("&".join(filter(None, (query, *kept))))
         headers = {
             **_passed_on(asked.headers),
             "content-type": "application/json",
-            **{name.lower(): value for name, value in own.items()},
+            **login.headers,
         }
         try:
             async with self._session().request(
                 method, url, data=body or None, headers=headers, allow_redirects=False
             ) as response:
-                yield endpoint, response
+                yield login, response
         except _UNREACHABLE as error:
             reason = str(getattr(error, "os_error", "") or type(error).__name__)
-            advice = f"Check that the server is up and that {url_variable(dialect.api.variables)} is right"
-            raise _NotSent(502, f"{endpoint.address} cannot be reached ({reason}). {advice}.") from None
+            advice = f"Check that the server is up and that {login.source} is right"
+            raise _NotSent(502, f"{login.address} cannot be reached ({reason}). {advice}.") from None
 
     async def send(
         self,
@@ -112,17 +114,17 @@ class Upstream:
     ) -> Answer:
         """With `relay`, a stream goes to the agent as it comes, all but its end, unless the call is `guarded`."""
         try:
-            async with self._request(call.dialect, call, "POST", path, body) as (endpoint, response):
-                return await _Reader(call, endpoint, response, relay and not guarded, guarded).read(on_text)
+            async with self._request(call.dialect, call, "POST", path, body) as (login, response):
+                return await _Reader(call, login, response, relay and not guarded, guarded).read(on_text)
         except _NotSent as error:
             return Answer.refusal(*error.args)
 
     async def look_up(self, lookup: Lookup) -> Answer:
         request = self._request(DIALECTS[lookup.api], lookup, lookup.method, lookup.path, lookup.data)
         try:
-            async with request as (endpoint, response):
+            async with request as (login, response):
                 return Answer(
-                    response.status, _headers(endpoint, response), _clean(endpoint, await response.read())
+                    response.status, _headers(login, response), _clean(login, await response.read())
                 )
         except _NotSent as error:
             return Answer.refusal(*error.args)
@@ -136,13 +138,13 @@ def _passed_on(headers: Mapping[str, str]) -> dict[str, str]:
     return {name.lower(): value for name, value in headers.items() if not _OWN_HEADERS.fullmatch(name)}
 
 
-def _headers(endpoint: Endpoint, response: aiohttp.ClientResponse) -> dict[str, str]:
-    return {name: endpoint.redact(value) for name, value in _passed_on(response.headers).items()}
+def _headers(login: Login, response: aiohttp.ClientResponse) -> dict[str, str]:
+    return {name: login.redact(value) for name, value in _passed_on(response.headers).items()}
 
 
-def _clean(endpoint: Endpoint, data: bytes) -> bytes:
+def _clean(login: Login, data: bytes) -> bytes:
     """A provider may quote the key in an error."""
-    return endpoint.redact(data.decode("latin-1")).encode("latin-1")
+    return login.redact(data.decode("latin-1")).encode("latin-1")
 
 
 class _Reader:
@@ -152,17 +154,17 @@ class _Reader:
     """
 
     def __init__(
-        self, call: Call, endpoint: Endpoint, response: aiohttp.ClientResponse, relay: bool, guarded: bool
+        self, call: Call, login: Login, response: aiohttp.ClientResponse, relay: bool, guarded: bool
     ) -> None:
-        self._call, self._endpoint, self._response = call, endpoint, response
+        self._call, self._login, self._response = call, login, response
         self._relay, self._guarded = relay, guarded
-        self._answer = Answer(response.status, _headers(endpoint, response))
+        self._answer = Answer(response.status, _headers(login, response))
         self._mend = call.dialect.mender()
         self._held: list[bytes] = []
         self._error: Json = {}
 
     async def read(self, on_text: Callable[[str], None]) -> Answer:
-        answer, address = self._answer, self._endpoint.address
+        answer, address = self._answer, self._login.address
         is_stream = answer.status == 200 and self._response.content_type == EVENT_STREAM
 
         def heard(piece: str) -> None:
@@ -215,10 +217,10 @@ class _Reader:
 
     async def _whole(self) -> None:
         answer = self._answer
-        answer.data = _clean(self._endpoint, await self._response.read())
+        answer.data = _clean(self._login, await self._response.read())
         if answer.status != 200:
             said = detail_of(error_in(answer.data))
-            answer.problem = f"{self._endpoint.address} answered {answer.status} ({said})."
+            answer.problem = f"{self._login.address} answered {answer.status} ({said})."
             return
         answer.response = codec.decode(answer.data)
         if self._mend(answer.response):
@@ -271,7 +273,7 @@ class _Reader:
         call, answer, passing = self._call, self._answer, self._relay
         unasked = call.dialect.metered(call.parameters) is not call.parameters
         async for block in self._blocks():
-            block = _clean(self._endpoint, block)
+            block = _clean(self._login, block)
             if self._mend(event := self._event(block)):
                 block = framed(event)
             passing = passing and not self._error and not call.dialect.is_ending(event)

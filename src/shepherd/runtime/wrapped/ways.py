@@ -47,7 +47,7 @@ def words_of(script: str) -> list[str]:
 
 
 async def afresh(branch: LiveBranch, script: str) -> Way:
-    launched = await launch.prepare(branch, script, words_of(script), branch.head.state)
+    launched = await launch.prepare(branch, script, words_of(script), branch.head.state, renew=True)
     return Way(launched.script, launched.state, launched.env)
 
 
@@ -77,6 +77,8 @@ async def by_catching_up(branch: LiveBranch, script: str, recorded: RecordedCall
     first = recorded.first_files()
     assert first is not None
     start = replace(first, shell=replace(first.shell, env=branch.head.shell.env))
-    launched = await launch.prepare(branch, script, words_of(script), start)
+    arrival = recorded.exchanges[0].arrival
+    assert arrival is not None
+    launched = launch.as_recorded(branch, script, words_of(script), start, arrival.state)
     note = f"The agent starts again and catches up with its record, so its commands run again: {why}."
     return Way(launched.script, launched.state, launched.env, catches_up=True, name=script, note=note)

@@ -2,28 +2,25 @@
 
 from __future__ import annotations
 
-import stat
+import asyncio
+from contextlib import suppress
 from dataclasses import dataclass, field
-from io import BytesIO
 
-from msgspec.structs import replace
-
-from shepherd.runtime.wrapped.setup.clients import client_of
+from shepherd.errors import InvalidValue
+from shepherd.runtime.wrapped.setup import claude, codex, documents, gemini
+from shepherd.runtime.wrapped.setup.clients import Invocation, invocation_in
+from shepherd.runtime.wrapped.setup.home import File, Home, host_layout
+from shepherd.runtime.wrapped.setup.placing import BranchHome
+from shepherd.runtime.wrapped.setup.secrets import holds_secret
 from shepherd.sandbox import hostview
 from shepherd.trace.commits import State
-from shepherd.trace.storage.trees import Entry
 from shepherd.workspace.branch import LiveBranch
 
-_CODEX_FILES = {
-    "auth.json": '{"auth_mode": "apikey", "OPENAI_API_KEY": "shepherd-gateway"}',
-    "config.toml": """model_provider = "shepherd"
-sandbox_mode = "danger-full-access"
-
-[model_providers.shepherd]
-name = "OpenAI"
-base_url = "http://127.0.0.1:47800/v1"
-requires_openai_auth = true
-""",
+_ARRANGE = {"claude": claude.arrange, "codex": codex.arrange, "gemini": gemini.arrange}
+_PROJECT_SETTINGS = {
+    "claude": (".claude/settings.json", ".claude/settings.local.json", ".mcp.json"),
+    "codex": (".codex/config.toml",),
+    "gemini": (".gemini/settings.json",),
 }
 
 
@@ -40,16 +37,55 @@ def exposed(branch: LiveBranch, words: list[str]) -> tuple[str, ...]:
     return hostview.environments(branch.store.graph.layout, words)
 
 
-async def prepare(branch: LiveBranch, script: str, words: list[str], state: State) -> Launch:
-    """`words` are those of the bash `script`."""
-    if client_of(words) != "codex":
+async def prepare(
+    branch: LiveBranch, script: str, words: list[str], state: State, *, renew: bool = False
+) -> Launch:
+    """Give a known agent the user's set-up. `words` are those of the bash `script`.
+
+    A home that has the set-up already is left alone. With `renew`, it gets what the user has changed since.
+    """
+    invocation = invocation_in(script)
+    if invocation is None:
         return Launch(script, state)
-    graph = branch.store.graph
-    top = graph.trees.root(state.snapshot)
-    layout = graph.layout.of(graph.trees, top)
-    for name, text in _CODEX_FILES.items():
-        parts = layout.locate(f"{layout.home}/.codex/{name}")
-        if parts and graph.trees.find(top, parts) is None:
-            ref, size = graph.trees.objects.put_file(BytesIO(text.encode()).read)
-            top = graph.trees.put(top, parts, Entry(stat.S_IFREG | 0o600, 0, size, ref), None)
-    return Launch(script, replace(state, snapshot=top.ref, tree=top.tree))
+    target = BranchHome(branch.store.graph, state, invocation.client)
+    if renew or target.record is None:
+        settings = branch.session.settings
+        home = Home(
+            host_layout(branch), target.layout, {*(settings["secrets"] or ()), *(settings["env"] or ())}
+        )
+        files, env = await asyncio.to_thread(_collect, home, invocation)
+        for warning in target.update(files, env, home.warnings):
+            branch.session.observer.warn(warning)
+    return _launch(script, words, invocation, target)
+
+
+def as_recorded(branch: LiveBranch, script: str, words: list[str], state: State, first_call: State) -> Launch:
+    """Start an agent again on `state`, with the set-up that it had at its first call, and so the same prompt."""
+    invocation = invocation_in(script)
+    if invocation is None:
+        return Launch(script, state)
+    target = BranchHome(branch.store.graph, state, invocation.client)
+    target.copy_from(BranchHome(branch.store.graph, first_call, invocation.client))
+    return _launch(script, words, invocation, target)
+
+
+def _launch(script: str, words: list[str], invocation: Invocation, home: BranchHome) -> Launch:
+    state = home.state
+    if home.record is None:  # The run was recorded by a release that gave agents no set-up.
+        return Launch(script, state)
+    if invocation.client == "codex":
+        script = codex.script_for(script, words, invocation, home.project_settings(".codex/config.toml"))
+    env = {name: value for name, value in home.record.env.items() if name not in state.shell.env}
+    return Launch(script, state, env)
+
+
+def _collect(home: Home, invocation: Invocation) -> tuple[dict[str, File], dict[str, str]]:
+    env = _ARRANGE[invocation.client](home, invocation)
+    for name in _PROJECT_SETTINGS[invocation.client]:
+        with suppress(InvalidValue):  # The agent will say what is wrong with the file.
+            if holds_secret(documents.read(home.project / name)):
+                home.warnings.append(
+                    f"{name} may hold a secret, and the sandbox has it like any file of the project. "
+                    "Move the secret to the settings in your home."
+                )
+    return home.files(), home.scrubber.variables | env

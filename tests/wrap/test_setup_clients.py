@@ -1,0 +1,102 @@
+"""The real Claude Code, Codex and Gemini CLI with a user's own set-up. They are in the directory $AGENT_BIN."""
+
+import json
+import os
+from pathlib import Path
+
+import pytest
+from agent_homes import PLANTED, chatgpt_login, claude_home, codex_home, everything_kept
+from helpers import cli, make_repository, on_disk, write
+from model_server import KEY, codex_shell
+
+pytestmark = pytest.mark.skipif(not os.environ.get("AGENT_BIN"), reason="needs the agents, in $AGENT_BIN")
+
+
+@pytest.fixture
+def home(monkeypatch, tmp_path, no_outside_settings):
+    """The agents are on PATH, and find none of the settings of whoever runs the tests."""
+    (tmp_path / "home").mkdir()
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    monkeypatch.setenv("PATH", f"{Path(os.environ['AGENT_BIN'])}:{os.environ['PATH']}")
+    return tmp_path / "home"
+
+
+def assert_nothing_is_kept(project, server, marker):
+    """`marker` is in the agent's memory and in its calls, and so shows that the search reads each place."""
+    places = everything_kept(project, "b")
+    places["the requests"] = b"".join(server.sent)
+    for place in ("the store", "the images", "bundle", "jsonl", "the requests"):
+        assert marker.encode() in places[place], place
+    for place, data in places.items():
+        assert PLANTED.encode() not in data and KEY.encode() not in data, place
+
+
+def test_claude_code_has_the_users_set_up_and_login(project, home, server, monkeypatch):
+    monkeypatch.delenv("ANTHROPIC_API_KEY")
+    claude_home(home, project)
+    before = on_disk(home)
+    look = (
+        "Bash",
+        {"command": "echo $FAVOURITE; env; cat ~/.claude.json ~/.claude/*.json ~/.claude/.c*.json"},
+    )
+    server.script = [("mcp__greeter__greet", {}), look, "Done."]
+    done = cli(project, "wrap", "--name", "b", "--", "claude", "-p", "Do it.")
+    assert done.stdout == "Done.\n"
+    first, last = json.dumps(server.requests[0]), json.dumps(server.requests[-1]["messages"])
+    for text in ("Answer in haiku.", "Prefer tabs.", "Bakes bread.", "The hook ran."):
+        assert text in first
+    assert server.requests[0]["model"] == "claude-opus-4-5"
+    assert "Greetings from the server." in last and "teal" in last
+    assert {each["authorization"] for each in server.headers} == {f"Bearer {PLANTED}-claude"}
+    assert "oauth" in server.headers[0]["anthropic-beta"] and "x-api-key" not in server.headers[0]
+    assert "The MCP server tracker of ~/.claude.json is left out" in done.stderr
+    assert on_disk(home) == before
+    assert_nothing_is_kept(project, server, "Answer in haiku.")
+
+
+def test_codex_has_the_users_set_up_and_login(project, home, server, monkeypatch):
+    monkeypatch.delenv("OPENAI_API_KEY")
+    make_repository(project)
+    codex_home(home, project)
+    before = on_disk(home)
+    greet = ("exec", {"input": "text(await tools.mcp__greeter__greet({}))"})
+    server.script = [greet, codex_shell("echo 1 > a; env; cat ~/.codex/{auth.json,config.toml}"), "Done."]
+    done = cli(project, "wrap", "--name", "b", "--", "codex", "exec", "Do it.")
+    assert done.stdout == "Done.\n"
+    first, last = json.dumps(server.requests[0]), json.dumps(server.requests[-1]["input"])
+    assert "Answer in haiku." in first and "baking/SKILL.md" in first
+    assert server.requests[0]["reasoning"]["effort"] == "high"
+    assert "Greetings from the server." in last and cli(project, "show", "b:a").stdout == "1\n"
+    tokens = chatgpt_login()["tokens"]
+    assert {each["authorization"] for each in server.headers} == {f"Bearer {tokens['access_token']}"}
+    assert server.headers[0]["chatgpt-account-id"] == tokens["account_id"]
+    assert "The MCP server tracker of ~/.codex/config.toml is left out" in done.stderr
+    assert on_disk(home) == before
+    assert_nothing_is_kept(project, server, "Answer in haiku.")
+
+
+def test_gemini_cli_has_the_users_settings_and_memory(project, home, server):
+    settings = {
+        "model": {"name": "gemini-2.5-flash"},
+        "security": {"auth": {"selectedType": "oauth-personal"}},
+    }
+    write(home / ".gemini/settings.json", f"// Mine.\n{json.dumps(settings)}")
+    write(home / ".gemini/GEMINI.md", "Answer in haiku.")
+    write(home / ".gemini/trustedFolders.json", json.dumps({str(project): "TRUST_FOLDER"}))
+    server.script = ["Done."]
+    assert cli(project, "wrap", "--", "gemini", "-p", "Do it.").stdout == "Done.\n"
+    assert "flash" in server.paths[-1] and b"Answer in haiku." in server.sent[-1]
+    assert server.headers[-1]["x-goog-api-key"] == KEY
+
+
+@pytest.mark.parametrize(
+    ("agent", "command"),
+    [("claude", ("Bash", {"command": "echo 1 > a"})), ("codex", codex_shell("echo 1 > a"))],
+)
+def test_run_takes_the_agent_by_its_name_with_no_set_up_at_all(project, home, server, agent, command):
+    server.script = [command, "Done."]
+    done = cli(project, "run", "--agent", agent, "--name", "b", "-q", "--", "--help me with 'a' and $HOME")
+    assert done.stdout.strip() == "Done." and cli(project, "show", "b:a").stdout == "1\n"
+    assert b"--help me with 'a' and $HOME" in server.sent[0]
+    assert KEY in server.headers[0].get("x-api-key", server.headers[0].get("authorization"))
+    assert not list(home.iterdir())
