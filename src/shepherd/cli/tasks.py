@@ -26,6 +26,11 @@ _OPTIONS = (
     "seed",
     "timeout",
 )
+_UNATTENDED = {
+    "claude": 'claude -p --dangerously-skip-permissions -- "$SHEPHERD_TASK"',
+    "codex": 'codex exec --dangerously-bypass-approvals-and-sandbox --skip-git-repo-check -- "$SHEPHERD_TASK"',
+}
+"""Nobody is there to approve a command, so these rely on Shepherd's sandbox."""
 
 
 def from_file(spec: str, what: str = "function") -> Any:
@@ -78,6 +83,8 @@ def agent_of(args: Namespace) -> Task:
     """The agent that --agent names, with the options of the other flags."""
     if args.agent is None:
         agent = prompted_agent()
+    elif args.agent in _UNATTENDED:
+        agent = wrap(_UNATTENDED[args.agent])
     elif args.agent.startswith("wrap:"):
         agent = wrap(args.agent.removeprefix("wrap:"))
     elif args.agent == "mini-swe-agent":
@@ -88,7 +95,8 @@ def agent_of(args: Namespace) -> Task:
         agent = load_task_file(args.agent)
     else:
         raise InvalidValue(
-            f"{args.agent!r} names no agent.", hint="Write FILE.py:TASK, wrap:COMMAND or mini-swe-agent."
+            f"{args.agent!r} names no agent.",
+            hint="Write claude, codex, mini-swe-agent, FILE.py:TASK or wrap:COMMAND.",
         )
     return agent.options(**task_options(args))
 
