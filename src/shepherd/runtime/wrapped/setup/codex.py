@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import base64
-import json
 import os
 import re
 import shlex
@@ -11,7 +9,7 @@ from pathlib import Path
 
 from shepherd.runtime.wrapped.setup import documents
 from shepherd.runtime.wrapped.setup.clients import Invocation
-from shepherd.runtime.wrapped.setup.codex_login import CodexAccount, claims
+from shepherd.runtime.wrapped.setup.codex_login import CodexAccount
 from shepherd.runtime.wrapped.setup.documents import Document, table
 from shepherd.runtime.wrapped.setup.home import Home
 from shepherd.runtime.wrapped.setup.login import STAND_IN
@@ -31,7 +29,6 @@ _POINT_AT_GATEWAY = (
     r"""sed -i -E -e "s|^((openai_)?base_url = ).*|\1\"$OPENAI_BASE_URL\"|" ~/.codex/config.toml; """
 )
 _NO_SANDBOX = "danger-full-access"
-_AUTH_CLAIM = "https://api.openai.com/auth"
 
 
 def arrange(home: Home, invocation: Invocation) -> dict[str, str]:
@@ -43,7 +40,8 @@ def arrange(home: Home, invocation: Invocation) -> dict[str, str]:
     home.scrubber.remember(
         text for key, text in documents.strings(stored) if key != "env_key" and is_secret_variable(key, text)
     )
-    home.add_stand_in(".codex/auth.json", _stand_in_login(account.subscription))
+    # The stand-in is always a key. With a ChatGPT login, Codex would not start until it had reached chatgpt.com.
+    home.add_stand_in(".codex/auth.json", {"auth_mode": "apikey", "OPENAI_API_KEY": STAND_IN})
     _add_config(home, directory)
     home.copy_settings(directory / "hooks.json")
     for name in ("AGENTS.md", "AGENTS.override.md"):
@@ -91,7 +89,6 @@ def _add_config(home: Home, directory: Path) -> None:
         home.add_settings(path, _settings(config, providers))
     own = {
         "openai_base_url": _GATEWAY,
-        "chatgpt_base_url": "http://127.0.0.1:0/",  # Nothing can listen there, so the stand-in is sent nowhere.
         "model_providers": {name: providers[name] | {"base_url": _GATEWAY} for name in sorted(providers)},
         "projects": home.own_projects(table(main, "projects")),
         "check_for_update_on_startup": False,
@@ -138,17 +135,3 @@ def _sandbox_warning(account: CodexAccount, invocation: Invocation, project: Pat
         "Codex's own sandbox cannot run inside Shepherd's, so it is off, and Codex will not ask before a command "
         "writes in the branch or uses its network. Your approval policy and rules still apply."
     )
-
-
-def _stand_in_login(subscription: Document) -> Document:
-    """An `auth.json` of the same kind as the user's, so that Codex sends what that kind of login needs."""
-    if not subscription:
-        return {"auth_mode": "apikey", "OPENAI_API_KEY": STAND_IN}
-    plan = table(claims(subscription.get("id_token")), _AUTH_CLAIM).get("chatgpt_plan_type")
-    said = {"exp": 1 << 32, _AUTH_CLAIM: {"chatgpt_plan_type": plan, "chatgpt_account_id": STAND_IN}}
-    parts = (
-        base64.urlsafe_b64encode(json.dumps(part).encode()) for part in ({"alg": "none"}, said, STAND_IN)
-    )
-    token = b".".join(parts).decode().replace("=", "")
-    tokens = {"id_token": token, "access_token": token, "refresh_token": STAND_IN, "account_id": STAND_IN}
-    return {"auth_mode": "chatgpt", "tokens": tokens, "last_refresh": "2100-01-01T00:00:00Z"}

@@ -28,7 +28,7 @@ _ACCOUNT_HEADERS = {
 }
 
 
-def claims(token: object) -> Document:
+def _claims(token: object) -> Document:
     """What a JSON Web Token says of itself. Any other token says nothing."""
     try:
         return dict(json.loads(base64.urlsafe_b64decode(str(token).split(".")[1] + "==")))
@@ -73,7 +73,7 @@ class CodexAccount:
         return _variable("CODEX_API_KEY") or (_variable("OPENAI_API_KEY") if is_paired else "")
 
     @cached_property
-    def subscription(self) -> Document:
+    def _subscription(self) -> Document:
         """The tokens of the login with ChatGPT, unless a key comes before it."""
         if self._chosen_key or (self._provider and not self._provider.get("requires_openai_auth")):
             return {}
@@ -106,7 +106,7 @@ class CodexAccount:
             raise ModelError(
                 "Codex has no login.", hint="Run `codex login` outside Shepherd, or export OPENAI_API_KEY."
             )
-        if not url and self.subscription:
+        if not url and self._subscription:
             url = (
                 str(self.config.get("chatgpt_base_url", "https://chatgpt.com/backend-api")).rstrip("/")
                 + "/codex"
@@ -129,8 +129,8 @@ class CodexAccount:
         return {"authorization": f"Bearer {key}"} if key else {}
 
     def _openai_login(self) -> dict[str, str]:
-        if tokens := self.subscription:
-            ends = claims(tokens["access_token"]).get("exp")
+        if tokens := self._subscription:
+            ends = _claims(tokens["access_token"]).get("exp")
             if isinstance(ends, int | float) and ends < time():
                 raise expired("ChatGPT", "codex")
             account = str(tokens.get("account_id") or "")
