@@ -39,6 +39,9 @@ class NotResumed(Exception):
 class Running(Protocol):
     """What can be done to a command under way. Its processes are stopped meanwhile."""
 
+    commands: list[str]
+    """What it had running at the latest snapshot: the command line of each process that has no child."""
+
     @property
     def hides_input(self) -> bool:
         """Whether its terminal was last seen to be set as for a password."""

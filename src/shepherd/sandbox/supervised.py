@@ -277,6 +277,7 @@ class _Running:
         self._state = state
         self.pids: tuple[int, ...] = ()
         """The pid of each of the state's processes."""
+        self.commands: list[str] = []
 
     @property
     def hides_input(self) -> bool:
@@ -285,6 +286,7 @@ class _Running:
     async def snapshot(self, unanswered: Callable[[], Awaitable[Unanswered]]) -> State:
         async def save(frozen: Frozen) -> State:
             root, memory = await self._read(frozen), None
+            self.commands = frozen["running"]
             if self._sandbox.config.processes == "keep":
                 paused, unkept = await self._sandbox.save_running(self._channel, await unanswered())
                 others = self._state.memory.others if self._state.memory else ()

@@ -60,6 +60,10 @@ class Info(TypedDict, total=False):
     """Whether the agent's files were read for this commit."""
     pending: list[int]
     """With a snapshot at a request: the exchanges in which the agent had not had its answer."""
+    running: list[str]
+    """With a snapshot at a request: the commands that the agent had running."""
+    splice: dict[str, list[dict[str, Any]]]
+    """With the first snapshot after the agent started again: the items that stand in for some of its own."""
     terminal: bool
     input_open: bool
     """Whether it has a terminal, or else a pipe for input that had not ended."""

@@ -48,6 +48,16 @@ class Messages(Dialect):
                 block["input"] = parsed(written)
         return response
 
+    def for_provider(self, items: list[Json]) -> list[Json]:
+        """The API takes no user's turn straight after a system message, so a note goes before that."""
+        ordered: list[Json] = []
+        for item in items:
+            place = len(ordered)
+            while item.get("role") == "user" and place and ordered[place - 1].get("role") == "system":
+                place -= 1
+            ordered.insert(place, item)
+        return ordered
+
     def read_item(self, item: Json) -> list[Message]:
         content = item["content"]
         blocks: list[Json] = [{"type": "text", "text": content}] if isinstance(content, str) else content

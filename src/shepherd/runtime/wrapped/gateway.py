@@ -72,6 +72,12 @@ class Call:
         """Whether the agent has been sent any of the model's reply. A ping is not part of that."""
         self._request = request
 
+    def replace_items(self, items: list[Json]) -> None:
+        """Take the request as if the agent had sent these."""
+        self.items, self.keys = items, [fingerprint(item) for item in items]
+        self.body = self.dialect.join(items, self.parameters)
+        self.data = codec.encode(codec.encodable(self.body))
+
     @property
     def gone(self) -> bool:
         return (transport := self._request.transport) is None or transport.is_closing()

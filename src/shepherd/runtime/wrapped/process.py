@@ -25,6 +25,9 @@ from shepherd.trace.events import Printed, WrapIntent, WrapOutcome
 from shepherd.trace.position import Position
 from shepherd.workspace.branch import LiveBranch
 
+_QUIT = (0, 130)
+"""The statuses of an agent that its user has ended."""
+
 
 async def run_agent(task: str, reopening: bool, step: Step[WrapIntent]) -> None:
     """The act of a wrap intent. If the log holds calls of the agent, it carries on from those."""
@@ -42,6 +45,13 @@ async def run_agent(task: str, reopening: bool, step: Step[WrapIntent]) -> None:
             return
         try:
             way = ways.from_image(branch, script, recorded, reopening=reopening)
+            await _run(step, recorded, way, task, reopening)
+            return
+        except NotResumed as error:
+            why = str(error)
+        try:
+            way = await ways.from_session_file(branch, script, recorded := read_record(), why)
+            warn(way.note)
             await _run(step, recorded, way, task, reopening)
             return
         except NotResumed as error:
@@ -74,8 +84,12 @@ async def _run(step: Step[WrapIntent], recorded: RecordedCalls, way: Way, task: 
             resume=way.is_restored,
         )
         done = await _execute(branch, job, way.state, recorder)
-    if not recorded.reached.is_set():
-        last = done.stderr.decode(errors="replace").strip().rpartition("\n")[2]
+    last = done.stderr.decode(errors="replace").strip().rpartition("\n")[2]
+    if recorder.splice is None and done.exit_code not in _QUIT:
+        raise NotResumed(
+            f"it has no image, and could not resume from its session file ({last or done.exit_code})"
+        )
+    if recorder.splice is None or not recorded.reached.is_set():
         raise recorded.divergence(None, f"it ended with status {done.exit_code}. {last}".strip())
     if not recorder.count:
         warn(_no_calls_warning(branch, words, job, done.exit_code))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from copy import deepcopy
+from dataclasses import replace
 
 from shepherd.engine.journal import Entry
 from shepherd.models.protocol import Reply
@@ -15,6 +16,8 @@ from shepherd.trace.events import Event, ModelIntent, ModelOutcome, ToolIntent
 from shepherd.trace.messages import Message, ToolCall
 
 _UNREPORTED = "[It ran, and its output was not kept.]"
+
+_LOST = "[The session was restored while this ran. It may have done all, some or none of its work.]"
 
 
 def tool_result(call: ToolCall, outcome: Event) -> Message:
@@ -62,3 +65,23 @@ def recall(exchange: Exchange) -> list[tuple[ToolCall, Entry]]:
         intents = [(each.request.event, each.performed) for each in tools]
         exchange.response = as_delivered(exchange, response, intents)
     return list(zip(calls, tools, strict=False))
+
+
+def is_at_work(exchange: Exchange) -> bool:
+    """Whether the exchange offers tools, and the record ends before its reply or a tool call's result."""
+    is_open = not exchange.recorded or any(entry.outcome is None for entry in exchange.recorded)
+    return is_open and bool(exchange.dialect.tools(exchange.items))
+
+
+def continued(exchange: Exchange, prompt: str) -> list[Json]:
+    """The request that follows an answered one: with the results of the reply's tool calls, or else the prompt."""
+    copy = replace(exchange, recorded=exchange.recorded.copy(), unheard=[], unsent=[])
+    copy.upstream_items = [[item] for item in exchange.items]
+    results = [
+        tool_result(call, entry.outcome.event)
+        if entry.outcome
+        else Message("tool", _LOST, tool_call_id=call.id, is_error=True)
+        for call, entry in recall(copy)
+    ]
+    said = exchange.dialect.said(copy.response) if copy.response else []
+    return [*exchange.items, *said, *exchange.dialect.items(results or [Message("user", prompt)], said)]

@@ -18,6 +18,7 @@ from shepherd.models.wire import Json
 from shepherd.presentation.summary import contrasted
 from shepherd.runtime.wrapped.exchange import Exchange, is_reply, reply_key
 from shepherd.runtime.wrapped.gateway import DIALECTS, Call
+from shepherd.runtime.wrapped.splice import Splice
 from shepherd.trace import events
 from shepherd.trace.commits import Commit, State
 from shepherd.trace.merging.merge import merge_trees
@@ -96,6 +97,10 @@ class RecordedCalls(Matcher[Call, Exchange]):
                 self._exchanges[request["number"]] = self._exchange(request, commit)
         self.look = next((commit for commit in reversed(own) if "pending" in commit.info), None)
         """The latest commit at which the agent was stopped in a call."""
+        self.splice: Splice = next(
+            (each.info["splice"] for each in reversed(own) if "splice" in each.info), {}
+        )
+        """That of the agent's process at `look`."""
         self._undelivered = {_exchange_of(commit) for commit in own if "undelivered" in commit.info}
         self.requires: list[str] = []
         for entry in entries(own).values():

@@ -18,12 +18,14 @@ from shepherd.engine.run import AnIntent, Step
 from shepherd.errors import Denied, LimitExceeded
 from shepherd.models.wire import Json, parsed
 from shepherd.runtime.conversation import check_limits
+from shepherd.runtime.wrapped import splice
 from shepherd.runtime.wrapped.console import AgentConsole
 from shepherd.runtime.wrapped.exchange import ConversationMatcher, Exchange, is_reply, numbered
 from shepherd.runtime.wrapped.gateway import MALFORMED, Call, Gateway
 from shepherd.runtime.wrapped.recall import as_delivered, recall, tool_result
 from shepherd.runtime.wrapped.recorded import RecordedCalls
 from shepherd.runtime.wrapped.routing import ModelRouter, recorded_answer
+from shepherd.runtime.wrapped.splice import Splice
 from shepherd.runtime.wrapped.upstream import Answer
 from shepherd.runtime.wrapped.ways import Way
 from shepherd.sandbox.protocol import CommandEnded, Running
@@ -62,10 +64,13 @@ class Recorder:
         self._reopening = reopening
         self._conversations = ConversationMatcher()
         self._router = ModelRouter(step.context.options, self._branch, step.intent.command)
-        self.gateway = Gateway(self._serve, self._branch.session.observer.warn)
+        self.gateway = Gateway(self._serve, self._branch.session.observer.warn, self._router.look_up)
         self.count = recorded.count
         self.is_live = not way.catches_up
         """Whether the sandbox has the head's files, and the network."""
+        self.splice = None if way.rejoins else recorded.splice if way.is_restored else {}
+        """None until an agent that starts from its session file is back in its main conversation."""
+        self._is_splice_recorded = self.splice == recorded.splice
         self.problem = ""
         """Why the latest call failed, if it did."""
         self._turns, self._usage = recorded.turns, recorded.usage
@@ -96,14 +101,14 @@ class Recorder:
         await asyncio.sleep(0.001)
         for exchange in self._recorded.skip(pending):
             self._conversations.join(exchange, exchange.stored_keys)
-            for call, entry in recall(exchange):
-                if entry.outcome is None:
-                    self._open[self._resumed(entry)] = call.id
+            unfinished = [entry for entry in exchange.recorded if entry.outcome is None]
+            ids = {entry.request.id: call.id for call, entry in recall(exchange)}
+            self._open |= {self._resumed(entry): ids.get(entry.request.id, "") for entry in unfinished}
             self._offers_tools = self._offers_tools or bool(exchange.dialect.tools(exchange.items))
 
     def started(self, revived: events.Restarted | None) -> None:
         self._revived = revived
-        if self.is_live:
+        if self.is_live and self.splice is not None:
             self._account()
         self._started.set()
 
@@ -137,6 +142,10 @@ class Recorder:
         if self._recalling is not None:
             await asyncio.shield(self._recalling)
         self._console.stirred()
+        if self._way.rejoins and self.splice is None:
+            self._rejoin(call, self._way.rejoins(call))
+        if self.splice:
+            splice.apply(self.splice, call)
         with suppress(CommandEnded):
             if (exchange := await self._exchange(call)) is not None:
                 self._under_way.add(exchange)
@@ -144,6 +153,19 @@ class Recorder:
                     await self._answer(exchange, call)
                 finally:
                     self._under_way.discard(exchange)
+
+    def _rejoin(self, call: Call, found: Splice | None) -> None:
+        """If the agent is back in its main conversation, give up the effects that its subagents had under way."""
+        if found is None:
+            return
+        self.splice = found
+        self._account()
+        stand_ins = call.dialect.messages(item for items in found.values() for item in items)
+        reported = {each.tool_call_id for each in stand_ins if each.role == "tool"}
+        for step, id in list(self._open.items()):
+            if id not in reported:
+                step.finish(events.Aborted())
+                del self._open[step]
 
     async def _exchange(self, call: Call) -> Exchange | None:
         """The exchange that the request belongs to: one that failed, one in the record, or a new one."""
@@ -315,7 +337,8 @@ class Recorder:
             step.finish(events.Aborted())
         if step is None or step.ended is not None:
             check_limits(self._step.context.options, self._turns, self._usage)
-            step = await self._arrive(exchange, call, takes_notes, look=first and not is_as_restored)
+            look = first and not is_as_restored and self.splice is not None
+            step = await self._arrive(exchange, call, takes_notes, look=look)
         self._open[step] = ""
         carried = step.intent.messages
 
@@ -361,12 +384,16 @@ class Recorder:
                 pending = sorted(
                     each.number for each in (*self._under_way, *self._failed) if each.number >= 0
                 )
-                info |= {"snapshot": True, "pending": pending}
+                info |= {"snapshot": True, "pending": pending, "running": self._running.commands}
+                if not self._is_splice_recorded:
+                    info["splice"], self._is_splice_recorded = self.splice or {}, True
             if typed is not None:
                 self._run.commit(typed.replace(at=f"{self._step.at}.{exchange.number}.in"), state, info)
                 state, info = None, {}
             results = {each.tool_call_id: each for each in exchange.fresh if each.role == "tool"}
-            for step, id in list(self._open.items()):
+            # Some servers give the same ids in each conversation, so the calls of this one come first.
+            own = f"{self._step.at}.{exchange.base and exchange.base.number}."
+            for step, id in sorted(self._open.items(), key=lambda each: not each[0].at.startswith(own)):
                 if isinstance(step.intent, ToolIntent) and (result := results.pop(id, None)):
                     error = failures.describe(RuntimeError(result.content)) if result.is_error else None
                     step.finish(

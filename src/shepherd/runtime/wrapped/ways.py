@@ -1,17 +1,22 @@
-"""The ways in which a wrapped agent's program comes to the end of its record: from an image, or by starting again."""
+"""How a wrapped agent comes to the end of its record: from an image, from its session file, or by catching up."""
 
 from __future__ import annotations
 
 import shlex
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
+from shepherd.runtime.wrapped import splice
+from shepherd.runtime.wrapped.gateway import Call
+from shepherd.runtime.wrapped.recall import continued, is_at_work
 from shepherd.runtime.wrapped.recorded import RecordedCalls
+from shepherd.runtime.wrapped.session_files import PROMPT, is_part_of_agent, session_file_of
 from shepherd.runtime.wrapped.setup import launch
+from shepherd.runtime.wrapped.splice import Splice
 from shepherd.sandbox.protocol import NotResumed
-from shepherd.trace.commits import State
+from shepherd.trace.commits import Memory, State
 from shepherd.trace.events import EnvSet, Restarted
 from shepherd.workspace.branch import LiveBranch
 
@@ -27,6 +32,8 @@ class Way:
     catches_up: bool = False
     pending: Collection[int] | None = None
     """The recorded exchanges that the agent will still ask for, unless it goes through them all."""
+    rejoins: Callable[[Call], Splice | None] | None = None
+    """For an agent that starts from its session file: the splice, given the first call of its main conversation."""
     name: str = ""
     note: str = ""
     """For an agent that starts again, its command and what the user is told."""
@@ -62,15 +69,63 @@ def from_image(branch: LiveBranch, script: str, recorded: RecordedCalls, *, reop
         raise NotResumed("it is to have other variables")
     if reopening and recorded.last not in look.info["pending"]:
         raise NotResumed("its last image is from after its last reply")
-    known = list(zip(look.shell.processes, look.memory.pids, strict=False))
-    pids = []
-    for process in branch.head.shell.processes:
-        found = next((each for each in known if each[0] == process), None)
-        pids.append(known.pop(known.index(found))[1] if found else 0)
-    memory = replace(look.memory, checkpoint=look.memory.paused, paused="", pids=tuple(pids))
+    memory = replace(look.memory, checkpoint=look.memory.paused)
+    return Way(
+        script, _state_at_look(branch, recorded, memory), is_restored=True, pending=look.info["pending"]
+    )
+
+
+def _state_at_look(branch: LiveBranch, recorded: RecordedCalls, memory: Memory | None) -> State:
+    """The head, less what the agent did after it was last stopped in a call. `memory` is of that stop."""
+    assert recorded.look is not None
+    if memory is not None:
+        known = list(zip(recorded.look.shell.processes, memory.pids, strict=False))
+        pids = []
+        for process in branch.head.shell.processes:
+            found = next((each for each in known if each[0] == process), None)
+            pids.append(known.pop(known.index(found))[1] if found else 0)
+        memory = replace(memory, paused="", pids=tuple(pids))
     files = recorded.files_of_image(branch.store.graph.trees)
-    state = State(files.ref, files.tree, branch.head.shell, memory)
-    return Way(script, state, is_restored=True, pending=look.info["pending"])
+    return State(files.ref, files.tree, branch.head.shell, memory)
+
+
+async def from_session_file(branch: LiveBranch, script: str, recorded: RecordedCalls, why: str) -> Way:
+    """`why` it has no image. Raises NotResumed if the agent has no such file, or had done nothing yet."""
+    file, look = session_file_of(words_of(script)), recorded.look
+    main = [(each, id) for each in recorded.exchanges if file and (id := file.session_of(each))]
+    if file is None or look is None or len(main) < 2:
+        raise NotResumed(why)
+    last, session = main[-1]
+    try:
+        words = file.command(script, main[0][0], session)
+    except NotResumed as error:
+        raise NotResumed(f"{why}, and {error}") from None
+    is_pending = last.number in look.info["pending"]
+    wanted = list(last.items) if is_pending else continued(last, PROMPT)
+
+    def rejoins(call: Call) -> Splice | None:
+        return splice.between(call, wanted) if file.session_of(call) else None
+
+    lost = [each for each in look.info.get("running", ()) if not is_part_of_agent(each, words)]
+    if subagents := sum(is_at_work(each) for each in recorded.exchanges if not file.session_of(each)):
+        lost.append("a subagent" if subagents == 1 else f"{subagents} subagents")
+    note = f"The agent comes back from its own session file, and no command runs again: {why}."
+    if lost:
+        note += f" These were running, and are gone: {'; '.join(lost)}."
+    memory = look.memory and replace(look.memory, unkept=why)
+    launched = await launch.prepare(
+        branch, shlex.join(words), words, _state_at_look(branch, recorded, memory)
+    )
+    pending = [last.number] if is_pending else []
+    return Way(
+        launched.script,
+        launched.state,
+        launched.env,
+        pending=pending,
+        rejoins=rejoins,
+        name=script,
+        note=note,
+    )
 
 
 async def by_catching_up(branch: LiveBranch, script: str, recorded: RecordedCalls, why: str) -> Way:
@@ -80,5 +135,6 @@ async def by_catching_up(branch: LiveBranch, script: str, recorded: RecordedCall
     arrival = recorded.exchanges[0].arrival
     assert arrival is not None
     launched = launch.as_recorded(branch, script, words_of(script), start, arrival.state)
-    note = f"The agent starts again and catches up with its record, so its commands run again: {why}."
+    consequence = ", so its commands run again" if recorded.count > 1 else ""
+    note = f"The agent starts again and catches up with its record{consequence}: {why}."
     return Way(launched.script, launched.state, launched.env, catches_up=True, name=script, note=note)

@@ -371,6 +371,8 @@ class Frozen(TypedDict):
     op: Literal["frozen"]
     mapped: list[str] | None
     """The names of the files that are mapped writable, or None if they are unknown."""
+    running: list[str]
+    """The command line of each of the command's processes that has no child."""
 
 
 class LinksSeparated(TypedDict):

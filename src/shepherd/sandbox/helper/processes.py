@@ -139,6 +139,13 @@ def mapped_writable(processes: list[Process]) -> list[str] | None:
     return [os.fsdecode(name) for name in names]
 
 
+def leaves(processes: list[Process]) -> list[str]:
+    """The start of the command line of each process that is the parent of no other."""
+    parents = {each.parent for each in processes}
+    lines = (_read(f"/proc/{each.pid}/cmdline") for each in processes if each.pid not in parents)
+    return [line[:200].replace(b"\0", b" ").decode(errors="replace").strip() for line in lines if line]
+
+
 def _descriptors(process: Process) -> list[str]:
     return [_link(f"/proc/{process.pid}/fd/{fd}") for fd in _list(f"/proc/{process.pid}/fd")]
 

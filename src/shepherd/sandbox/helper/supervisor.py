@@ -344,7 +344,11 @@ class Supervisor:
         self._pending_freezes -= 1
         descendants = self._freeze_settled()
         failure: FileError | None = None
-        wire.send(self._channel, {"op": "frozen", "mapped": processes.mapped_writable(descendants)})
+        assert self._command is not None
+        earlier = self._command.earlier_sessions
+        running = processes.leaves([each for each in descendants if each.session not in earlier])
+        mapped = processes.mapped_writable(descendants)
+        wire.send(self._channel, {"op": "frozen", "mapped": mapped, "running": running})
         while True:
             message: Request = wire.receive(self._channel)
             if message["op"] in ("remove", "make_writable", "write", "symlink", "set_attributes"):

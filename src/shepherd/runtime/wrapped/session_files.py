@@ -1,0 +1,102 @@
+"""Starting Claude Code and Codex again from the files in which they save a session."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+import shlex
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from itertools import takewhile
+
+from shepherd.models.dialects.base import text_of
+from shepherd.runtime.wrapped.exchange import Exchange
+from shepherd.runtime.wrapped.gateway import MALFORMED, Call
+from shepherd.runtime.wrapped.setup.clients import client_of
+from shepherd.sandbox.protocol import NotResumed
+
+PROMPT = "This session was restored from its file, so its background tasks have stopped. Carry on."
+"""An agent makes no call without a prompt. The model gets this one only if the agent was at rest."""
+
+_TASK = '"$SHEPHERD_TASK"'
+_SIMPLE_COMMAND = re.compile(r"""(?:'[^']*'|"(?:[^"$`\\]|\\.)*"|\\.|[^'"$`\\|&;<>()*?~#\n])*""", re.DOTALL)
+_CLAUDE_ASIDES = ("[SUGGESTION MODE", "CRITICAL: Respond with TEXT ONLY")
+"""How the prompts begin with which Claude Code has the conversation summarised, or the next prompt guessed."""
+
+
+def _claude_session(request: Call | Exchange) -> str | None:
+    first, *_, last = (each.content for each in request.dialect.messages(request.items))
+    if "cc_is_subagent=true" in first or any(text in last for text in _CLAUDE_ASIDES):
+        return None
+    return str(json.loads(request.parameters["metadata"]["user_id"])["session_id"])
+
+
+def _claude_command(words: list[str], session: str) -> list[str]:
+    if any(word.startswith("--input-format") for word in words):
+        raise NotResumed("it reads its prompts from its input")
+    kept: list[str] = []
+    for before, word in zip(["", *words], words, strict=False):
+        is_session_id = before in ("-r", "--resume", "--session-id") and not word.startswith("-")
+        flags = ("--", "-c", "--continue", "-r", "--resume", "--session-id", "--fork-session")
+        if not is_session_id and word.partition("=")[0] not in flags:
+            kept.append(word)
+    return [*kept, "--resume", session, "--", PROMPT]
+
+
+def _codex_session(request: Call | Exchange) -> str | None:
+    turn = json.loads(request.parameters["client_metadata"]["x-codex-turn-metadata"])
+    is_main = turn["request_kind"] == "turn" and turn["thread_source"] == "user"
+    return str(turn["thread_id"]) if is_main else None
+
+
+def _codex_command(words: list[str], session: str) -> list[str]:
+    options = list(takewhile(lambda word: word not in ("resume", "fork"), words))
+    return [*(word for word in options if word not in ("-", "--")), "resume", session, PROMPT]
+
+
+@dataclass(frozen=True)
+class SessionFile:
+    _session: Callable[[Call | Exchange], str | None]
+    _command: Callable[[list[str], str], list[str]]
+
+    def session_of(self, request: Call | Exchange) -> str | None:
+        """The session's id, unless the request is a subagent's, or one on the side."""
+        try:
+            return self._session(request) if request.dialect.tools(request.items) else None
+        except MALFORMED:
+            return None
+
+    def command(self, script: str, first: Exchange, session: str) -> list[str]:
+        """The script's options, with the session to resume in place of the prompt of its `first` request."""
+        script = script.replace(_TASK, "").strip()
+        if not _SIMPLE_COMMAND.fullmatch(script):
+            raise NotResumed("its command is a shell script")
+        blocks = (block for item in first.items for block in first.dialect.blocks(item))
+        texts = {text_of(block.get("content", block)).strip() for block in blocks}
+        program, *arguments = shlex.split(script)
+        return self._command([program, *_without_prompt(arguments, texts)], session)
+
+
+def _without_prompt(arguments: list[str], texts: set[str]) -> list[str]:
+    """The prompt is the last argument that the model was sent. Piped input follows it on a line of its own."""
+    for index, word in reversed(list(enumerate(arguments))):
+        if any(f"{text}\n".startswith(f"{word.strip()}\n") for text in texts):
+            return arguments[:index] + arguments[index + 1 :]
+    return arguments
+
+
+_AGENTS = {
+    "claude": SessionFile(_claude_session, _claude_command),
+    "codex": SessionFile(_codex_session, _codex_command),
+}
+
+
+def session_file_of(words: Sequence[str]) -> SessionFile | None:
+    return _AGENTS.get(client_of(words) or "")
+
+
+def is_part_of_agent(command_line: str, words: Sequence[str]) -> bool:
+    """Whether this is the agent that the words start, or a helper program of its own."""
+    program = os.path.basename(command_line.partition(" ")[0])
+    return program.startswith((client_of(words) or words[0], os.path.basename(words[0])))

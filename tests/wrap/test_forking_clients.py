@@ -1,0 +1,157 @@
+"""Forking the real Claude Code and Codex. With --full the sessions are long, and $AGENT_PROJECT may name a project."""
+
+import json
+import os
+import re
+import shutil
+
+import pytest
+from agent_sessions import AGENTS, NO_TELEMETRY, SERVER, Script, registry
+from helpers import PYTHON, cli, commits, make_repository, out
+
+import shepherd as sp
+from shepherd.models.dialects.base import unmarked
+
+pytestmark = [
+    pytest.mark.skipif(not os.environ.get("AGENT_BIN"), reason="needs the agents, in $AGENT_BIN"),
+    pytest.mark.usefixtures("installed_agents"),
+    pytest.mark.timeout(900),
+]
+
+CHECK_DATABASES = f"""{PYTHON} -c 'import sqlite3, sys
+for path in sys.argv[1:]: print(*sqlite3.connect(path).execute("pragma integrity_check").fetchone())' ~/.codex/*.sqlite"""
+
+
+@pytest.fixture
+def packages():
+    with registry() as server:
+        yield server
+
+
+@pytest.fixture(params=AGENTS)
+def script(request, server, packages, scale):
+    server.script = Script(AGENTS[request.param], packages.address, scale(6, 25))
+    return server.script
+
+
+@pytest.fixture
+async def root(project, packages, script):
+    if source := os.environ.get("AGENT_PROJECT"):
+        shutil.copytree(source, project, dirs_exist_ok=True)
+    else:
+        make_repository(project)
+    async with sp.open(project, allow=[packages.address]) as scope:
+        await scope.sh(f"export {NO_TELEMETRY}")
+        yield scope
+
+
+def main_requests(server, agent):
+    return [body for body in server.requests if agent.has_tools(body) and not agent.is_subagent(body)]
+
+
+def prompt_of(body, agent):
+    """What a provider caches, in order, without the markers that move on with each call."""
+    items = [{"content": body[name]} for name in agent.fields] + body[agent.conversation]
+    return [json.dumps(as_blocks(unmarked(item))) for item in items]
+
+
+def as_blocks(item):
+    return (
+        {**item, "content": [{"type": "text", "text": item["content"]}]}
+        if isinstance(item.get("content"), str)
+        else item
+    )
+
+
+def finished_commands(scope):
+    asked = {each.event.at: json.dumps(each.event.args) for each in commits(scope, "tool.intent")}
+    ended = (asked[each.event.at] for each in commits(scope, "tool.outcome"))
+    return {name for text in ended for name in re.findall(r"/((?:main|sub)-\d+)", text)}
+
+
+def is_subagents(outcome):
+    return outcome.event.message.content == "Looked." or "/sub-" in str(outcome.event.message.tool_calls)
+
+
+class Parent:
+    """A finished session, which checks its forks."""
+
+    def __init__(self, root, script, server, packages):
+        self.script, self.server, self.packages = script, server, packages
+        self.prompts = [prompt_of(body, script.agent) for body in main_requests(server, script.agent)]
+        self.calls = commits(root, "model.intent")
+        self._of_subagent = {each.event.at for each in commits(root, "model.outcome") if is_subagents(each)}
+
+    async def resume(self, fork):
+        """Has the fork end the server and finish. Returns whether it found the server by its id."""
+        agent, finished, at = self.script.agent, finished_commands(fork), fork.head.event.at
+        replies = sum(not is_subagents(each) for each in commits(fork, "model.outcome"))
+        del self.server.requests[:], self.packages.ran[:]
+        self.script.commands = 0
+        assert "Done." in await fork.resume()
+        assert not finished & set(self.packages.ran)
+        requests = main_requests(self.server, agent)
+        first = prompt_of(requests[0], agent)
+        if at in self._of_subagent:
+            assert first[: len(self.prompts[replies - 1])] == self.prompts[replies - 1]
+        else:
+            assert first == self.prompts[replies]
+        if agent.program == "codex":
+            assert set((await out(fork, CHECK_DATABASES)).split()) == {"ok"}
+        return agent.stopped in json.dumps(requests[-1])
+
+
+async def test_a_fork_at_any_call_carries_on_live_or_from_the_session_file(
+    project, root, script, server, packages, scale
+):
+    assert "Done." in await root.run(script.task)
+    assert {"main-0", "main-2", "sub-0"} <= set(packages.ran) and b"tiny" in await root.read("package.json")
+    parent = Parent(root, script, server, packages)
+    assert script.agent.stopped in "".join(parent.prompts[-1])
+    for call in parent.calls:
+        fork = await root.fork(call)
+        has_server = "main-1" in finished_commands(fork)
+        assert await parent.resume(fork) == has_server, call.index
+        assert commits(fork, "process.restart")[0].event.restored
+        await fork.close()
+
+    await root.close()
+    cli(project, "gc", "--cache")
+    async with sp.open(project, allow=[packages.address]) as other:
+        for call in parent.calls[1 :: scale(3, 1)]:
+            fork = await other.fork(call)
+            has_server = "main-1" in finished_commands(fork) and not any(
+                script.agent.stopped in str(each.event.result) for each in commits(fork, "tool.outcome")
+            )
+            with pytest.warns(UserWarning, match="from its own session file") as said:
+                await parent.resume(fork)
+            (note,) = (str(each.message) for each in said)
+            assert (SERVER in note) == has_server and commits(fork, "process.restart")[0].event.notes == (
+                note,
+            )
+            prompts = [prompt_of(body, script.agent) for body in main_requests(server, script.agent)]
+            if len(prompts) > 1:  # The agent that came back has images again.
+                await (await fork.fork(commits(fork, "model.intent")[-1])).resume()
+                assert prompt_of(server.requests[-1], script.agent) == prompts[-1]
+
+
+async def test_forks_of_forks(root, script, server, packages, scale):
+    depth, scope = scale(3, 20), root
+    script.commands = 4
+    await root.run(script.task)
+    for _ in range(depth):
+        ending = next(each for each in commits(scope, "tool.intent") if script.is_stop(str(each.event)))
+        before = [
+            each for each in commits(scope, "model.intent") if each.event.at == ending.event.at[:-1] + "0"
+        ]
+        scope = await scope.fork(before[0])
+        finished = finished_commands(scope)
+        script.commands += 1
+        packages.ran.clear()
+        assert "Done." in await scope.resume()
+        assert [name for name in packages.ran if name.startswith("main")] == [f"main-{script.commands - 1}"]
+        assert not finished & set(packages.ran)
+        assert script.agent.stopped in json.dumps(main_requests(server, script.agent)[-1])
+    assert (await scope.read("NOTES")).split() == [b"%d" % n for n in range(2, depth + 4)]
+    if script.agent.program == "codex":
+        assert set((await out(scope, CHECK_DATABASES)).split()) == {"ok"}
