@@ -19,7 +19,8 @@ pytestmark = [
 ]
 
 CHECK_DATABASES = f"""{PYTHON} -c 'import sqlite3, sys
-for path in sys.argv[1:]: print(*sqlite3.connect(path).execute("pragma integrity_check").fetchone())' ~/.codex/*.sqlite"""
+for path in sys.argv[1:]:
+    print(*sqlite3.connect(path).execute("pragma integrity_check").fetchone())' ~/.codex/*.sqlite"""
 
 
 @pytest.fixture
@@ -56,11 +57,8 @@ def prompt_of(body, agent):
 
 
 def as_blocks(item):
-    return (
-        {**item, "content": [{"type": "text", "text": item["content"]}]}
-        if isinstance(item.get("content"), str)
-        else item
-    )
+    text = item.get("content")
+    return {**item, "content": [{"type": "text", "text": text}]} if isinstance(text, str) else item
 
 
 def finished_commands(scope):
