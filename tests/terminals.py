@@ -1,6 +1,7 @@
 """A real terminal, in tmux, with a shell that a test types into."""
 
 import os
+import re
 import shlex
 import subprocess
 import tempfile
@@ -21,10 +22,11 @@ class Terminal:
     def screen(self):
         return self.tmux("capture-pane", "-p", "-J")
 
-    def wait_for(self, text, seconds=60):
+    def wait_for(self, text, seconds=40):
         deadline = time.monotonic() + seconds
         while text not in (screen := self.screen()):
-            assert time.monotonic() < deadline, f"{text!r} is not on the screen:\n{screen}"
+            is_hopeless = time.monotonic() > deadline or re.search(r"status=[1-9]", screen)
+            assert not is_hopeless, f"{text!r} is not on the screen:\n{screen}"
             time.sleep(0.05)
         return screen
 

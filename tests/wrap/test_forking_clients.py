@@ -13,9 +13,10 @@ import shepherd as sp
 from shepherd.models.dialects.base import unmarked
 
 pytestmark = [
-    pytest.mark.skipif(not os.environ.get("AGENT_BIN"), reason="needs the agents, in $AGENT_BIN"),
-    pytest.mark.usefixtures("installed_agents"),
+    pytest.mark.usefixtures("home"),
     pytest.mark.timeout(900),
+    # A subagent's first call may come in the middle of a reply, which the agent then asks for again.
+    pytest.mark.filterwarnings("ignore:.*port 47800 is reset"),
 ]
 
 CHECK_DATABASES = f"""{PYTHON} -c 'import sqlite3, sys

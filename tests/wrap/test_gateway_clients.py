@@ -1,9 +1,7 @@
 """The real Codex, Claude Code and Gemini CLI behind the gateway. They are in the directory $AGENT_BIN."""
 
 import json
-import os
 import shlex
-from pathlib import Path
 
 import pytest
 from helpers import commits
@@ -11,17 +9,7 @@ from model_server import codex_shell
 
 import shepherd as sp
 
-pytestmark = pytest.mark.skipif(not os.environ.get("AGENT_BIN"), reason="needs the agents, in $AGENT_BIN")
-
-
-@pytest.fixture(autouse=True)
-def installed(monkeypatch, tmp_path, no_outside_settings):
-    """The agents are on PATH, and find none of the settings of whoever runs the tests."""
-    programs = Path(os.environ["AGENT_BIN"])
-    (tmp_path / "home").mkdir()
-    monkeypatch.setenv("HOME", str(tmp_path / "home"))
-    monkeypatch.setenv("PATH", f"{programs}:{os.environ['PATH']}")
-    monkeypatch.setenv("SHEPHERD_EXPOSE", str(programs.parent))
+pytestmark = pytest.mark.usefixtures("home")
 
 
 def codex(*settings):

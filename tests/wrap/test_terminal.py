@@ -1,11 +1,9 @@
 """A wrapped agent's terminal and piped input."""
 
-import shutil
 import sys
 
 import pytest
 from helpers import cli, json_lines
-from terminals import terminal
 
 CHAT = (sys.executable, "-S", "programs/chat.py")
 
@@ -13,14 +11,6 @@ CHAT = (sys.executable, "-S", "programs/chat.py")
 @pytest.fixture(autouse=True)
 def echo(server):
     server.script = lambda body: f"You said {body['messages'][-1]['content']!r}."
-
-
-@pytest.fixture
-def window(project, server):
-    if not shutil.which("tmux"):
-        pytest.skip("needs tmux")
-    with terminal(project) as opened:
-        yield opened
 
 
 def steps(project, branch, kind):
@@ -36,7 +26,7 @@ def test_resizing_ctrl_c_pasting_and_a_password(project, server, window):
     window.wait_for("1>")
     window.tmux("resize-window", "-x", 90, "-y", 40)
     window.type("size")
-    window.wait_for("90 by 40")
+    window.wait_for(f"90 by 40 in {window.tmux('show', '-gv', 'default-terminal').strip()}")
     window.press("C-c")
     window.wait_for("Interrupted.")
     window.press("C-z")
@@ -70,7 +60,7 @@ def test_a_fork_has_the_screen_and_takes_typing(project, server, window, process
         "two\n",
         "three\n",
     ]
-    cli(project, "fork", f"b@{steps(project, 'b', 'model.intent')[1]['index']}", "c")
+    cli(project, "fork", f"b@{steps(project, 'b', 'model.intent')[1]['step']}", "c")
     window.press("clear", "Enter")
     window.shepherd("resume", "c", "--processes", processes)
     window.wait_for("You said 'two'")
@@ -81,7 +71,7 @@ def test_a_fork_has_the_screen_and_takes_typing(project, server, window, process
     window.press("C-d")
     window.wait_for("status=0")
 
-    cli(project, "fork", f"b@{steps(project, 'b', 'model.intent')[2]['index']}", "d")
+    cli(project, "fork", f"b@{steps(project, 'b', 'model.intent')[2]['step']}", "d")
     assert "You said 'three'" in cli(project, "resume", "d", "--processes", processes).stdout
 
 
@@ -89,6 +79,6 @@ def test_a_fork_has_the_screen_and_takes_typing(project, server, window, process
 def test_piped_input_reaches_the_agent_and_its_forks(project, server, processes):
     assert "You said 'two'" in cli(project, "wrap", "--name", "b", "--", *CHAT, input="one\ntwo\n").stdout
     assert steps(project, "b", "wrap.input")[0]["event"]["text"] == "one\ntwo\n"
-    cli(project, "fork", f"b@{steps(project, 'b', 'model.intent')[0]['index']}", "c")
+    cli(project, "fork", f"b@{steps(project, 'b', 'model.intent')[0]['step']}", "c")
     assert "You said 'two'" in cli(project, "resume", "c", "--processes", processes).stdout
     assert server.requests[2:] == server.requests[:2]

@@ -16,7 +16,7 @@ while True:
     except EOFError:
         break
     if line == "size":
-        print("{} by {}".format(*os.get_terminal_size()))
+        print("{} by {} in {}".format(*os.get_terminal_size(), os.environ["TERM"]))
     elif line == "login":
         print(len(getpass.getpass()), "letters")
     else:

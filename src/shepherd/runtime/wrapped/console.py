@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import os
 import re
 from collections import deque
 from collections.abc import Callable, Iterable
@@ -18,6 +19,7 @@ _MOST_INPUT = 32 << 20
 _ESCAPES = re.compile(r"\x1b(?:\[[0-?]*[ -/]*[@-~]|[\]P_].*?(?:\x07|\x1b\\)|O.)", re.DOTALL)
 """Special keys, the marks around a paste, and the terminal's answers to questions."""
 _USUAL_SIZE = (80, 24)
+_ABOUT_TERMINAL = ("TERM", "COLORTERM", "COLORFGBG", "NO_COLOR", "TERM_PROGRAM", "TERM_PROGRAM_VERSION")
 _CTRL_D, _CTRL_D_SECONDS = b"\x04", (2.0, 2.3)
 """When to press it for a user who is not there. Some agents ask for it twice."""
 
@@ -46,6 +48,12 @@ class AgentConsole:
         self._to_repeat: deque[tuple[int, bytes]] = deque()
         self._held: list[bytes] = []
         self._timers: list[asyncio.TimerHandle] = []
+
+    @property
+    def variables(self) -> dict[str, str]:
+        """Those that tell the agent what its terminal can do."""
+        given = {name: os.environ[name] for name in _ABOUT_TERMINAL if name in os.environ}
+        return {"TERM": "xterm-256color", **given} if self.size else {}
 
     @property
     def needs_pipe(self) -> bool:

@@ -25,6 +25,7 @@ from shepherd.runtime.wrapped.gateway import MALFORMED, Call, Gateway
 from shepherd.runtime.wrapped.recall import as_delivered, recall, tool_result
 from shepherd.runtime.wrapped.recorded import RecordedCalls
 from shepherd.runtime.wrapped.routing import ModelRouter, recorded_answer
+from shepherd.runtime.wrapped.session_files import session_file_of
 from shepherd.runtime.wrapped.splice import Splice
 from shepherd.runtime.wrapped.upstream import Answer
 from shepherd.runtime.wrapped.ways import Way
@@ -60,8 +61,9 @@ class Recorder:
     ) -> None:
         self._step, self._run, self._branch = step, step.run, step.run.branch
         self._recorded, self._console, self._way = recorded, console, way
-        self._env = {"SHEPHERD_TASK": task, **way.env}
+        self._env = {"SHEPHERD_TASK": task, **console.variables, **way.env}
         self._reopening = reopening
+        self._session_file = session_file_of(step.intent.command)
         self._conversations = ConversationMatcher()
         self._router = ModelRouter(step.context.options, self._branch, step.intent.command)
         self.gateway = Gateway(self._serve, self._branch.session.observer.warn, self._router.look_up)
@@ -345,7 +347,7 @@ class Recorder:
         async def act(step: Step[ModelIntent]) -> None:
             if step.intent.messages != carried:
                 exchange.rewrite(step.intent.messages)
-            step.value = await self._router.ask(step, exchange, call, relay=first)
+            step.value = await self._router.ask(step, exchange, call, relay=first and self._streams(call))
 
         await self._run.carry_out(step, act)
         answer: Answer = step.value or recorded_answer(step, call)
@@ -354,6 +356,13 @@ class Recorder:
         if not answer.problem:
             self._turns += 1
         return answer
+
+    def _streams(self, call: Call) -> bool:
+        """Whether a reply is passed on as it comes. An image cannot hold half a reply, so not if nobody watches it."""
+        if self._session_file is None:
+            return True
+        is_alone = len(self._open) == 1
+        return bool(self._session_file.session_of(call)) and (is_alone or self._console.size is not None)
 
     def _notes(self, exchange: Exchange) -> list[str]:
         """Those that wait for a call, and those of failed calls that the agent has now made in another form."""

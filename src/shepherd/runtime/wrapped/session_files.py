@@ -6,14 +6,12 @@ import json
 import os
 import re
 import shlex
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from itertools import takewhile
 
 from shepherd.models.dialects.base import text_of
 from shepherd.runtime.wrapped.exchange import Exchange
 from shepherd.runtime.wrapped.gateway import MALFORMED, Call
-from shepherd.runtime.wrapped.setup.clients import client_of
+from shepherd.runtime.wrapped.setup.clients import Invocation, client_of, invocation_in
 from shepherd.sandbox.protocol import NotResumed
 
 PROMPT = "This session was restored from its file, so its background tasks have stopped. Carry on."
@@ -26,17 +24,20 @@ _CLAUDE_ASIDES = ("[SUGGESTION MODE", "CRITICAL: Respond with TEXT ONLY")
 
 
 def _claude_session(request: Call | Exchange) -> str | None:
-    first, *_, last = (each.content for each in request.dialect.messages(request.items))
-    if "cc_is_subagent=true" in first or any(text in last for text in _CLAUDE_ASIDES):
+    system = request.dialect.messages(request.items[:2])[0].content
+    end = "".join(
+        each.content for each in request.dialect.messages(request.items[-2:]) if each.role == "user"
+    )
+    if "cc_is_subagent=true" in system or any(text in end for text in _CLAUDE_ASIDES):
         return None
     return str(json.loads(request.parameters["metadata"]["user_id"])["session_id"])
 
 
-def _claude_command(words: list[str], session: str) -> list[str]:
-    if any(word.startswith("--input-format") for word in words):
+def _claude_command(arguments: list[str], session: str) -> list[str]:
+    if any(word.startswith("--input-format") for word in arguments):
         raise NotResumed("it reads its prompts from its input")
     kept: list[str] = []
-    for before, word in zip(["", *words], words, strict=False):
+    for before, word in zip(["", *arguments], arguments, strict=False):
         is_session_id = before in ("-r", "--resume", "--session-id") and not word.startswith("-")
         flags = ("--", "-c", "--continue", "-r", "--resume", "--session-id", "--fork-session")
         if not is_session_id and word.partition("=")[0] not in flags:
@@ -50,15 +51,18 @@ def _codex_session(request: Call | Exchange) -> str | None:
     return str(turn["thread_id"]) if is_main else None
 
 
-def _codex_command(words: list[str], session: str) -> list[str]:
-    options = list(takewhile(lambda word: word not in ("resume", "fork"), words))
+def _codex_command(arguments: list[str], session: str) -> list[str]:
+    options = list(takewhile(lambda word: word not in ("resume", "fork"), arguments))
     return [*(word for word in options if word not in ("-", "--")), "resume", session, PROMPT]
 
 
-@dataclass(frozen=True)
+_ADAPTERS = {"claude": (_claude_session, _claude_command), "codex": (_codex_session, _codex_command)}
+
+
 class SessionFile:
-    _session: Callable[[Call | Exchange], str | None]
-    _command: Callable[[list[str], str], list[str]]
+    def __init__(self, script: str, invocation: Invocation) -> None:
+        self._script, self._invocation = script, invocation
+        self._session, self._command = _ADAPTERS[invocation.client]
 
     def session_of(self, request: Call | Exchange) -> str | None:
         """The session's id, unless the request is a subagent's, or one on the side."""
@@ -67,15 +71,20 @@ class SessionFile:
         except MALFORMED:
             return None
 
-    def command(self, script: str, first: Exchange, session: str) -> list[str]:
-        """The script's options, with the session to resume in place of the prompt of its `first` request."""
-        script = script.replace(_TASK, "").strip()
-        if not _SIMPLE_COMMAND.fullmatch(script):
+    def command(self, first: Exchange, session: str) -> list[str]:
+        """The script's words, with the session to resume in place of the prompt of its `first` request."""
+        if not _SIMPLE_COMMAND.fullmatch(self._script):
             raise NotResumed("its command is a shell script")
+        words, arguments = shlex.split(self._script), list(self._invocation.arguments)
+        program = ["env"] * ("=" in words[0]) + words[: len(words) - len(arguments)]
         blocks = (block for item in first.items for block in first.dialect.blocks(item))
         texts = {text_of(block.get("content", block)).strip() for block in blocks}
-        program, *arguments = shlex.split(script)
-        return self._command([program, *_without_prompt(arguments, texts)], session)
+        return program + self._command(_without_prompt(arguments, texts), session)
+
+    def is_own(self, command_line: str) -> bool:
+        """Whether a process is the agent itself, or a helper program that comes with it."""
+        program = command_line.partition(" ")[0]
+        return os.path.basename(program).startswith(self._invocation.client) or bool(client_of([program]))
 
 
 def _without_prompt(arguments: list[str], texts: set[str]) -> list[str]:
@@ -86,17 +95,8 @@ def _without_prompt(arguments: list[str], texts: set[str]) -> list[str]:
     return arguments
 
 
-_AGENTS = {
-    "claude": SessionFile(_claude_session, _claude_command),
-    "codex": SessionFile(_codex_session, _codex_command),
-}
-
-
-def session_file_of(words: Sequence[str]) -> SessionFile | None:
-    return _AGENTS.get(client_of(words) or "")
-
-
-def is_part_of_agent(command_line: str, words: Sequence[str]) -> bool:
-    """Whether this is the agent that the words start, or a helper program of its own."""
-    program = os.path.basename(command_line.partition(" ")[0])
-    return program.startswith((client_of(words) or words[0], os.path.basename(words[0])))
+def session_file_of(script: str) -> SessionFile | None:
+    """That of the agent which a bash script starts, if it is one of the two."""
+    script = script.replace(_TASK, "").strip()
+    invocation = invocation_in(script)
+    return SessionFile(script, invocation) if invocation and invocation.client in _ADAPTERS else None

@@ -12,7 +12,7 @@ from shepherd.runtime.wrapped import splice
 from shepherd.runtime.wrapped.gateway import Call
 from shepherd.runtime.wrapped.recall import continued, is_at_work
 from shepherd.runtime.wrapped.recorded import RecordedCalls
-from shepherd.runtime.wrapped.session_files import PROMPT, is_part_of_agent, session_file_of
+from shepherd.runtime.wrapped.session_files import PROMPT, session_file_of
 from shepherd.runtime.wrapped.setup import launch
 from shepherd.runtime.wrapped.splice import Splice
 from shepherd.sandbox.protocol import NotResumed
@@ -91,13 +91,13 @@ def _state_at_look(branch: LiveBranch, recorded: RecordedCalls, memory: Memory |
 
 async def from_session_file(branch: LiveBranch, script: str, recorded: RecordedCalls, why: str) -> Way:
     """`why` it has no image. Raises NotResumed if the agent has no such file, or had done nothing yet."""
-    file, look = session_file_of(words_of(script)), recorded.look
+    file, look = session_file_of(script), recorded.look
     main = [(each, id) for each in recorded.exchanges if file and (id := file.session_of(each))]
     if file is None or look is None or len(main) < 2:
         raise NotResumed(why)
     last, session = main[-1]
     try:
-        words = file.command(script, main[0][0], session)
+        words = file.command(main[0][0], session)
     except NotResumed as error:
         raise NotResumed(f"{why}, and {error}") from None
     is_pending = last.number in look.info["pending"]
@@ -106,7 +106,7 @@ async def from_session_file(branch: LiveBranch, script: str, recorded: RecordedC
     def rejoins(call: Call) -> Splice | None:
         return splice.between(call, wanted) if file.session_of(call) else None
 
-    lost = [each for each in look.info.get("running", ()) if not is_part_of_agent(each, words)]
+    lost = [each for each in look.info.get("running", ()) if not file.is_own(each)]
     if subagents := sum(is_at_work(each) for each in recorded.exchanges if not file.session_of(each)):
         lost.append("a subagent" if subagents == 1 else f"{subagents} subagents")
     note = f"The agent comes back from its own session file, and no command runs again: {why}."
