@@ -9,6 +9,7 @@ import tempfile
 from argparse import ArgumentParser
 from pathlib import Path
 
+import agents
 import forks
 import images
 import processes
@@ -34,6 +35,7 @@ GROUPS = {
     "scaling": forks.scaling,
     "supervising": supervising.ten_workers,
     "wrapping": wrapping.overhead,
+    "agents": agents.forking,
     "viewing": viewing.opening,
     "images": images.sizes,
 }
@@ -47,6 +49,9 @@ def main() -> int:
         "--sizes", nargs="+", default=[], metavar="IMAGE", help="local Docker images to fork whole"
     )
     parser.add_argument("--peer", type=lambda path: Path(path).absolute(), help="a venv that has shepherd-ai")
+    parser.add_argument(
+        "--project", help="a Git repository for the agents to work in, in place of a made-up one"
+    )
     parser.add_argument("--samples", type=int, default=60)
     parser.add_argument("--directory", help="where to work, on the filesystem to be measured")
     args = parser.parse_args()

@@ -4,17 +4,20 @@ import json
 import os
 import re
 import shutil
+from itertools import pairwise
 
 import pytest
 from agent_sessions import AGENTS, NO_TELEMETRY, SERVER, Script, registry
 from helpers import PYTHON, cli, commits, make_repository, out
 
 import shepherd as sp
+from shepherd.meta.compressor import Shortcut, compress
 from shepherd.models.dialects.base import unmarked
 
 pytestmark = [
     pytest.mark.usefixtures("home"),
     pytest.mark.timeout(900),
+    pytest.mark.filterwarnings("ignore:Codex's own sandbox"),
     # A subagent's first call may come in the middle of a reply, which the agent then asks for again.
     pytest.mark.filterwarnings("ignore:.*port 47800 is reset"),
 ]
@@ -154,3 +157,33 @@ async def test_forks_of_forks(root, script, server, packages, scale):
     assert (await scope.read("NOTES")).split() == [b"%d" % n for n in range(2, depth + 4)]
     if script.agent.program == "codex":
         assert set((await out(scope, CHECK_DATABASES)).split()) == {"ok"}
+
+
+async def test_a_note_on_the_first_call_and_bisect_and_compress(root, script, server):
+    agent = script.agent
+
+    def detour(body):
+        text = json.dumps(body[agent.conversation])
+        commands = ["touch made"] if "Go straight." in text else ["ls -a", "rm README", "touch made"]
+        return next((agent.shell(each) for each in commands if each not in text), "Done.")
+
+    @sp.task
+    async def advisor(run: str, failed: list[str]) -> Shortcut:
+        assert "rm README" in run
+        return Shortcut(2, "Go straight.")
+
+    server.script = detour
+    await root.run(script.task)
+    broken = await root.bisect("test -e README")
+    assert broken == commits(root, "tool.outcome")[1]
+    report = await compress(root, "test -e made", advisor=advisor)
+    assert (report.calls_before, report.calls_after) == (4, 3)
+
+    fork = await root.fork(commits(root, "model.intent")[0])
+    await fork.inject("Go straight.")
+    await fork.resume()
+    assert (await fork.diff(root.log()[0])).own_paths() == ["made"]
+    first, second = (prompt_of(body, agent) for body in server.requests[-2:])
+    assert second[: len(first)] == first
+    roles = [json.loads(each).get("role") for each in second]
+    assert ("system", "user") not in pairwise(roles)

@@ -90,7 +90,6 @@ class RecordedCalls(Matcher[Call, Exchange]):
         self._warned_of_output = self._warned_of_prompt = False
 
     def _read(self, task: str) -> None:
-        """An effect's position is that of the wrap intent, then its exchange's number, then its own."""
         own = [commit for commit in self._log if Position(commit.event.at).parent.parent.parent == task]
         for commit in own:
             if request := commit.info.get("request"):

@@ -8,18 +8,16 @@ from collections.abc import Collection, Mapping
 from contextlib import suppress
 from functools import partial
 from itertools import count
-from typing import Any
 
 from msgspec.structs import replace
 
-from shepherd.engine import failures
-from shepherd.engine.journal import Entry
-from shepherd.engine.run import AnIntent, Step
+from shepherd.engine.run import Step
 from shepherd.errors import Denied, LimitExceeded
 from shepherd.models.wire import Json, parsed
 from shepherd.runtime.conversation import check_limits
 from shepherd.runtime.wrapped import splice
 from shepherd.runtime.wrapped.console import AgentConsole
+from shepherd.runtime.wrapped.effects import Effects
 from shepherd.runtime.wrapped.exchange import ConversationMatcher, Exchange, is_reply, numbered
 from shepherd.runtime.wrapped.gateway import MALFORMED, Call, Gateway
 from shepherd.runtime.wrapped.recall import as_delivered, recall, tool_result
@@ -78,8 +76,7 @@ class Recorder:
         self._turns, self._usage = recorded.turns, recorded.usage
         self._arriving = asyncio.Lock()
         self._failed: list[Exchange] = []
-        self._open: dict[Step[Any], str] = {}
-        """The effects without an outcome, and for a tool call its id."""
+        self._effects = Effects(step)
         self._offers_tools = False
         self._under_way: set[Exchange] = set()
         self._as_restored = set(way.pending or ()) if way.is_restored else set()
@@ -105,7 +102,9 @@ class Recorder:
             self._conversations.join(exchange, exchange.stored_keys)
             unfinished = [entry for entry in exchange.recorded if entry.outcome is None]
             ids = {entry.request.id: call.id for call, entry in recall(exchange)}
-            self._open |= {self._resumed(entry): ids.get(entry.request.id, "") for entry in unfinished}
+            self._effects.open |= {
+                self._effects.resumed(entry): ids.get(entry.request.id, "") for entry in unfinished
+            }
             self._offers_tools = self._offers_tools or bool(exchange.dialect.tools(exchange.items))
 
     def started(self, revived: events.Restarted | None) -> None:
@@ -129,15 +128,9 @@ class Recorder:
             await self._router.close()
 
     def conclude(self, outcome: events.WrapOutcome, state: State | None) -> None:
-        """The agent has ended. If it failed, the calls that are open stay so, to be made again on resuming."""
         if typed := self._console.to_record()[0]:
             self._run.commit(typed)
-        info: Info = {"snapshot": True} if state else {}
-        for step in () if outcome.exit_code else self._open:
-            is_tool = isinstance(step.intent, ToolIntent)
-            step.finish(events.ToolOutcome() if is_tool else events.Aborted(), state, info)
-            state, info = None, {}
-        self._step.finish(outcome, state, {**info, "replies": self._turns})
+        self._effects.conclude(outcome, state, self._turns)
 
     async def _serve(self, call: Call) -> None:
         await self._started.wait()
@@ -163,11 +156,7 @@ class Recorder:
         self.splice = found
         self._account()
         stand_ins = call.dialect.messages(item for items in found.values() for item in items)
-        reported = {each.tool_call_id for each in stand_ins if each.role == "tool"}
-        for step, id in list(self._open.items()):
-            if id not in reported:
-                step.finish(events.Aborted())
-                del self._open[step]
+        self._effects.abort(but={each.tool_call_id for each in stand_ins if each.role == "tool"})
 
     async def _exchange(self, call: Call) -> Exchange | None:
         """The exchange that the request belongs to: one that failed, one in the record, or a new one."""
@@ -209,6 +198,7 @@ class Recorder:
     async def _answer(self, exchange: Exchange, call: Call) -> None:
         has_tools = bool(exchange.dialect.tools(call.items))
         self._offers_tools |= has_tools
+        is_addressed = has_tools and self._is_addressed(exchange, call)
         denials = 0
         for attempt in count():
             if attempt and not exchange.recorded:
@@ -218,7 +208,7 @@ class Recorder:
                     f"{_MOST_WITHHELD} replies in a row were denied, and the model keeps trying.",
                     hint="Resume with a note.",
                 )
-            answer = await self._ask(exchange, call, has_tools, first=not attempt)
+            answer = await self._ask(exchange, call, is_addressed, first=not attempt)
             self.problem = answer.problem
             if answer.problem:
                 self._failed.append(exchange)
@@ -228,13 +218,19 @@ class Recorder:
             exchange.unheard = []
             calls = exchange.dialect.message(answer.response).tool_calls
             steps = [await self._propose(exchange, call, each) for each in calls]
-            if not self._withholds(exchange, call, steps, has_tools):
+            if not self._withholds(exchange, call, steps, is_addressed):
                 break
             await self._hold_back(exchange, call, answer.response, calls, steps)
         await self._deliver(exchange, call, answer, steps)
 
+    def _is_addressed(self, exchange: Exchange, call: Call) -> bool:
+        """Whether notes are meant for this call. A subagent's, or one for a title, has them only if forked at."""
+        if self._session_file is None or self._session_file.session_of(call):
+            return True
+        return exchange.arrival is not None and exchange.number == self._recorded.count - 1
+
     def _withholds(
-        self, exchange: Exchange, call: Call, steps: list[Step[ToolIntent]], has_tools: bool
+        self, exchange: Exchange, call: Call, steps: list[Step[ToolIntent]], is_addressed: bool
     ) -> bool:
         """Whether the model is to be asked again before the agent hears anything."""
         if call.relayed:
@@ -245,7 +241,7 @@ class Recorder:
             self._reopening = False
             return True
         is_final = (
-            has_tools
+            is_addressed
             and not steps
             and (exchange.number >= self._recorded.count or self._recorded.is_current(exchange))
         )
@@ -264,7 +260,7 @@ class Recorder:
             if step.ended is None:
                 await self._go_live(call)
                 step.fail(Denied(_HELD_BACK))
-            self._open.pop(step, None)
+            self._effects.open.pop(step, None)
             results.append(tool_result(each, step.result.event))
         exchange.withhold(response, results)
 
@@ -278,37 +274,26 @@ class Recorder:
             return
         intents = [(step.asked, step.intent) for step in steps]
         exchange.response = response = as_delivered(exchange, answer.response, intents)
-        async with (
-            self._arriving
-        ):  # An image can hold an agent before its answer or after it, but not in between.
+        # An image can hold an agent before its answer or after it, but not in between.
+        async with self._arriving:
             self._under_way.discard(exchange)
             if response is answer.response and (answer.data or call.relayed):
                 await call.finish(answer.status, answer.headers, answer.data)
             else:
                 await call.answer(response)
         self._console.answered(exchange.number)
-        if not self._open and not self._under_way:
+        if not self._effects.open and not self._under_way:
             self._console.at_rest()
-
-    def _begin(
-        self, exchange: Exchange, intent: AnIntent, state: State | None = None, info: Info | None = None
-    ) -> Step[AnIntent]:
-        position = f"{self._step.at}.{exchange.number}.{exchange.effects}"
-        exchange.effects += 1
-        return self._run.begin(self._step.context, intent.replace(at=position), state, info)
-
-    def _resumed(self, entry: Entry) -> Step[Any]:
-        step = Step[Any](self._step.context, entry, resumed=True)
-        step.ended = entry.outcome
-        return step
 
     async def _propose(self, exchange: Exchange, call: Call, asked: ToolCall) -> Step[ToolIntent]:
         """A tool call, which the interceptors see before the agent does."""
         if exchange.recorded:
-            step = self._resumed(exchange.recorded.popleft())
+            step = self._effects.resumed(exchange.recorded.popleft())
         else:
             await self._go_live(call)
-            step = self._begin(exchange, ToolIntent(asked.name, parsed(asked.arguments), "reversible"))
+            step = self._effects.begin(
+                exchange, ToolIntent(asked.name, parsed(asked.arguments), "reversible")
+            )
         if (
             step.ended is None
             and not call.relayed
@@ -317,31 +302,30 @@ class Recorder:
             await self._go_live(call)
             await self._run.review(step)
         if step.ended is None:
-            self._open[step] = asked.id
+            self._effects.open[step] = asked.id
         return step
 
-    async def _ask(self, exchange: Exchange, call: Call, has_tools: bool, *, first: bool) -> Answer:
+    async def _ask(self, exchange: Exchange, call: Call, is_addressed: bool, *, first: bool) -> Answer:
         """One model call. Recorded attempts that failed are passed over, unless the agent went on after them."""
         step: Step[ModelIntent] | None = None
         is_as_restored = exchange.number in self._as_restored
         self._as_restored.discard(exchange.number)
         while exchange.recorded:
-            step = self._resumed(entry := exchange.recorded.popleft())
+            step = self._effects.resumed(entry := exchange.recorded.popleft())
             exchange.carry(step.asked, step.intent)
             is_given_up = not any(map(is_reply, exchange.recorded)) and exchange.number < self._recorded.last
             if is_reply(entry) or (is_given_up and step.ended and step.outcome(Outcome).error):
                 return recorded_answer(step, call)
         await self._go_live(call)
         await self._run.ready(self._step.context)
-        # A call on the side, as for a title, would waste the notes.
-        takes_notes = has_tools or not (self._offers_tools and first)
+        takes_notes = is_addressed or not first or not (self._offers_tools or self._session_file)
         if step and step.ended is None and takes_notes and self._branch.notes():
             step.finish(events.Aborted())
         if step is None or step.ended is not None:
             check_limits(self._step.context.options, self._turns, self._usage)
             look = first and not is_as_restored and self.splice is not None
             step = await self._arrive(exchange, call, takes_notes, look=look)
-        self._open[step] = ""
+        self._effects.open[step] = ""
         carried = step.intent.messages
 
         async def act(step: Step[ModelIntent]) -> None:
@@ -351,7 +335,7 @@ class Recorder:
 
         await self._run.carry_out(step, act)
         answer: Answer = step.value or recorded_answer(step, call)
-        del self._open[step]
+        del self._effects.open[step]
         self._usage += step.result.usage
         if not answer.problem:
             self._turns += 1
@@ -361,7 +345,7 @@ class Recorder:
         """Whether a reply is passed on as it comes. An image cannot hold half a reply, so not if nobody watches it."""
         if self._session_file is None:
             return True
-        is_alone = len(self._open) == 1
+        is_alone = len(self._effects.open) == 1
         return bool(self._session_file.session_of(call)) and (is_alone or self._console.size is not None)
 
     def _notes(self, exchange: Exchange) -> list[str]:
@@ -396,20 +380,10 @@ class Recorder:
                 info |= {"snapshot": True, "pending": pending, "running": self._running.commands}
                 if not self._is_splice_recorded:
                     info["splice"], self._is_splice_recorded = self.splice or {}, True
+            self._effects.attach(state, info)
             if typed is not None:
-                self._run.commit(typed.replace(at=f"{self._step.at}.{exchange.number}.in"), state, info)
-                state, info = None, {}
-            results = {each.tool_call_id: each for each in exchange.fresh if each.role == "tool"}
-            # Some servers give the same ids in each conversation, so the calls of this one come first.
-            own = f"{self._step.at}.{exchange.base and exchange.base.number}."
-            for step, id in sorted(self._open.items(), key=lambda each: not each[0].at.startswith(own)):
-                if isinstance(step.intent, ToolIntent) and (result := results.pop(id, None)):
-                    error = failures.describe(RuntimeError(result.content)) if result.is_error else None
-                    step.finish(
-                        events.ToolOutcome(None if error else result.content, error=error), state, info
-                    )
-                    state, info = None, {}
-                    del self._open[step]
+                self._effects.record_input(exchange, typed)
+            self._effects.record_results(exchange)
             notes = [Message("user", text) for text in self._notes(exchange)] if takes_notes else []
             intent = ModelIntent(
                 self._router.name(call),
@@ -419,6 +393,6 @@ class Recorder:
                 self._router.settings(call),
                 len(notes),
             )
-            step = self._begin(exchange, intent, state, info)
+            step = self._effects.begin(exchange, intent)
             exchange.carry(step.asked, step.intent)
             return step
