@@ -22,6 +22,7 @@ from shepherd.errors import (
 from shepherd.models.protocol import Model, Reply, Request
 from shepherd.models.scripted import ScriptedModel
 from shepherd.presentation import notebook  # noqa: F401 - it registers how commits and diffs are shown
+from shepherd.runtime.agent.mcp.tools import mcp_tools
 from shepherd.runtime.agent.task import task
 from shepherd.runtime.body import ask, current, now, random, sh, sleep
 from shepherd.runtime.executor import Executor
@@ -79,6 +80,7 @@ __all__ = [
     "current",
     "events",
     "load_task",
+    "mcp_tools",
     "now",
     "open",
     "random",

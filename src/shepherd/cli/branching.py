@@ -20,6 +20,7 @@ from shepherd.runtime import directory
 from shepherd.runtime.compensation import UndoReport
 from shepherd.runtime.leases import BranchLeases
 from shepherd.runtime.merging import MergeReport
+from shepherd.runtime.resume import has_follow_up
 from shepherd.runtime.scope import scope_of
 from shepherd.trace import history
 from shepherd.trace.branches import check_name
@@ -51,6 +52,7 @@ async def fork(args: Namespace) -> None:
     async with session_for(args) as session:
         branch = await BranchLeases(session).fork(args.ref, args.branch, args.model, args.note)
         unfinished = any(end is None for _, end in history.tasks(branch.log()))
+        unfinished = unfinished or has_follow_up(branch)
     _report_created(
         args, branch, f"Carry on with `shepherd {'resume' if unfinished else 'shell'} {branch.name}`."
     )

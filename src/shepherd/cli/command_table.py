@@ -57,6 +57,7 @@ COMMANDS: dict[str, tuple[Any, ...]] = {
         AGENT,
         NAME,
         *PROMPTING,
+        value("--mcp", "FILE", "give the agent the tools of this file's MCP servers", action="append"),
         *IMAGE,
         MODEL,
         *RUNNING,
@@ -72,7 +73,7 @@ COMMANDS: dict[str, tuple[Any, ...]] = {
     ),
     "resume": (
         "running",
-        "carry on a branch's unfinished task",
+        "carry on a branch's unfinished task, or give its agent a follow-up",
         BRANCH,
         NOTE,
         TASK,

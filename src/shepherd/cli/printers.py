@@ -198,6 +198,8 @@ class StepPrinter(Reporter):
     def _lines(self, branch: str, commit: Commit) -> list[str]:
         event, width = commit.event, max(40, terminal.columns() - 15)
         if isinstance(event, events.Outcome) and event.error:
+            if isinstance(event, events.Aborted) and event.error.types[0].endswith(":ContextFull"):
+                return [paint("The model's context is full.", "blue")]
             return [paint(one_line(str(event.error), width), "red")]
         match event:
             case events.ModelOutcome(message=message):
@@ -215,7 +217,12 @@ class StepPrinter(Reporter):
                     status = one_line(summary(event.replace(stdout="", stderr="")), width)
                     lines.append(paint(status, "red"))
                 return lines
-            case events.ModelIntent() | events.Observed() | events.Imported() | events.Detached():
+            case (
+                events.ModelIntent(compaction=None)
+                | events.Observed()
+                | events.Imported()
+                | events.Detached()
+            ):
                 return []
             case events.ScopeIntent(op="watch") | events.ToolOutcome(result=None):
                 return []

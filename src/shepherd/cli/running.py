@@ -14,11 +14,13 @@ from shepherd.cli.tasks import load_task_file, task_options, task_to_run
 from shepherd.cli.terminal import say, say_json, warn
 from shepherd.engine.journal import Journal
 from shepherd.engine.run import Mode, Run
-from shepherd.errors import AgentFailed, Diverged, Interruption
+from shepherd.errors import AgentFailed, Diverged, Interruption, InvalidValue
 from shepherd.presentation.summary import spending, summary
 from shepherd.presentation.text import one_line
+from shepherd.runtime.agent.mcp.tools import mcp_tools
+from shepherd.runtime.agent.task import prompted_agent
 from shepherd.runtime.references import find_code
-from shepherd.runtime.resume import last_task, rerun
+from shepherd.runtime.resume import finished_agent, last_task, rerun
 from shepherd.runtime.scope import ref_of, scope_of
 from shepherd.runtime.session import LOADERS, Session
 from shepherd.runtime.task import Task, as_task
@@ -107,7 +109,15 @@ def _finish(args: Namespace, session: Session, branch: LiveBranch) -> None:
 
 @command
 async def run(args: Namespace) -> None:
-    await _start(args, task_to_run(args))
+    task = task_to_run(args)
+    if args.mcp:
+        if not task.is_agent:
+            raise InvalidValue(
+                f"--mcp is for the built-in agent, which does not drive {task.name}.",
+                hint="Give sp.mcp_tools(FILE) to an agent's tools, or use a wrapped agent's own settings.",
+            )
+        task = task.options(tools=[*(task.settings.get("tools") or ()), *map(mcp_tools, args.mcp)])
+    await _start(args, task)
 
 
 @command
@@ -123,8 +133,28 @@ async def _start(args: Namespace, task: Task) -> None:
         session.check_model(task, args.model, args.name)
         branch = await session.open(args.name, args.model, image, project=not args.no_project)
         with _resumable(args, reporter, branch), reporter.attached():
-            await scope_of(branch).run(task)
+            if _is_follow_up(task, branch):
+                await scope_of(branch).inject(args.what)
+                await scope_of(branch).resume(prompted_agent().options(**task.settings))
+            else:
+                await scope_of(branch).run(task)
         _finish(args, session, branch)
+
+
+def _is_follow_up(task: Task, branch: LiveBranch) -> bool:
+    """Whether a prompt goes to the finished agent of an earlier one. A conversation's opening cannot be changed."""
+    prompted, tasks = prompted_agent(), history.tasks(branch.log())
+    if not tasks or task.ref != prompted.ref or tasks[-1][0].info.get("task", {}).get("ref") != prompted.name:
+        return False
+    found = finished_agent(branch)
+    if found is None or found[1].source() != prompted.source():
+        return False
+    earlier = getattr(found[0].event, "options", {})
+    earlier = {**earlier, "tools": [tool["ref"] for tool in earlier.get("tools", ())]}
+    asked = {**task.settings, "tools": [tool.ref for tool in task.settings.get("tools") or ()]}
+    return all(
+        asked[name] == earlier.get(name) for name in ("system", "text_mode", "tools") if asked.get(name)
+    )
 
 
 @command

@@ -79,21 +79,28 @@ class Journal:
     """The wakes after the script, in a log that lacks only the task's end."""
 
     @classmethod
-    def read(cls, log: Sequence[Commit], start: Commit, *, retry: bool) -> Journal:
+    def read(cls, log: Sequence[Commit], start: Commit, *, retry: bool, follow_up: bool = False) -> Journal:
         """The run that began with `start`.
 
         A task that failed and was resumed went on from just before the failure, so that failure is left out; with
-        `retry`, a final one is too. So is what happened inside a tool that has finished, as it will not run again,
-        and inside a wrapped agent, which follows its own record.
+        `retry`, a final one is too. An agent that was given a follow-up went on from just before its result, and with
+        `follow_up` it is to do so now. Also left out is what happened inside a tool that has finished, as it will
+        not run again, and inside a wrapped agent, which follows its own record.
         """
         root = start.event.at
         own = [commit for commit in log[start.index :] if Position(commit.event.at).is_under(root)]
         kept: list[Commit] = []
         for commit in own:
-            kept.append(commit)
-            if commit.event.at == root and _is_failure(commit.event) and (retry or commit is not own[-1]):
+            event, is_last = commit.event, commit is own[-1]
+            if _is_failure(event):
+                goes_on = retry or not is_last
+            else:
+                goes_on = isinstance(event, TaskEnd) and (follow_up or not is_last)
+            if event.at == root and goes_on:
                 while kept and _is_failure(kept[-1].event):
                     kept.pop()
+            else:
+                kept.append(commit)
         journal, every = cls(), entries(kept)
         opaque = {
             at: each for at, each in every.items() if isinstance(each.request.event, ToolIntent | WrapIntent)

@@ -43,7 +43,7 @@ _RULES: dict[str, Any] = {
         lambda value: isinstance(value, list | tuple) and all(map(_is_pair, value)),
     ),
     "tools": (
-        "a list of functions made with @sp.tool or @sp.task",
+        "a list of functions made with @sp.tool or @sp.task, or of sp.mcp_tools(FILE)",
         lambda value: isinstance(value, list | tuple) and all(isinstance(each, Definition) for each in value),
     ),
     "temperature": ("a number from 0 up", lambda value: isinstance(value, int | float) and value >= 0),

@@ -39,7 +39,7 @@ AnIntent = TypeVar("AnIntent", bound=Intent)
 AnOutcome = TypeVar("AnOutcome", bound=Outcome)
 Approve = Callable[[ToolIntent], Awaitable[bool] | bool]
 
-VERSION = 2
+VERSION = 3
 """Recorded with each task's start. Version 1 recorded no wakes, and `runtime.agent.prompts` has its texts."""
 _YIELD_SECONDS = 0.002
 
@@ -548,7 +548,7 @@ class Run:
         recorded = self._recorded_outcome(step)
         if recorded is not None and not isinstance(recorded.event, Aborted):
             self.replayer.give_up(recorded)  # The record ends between the outcome and its cancellation.
-            if step.context.version < VERSION:
+            if step.context.version == 1:
                 return
             recorded = None
         while not (

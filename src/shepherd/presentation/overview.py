@@ -48,7 +48,10 @@ def went_wrong(event: events.Event) -> bool:
 def last_task(store: Store, head: int) -> tuple[Commit | None, str]:
     """The start of the latest task, and its status: "unfinished", "failed" or "done". Without a task, "idle"."""
     marks = [commit for kinds in ("task.*", "detach") for commit in store.graph.log(head, kinds=kinds)]
-    tasks = history.tasks(sorted(marks, key=lambda commit: commit.seq))
+    marks.sort(key=lambda commit: commit.seq)
+    if marks and isinstance(marks[-1].event, events.TaskEnd):  # A follow-up or a resume may have come since.
+        marks += store.graph.log(head, marks[-1].index, kinds="model.intent")[-1:]
+    tasks = history.tasks(marks)
     if not tasks:
         return None, "idle"
     start, end = tasks[-1]

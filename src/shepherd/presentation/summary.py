@@ -86,6 +86,8 @@ def summary(event: Event) -> str:
             return f"{event.size} bytes"
         case events.EditOutcome():
             return f"line {event.line}"
+        case events.ModelIntent(compaction=events.Compaction(tokens=tokens)):
+            return f"{event.model}: compacting a conversation of about {tokens:,} tokens"
         case events.ModelIntent():
             return event.model + (
                 f": {event.messages[-1].content}" if event.messages and not event.after else ""

@@ -1,4 +1,4 @@
-"""Model calls. A conversation only grows, and each call records just the messages since the last."""
+"""Model calls. Each call of a conversation records just the messages since the last."""
 
 from __future__ import annotations
 
@@ -21,45 +21,72 @@ from shepherd.models.protocol import Model, Request
 from shepherd.models.registry import ModelLike
 from shepherd.models.scripted import as_reply
 from shepherd.trace import history
-from shepherd.trace.events import ModelIntent, ModelOutcome
+from shepherd.trace.events import Compaction, ModelIntent, ModelOutcome
 from shepherd.trace.messages import Message, ToolSpec, Usage
 
 SETTINGS = ("temperature", "seed", "max_output_tokens")
+Through = Callable[[Model], Model]
 
 
 class Conversation:
-    def __init__(self, options: Options, tools: Sequence[ToolSpec] = ()) -> None:
+    def __init__(
+        self, options: Options, tools: Sequence[ToolSpec] = (), through: Through = lambda model: model
+    ) -> None:
         self.usage = Usage()
+        self.tools = tuple(tools)
+        self.unsent: list[Message] = []
+        self.counted_tokens = 0
+        """The provider's count of the latest request and its reply."""
         self._options = options
-        self._tools = tuple(tools)
+        self._through = through
         self._sent: list[Message] = []
-        self._unsent: list[Message] = []
+        self._sent_tools = self.tools
         self._after = ""
         self._settings = {name: value for name, value in sorted(options.items()) if name in SETTINGS}
         self.settings_changed = False
         """Whether the latest call was made under other settings than the next will be, as after a resume."""
 
+    @property
+    def messages(self) -> list[Message]:
+        return [*self._sent, *self.unsent]
+
     def add(self, *messages: Message) -> None:
-        self._unsent += messages
+        self.unsent += messages
+
+    def restart(self, *messages: Message) -> None:
+        """Go on from these messages alone. The earlier ones stay in the trace."""
+        self._sent, self.unsent, self._after, self.counted_tokens = [], list(messages), "", 0
+
+    def model(self, context: TaskContext) -> ModelLike | None:
+        return self._options.get("model") or context.run.branch.policy.model
 
     async def send(
-        self, context: TaskContext, notes: Sequence[str] = (), seconds: float | None = None
+        self,
+        context: TaskContext,
+        notes: Sequence[str] = (),
+        seconds: float | None = None,
+        compaction: Compaction | None = None,
     ) -> Step[ModelIntent]:
-        model = self._options.get("model") or context.run.branch.policy.model
+        """If the call fails, its messages and notes stay unsent."""
+        model = self.model(context)
+        self.add(*(Message("user", note) for note in notes))
         intent = ModelIntent(
             registry.name_of(model),
             self._after,
-            (*self._unsent, *(Message("user", note) for note in notes)),
-            () if self._after else self._tools,
+            tuple(self.unsent),
+            () if self._after else self.tools,
             self._settings,
             len(notes),
+            compaction,
         )
-        act = partial(complete, model, intent.settings, self._sent, self._tools)
+        act = partial(complete, model, intent.settings, self._sent, self._sent_tools, through=self._through)
         step = await context.run.perform(context, intent, act, seconds=seconds)
-        self._tools = self._tools if self._after else step.intent.tools
+        self._sent_tools = self._sent_tools if self._after else step.intent.tools
         self._sent += (*step.intent.messages, step.outcome(ModelOutcome).message)
-        self._unsent, self._after = [], step.at
-        self.usage += step.result.usage
+        self.unsent, self._after = [], step.at
+        usage = step.result.usage
+        self.usage += usage
+        self.counted_tokens = usage.total_tokens
         self.settings_changed = step.result.info.get("settings", step.asked.settings) != self._settings
         return step
 
@@ -114,7 +141,7 @@ async def complete(
     earlier: list[Message],
     tools: tuple[ToolSpec, ...],
     step: Step[ModelIntent],
-    through: Callable[[Model], Model] = lambda model: model,
+    through: Through = lambda model: model,
 ) -> None:
     """`model` and `settings` are those in force, which a resumed run may have changed since the intent.
 

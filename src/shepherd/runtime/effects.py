@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import asyncio
 import os
-import re
 import shlex
 import time
 from functools import partial
@@ -13,7 +12,7 @@ from typing import Any, TypeVar
 from shepherd.engine.run import Step, TaskContext
 from shepherd.errors import InvalidValue, ShepherdError
 from shepherd.sandbox.protocol import Job
-from shepherd.trace import events, images
+from shepherd.trace import events, images, textfiles
 from shepherd.trace.commits import ShellState, State
 from shepherd.trace.events import Intent
 from shepherd.trace.images import ROOT, Account
@@ -22,7 +21,6 @@ from shepherd.workspace.branch import LiveBranch
 
 AnIntent = TypeVar("AnIntent", bound=Intent)
 
-_ESCAPED_BYTE = re.compile(rb"\\x([89a-f][0-9a-f])")
 _PLACES = {PROJECT: "$SHEPHERD_PROJECT", TMP: "$TMPDIR", HOME: "$HOME", ROOT: ""}
 
 
@@ -116,28 +114,12 @@ async def _write(step: Step[events.WriteIntent]) -> None:
 async def _edit(step: Step[events.EditIntent]) -> None:
     branch, intent = step.branch, step.intent
     async with branch.files:
-        text, old, new = branch.head.read(intent.path), os.fsencode(intent.old), os.fsencode(intent.new)
-        if old not in text and _ESCAPED_BYTE.sub(_unescaped, old) in text:  # As `read_file` shows such bytes.
-            old, new = (_ESCAPED_BYTE.sub(_unescaped, part) for part in (old, new))
-        if old not in text and b"\r\n" in text:  # A model writes plain newlines, whatever the file has.
-            old, new = (part.replace(b"\r\n", b"\n").replace(b"\n", b"\r\n") for part in (old, new))
-        count = text.count(old) if old else 0
-        if count == 0:
-            raise ShepherdError(
-                f"The old text is not in {intent.path}.", hint="Read the file, and copy it exactly."
-            )
-        if count > 1 and not intent.every:
-            raise ShepherdError(
-                f"The old text is in {intent.path} {count} times.", hint="Include more of its context."
-            )
-        line = text.count(b"\n", 0, text.index(old)) + 1
-        step.finish(
-            events.EditOutcome(line, count), await _store(branch, intent.path, text.replace(old, new))
+        done = textfiles.edit(
+            intent.path, branch.head.read(intent.path), intent.old, intent.new, intent.every
         )
-
-
-def _unescaped(match: re.Match[bytes]) -> bytes:
-    return bytes.fromhex(match[1].decode())
+        step.finish(
+            events.EditOutcome(done.line, done.replaced), await _store(branch, intent.path, done.data)
+        )
 
 
 async def _store(branch: LiveBranch, path: str, data: bytes) -> State:

@@ -24,7 +24,7 @@ def find_code(
 ) -> Definition:
     """The task or tool behind a reference: rebuilt if the trace holds it whole, else found by name."""
     for key in loaders.keys() & reference.keys():
-        return loaders[key](reference)
+        return loaders[key]({**reference, "file": files.get(reference["ref"], "")})
     if FOREIGN.keys() <= files.keys() and reference["ref"] not in files:
         return code.already_loaded(reference["ref"])
     return code.find(reference["ref"], files.get(reference["ref"], ""))

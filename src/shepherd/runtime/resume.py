@@ -9,11 +9,11 @@ from typing import Any
 from shepherd.engine.journal import Journal
 from shepherd.engine.run import Mode, Step, TaskContext
 from shepherd.errors import BranchBusy, ShepherdError
-from shepherd.runtime.references import ReferenceCodec
+from shepherd.runtime.references import ReferenceCodec, find_code
 from shepherd.runtime.task import Task, as_task
 from shepherd.trace import history
 from shepherd.trace.commits import Commit
-from shepherd.trace.events import Intent, TaskStart
+from shepherd.trace.events import Intent, ModelIntent, TaskStart
 from shepherd.trace.info import Info
 from shepherd.trace.position import Position
 from shepherd.workspace import network
@@ -26,6 +26,38 @@ def last_task(log: Sequence[Commit]) -> Journal:
             "No task has run on this branch, so there is nothing to replay.", hint="Run one first."
         )
     return Journal.read(log, tasks[-1][0], retry=False)
+
+
+def finished_agent(branch: LiveBranch, supplied: Task | None = None) -> tuple[Commit, Task] | None:
+    """The start and the code of the branch's last task, if that is the built-in agent and it has given its result."""
+    log = branch.log()
+    start, end = (history.tasks(log) or [(log[0], None)])[-1]
+    if end is None or end.error:
+        return None
+    source = next((commit for commit in reversed(log[start.index :]) if "task" in commit.info), None)
+    if source is None or not any(isinstance(commit.event, ModelIntent) for commit in log[start.index :]):
+        return None
+    session = branch.session
+    task = as_task(
+        supplied
+        or session.objects.get((source.seq, "task"))
+        or find_code(source.info["task"], source.info.get("files", {}), session.loaders)
+    )
+    return (start, task) if task.is_agent else None
+
+
+def awaiting_follow_up(branch: LiveBranch, supplied: Task | None = None) -> Commit | None:
+    """The start of a finished agent that has a note to go on with."""
+    found = finished_agent(branch, supplied) if branch.notes() else None
+    return found[0] if found else None
+
+
+def has_follow_up(branch: LiveBranch) -> bool:
+    """Whether `resume` would go on with a finished agent. Code that cannot be loaded counts as none."""
+    try:
+        return awaiting_follow_up(branch) is not None
+    except ShepherdError:
+        return False
 
 
 def unfinished(branch: LiveBranch) -> Commit:
@@ -44,7 +76,8 @@ def unfinished(branch: LiveBranch) -> Commit:
         )
     raise ShepherdError(
         f"There is no unfinished task at the head of {branch.name}.",
-        hint="Fork at a step inside a task and resume that, or run a new task.",
+        hint="Fork at a step inside a task and resume that, or run a new task. "
+        "A finished built-in agent goes on if it is given a note.",
     )
 
 

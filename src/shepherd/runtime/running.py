@@ -16,7 +16,7 @@ from shepherd.models import registry
 from shepherd.runtime import conversation, effects
 from shepherd.runtime.operations import Caller, OperationResult, operate, own_context
 from shepherd.runtime.references import ReferenceCodec
-from shepherd.runtime.resume import rerun, started_for, unfinished
+from shepherd.runtime.resume import awaiting_follow_up, rerun, started_for, unfinished
 from shepherd.runtime.task import Task, as_task
 from shepherd.runtime.tool import Tool, ToolUse
 from shepherd.runtime.values import Handle, Type
@@ -61,7 +61,14 @@ async def run(ref: BranchRef, task: Task) -> Any:
 async def resume(ref: BranchRef, task: Task | None, unknown: str | None) -> Any:
     if unknown not in (None, "retry", "skip"):
         raise InvalidValue(f"unknown cannot be {unknown!r}.", hint='Use "retry" or "skip".')
-    action = partial(_drive, ref, partial(rerun, task), otherwise=unfinished, unknown=unknown)
+    action = partial(
+        _drive,
+        ref,
+        partial(rerun, task),
+        otherwise=unfinished,
+        unknown=unknown,
+        follow_up=partial(awaiting_follow_up, supplied=task),
+    )
     return (await _on_task(ref, "resume", task, action))[0]
 
 
@@ -111,13 +118,18 @@ async def _drive(
     caller: Caller,
     *,
     otherwise: Callable[[LiveBranch], Commit] | None = None,
+    follow_up: Callable[[LiveBranch], Commit | None] | None = None,
     unknown: str | None = None,
 ) -> OperationResult:
-    """Do `work` as a run of its own: the one that the caller began before a crash, or `otherwise`, or a new one."""
+    """Do `work` as a run of its own.
+
+    That is the one that the caller began before a crash, or `follow_up`, or `otherwise`, or a new one.
+    """
     branch = ref.branch
     start = started_for(branch, caller.commit.seq) if caller and caller.resumed else None
-    start = start or (otherwise(branch) if otherwise else None)
-    journal = Journal.read(branch.log(), start, retry=True) if start else None
+    reopened = follow_up(branch) if follow_up and not start else None
+    start = start or reopened or (otherwise(branch) if otherwise else None)
+    journal = Journal.read(branch.log(), start, retry=True, follow_up=bool(reopened)) if start else None
     if journal and journal.commits[-1].seq == branch.head.seq:
         journal.lead_to(branch.store.graph.successor(branch.head.seq))
     origin, unknown = (caller.commit.seq, unknown or caller.run.unknown) if caller else (None, unknown)

@@ -186,6 +186,7 @@ class Scope(Handle):
     ) -> Any:
         """Carry on the unfinished task at the head, doing nothing again that is recorded.
 
+        After `inject`, a built-in agent that has finished takes the note as a follow-up, in the same conversation.
         `task` supplies the code or new options. `unknown` settles a tool call whose outcome was lost.
         """
         self._refuse_own("resume")

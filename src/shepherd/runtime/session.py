@@ -15,6 +15,7 @@ from shepherd.engine.scheduler import InContext
 from shepherd.errors import InvalidValue, ShepherdError
 from shepherd.models import registry
 from shepherd.models.registry import ModelLike
+from shepherd.runtime.agent.mcp.tools import McpTools
 from shepherd.runtime.agent.task import DefinedTask
 from shepherd.runtime.isolated.task import load_task
 from shepherd.runtime.scope import Scope, scope_of
@@ -38,6 +39,7 @@ from shepherd.workspace.resources import split_variables
 LOADERS: dict[str, Any] = {
     "scope": scope_of,
     "definition": lambda reference: DefinedTask(*reference["definition"]),
+    "mcp": McpTools.load,
     "source": lambda reference: load_task(reference["source"], reference["ref"]),
 }
 

@@ -109,12 +109,15 @@ class Tool(Definition, Handle, Generic[P, R]):
             result = await self._call(arguments)
         took_effect = True
         with ReferenceCodec(step.run.handles) as codec:
-            data, _ = self.signature.result.record(result)
+            outcome = self._outcome(result)
         returned += codec.objects
         info = codec.info()
         if step.intent is not step.asked:
             info["args"] = step.intent.args
-        step.finish(ToolOutcome(data), info=info)
+        step.finish(outcome, info=info)
+
+    def _outcome(self, result: object) -> ToolOutcome:
+        return ToolOutcome(self.signature.result.record(result)[0])
 
     async def _require_approval(self, step: Step[ToolIntent]) -> None:
         if step.run.approve is None or not await maybe_await(step.run.approve(step.intent)):

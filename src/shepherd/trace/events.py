@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from typing import Any, ClassVar, Self
+from typing import Annotated, Any, ClassVar, Self
 
-from msgspec import Struct, structs
+from msgspec import Meta, Struct, structs
 
 from shepherd.trace.messages import ImageContent, Message, ToolSpec
 
@@ -243,11 +243,19 @@ class ModelOutcome(Outcome, frozen=True, tag="model.outcome"):
     stop: str = ""
 
 
+class Compaction(Struct, frozen=True):
+    """Why a conversation is summarised: it has about `tokens`, and the context is taken to hold `window`."""
+
+    tokens: Annotated[int, Meta(gt=0)]
+    window: int
+
+
 class ModelIntent(Intent, frozen=True, tag="model.intent"):
     """A model call that continues the call at position `after`, so it holds only the messages since.
 
     `tools` is given in a conversation's first call and holds for the rest. The last `notes` of the
-    messages were injected.
+    messages were injected. With `compaction`, the call is no turn of the agent: it asks for the summary
+    from which the agent's conversation starts again.
     """
 
     outcome = ModelOutcome
@@ -257,10 +265,12 @@ class ModelIntent(Intent, frozen=True, tag="model.intent"):
     tools: tuple[ToolSpec, ...] = ()
     settings: dict[str, Any] = {}
     notes: int = 0
+    compaction: Compaction | None = None
 
 
 class ToolOutcome(Outcome, frozen=True, tag="tool.outcome"):
     result: Any = None
+    images: tuple[ImageContent, ...] = ()
 
 
 class ToolIntent(Intent, frozen=True, tag="tool.intent"):
@@ -359,11 +369,13 @@ AnyEvent = (
 
 
 def images_of(event: Event | None) -> list[ImageContent]:
-    """The images in an event's messages."""
+    """The images in an event's messages, or in a tool's result."""
     if isinstance(event, ModelIntent):
         return [image for message in event.messages for image in message.images]
     if isinstance(event, ModelOutcome):
         return list(event.message.images)
+    if isinstance(event, ToolOutcome):
+        return list(event.images)
     if isinstance(event, Intercepted):
         return [image for decision in event.decisions for image in images_of(decision.event)]
     return []

@@ -11,6 +11,7 @@ from shepherd.presentation.overview import last_task
 from shepherd.presentation.summary import call
 from shepherd.runtime import directory, merging
 from shepherd.runtime.leases import BranchLeases
+from shepherd.runtime.resume import has_follow_up
 from shepherd.runtime.scope import scope_of
 from shepherd.sandbox.threads import in_thread
 from shepherd.trace import codec
@@ -47,6 +48,7 @@ class Actions:
                 ref = place
         made = await self._leases.fork(ref, name.strip() or None, model.strip() or None, note.strip() or None)
         unfinished = last_task(self._store, made.head.seq)[1] in ("unfinished", "failed")
+        unfinished = unfinished or has_follow_up(made)
         if run and unfinished:
             await self.resume(made.name)
         return {"branch": made.name, "unfinished": unfinished}

@@ -20,6 +20,7 @@ from shepherd.runtime.references import find_code
 from shepherd.runtime.scope import Scope
 from shepherd.runtime.session import LOADERS
 from shepherd.runtime.task import Task
+from shepherd.runtime.tool import Tool
 from shepherd.trace import codec
 from shepherd.trace.commits import Commit
 from shepherd.trace.exchange.transfer import Name, name_of
@@ -74,7 +75,7 @@ class _Packer(cloudpickle.Pickler):  # type: ignore[misc]
             return "commit", name_of(value)
         if isinstance(value, Task):
             return "task", value._code(self), value.arguments, value.settings
-        if isinstance(value, Definition):
+        if isinstance(value, Tool):
             return "tool", {"ref": self.code(value)}
         if isinstance(value, Scope):
             raise InvalidValue("A scope cannot go to another node.", hint="Pass its head, and fork that.")

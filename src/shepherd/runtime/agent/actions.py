@@ -5,36 +5,45 @@ from __future__ import annotations
 import inspect
 import re
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
+from msgspec import structs
+
+from shepherd.engine import failures
 from shepherd.engine.code import Definition
 from shepherd.engine.run import Step, TaskContext
-from shepherd.errors import InvalidValue
+from shepherd.errors import InvalidValue, ShepherdError
 from shepherd.presentation.text import shortened
 from shepherd.runtime import effects
-from shepherd.runtime.agent.prompts import prompts_of
+from shepherd.runtime.agent.prompts import Prompts, prompts_of
 from shepherd.runtime.task import Task
 from shepherd.runtime.tool import Tool
 from shepherd.runtime.values import Signature, object_schema
-from shepherd.trace import codec, events
-from shepherd.trace.messages import ToolSpec
+from shepherd.trace import codec, events, textfiles
+from shepherd.trace.commits import Commit
+from shepherd.trace.messages import ImageContent, ToolSpec, media_type_of
 
 _SHOWN_CHARACTERS = 20_000
 _SHOWN_LINES = 500
+_MAX_IMAGE_BYTES, _MAX_IMAGE_PIXELS = 3_750_000, 8000
+"""Anthropic takes an image of up to 5 MB in base64, and of up to this many pixels on a side."""
 
 
 class Turn:
     """What an action needs: where to perform its effects, and how much time is left for them."""
 
-    def __init__(self, context: TaskContext, seconds: float | None) -> None:
+    def __init__(self, context: TaskContext, seconds: float | None, head: Commit) -> None:
         self.context = context
+        self.head = head
+        """The commit of the turn's latest outcome."""
         self.seconds = seconds
         self.spent = 0.0
         self.prompts = prompts_of(context.version)
 
     def count(self, step: Step[Any]) -> Step[Any]:
         self.spent += step.result.info.get("seconds", 0.0)
+        self.head = step.result
         return step
 
     async def perform(self, intent: events.Intent) -> Any:
@@ -42,11 +51,19 @@ class Turn:
         return self.count(await effects.perform(self.context, intent, seconds=left)).result.event
 
 
+class Illustrated(NamedTuple):
+    text: str
+    images: tuple[ImageContent, ...] = ()
+
+
+Shown = str | Illustrated
+
+
 @dataclass(frozen=True)
 class Action:
     spec: ToolSpec
-    run: Callable[[Turn, dict[str, Any]], Awaitable[str]]
-    """Takes the model's arguments as JSON, and gives the text that the model is shown."""
+    run: Callable[[Turn, dict[str, Any]], Awaitable[Shown]]
+    """Takes the model's arguments as JSON, and gives what the model is shown."""
     ordered: bool = False
     """Whether it must keep its order among the other such calls of one reply."""
 
@@ -66,7 +83,7 @@ def as_text(data: object) -> str:
 
 def builtin(
     name: str, description: str, required: str, optional: str = "", *, ordered: bool = True
-) -> Callable[[Callable[..., Awaitable[str]]], Action]:
+) -> Callable[[Callable[..., Awaitable[Shown]]], Action]:
     """Make an action of `function(turn, **arguments)`. Parameters are written as `name:type`, with spaces.
 
     The schema is spelt out, not generated, because it is part of every recorded request.
@@ -80,8 +97,8 @@ def builtin(
     }
     python = {"string": str, "integer": int, "boolean": bool, "object": dict}
 
-    def decorate(function: Callable[..., Awaitable[str]]) -> Action:
-        async def run(turn: Turn, data: dict[str, Any]) -> str:
+    def decorate(function: Callable[..., Awaitable[Shown]]) -> Action:
+        async def run(turn: Turn, data: dict[str, Any]) -> Shown:
             given = {key: value for key, value in data.items() if value is not None}
             wrong = [
                 key for key in given if key not in kinds or not isinstance(given[key], python[kinds[key]])
@@ -122,9 +139,14 @@ def shown_output(done: events.ShellOutcome, timeout: int) -> str:
     "path:string",
     "start_line:integer lines:integer",
 )
-async def read_file(turn: Turn, path: str, start_line: int = 1, lines: int = _SHOWN_LINES) -> str:
+async def read_file(turn: Turn, path: str, start_line: int = 1, lines: int = _SHOWN_LINES) -> Shown:
     data = effects.content(turn.context.run.branch, await turn.perform(events.ReadIntent(path)))
-    if b"\0" in data[:8000]:
+    if turn.prompts.knows_file_types:
+        if media_type_of(data):
+            return shown_image(path, data)
+        if encoding := textfiles.wide_encoding(data):
+            return f"[{path} is in {encoding}. Read it with iconv, and keep that encoding if you change it.]"
+    if textfiles.is_binary(data):
         return f"[{path} is a binary file of {len(data)} bytes]"
     every = data.splitlines()
     first = max(start_line, 1)
@@ -140,14 +162,38 @@ async def read_file(turn: Turn, path: str, start_line: int = 1, lines: int = _SH
     return "\n".join(shown)
 
 
+def shown_image(name: str, data: bytes) -> Illustrated:
+    """An image that providers would refuse is described instead."""
+    image = ImageContent.of(data)
+    sides = (
+        (int.from_bytes(data[16:20]), int.from_bytes(data[20:24])) if image.media_type == "image/png" else ()
+    )
+    if len(data) > _MAX_IMAGE_BYTES or any(side > _MAX_IMAGE_PIXELS for side in sides):
+        limits = f"{_MAX_IMAGE_BYTES} bytes or {_MAX_IMAGE_PIXELS} pixels on a side"
+        return Illustrated(f"[{name} is an image of over {limits}. Make a smaller copy to look at it.]")
+    return Illustrated(f"[{name} is an image of {len(data)} bytes]", (image,))
+
+
 @builtin(
     "write_file",
     "Create or replace a file. A relative path starts at the project's root.",
     "path:string content:string",
 )
 async def write_file(turn: Turn, path: str, content: str) -> str:
-    await turn.perform(events.WriteIntent(path, content.encode(errors="replace")))
+    data = content.encode(errors="replace")
+    if turn.prompts.knows_file_types:
+        data = textfiles.rewritten(path, _present_content(turn.head, path), content)
+    await turn.perform(events.WriteIntent(path, data))
     return f"Wrote {path}."
+
+
+def _present_content(head: Commit, path: str) -> bytes:
+    try:
+        return head.read(path)
+    except ShepherdError as error:
+        if failures.interrupts(error):
+            raise
+        return b""  # The file is new, or the write itself will say what is wrong with the path.
 
 
 @builtin(
@@ -164,7 +210,17 @@ async def edit_file(turn: Turn, path: str, old: str, new: str, replace_all: bool
     )
 
 
-STANDARD = (bash, read_file, write_file, edit_file)
+STANDARD = {action.spec.name: action for action in (bash, read_file, write_file, edit_file)}
+
+
+def standard(prompts: Prompts) -> list[Action]:
+    """The tools that every agent has, as that version describes them."""
+    return [
+        replace(action, spec=structs.replace(action.spec, description=prompts.descriptions[name]))
+        if name in prompts.descriptions
+        else action
+        for name, action in STANDARD.items()
+    ]
 
 
 def open_parameters(signature: Signature, bound: dict[str, Any]) -> dict[str, Any]:

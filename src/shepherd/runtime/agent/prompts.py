@@ -5,7 +5,8 @@ To change a text, add a version here, and raise `engine.run.VERSION` to it.
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from shepherd.errors import InvalidValue, ShepherdError
@@ -25,6 +26,20 @@ Nobody can answer questions, so decide for yourself. When the task is done, repl
     undecodable: str = "backslashreplace"
     """How `read_file` shows a byte that is not UTF-8."""
     refuses_references: bool = False
+    descriptions: Mapping[str, str] = field(default_factory=dict)
+    """The built-in tools' descriptions, where they differ from the first ones, which are in `actions`."""
+    reads_instructions: bool = False
+    """Whether AGENTS.md is added to the system prompt."""
+    knows_file_types: bool = False
+    """Whether `read_file` shows images and names UTF-16, and `write_file` keeps a file's line ends."""
+    runs_text_calls: bool = False
+    """Whether a tool call that the server left as text is run."""
+    unreadable_call: str = """\
+Your tool call cannot be read, so nothing was run. Write it again as valid JSON:
+<tool_call>
+{"name": "TOOL", "arguments": {"KEY": "VALUE"}}
+</tool_call>"""
+    no_images: str = "\n[The model's server refused the image, so it is not shown.]"
 
     def data(self, given: Any, refusal: str) -> Any:
         """A model's JSON as plain data, whatever its keys."""
@@ -35,6 +50,16 @@ Nobody can answer questions, so decide for yourself. When the task is done, repl
 
 _VERSIONS = {2: Prompts()}
 _VERSIONS[1] = replace(_VERSIONS[2], undecodable="replace", refuses_references=True)
+_VERSIONS[3] = replace(
+    _VERSIONS[2],
+    descriptions={
+        "read_file": "Show a text file with line numbers, up to 500 lines from start_line, or show an image. "
+        "A relative path starts at the project's root."
+    },
+    reads_instructions=True,
+    knows_file_types=True,
+    runs_text_calls=True,
+)
 
 
 def prompts_of(version: int) -> Prompts:

@@ -14,8 +14,11 @@ from shepherd.engine.options import Options
 from shepherd.engine.run import Step, TaskContext
 from shepherd.errors import InvalidValue
 from shepherd.runtime.agent import actions
+from shepherd.runtime.agent.instructions import project_instructions
 from shepherd.runtime.agent.loop import Agent
+from shepherd.runtime.agent.mcp.tools import McpTools
 from shepherd.runtime.agent.meta import TYPES, MetaTools
+from shepherd.runtime.agent.prompts import prompts_of
 from shepherd.runtime.agent.results import Expected
 from shepherd.runtime.references import ReferenceCodec
 from shepherd.runtime.task import Task
@@ -90,17 +93,17 @@ async def run_agent(
     context: TaskContext, instructions: str, arguments: dict[str, Any], data: dict[str, Any], result: Type
 ) -> Any:
     """`data` is the arguments as JSON."""
+    prompts = prompts_of(context.version)
+    guidance = project_instructions(context.run) if prompts.reads_instructions else ""
     async with MetaTools(arguments, data, DefinedTask) as meta:
-        tools = [
-            *actions.STANDARD,
-            *meta.actions(),
-            *map(actions.from_user, context.options.get("tools") or ()),
-        ]
+        tools = [*actions.standard(prompts), *meta.actions()]
+        for tool in context.options.get("tools") or ():
+            tools += await tool.actions(context) if isinstance(tool, McpTools) else [actions.from_user(tool)]
         parts = [f"<{name}>\n{actions.as_text(value)}\n</{name}>" for name, value in meta.shown.items()]
         if not instructions and len(parts) == 1:  # The argument is the whole prompt, and needs no label.
             parts = [actions.as_text(value) for value in meta.shown.values()]
         prompt = "\n\n".join(filter(None, [instructions, *parts]))
-        return await Agent(context, tools, Expected(result, context.version), prompt).run()
+        return await Agent(context, tools, Expected(result, context.version), prompt, guidance).run()
 
 
 class DefinedTask(FunctionTask[Any]):

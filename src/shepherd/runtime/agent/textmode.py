@@ -58,4 +58,5 @@ def calls(text: str, tools: Sequence[str]) -> list[ToolCall]:
 
 
 def results(messages: Sequence[Message]) -> Message:
-    return Message("user", "\n\n".join(f"Output:\n{message.content}" for message in messages))
+    text = "\n\n".join(f"Output:\n{message.content}" for message in messages)
+    return Message("user", text, images=tuple(image for message in messages for image in message.images))

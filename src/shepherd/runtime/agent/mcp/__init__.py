@@ -1,0 +1,1 @@
+"""The user's MCP servers as tools of the built-in agent."""

@@ -1,0 +1,1 @@
+from models.conftest import provider, scope  # noqa: F401

@@ -1,0 +1,64 @@
+"""Tool calls that a server leaves in the reply's text."""
+
+import json
+
+import pytest
+from models.support import turns, work
+
+import shepherd as sp
+from shepherd.runtime.agent import actions, textcalls
+
+one_format = pytest.mark.parametrize("provider", ["openai"])
+LS = '{"name": "bash", "arguments": {"command": "ls"}}'
+ONE = [("bash", {"command": "ls"})]
+
+
+@pytest.mark.parametrize(
+    ("text", "calls"),
+    [
+        (f"I will look.\n<tool_call>\n{LS}\n</tool_call>", ONE),
+        (f"<tool_call>{LS}", ONE),
+        (f"<tool_call>{LS}</tool_call>\n<tool_call>{LS}</tool_call>", ONE * 2),
+        (f"<tool_call>{LS}</tool_call>\nIt printed nothing.\n<tool_call>{LS}</tool_call>", ONE),
+        ("<tool_call>{'name': 'bash', 'arguments': {'command': 'ls'}}</tool_call>", ONE),
+        ('<tool_call>{"name": "bash", "arguments": {"command": "a\nb"}}', [("bash", {"command": "a\nb"})]),
+        (
+            "<tool_call>\n<function=bash>\n<parameter=command>\n12\n</parameter>\n"
+            "<parameter=timeout>\n5\n</parameter>\n</function>\n</tool_call>",
+            [("bash", {"command": "12", "timeout": 5})],
+        ),
+        (f"[TOOL_CALLS][{LS}]", ONE),
+        ('[TOOL_CALLS]bash[ARGS]{"command": "ls"}', ONE),
+        ('<|python_tag|>{"name": "bash", "parameters": {"command": "ls"}}', ONE),
+        (f"```json\n{LS}\n```", ONE),
+        ('<tool_call>{"name": "bash", "arguments": {"command": "rm -r /tmp/', []),
+        ("<|tool_calls_section_begin|>functions.bash:0", []),
+        (f"A call looks like `<tool_call>{LS}</tool_call>`.", None),
+        (f"For example:\n```\n<tool_call>{LS}</tool_call>\n```", None),
+        (f"<think>Perhaps <tool_call>{LS}</tool_call></think>No need.", None),
+        ('{"name": "Ada", "arguments": {}}', None),
+        ("Done.", None),
+    ],
+)
+def test_the_forms_of_a_call(text, calls):
+    found = textcalls.find(text, [action.spec for action in actions.STANDARD.values()])
+    assert (found and [(each.name, json.loads(each.arguments)) for each in found.calls]) == calls
+
+
+async def test_the_call_runs_and_the_model_gets_its_real_result(scope, server):
+    call = '<tool_call>\n{"name": "bash", "arguments": {"command": "cat README | tee copy"}}\n</tool_call>'
+    server.script = [f"{call}\nThe file says goodbye.", "Done."]
+    assert await scope.run(work) == "Done."
+    assert await scope.read("copy") == b"hello\n"
+    assert "<tool_response>\\nhello\\n</tool_response>" in json.dumps(turns(server.requests[1])[-1])
+    assert (await scope.replay()).diverged_at is None
+
+
+@one_format
+async def test_calls_that_cannot_be_read_stop_the_run_with_the_cause(scope, server):
+    server.script = lambda body: "<tool_call>bash<arg_key>command</arg_key></tool_call>"
+    with pytest.raises(sp.ModelError, match=r"left 4 tool calls in a row as text.*--jinja"):
+        await scope.run(work)
+    assert "cannot be read" in turns(server.requests[-1])[-1]["content"]
+    server.script = lambda body: "Done."
+    assert await scope.resume() == "Done."
