@@ -40,13 +40,14 @@ class CommandSession:
         self.send({"op": "freeze"})
         return await result
 
-    async def follow(self, console: Console, past: list[bytes]) -> Exited:
+    async def follow(self, console: Console, past: list[bytes], expire: asyncio.Event | None) -> Exited:
         """Handle the helper's messages until the command has ended. `past` is as in `Started`."""
         console.attach(self._send_input, self._resize)
         for stream, data in enumerate(past, 1):
             if data:
                 console.show(stream, screen.drawing(data) if console.size else data)
         forwarding = asyncio.create_task(self._forward())
+        expiring = asyncio.create_task(self._expire_on(expire or asyncio.Event()))
         try:
             while True:
                 message = await self._channel.receive()
@@ -63,9 +64,14 @@ class CommandSession:
         finally:
             self._ended = True
             forwarding.cancel()
+            expiring.cancel()
             for _, result in self._pending_pauses:
                 if not result.done():
                     result.set_exception(CommandEnded())
+
+    async def _expire_on(self, event: asyncio.Event) -> None:
+        await event.wait()
+        self.send({"op": "expire"})
 
     def _send_input(self, keys: bytes) -> None:
         self.send({"op": "input", "data": keys})

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import socket
 from collections.abc import Awaitable, Callable, Iterable, Mapping
 from dataclasses import dataclass, field
@@ -73,6 +74,8 @@ class Job:
     stdin: bytes | None = b""
     """None for a pipe that the console feeds."""
     console: Console | None = None
+    expire: asyncio.Event | None = None
+    """Setting it ends a command that has a console, as if its time were up."""
     account: Account | None = None
     """In an image, who runs the command if not the image's own user."""
     secrets: Mapping[str, str] = field(default_factory=dict)

@@ -235,7 +235,7 @@ class SupervisedSandbox(ABC):
             reply = first
         else:
             assert job.console is not None
-            reply = await running.session.follow(job.console, first["past"])
+            reply = await running.session.follow(job.console, first["past"], job.expire)
         self.busy = bool(reply["processes"])
         after, jobs, skipped = shell.parse(reply["state"])
         after = after or state.shell

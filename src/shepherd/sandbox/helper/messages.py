@@ -23,7 +23,7 @@ A supervisor runs one command at a time:
                             <-   Listening + a socket
     Run                     ->
                             <-   Started         (if its output is relayed; or NotResumed, which is the last)
-    Input, Resize, AllowEgress, Freeze  ->       (any number, while the command runs)
+    Input, Resize, Expire, AllowEgress, Freeze  ->   (any number, while the command runs)
                             <-   Output, Frozen  (any number)
                             <-   Exited
 
@@ -216,6 +216,12 @@ class Resize(TypedDict):
     rows: int
 
 
+class Expire(TypedDict):
+    """End the command as if its time were up."""
+
+    op: Literal["expire"]
+
+
 class AllowEgress(TypedDict):
     """Lift the block on outbound connections, until the next `Listen`."""
 
@@ -299,6 +305,7 @@ Request = (
     | Run
     | Input
     | Resize
+    | Expire
     | AllowEgress
     | Freeze
     | Thaw

@@ -182,6 +182,9 @@ class Supervisor:
         elif message["op"] == "input":
             if self._command is not None:
                 self._command.type_in(message["data"])
+        elif message["op"] == "expire":
+            if self._command is not None:
+                self._command.deadline = 0
         elif message["op"] == "resize":
             if self._command is not None:
                 self._command.resize(message["columns"], message["rows"])
