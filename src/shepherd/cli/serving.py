@@ -18,10 +18,10 @@ from shepherd.trace.store import Store
 
 @command
 async def mcp(args: Namespace) -> None:
-    from shepherd.bridges.mcp import server
+    from shepherd.bridges.mcp import serve
 
     async with session_for(args, create=True) as session:
-        await server(BranchLeases(session)).run_stdio_async()
+        await serve(BranchLeases(session))
 
 
 @command
