@@ -1,11 +1,11 @@
 import json
 import shutil
 import sys
-from base64 import urlsafe_b64encode
+from base64 import b64encode, urlsafe_b64encode
 from pathlib import Path
 
 import pytest
-from helpers import call, cli, git, json_lines, on_disk, write
+from helpers import call, cli, git, json_lines, on_disk, png, write
 from model_server import ModelServer
 
 import shepherd as sp
@@ -96,9 +96,12 @@ def test_a_trajectory_pairs_calls_with_their_results(trajectories):
     assert "README" in cut["steps"][2]["observation"]["results"][0]["content"]
 
 
-def test_harbor_validates_the_trajectories(trajectories):
+def test_harbor_validates_the_trajectories(trajectories, illustrated, tmp_path):
     models = pytest.importorskip("harbor.models.trajectories")
     assert [len(models.Trajectory.model_validate(each).steps) for each in trajectories] == [7, 4, 3]
+    validator = pytest.importorskip("harbor.utils.trajectory_validator").TrajectoryValidator()
+    cli(illustrated, "export", "i", "--format", "atif", "-o", tmp_path / "run.json")
+    assert validator.validate(tmp_path / "run.json"), validator.errors
 
 
 def test_the_spans_are_valid_otlp(recorded):
@@ -126,3 +129,28 @@ def test_the_spans_are_valid_otlp(recorded):
     assert {"gen_ai.operation.name", "gen_ai.usage.input_tokens"} <= {
         each.key for each in spans[2].attributes
     }
+
+
+@pytest.fixture
+async def illustrated(project):
+    """The branch i has an agent that looked at an image, and was then given a follow-up."""
+    (project / "plot.png").write_bytes(png(3, 2))
+    script = [call("read_file", path="plot.png"), "Grey.", "Quite grey."]
+    async with sp.open(project, branch="i", model=sp.ScriptedModel(script)) as root:
+        await root.run(worker, "Look.")
+        await root.inject("How grey?")
+        await root.resume()
+    return project
+
+
+def test_images_are_exported(illustrated, tmp_path):
+    encoded = b64encode(png(3, 2)).decode()
+    assert f"data:image/png;base64,{encoded}" in exported(illustrated, "i", "atif")
+    assert rf"\"mime_type\":\"image/png\",\"content\":\"{encoded}\"" in exported(illustrated, "i", "otel")
+    for format in ("atif", "jsonl"):
+        cli(illustrated, "export", "i", "--format", format, "-o", tmp_path / format)
+        assert [path.read_bytes() for path in (tmp_path / f"{format}.images").iterdir()] == [png(3, 2)]
+    steps = json.loads((tmp_path / "atif").read_text())["steps"]
+    _, image = steps[2]["observation"]["results"][0]["content"]
+    assert (tmp_path / image["source"]["path"]).read_bytes() == png(3, 2)
+    assert [step["message"] for step in steps[3:]] == ["Grey.", "How grey?", "Quite grey."]

@@ -7,7 +7,7 @@ import threading
 import pytest
 from browser import CHROMIUM, chromium, ui
 from crew import crew, implement, scripted_workers
-from helpers import call, cli, write
+from helpers import call, cli, png, write
 from model_server import ModelServer, turn
 from playwright.async_api import expect
 
@@ -213,3 +213,25 @@ async def test_after_the_demo_its_branches_are_shown_and_can_be_forked(tmp_path,
             await page.get_by_label("Note").fill("Use the mean.")
             await confirm(page, "Fork")
             await shows(page, "#pane", "Fixed the median.")
+
+
+async def test_images_are_shown_and_a_finished_agent_takes_a_note(project, server, tmp_path):
+    (project / "plot.png").write_bytes(png(30, 20))
+    server.script = [("read_file", {"path": "plot.png"}), "It is grey.", "Quite grey."]
+    async with sp.open(project, model="openai:test") as root:
+        await root.run(implement, "Look.")
+    cli(project, "export", "main", "--format", "html", "-o", tmp_path / "page.html")
+    async with chromium() as page:
+        with ui(project) as link:
+            for address in ((tmp_path / "page.html").as_uri(), link):
+                await page.goto(f"{address}#main")
+                await page.get_by_role("tab", name="Conversation").click()
+                await expect(page.locator(".message.tool img")).to_have_js_property("naturalWidth", 30)
+            await page.get_by_role("tab", name="Files").click()
+            await page.get_by_role("button", name="plot.png").click()
+            await expect(page.locator(".content img")).to_have_js_property("naturalWidth", 30)
+
+            await page.keyboard.press("f")
+            await page.get_by_label("Note", exact=True).fill("How grey?")
+            await confirm(page, "Fork")
+            await shows(page, "#rows", "Quite grey.")

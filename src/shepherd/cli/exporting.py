@@ -5,8 +5,9 @@ from __future__ import annotations
 import os
 import sys
 from argparse import Namespace
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, nullcontext, suppress
+from pathlib import Path
 from typing import BinaryIO
 
 from msgspec import structs
@@ -19,8 +20,10 @@ from shepherd.errors import InvalidValue, ShepherdError
 from shepherd.presentation.overview import commit_data
 from shepherd.trace import codec
 from shepherd.trace.commits import Commit
+from shepherd.trace.events import images_of
 from shepherd.trace.exchange import bundle
 from shepherd.trace.exchange.unbundle import unbundle
+from shepherd.trace.messages import ImageContent
 from shepherd.trace.store import Store
 
 
@@ -45,6 +48,20 @@ def _output(path: str | None) -> Iterator[BinaryIO]:
                 os.unlink(partial)
 
 
+def _image_saver(output: str | None) -> Callable[[ImageContent], str] | None:
+    """If the export goes to a file: a function that saves an image in a folder beside it, and gives the path."""
+    if output is None or output == "-" or (os.path.exists(output) and not os.path.isfile(output)):
+        return None
+
+    def save(image: ImageContent) -> str:
+        path = Path(f"{output}.images", f"{image.blob}.{image.media_type.removeprefix('image/')}")
+        path.parent.mkdir(exist_ok=True)
+        path.write_bytes(image.data)
+        return f"{path.parent.name}/{path.name}"
+
+    return save
+
+
 def _base(args: Namespace, store: Store, log: list[Commit]) -> Commit:
     return store.commit(args.base[0]) if args.base else log[0]
 
@@ -61,11 +78,17 @@ def _text(args: Namespace, store: Store) -> bytes:
     if args.format == "patch":
         return os.fsencode(log[-1].diff(_base(args, store, log)).patch(binary=True))
     if args.format == "jsonl":
+        if save := _image_saver(args.output):
+            for image in {image for commit in log for image in images_of(commit.event)}:
+                save(image)
         return b"".join(codec.encode(commit_data(commit)) + b"\n" for commit in log)
     from shepherd.bridges.exports import atif, otel
 
-    convert = atif.trajectory if args.format == "atif" else otel.traces
-    return codec.encode(codec.encodable(convert(log, args.ref))) + b"\n"
+    if args.format == "otel":
+        data = otel.traces(log, args.ref)
+    else:
+        data = atif.trajectory(log, args.ref, _image_saver(args.output) or (lambda image: image.data_url))
+    return codec.encode(codec.encodable(data)) + b"\n"
 
 
 def export(args: Namespace) -> None:

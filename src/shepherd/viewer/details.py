@@ -17,7 +17,7 @@ from shepherd.trace import codec, events, history
 from shepherd.trace.commits import Commit
 from shepherd.trace.layout import project_of
 from shepherd.trace.merging.diff import Diff
-from shepherd.trace.messages import Message
+from shepherd.trace.messages import ImageContent, Message, media_type_of
 from shepherd.trace.storage.trees import Entry
 from shepherd.trace.store import Store
 from shepherd.viewer.outline import Json, row_of
@@ -25,6 +25,7 @@ from shepherd.viewer.outline import Json, row_of
 PAGE = 50_000
 """The most characters of one text, or bytes of one file, in a reply."""
 _FILES, _PATCHES, _ENTRIES, _MESSAGES = 500, 300_000, 2000, 200
+_IMAGE_BYTES = 32 << 20
 
 
 def clipped(text: str, limit: int = PAGE) -> str:
@@ -38,6 +39,7 @@ def message_data(message: Message) -> Json:
         "content": clipped(message.content),
         "calls": calls,
         "wrong": message.is_error,
+        "images": [{"ref": image.blob, "size": image.size} for image in message.images],
     }
 
 
@@ -70,6 +72,9 @@ def _parts(event: events.Event) -> Iterator[tuple[str, str]]:
             yield from (("File", event.path), ("Replace", event.old), ("With", event.new))
         case events.ModelIntent():
             yield "Model", event.model
+            if plan := event.compaction:
+                sizes = f"about {plan.tokens:,} tokens, in a context of {plan.window:,}"
+                yield "Compaction", f"The conversation has {sizes}. It starts again from this call's summary."
         case events.ModelOutcome():
             yield "Stopped by", event.stop
         case _:
@@ -181,11 +186,19 @@ class Details:
 
     def file(self, ref: str, size: int, offset: int = 0) -> Json:
         data = self._graph.objects.part(bytes.fromhex(ref), size, offset, PAGE + 3) if size else b""
+        if not offset and media_type_of(data) and size <= _IMAGE_BYTES:
+            return {"image": True}
         if b"\0" in data:
             return {"binary": True}
         # The page ends between two characters, so it takes in any continuation bytes of UTF-8.
         end = next((n for n in range(PAGE, len(data)) if data[n] & 0xC0 != 0x80), len(data))
         return {"text": data[:end].decode(errors="backslashreplace"), "next": offset + end}
+
+    def image(self, ref: str, size: int) -> Json:
+        """An image as a data URL. Its type is read from its bytes, so it can be nothing but an image."""
+        if size > _IMAGE_BYTES:
+            raise InvalidValue(f"The image has over {_IMAGE_BYTES >> 20} MiB, and is not shown.")
+        return {"url": ImageContent.of(self._graph.objects.get_file(bytes.fromhex(ref), size)).data_url}
 
     def candidates(self, seq: int) -> list[Json]:
         """The candidates of the optimiser's search whose labels are on this commit, each with its runs."""

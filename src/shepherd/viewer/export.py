@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import os
 import re
+from contextlib import suppress
 from itertools import permutations
 
+from shepherd.errors import InvalidValue
 from shepherd.sandbox.shell import is_secret
 from shepherd.trace import codec, events, history
 from shepherd.trace.commits import Commit
@@ -61,6 +63,10 @@ class _Export:
         calls: dict[str, int] = {}  # By the position of a model call, its latest commit.
         for commit in log:
             event = commit.event
+            for image in events.images_of(event):
+                if (key := f"image {image.blob} {image.size}") not in self.answers:
+                    with suppress(InvalidValue):  # The page says that it is not in the export.
+                        self.answers[key] = self._details.image(image.blob, image.size)
             if isinstance(event, events.Intercepted) and event.rewritten:
                 event = event.rewritten
             link: Json = {}
@@ -112,9 +118,10 @@ def _suspicions(data: Json) -> list[str]:
     own = (re.escape(value) for name, value in os.environ.items() if is_secret(name) and len(value) >= 12)
     kinds = {**_SECRETS, "the value of one of your secret variables": "|".join(own)}
     places = [(f"at step {each['step']} ({each['id'][:10]})", each) for each in data["commits"].values()]
+    answers = {key: value for key, value in data["answers"].items() if not key.startswith("image ")}
     texts = [
         (place, re.sub(r"\\[nt]", " ", codec.encode(value).decode()))
-        for place, value in [*places, ("in a diff", data["answers"])]
+        for place, value in [*places, ("in a diff", answers)]
     ]
     found = []
     for kind, pattern in kinds.items():

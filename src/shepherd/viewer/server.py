@@ -58,6 +58,7 @@ class _Server:
             details.compare,
             details.directory,
             details.file,
+            details.image,
             details.candidates,
         ]
         writing: list[Callable[..., Any]] = [

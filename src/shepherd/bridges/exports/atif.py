@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from datetime import UTC, datetime
 from typing import Any
 
@@ -12,12 +12,17 @@ from shepherd.models.wire import Json, parsed
 from shepherd.presentation.summary import summary
 from shepherd.trace import codec, events, history
 from shepherd.trace.commits import Commit
-from shepherd.trace.messages import Message, Usage
+from shepherd.trace.messages import ImageContent, Message, Usage
 
 
-def trajectory(log: Sequence[Commit], name: str) -> Json:
-    """Each reply is a step, with its calls' results as its observation. So is each effect that no model asked for."""
-    steps, asked = _Steps(), history.intents(log)
+def trajectory(
+    log: Sequence[Commit], name: str, locate: Callable[[ImageContent], str] = lambda image: image.data_url
+) -> Json:
+    """Each reply is a step, with its calls' results as its observation. So is each effect that no model asked for.
+
+    `locate` gives the path or URL of an image.
+    """
+    steps, asked = _Steps(locate), history.intents(log)
     for commit in log:
         if isinstance(commit.event, events.ModelIntent):
             steps.begin(commit.event)
@@ -59,7 +64,8 @@ def _metrics(usage: Usage) -> Json:
 
 
 class _Steps:
-    def __init__(self) -> None:
+    def __init__(self, locate: Callable[[ImageContent], str]) -> None:
+        self._locate = locate
         self.found: list[Json] = []
         self.model = ""
         self.tools: list[Json] = []
@@ -68,7 +74,12 @@ class _Steps:
         self._latest = ""
         """The reply whose calls are being carried out. Their outcomes stand in until the model is told the results."""
 
-    def _add(self, commit: Commit, source: str, message: str, **more: Any) -> Json:
+    def _content(self, message: Message) -> str | list[Json]:
+        sources = [{"media_type": each.media_type, "path": self._locate(each)} for each in message.images]
+        images = [{"type": "image", "source": source} for source in sources]
+        return [{"type": "text", "text": message.content}, *images] if images else message.content
+
+    def _add(self, commit: Commit, source: str, message: str | list[Json], **more: Any) -> Json:
         when = datetime.fromtimestamp(commit.time, UTC).isoformat()
         about = {"commit": commit.id, "step": commit.index}
         step: Json = {"step_id": len(self.found) + 1, "timestamp": when, "source": source, "message": message}
@@ -126,9 +137,9 @@ class _Steps:
             elif message.role == "tool" and reply and _has_call(reply, message.tool_call_id):
                 results = reply.setdefault("observation", {"results": []})["results"]
                 results[:] = [each for each in results if "source_call_id" in each]
-                results.append({"source_call_id": message.tool_call_id, "content": message.content})
+                results.append({"source_call_id": message.tool_call_id, "content": self._content(message)})
             else:
-                self._add(commit, "system" if message.role == "system" else "user", message.content)
+                self._add(commit, "system" if message.role == "system" else "user", self._content(message))
         outcome = commit.event
         if isinstance(outcome, events.ModelOutcome) and outcome.error is None:
             model = commit.info.get("model") or intent.model

@@ -103,11 +103,16 @@ def _chat(intent: events.ModelIntent, end: Commit | None) -> tuple[str, Json]:
 
 
 def _message(message: Message) -> Json:
+    images = [
+        {"type": "blob", "modality": "image", "mime_type": each.media_type, "content": each.base64}
+        for each in message.images
+    ]
     if message.role == "tool":
         return {
             "role": "tool",
             "parts": [
-                {"type": "tool_call_response", "id": message.tool_call_id, "response": message.content}
+                {"type": "tool_call_response", "id": message.tool_call_id, "response": message.content},
+                *images,
             ],
         }
     text = [{"type": "text", "content": message.content}] if message.content else []
@@ -115,7 +120,7 @@ def _message(message: Message) -> Json:
         {"type": "tool_call", "id": each.id, "name": each.name, "arguments": parsed(each.arguments)}
         for each in message.tool_calls
     ]
-    return {"role": message.role, "parts": [*text, *calls]}
+    return {"role": message.role, "parts": [*text, *images, *calls]}
 
 
 def _json(value: object) -> str:

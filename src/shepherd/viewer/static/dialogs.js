@@ -27,7 +27,7 @@ function fork(commit, lane) {
   const name = h("input", { placeholder: "By default, fork- and a number" });
   const run = h("input", { type: "checkbox", checked: true });
   const fields = Object.entries({ Note: note, Model: model, Name: name }).map(([label, field]) => h("label", null, label, field));
-  ask(`Fork ${lane.name} at step ${commit.step}`, [fields, h("label.check", null, run, "Carry on the task that was under way")], "Fork", async () => {
+  ask(`Fork ${lane.name} at step ${commit.step}`, [fields, h("label.check", null, run, "Carry on the task, or follow up a finished agent")], "Fork", async () => {
     const made = await post("fork", { seq: commit.seq, branch: lane.name, name: name.value, note: note.value, model: model.value, run: run.checked });
     await refresh();
     select(made.branch, null, { following: true });

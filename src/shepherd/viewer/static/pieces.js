@@ -33,9 +33,15 @@ function callView(call) {
   return h("div.call", null, h("b", null, call.name), h("dl", null, entries.map(([name, value]) => [h("dt", null, name), h("dd", null, shown(value))])));
 }
 
+function imageView({ ref, size }) {
+  const holder = h("div");
+  show(holder, async () => h("img.picture", { src: (await get("image", { ref, size })).url, alt: "An image" }));
+  return holder;
+}
+
 function messageView(message) {
   const role = { system: "system", user: "user", assistant: "assistant", tool: "tool" }[message.role];
-  const body = [message.content && h(`pre${message.wrong ? ".wrong" : ""}`, null, message.content), message.calls.map(callView)];
+  const body = [message.content && h(`pre${message.wrong ? ".wrong" : ""}`, null, message.content), message.images.map(imageView), message.calls.map(callView)];
   return h(`details.message.${role}`, { open: role !== "system" }, h("summary", null, message.role), body);
 }
 
@@ -64,6 +70,7 @@ async function fileView(entry) {
   if (entry.kind !== "file") return empty(entry.kind === "link" ? `A link to ${entry.ref}` : "A FIFO.");
   const load = (offset) => get("file", { ref: entry.ref, size: entry.size, offset });
   const page = await load(0);
+  if (page.image) return imageView(entry);
   return page.binary ? empty(`A binary file of ${size(entry.size)}.`) : paged(page.text, page.next, entry.size, load);
 }
 
