@@ -3,7 +3,7 @@
 import json
 
 import pytest
-from models.support import turns, work
+from models.support import commits, turns, work
 
 import shepherd as sp
 from shepherd.runtime.agent import actions, textcalls
@@ -30,7 +30,15 @@ ONE = [("bash", {"command": "ls"})]
         (f"[TOOL_CALLS][{LS}]", ONE),
         ('[TOOL_CALLS]bash[ARGS]{"command": "ls"}', ONE),
         ('<|python_tag|>{"name": "bash", "parameters": {"command": "ls"}}', ONE),
-        (f"```json\n{LS}\n```", ONE),
+        (LS, ONE),
+        (f"First this:\n\n```json\n{LS}\n```\n\nThen this:\n```json\n{LS}\n```", ONE),
+        (f"```json\n{LS}\n```\n```json\n{LS}\n```", ONE * 2),
+        (
+            "{'type': 'function', 'function': {'name': 'bash', 'arguments': {'command': 'echo }'}}}\nIt ran {}.",
+            [("bash", {"command": "echo }"})],
+        ),
+        ('Look:\n{"name": "bash", "arguments": {"command": "ls" "-l"}}', []),
+        ('```json\n{"name": "bash", "version": "5.2"}\n```', None),
         ('<tool_call>{"name": "bash", "arguments": {"command": "rm -r /tmp/', []),
         ("<|tool_calls_section_begin|>functions.bash:0", []),
         (f"A call looks like `<tool_call>{LS}</tool_call>`.", None),
@@ -51,6 +59,8 @@ async def test_the_call_runs_and_the_model_gets_its_real_result(scope, server):
     assert await scope.run(work) == "Done."
     assert await scope.read("copy") == b"hello\n"
     assert "<tool_response>\\nhello\\n</tool_response>" in json.dumps(turns(server.requests[1])[-1])
+    assert b"goodbye" not in server.sent[1]
+    assert commits(scope, "model.outcome")[0].info["trimmed"] == "\nThe file says goodbye."
     assert (await scope.replay()).diverged_at is None
 
 

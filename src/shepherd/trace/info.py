@@ -46,6 +46,8 @@ class Info(TypedDict, total=False):
     model: str
     settings: dict[str, Any]
     """The settings of a model call, if a resume changed them after its intent."""
+    trimmed: str
+    """What a model wrote after a tool call in its text. It is no part of the conversation."""
     response_id: str | None
     prompt_offset: int
     new_prompt_token_ids: list[int]

@@ -92,7 +92,8 @@ class Agent:
         else:
             system = options.get("system") or self._prompts.system
             finish = [expected.spec()] if expected.is_typed else []
-            self._talk = Conversation(options, [*(tool.spec for tool in tools), *finish])
+            through = textcalls.Trimming if self._prompts.runs_text_calls else lambda model: model
+            self._talk = Conversation(options, [*(tool.spec for tool in tools), *finish], through)
             ending = f"End by calling {FINISH} with the result." if finish else ""
         self._talk.add(Message("system", f"{system}\n\n{guidance}" if guidance else system))
         self._talk.add(*_examples(options), Message("user", f"{prompt}\n\n{ending}".strip()))

@@ -52,6 +52,12 @@ _VERSIONS = {2: Prompts()}
 _VERSIONS[1] = replace(_VERSIONS[2], undecodable="replace", refuses_references=True)
 _VERSIONS[3] = replace(
     _VERSIONS[2],
+    system="""\
+You are a software engineer working on a project in a Linux sandbox. The shell starts at the project's root.
+Work by calling tools, and keep your text short. Never guess what a file holds or what a command prints: call the \
+tool, and wait for its result.
+Read the code before you change it, make focused edits, and check your work by running it.
+Nobody can answer questions, so decide for yourself. Reply without a tool call only when the task is done.""",
     descriptions={
         "read_file": "Show a text file with line numbers, up to 500 lines from start_line, or show an image. "
         "A relative path starts at the project's root."
