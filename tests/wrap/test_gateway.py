@@ -349,3 +349,11 @@ def test_eval_scores_a_wrapped_agent_even_if_it_fails(project, server, rootfs, o
         "stopped"
     ]
     assert server.requests[0]["messages"][0]["content"] == "Write 42 to answer."
+
+
+def test_eval_does_not_score_a_wrapped_agent_that_never_started(project, rootfs, owners, tmp_path):
+    task = make_task(tmp_path / "task")
+    report = json_value(
+        project, "eval", "harbor", task, "--image", rootfs, "--agent", "wrap:absent", status=1
+    )
+    assert report["errors"] == 1 and "absent: command not found" in str(report["results"][0])

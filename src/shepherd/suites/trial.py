@@ -74,6 +74,10 @@ async def _attempt(scope: Scope, example: Example, agent: Agent, ready: int) -> 
         if not limit.expired():
             raise
         return f"It ran out of its {example.timeout:g} s."
-    except (LimitExceeded, AgentFailed) as error:
+    except LimitExceeded as error:
+        return error.cause
+    except AgentFailed as error:
+        if not any(commit.event.kind == "model.intent" for commit in scope.log()[ready:]):
+            raise  # It did not start, as when its program is missing, so there is nothing to score.
         return error.cause
     return None
