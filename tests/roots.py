@@ -19,8 +19,17 @@ PROGRAMS = "bash sh cat chmod chown env id ln ls mkdir mv rm sleep stat touch".s
 def add_programs(root, names):
     """With the libraries that they need."""
     paths = [shutil.which(name, path="/usr/bin:/bin:/usr/sbin:/sbin") for name in names]
-    libraries = subprocess.run(["ldd", *paths], capture_output=True, text=True).stdout
-    for path in {*paths, *re.findall(r"\s(/\S+) \(", libraries)}:
+    _copy(root, paths)
+    add_libraries(root, paths)
+
+
+def add_libraries(root, programs):
+    libraries = subprocess.run(["ldd", *programs], capture_output=True, text=True).stdout
+    _copy(root, set(re.findall(r"\s(/\S+) \(", libraries)))
+
+
+def _copy(root, paths):
+    for path in paths:
         (target := root / path.lstrip("/")).parent.mkdir(parents=True, exist_ok=True)
         shutil.copy(path, target)
 

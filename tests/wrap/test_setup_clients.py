@@ -2,12 +2,14 @@
 
 import json
 import os
+import shutil
 from pathlib import Path
 
 import pytest
 from agent_homes import PLANTED, chatgpt_login, claude_home, codex_home, everything_kept
-from helpers import cli, make_repository, on_disk, write
-from model_server import KEY, codex_shell
+from helpers import cli, json_value, make_repository, on_disk, write
+from model_server import KEY, codex_shell, turn
+from roots import add_libraries, make_root, make_task
 
 pytestmark = pytest.mark.skipif(not os.environ.get("AGENT_BIN"), reason="needs the agents, in $AGENT_BIN")
 
@@ -89,14 +91,31 @@ def test_gemini_cli_has_the_users_settings_and_memory(project, home, server):
     assert server.headers[-1]["x-goog-api-key"] == KEY
 
 
-@pytest.mark.parametrize(
-    ("agent", "command"),
-    [("claude", ("Bash", {"command": "echo 1 > a"})), ("codex", codex_shell("echo 1 > a"))],
-)
-def test_run_takes_the_agent_by_its_name_with_no_set_up_at_all(project, home, server, agent, command):
-    server.script = [command, "Done."]
-    done = cli(project, "run", "--agent", agent, "--name", "b", "-q", "--", "--help me with 'a' and $HOME")
-    assert done.stdout.strip() == "Done." and cli(project, "show", "b:a").stdout == "1\n"
-    assert b"--help me with 'a' and $HOME" in server.sent[0]
+def shell(agent, command):
+    return ("Bash", {"command": command}) if agent == "claude" else codex_shell(command)
+
+
+@pytest.mark.parametrize("agent", ["claude", "codex"])
+def test_supervise_takes_the_agent_by_its_name_with_no_set_up_at_all(project, home, server, agent):
+    def script(body):
+        name = "one" if "Write 'one' to $HOME" in json.dumps(body) else "two"
+        return "Done." if turn(body) else shell(agent, f"echo {name} > {name}")
+
+    server.script = script
+    features = ["Write 'one' to $HOME", "--write two"]
+    cli(project, "supervise", "--agent", agent, "--name", "b", "--check", "cat one two", "--", *features)
+    assert cli(project, "show", "b:one").stdout == "one\n"
+    assert any(b"--write two" in each for each in server.sent)
     assert KEY in server.headers[0].get("x-api-key", server.headers[0].get("authorization"))
     assert not list(home.iterdir())
+
+
+@pytest.mark.parametrize("agent", ["claude", "codex"])
+def test_eval_lends_the_agent_to_an_image_that_has_none(project, home, server, tmp_path, owners, agent):
+    root = make_root(tmp_path / "root")
+    add_libraries(root, [shutil.which("claude")])
+    server.script = [shell(agent, "echo 42 > answer"), "Done."]
+    report = json_value(
+        project, "eval", "harbor", make_task(tmp_path / "task"), "--image", root, "--agent", agent
+    )
+    assert (report["mean_reward"], report["usage"]["calls"]) == (1, 2), report

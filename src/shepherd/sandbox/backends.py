@@ -76,7 +76,7 @@ class Backends:
         allow = self._config.allow if allow is None else allow
         allow = () if offline or network else allow
         block_egress = job.block_egress and (bool(network) or self._name == "portable")
-        expose = () if image else job.expose
+        expose = job.expose
         prefix = prefix_of(trees, trees.root(snapshot))
         key = (image is None, single_user, network, allow, block_egress, expose, prefix)
         if key not in self._ready:

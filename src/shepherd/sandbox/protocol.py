@@ -13,6 +13,9 @@ from shepherd.trace.commits import State
 from shepherd.trace.events import Restarted
 from shepherd.trace.images import Account
 
+HOST_IN_IMAGE = "/dev/.shepherd/host"
+"""The directory of an image under which it finds the paths of `Job.expose`."""
+
 BaseCandidates = Callable[[], Iterable[bytes]]
 """Returns snapshots that probably differ little from the one wanted, the likeliest first."""
 
@@ -84,7 +87,7 @@ class Job:
     block_egress: bool = False
     """Whether connections to outside the sandbox are refused, until the service calls `Running.connect`."""
     expose: tuple[str, ...] = ()
-    """More of the host's directories for the command to read. In an image there are none."""
+    """More of the host's directories for the command to read. An image has them under `HOST_IN_IMAGE`."""
     on_refusal: Callable[[str], None] | None = None
     """Called with each host that the proxy refuses while the command runs."""
     resume: bool = False

@@ -13,6 +13,7 @@ from shepherd.sandbox.config import BackendConfig
 from shepherd.sandbox.helper.messages import IdMap, ZygotePlan
 from shepherd.sandbox.overlay.checkpoint_cache import checkpoint_limit
 from shepherd.sandbox.overlay.network import RESOLVER
+from shepherd.sandbox.protocol import HOST_IN_IMAGE
 from shepherd.trace.directory import excluded
 from shepherd.trace.layout import HOME, PROJECT, TMP, is_within
 
@@ -58,7 +59,17 @@ def image_plan(config: BackendConfig, scratch: str, ids: IdMap | None) -> Zygote
         with suppress(OSError), open("/etc/resolv.conf", "rb") as file:
             files[_IMAGE_RESOLVER] = file.read()
     resolver = _IMAGE_RESOLVER if _IMAGE_RESOLVER in files else ""
-    return {**_empty_plan(config, scratch), "image": True, "ids": ids, "files": files, "resolver": resolver}
+    exposed: list[tuple[str, str | None]] = [
+        (path, f"../../..{HOST_IN_IMAGE}{path}") for path in config.expose
+    ]
+    return {
+        **_empty_plan(config, scratch),
+        "image": True,
+        "ids": ids,
+        "exposed": exposed,
+        "files": files,
+        "resolver": resolver,
+    }
 
 
 def host_plan(config: BackendConfig, scratch: str) -> ZygotePlan:

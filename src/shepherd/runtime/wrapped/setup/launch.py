@@ -10,10 +10,12 @@ from shepherd.errors import InvalidValue
 from shepherd.runtime.wrapped.setup import claude, codex, documents, gemini
 from shepherd.runtime.wrapped.setup.clients import Invocation, invocation_in
 from shepherd.runtime.wrapped.setup.home import File, Home, host_layout
+from shepherd.runtime.wrapped.setup.lending import native_program
 from shepherd.runtime.wrapped.setup.placing import BranchHome
 from shepherd.runtime.wrapped.setup.secrets import holds_secret
 from shepherd.sandbox import hostview
 from shepherd.trace.commits import State
+from shepherd.trace.images import settings_of
 from shepherd.workspace.branch import LiveBranch
 
 _ARRANGE = {"claude": claude.arrange, "codex": codex.arrange, "gemini": gemini.arrange}
@@ -34,7 +36,11 @@ class Launch:
 
 def exposed(branch: LiveBranch, words: list[str]) -> tuple[str, ...]:
     """The host's directories that the command needs to see."""
-    return hostview.environments(branch.store.graph.layout, words)
+    graph = branch.store.graph
+    if settings_of(graph.trees, branch.head.root) is None:
+        return hostview.environments(graph.layout, words)
+    program = native_program(words)
+    return (str(program.installation),) if program else ()
 
 
 async def prepare(
@@ -75,6 +81,8 @@ def _launch(script: str, words: list[str], invocation: Invocation, home: BranchH
         return Launch(script, state)
     if invocation.client == "codex":
         script = codex.script_for(script, words, invocation, home.project_settings(".codex/config.toml"))
+    if home.is_in_image and (program := native_program(words)):
+        script = program.as_fallback() + script
     env = {name: value for name, value in home.record.env.items() if name not in state.shell.env}
     return Launch(script, state, env)
 

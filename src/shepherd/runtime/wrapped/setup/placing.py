@@ -38,6 +38,7 @@ class BranchHome:
         self._top = graph.trees.root(state.snapshot)
         self.layout = graph.layout.of(graph.trees, self._top)
         image = settings_of(graph.trees, self._top)
+        self.is_in_image = image is not None
         self._owner = image.account.owner if image else None
         self._record_path = f"~/.shepherd-setup/{client}.msgpack"
         self.record = self._read_record()
