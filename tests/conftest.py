@@ -63,7 +63,7 @@ def no_outside_settings(monkeypatch):
     """No test may reach a real provider, or the store and model of whoever runs the tests."""
     for name in list(os.environ):
         if name.startswith(
-            ("SHEPHERD_", "OPENAI_", "ANTHROPIC_", "GEMINI_", "GOOGLE_")
+            ("SHEPHERD_", "OPENAI_", "ANTHROPIC_", "GEMINI_", "GOOGLE_", "CLAUDE_", "CODEX_")
         ) or name.lower().endswith("_proxy"):
             monkeypatch.delenv(name)
 

@@ -25,6 +25,8 @@ _IMPORT = re.compile(r"(?<!\S)@((?:[^\s\\#]|\\ )+)")
 _PATH = re.compile(r"""(?<=["'])[~/][^"']*(?=["'])|(?<![^\s=])[~/][^\s"';|&)]*""")
 _NAMES_FILES = re.compile(r"command|args|notify|_file$|_json$")
 """The settings that name scripts, prompts and further settings."""
+_PACKAGE_MARKS = ("package.json", "pyproject.toml", "pyvenv.cfg")
+_AGENTS_DIRECTORIES = (".claude", ".codex", ".gemini")
 _SCRIPT_SUFFIXES = (".sh", ".bash", ".py", ".js", ".mjs", ".cjs", ".ts", ".rb", ".pl", ".md")
 
 
@@ -93,7 +95,26 @@ class Home:
         )
         for path in {absolute(each, self.path) for each in (text, *_PATH.findall(text))}:
             if os.path.isfile(path) and (path.suffix in _SCRIPT_SUFFIXES or os.access(path, os.X_OK)):
+                self._check_package(path)
                 self.copy(path)
+
+    def _check_package(self, script: Path) -> None:
+        """A script arrives alone, which may not be enough if it is part of a package."""
+        if script.suffix in (".sh", ".bash", ".md") or self._view is None or not self._is_needed(script):
+            return
+        if any(
+            part in _AGENTS_DIRECTORIES for part in script.parts
+        ):  # Skills and plugins there arrive whole.
+            return
+        for directory in script.parents:
+            if self.path not in directory.parents:
+                return
+            if any((directory / mark).exists() for mark in _PACKAGE_MARKS):
+                self.warnings.append(
+                    f"{self.shown(script)} arrives without the rest of {self.shown(directory)}. "
+                    "If it needs that, put the directory in SHEPHERD_EXPOSE."
+                )
+                return
 
     def copy_memory(self, path: Path, depth: int = 0) -> None:
         """A file of instructions, and those that it imports with `@path`."""

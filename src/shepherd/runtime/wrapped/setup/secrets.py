@@ -63,7 +63,9 @@ def is_credential_file(path: Path) -> bool:
 def _names_secret(name: str, value: str) -> bool:
     """Whether the name of a variable, a setting or a flag says that its value is a secret."""
     name = re.sub(r"(?<=[a-z])(?=[A-Z])|\W", "_", name).upper()
-    return is_secret(name, value) or bool(_LOGIN_WORD.search(name))
+    return is_secret(name, value) or (
+        bool(_LOGIN_WORD.search(name)) and not name.endswith(("_TYPE", "_METHOD"))
+    )
 
 
 def _is_random(word: str) -> bool:
