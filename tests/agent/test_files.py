@@ -107,8 +107,14 @@ async def test_a_model_without_vision_is_told_and_goes_on(scope, server):
             return ("read_file", {"path": "a.png"})
         return "Done." if "refused the image" in str(body) else fault(400, "image input is not supported")
 
-    server.script = script
     await scope.write("a.png", png())
+    other = await scope.fork(model="openai:a-vision")
+    server.script = [("read_file", {"path": "a.png"}), fault(400, "something else")]
+    with pytest.raises(sp.ModelError, match="something else"):
+        await other.run(work)
+    assert len(server.requests) == 2
+
+    server.script = script
     assert await scope.run(work) == "Done."
     assert not any(message.images for message in scope.messages())
     assert (await scope.replay()).diverged_at is None

@@ -109,3 +109,11 @@ async def test_a_run_replays_without_diverging(old, name):
     assert replayed.diverged_at is None and replayed.scope.head == store.commit(name)
     assert comparable(replayed.result) == RESULTS[name]
     assert old_runs.performed == []
+
+
+async def test_a_finished_agent_takes_a_follow_up(old):
+    fork = await old[0].fork("awkward-text")
+    earlier = fork.messages()
+    await fork.inject("Once more.")
+    assert await fork.resume() == RESULTS["awkward-text"]
+    assert fork.messages()[:-1] == [*earlier, sp.Message("user", "Once more.")]

@@ -23,7 +23,7 @@ def _conversations(log: Sequence[sp.Commit]) -> Iterator[tuple[str, Pairs]]:
     for event in (commit.event for commit in log):
         if isinstance(event, sp.events.TaskStart):
             tasks[event.at] = event.name
-        elif isinstance(event, sp.events.ModelIntent) and event.messages:
+        elif isinstance(event, sp.events.ModelIntent) and event.messages and not event.compaction:
             first[event.at] = first.get(event.after, event.at)
             asked[event.at] = event.messages[-1].content
         elif isinstance(event, sp.events.ModelOutcome) and event.at in first:

@@ -169,7 +169,10 @@ class Agent:
                 raise
             return None
         except ModelError as error:
-            if compaction or not _ABOUT_IMAGES.search(error.cause) or not self._drop_images():
+            cause = re.sub(
+                r"\S*[:/]\S+", "", error.cause
+            )  # The model's name or address may hold those words.
+            if compaction or not _ABOUT_IMAGES.search(cause) or not self._drop_images():
                 raise
             return None
         self._head = turn.count(step).result
