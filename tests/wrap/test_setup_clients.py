@@ -1,26 +1,13 @@
 """The real Claude Code, Codex and Gemini CLI with a user's own set-up. They are in the directory $AGENT_BIN."""
 
 import json
-import os
 import shutil
-from pathlib import Path
 
 import pytest
 from agent_homes import PLANTED, chatgpt_login, claude_home, codex_home, everything_kept
 from helpers import cli, json_value, make_repository, on_disk, write
 from model_server import KEY, codex_shell, turn
 from roots import add_libraries, make_root, make_task
-
-pytestmark = pytest.mark.skipif(not os.environ.get("AGENT_BIN"), reason="needs the agents, in $AGENT_BIN")
-
-
-@pytest.fixture
-def home(monkeypatch, tmp_path, no_outside_settings):
-    """The agents are on PATH, and find none of the settings of whoever runs the tests."""
-    (tmp_path / "home").mkdir()
-    monkeypatch.setenv("HOME", str(tmp_path / "home"))
-    monkeypatch.setenv("PATH", f"{Path(os.environ['AGENT_BIN'])}:{os.environ['PATH']}")
-    return tmp_path / "home"
 
 
 def assert_nothing_is_kept(project, server, marker):
@@ -63,7 +50,18 @@ def test_codex_has_the_users_set_up_and_login(project, home, server, monkeypatch
     before = on_disk(home)
     greet = ("exec", {"input": "text(await tools.mcp__greeter__greet({}))"})
     server.script = [greet, codex_shell("echo 1 > a; env; cat ~/.codex/{auth.json,config.toml}"), "Done."]
-    done = cli(project, "wrap", "--name", "b", "--", "codex", "exec", "Do it.")
+    done = cli(
+        project,
+        "wrap",
+        "--name",
+        "b",
+        "--",
+        "codex",
+        "exec",
+        "-c",
+        'sandbox_mode="workspace-write"',
+        "Do it.",
+    )
     assert done.stdout == "Done.\n"
     first, last = json.dumps(server.requests[0]), json.dumps(server.requests[-1]["input"])
     assert "Answer in haiku." in first and "baking/SKILL.md" in first
@@ -75,6 +73,32 @@ def test_codex_has_the_users_set_up_and_login(project, home, server, monkeypatch
     assert "The MCP server tracker of ~/.codex/config.toml is left out" in done.stderr
     assert on_disk(home) == before
     assert_nothing_is_kept(project, server, "Answer in haiku.")
+
+
+@pytest.fixture
+def logged_in(project, home, server, monkeypatch):
+    """A user with both subscriptions and no key, in a trusted project that asks for Codex's own sandbox."""
+    monkeypatch.delenv("ANTHROPIC_API_KEY")
+    monkeypatch.delenv("OPENAI_API_KEY")
+    write(project / ".codex/config.toml", 'sandbox_mode = "workspace-write"')
+    make_repository(project)
+    claude_home(home, project)
+    codex_home(home, project)
+
+
+@pytest.mark.parametrize(("agent", "ready"), [("claude", "for shortcuts"), ("codex", "Ask Codex")])
+def test_a_terminal_opens_at_the_prompt_with_no_question_asked_again(
+    project, logged_in, window, server, agent, ready
+):
+    server.script = [shell(agent, "echo 1 > a"), "All done."]
+    window.shepherd("wrap", "--name", "b", "--", agent)
+    window.wait_for(ready)
+    window.type("Do it.")
+    window.wait_for("All done.")
+    assert all(PLANTED in each["authorization"] for each in server.headers)
+    window.type("/exit")
+    window.wait_for("status=0")
+    assert cli(project, "show", "b:a").stdout == "1\n"
 
 
 def test_gemini_cli_has_the_users_settings_and_memory(project, home, server):

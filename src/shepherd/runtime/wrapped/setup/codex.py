@@ -29,6 +29,8 @@ _POINT_AT_GATEWAY = (
     r"""sed -i -E -e "s|^((openai_)?base_url = ).*|\1\"$OPENAI_BASE_URL\"|" ~/.codex/config.toml; """
 )
 _NO_SANDBOX = "danger-full-access"
+_WORKSPACE_WRITE = re.compile(r"""^(-s|--sandbox=|sandbox_mode=)?["']?workspace-write["']?$""")
+"""The word of a command that asks for Codex's usual sandbox."""
 
 
 def arrange(home: Home, invocation: Invocation) -> dict[str, str]:
@@ -61,16 +63,12 @@ def arrange(home: Home, invocation: Invocation) -> dict[str, str]:
 def script_for(script: str, words: list[str], invocation: Invocation, project: Document) -> str:
     """The script, led to the gateway. A flag, or the `project`'s settings, may ask for a sandbox that cannot run."""
     if script == shlex.join(words) and tuple(words[1:]) == invocation.arguments:
-        count = 1 + len(invocation.options)
-        flags = shlex.join(words[1:count])
-        if invocation.values("-s", "--sandbox") == ["workspace-write"]:
-            words = [
-                re.sub(r"^(--sandbox=)?workspace-write$", rf"\1{_NO_SANDBOX}", word) if n < count else word
-                for n, word in enumerate(words)
-            ]
-        elif _mode_of(project) == "workspace-write" and "sandbox" not in flags and not invocation.has("-s"):
-            words = [words[0], "--sandbox", _NO_SANDBOX, *words[1:]]
-        script = shlex.join(words)
+        options = [_WORKSPACE_WRITE.sub(rf"\1{_NO_SANDBOX}", word) for word in invocation.options]
+        if (
+            _mode_of(project) == "workspace-write"
+        ):  # Any flag of the user's comes later, and so counts for more.
+            options = ["-c", f"sandbox_mode={_NO_SANDBOX}", *options]
+        script = shlex.join([words[0], *options, *invocation.arguments[len(invocation.options) :]])
     return _POINT_AT_GATEWAY + script
 
 
