@@ -15,6 +15,12 @@ from shepherd.sandbox.portable.backend import landlock_version
 from shepherd.trace.directory.checkout import remove_tree
 from shepherd.trace.storage import datahome
 
+OUTSIDE_SETTINGS = (
+    *("SHEPHERD_", "OPENAI_", "ANTHROPIC_", "GEMINI_", "GOOGLE_", "CLOUDSDK_", "AWS_", "AZURE_"),
+    *("CLAUDE_", "CODEX_"),
+    *("DEEPSEEK_", "OPENROUTER_", "OLLAMA_", "LOCAL_", "VLLM_", "SGLANG_", "LLAMACPP_"),
+)
+
 
 def pytest_addoption(parser):
     parser.addoption(
@@ -62,10 +68,9 @@ def own_homes(tmp_path_factory):
 def no_outside_settings(monkeypatch):
     """No test may reach a real provider, or the store and model of whoever runs the tests."""
     for name in list(os.environ):
-        if name.startswith(
-            ("SHEPHERD_", "OPENAI_", "ANTHROPIC_", "GEMINI_", "GOOGLE_", "CLAUDE_", "CODEX_")
-        ) or name.lower().endswith("_proxy"):
+        if name.startswith(OUTSIDE_SETTINGS) or name.lower().endswith("_proxy"):
             monkeypatch.delenv(name)
+    monkeypatch.setenv("SHEPHERD_MODELS", os.devnull)
 
 
 @pytest.fixture

@@ -8,14 +8,22 @@ request's body. An item is a text, a `(tool, arguments)` tuple, a list of those,
 
 In Responses, a call takes the form in which the request offers its tool. So for Codex, `("exec", {"input": CODE})`
 is a custom tool's call, and `("collaboration__spawn_agent", {...})` a call in a namespace.
+
+A request that a real server would refuse is refused, and never reaches the script: see `provider_rules`.
 """
 
 import json
+import os
+import re
 import threading
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import unquote
+
+from model_formats import WHOLE, as_json, aws_frame, chat, gemini, messages, responses
+from provider_rules import Asked, refusal
 
 KEY = "sk-test-0123456789abcdef"
 PROVIDERS = ("openai", "openai-responses", "anthropic")
@@ -29,7 +37,7 @@ class Answer:
 
     parts: object = ""
     stop: str = ""
-    """Empty, or "length", or "refusal"."""
+    """Empty, or "length", or "refusal", or a reason in the format's own words."""
     input: int = 100
     """Cached and written tokens included."""
     output: int = 10
@@ -39,11 +47,14 @@ class Answer:
     """Hang up with this many of the stream's last events unsent."""
     midway: Callable[[], object] | None = None
     """Called after the stream's second event, so it can hold up a reply that has begun."""
+    model: str = "test"
+    usage: dict = field(default_factory=dict)
+    """More fields for the usage, in Chat Completions and Messages."""
 
 
 @dataclass
 class Raw:
-    """An HTTP response, spelt out. A body that is not text is sent as JSON."""
+    """An HTTP response, spelt out. A body that is neither text nor bytes is sent as JSON."""
 
     status: int
     body: object = ""
@@ -76,191 +87,35 @@ def codex_shell(command, **arguments):
     return "exec", {"input": f"text(await tools.exec_command({json.dumps({'cmd': command, **arguments})}))"}
 
 
-def _halves(text):
-    return [piece for piece in (text[: len(text) // 2], text[len(text) // 2 :]) if piece]
-
-
-def _json(arguments):
-    return arguments if isinstance(arguments, str) else json.dumps(arguments)
-
-
-def _chat(parts, answer, tag, body):
-    about = {"id": f"chat_{tag}", "object": "chat.completion.chunk", "created": 1, "model": "test"}
-
-    def chunk(delta, reason=None):
-        return {**about, "choices": [{"index": 0, "delta": delta, "finish_reason": reason}]}
-
-    yield chunk({"role": "assistant", "content": None})
-    calls = 0
-    for part in parts:
-        if isinstance(part, dict):
-            yield chunk(part)
-        elif isinstance(part, str):
-            kind = "refusal" if answer.stop == "refusal" else "content"
-            yield from (chunk({kind: piece}) for piece in _halves(part))
-        else:
-            call = {"index": calls, "id": f"call_{tag}_{calls}", "type": "function"}
-            yield chunk({"tool_calls": [{**call, "function": {"name": part[0], "arguments": ""}}]})
-            for piece in _halves(_json(part[1])):
-                yield chunk({"tool_calls": [{"index": calls, "function": {"arguments": piece}}]})
-            calls += 1
-    yield chunk({}, "length" if answer.stop == "length" else "tool_calls" if calls else "stop")
-    details = {"cached_tokens": answer.cached, "cache_write_tokens": answer.written}
-    usage = {"prompt_tokens": answer.input, "completion_tokens": answer.output}
-    usage["total_tokens"] = answer.input + answer.output
-    yield {**about, "choices": [], "usage": {**usage, "prompt_tokens_details": details}}
-
-
-def _responses_call(name, arguments, body):
-    items = [item for item in body.get("input") or () if isinstance(item, dict)]
-    for group in (tool for holder in (body, *items) for tool in holder.get("tools") or ()):
-        namespace = {"namespace": group["name"]} if group["type"] == "namespace" else {}
-        for tool in group["tools"] if namespace else [group]:
-            if name in (tool.get("name"), f"{group.get('name')}__{tool.get('name')}"):
-                call = {"name": tool["name"], **namespace}
-                if tool["type"] == "custom":
-                    return {"type": "custom_tool_call", **call, "input": arguments["input"]}
-                return {"type": "function_call", **call, "arguments": _json(arguments)}
-    return {"type": "function_call", "name": name, "arguments": _json(arguments)}
-
-
-def _responses(parts, answer, tag, body):
-    response = {"id": f"resp_{tag}", "object": "response", "status": "in_progress", "output": []}
-    yield {"type": "response.created", "response": response}
-    output = []
-    for index, part in enumerate(parts):
-        pieces = []
-        if isinstance(part, dict):
-            item = part
-        elif isinstance(part, str):
-            pieces = _halves(part)
-            content = {"type": "output_text", "text": part, "annotations": []}
-            if answer.stop == "refusal":
-                content, pieces = {"type": "refusal", "refusal": part}, []
-            item = {"type": "message", "id": f"msg_{tag}_{index}", "role": "assistant", "content": [content]}
-        else:
-            ids = {"id": f"fc_{tag}_{index}", "call_id": f"call_{tag}_{index}"}
-            item = {**_responses_call(*part, body), **ids}
-        begun = {**item, "content": []} if item["type"] == "message" else {"type": item["type"]}
-        yield {"type": "response.output_item.added", "output_index": index, "item": begun}
-        for piece in pieces:
-            yield {"type": "response.output_text.delta", "output_index": index, "delta": piece}
-        yield {"type": "response.output_item.done", "output_index": index, "item": item}
-        output.append({key: value for key, value in item.items() if key != "encrypted_content"})
-    details = {"cached_tokens": answer.cached, "cache_write_tokens": answer.written}
-    usage = {"input_tokens": answer.input, "output_tokens": answer.output, "input_tokens_details": details}
-    usage |= {"total_tokens": answer.input + answer.output, "output_tokens_details": {"reasoning_tokens": 0}}
-    response = {**response, "status": "completed", "output": output, "usage": usage}
-    if answer.stop == "length":
-        response |= {"status": "incomplete", "incomplete_details": {"reason": "max_output_tokens"}}
-    yield {"type": f"response.{response['status']}", "response": response}
-
-
-def _messages(parts, answer, tag, body):
-    usage = {
-        "input_tokens": answer.input - answer.cached - answer.written,
-        "cache_read_input_tokens": answer.cached,
-        "cache_creation_input_tokens": answer.written,
-        "output_tokens": 1,
-    }
-    message = {"id": f"msg_{tag}", "type": "message", "role": "assistant", "content": [], "usage": usage}
-    message["model"] = "test"
-    yield {"type": "message_start", "message": message}
-    for index, part in enumerate(parts):
-        if isinstance(part, str):
-            block = {"type": "text", "text": ""}
-            deltas = [{"type": "text_delta", "text": piece} for piece in _halves(part)]
-        elif isinstance(part, tuple):
-            block = {"type": "tool_use", "id": f"toolu_{tag}_{index}", "name": part[0], "input": {}}
-            deltas = [{"type": "input_json_delta", "partial_json": each} for each in _halves(_json(part[1]))]
-        elif part["type"] == "thinking":
-            block = {"type": "thinking", "thinking": "", "signature": ""}
-            deltas = [{"type": "thinking_delta", "thinking": piece} for piece in _halves(part["thinking"])]
-            deltas.append({"type": "signature_delta", "signature": part["signature"]})
-        else:
-            block, deltas = part, []
-        yield {"type": "content_block_start", "index": index, "content_block": block}
-        yield from ({"type": "content_block_delta", "index": index, "delta": delta} for delta in deltas)
-        yield {"type": "content_block_stop", "index": index}
-    ordinary = "tool_use" if any(isinstance(part, tuple) for part in parts) else "end_turn"
-    reason = {"length": "max_tokens", "": ordinary}.get(answer.stop, answer.stop)
-    yield {
-        "type": "message_delta",
-        "delta": {"stop_reason": reason},
-        "usage": {"output_tokens": answer.output},
-    }
-    yield {"type": "message_stop"}
-
-
-def _gemini(parts, answer, tag, body):
-    """Calls have no ids, as with most of Gemini's models."""
-    pieces = []
-    for part in parts:
-        if isinstance(part, str):
-            pieces += [{"text": piece} for piece in _halves(part)]
-        elif isinstance(part, tuple):
-            pieces.append(
-                {"functionCall": {"name": part[0], "args": part[1]}, "thoughtSignature": "c2lnbmVk"}
-            )
-        else:
-            pieces.append(part)
-    for piece in pieces:
-        yield {
-            "candidates": [{"content": {"role": "model", "parts": [piece]}}],
-            "responseId": f"gemini_{tag}",
-        }
-    reason = {"length": "MAX_TOKENS", "refusal": "SAFETY", "": "STOP"}[answer.stop]
-    usage = {"promptTokenCount": answer.input, "candidatesTokenCount": answer.output}
-    usage |= {"cachedContentTokenCount": answer.cached, "totalTokenCount": answer.input + answer.output}
-    yield {"candidates": [{"finishReason": reason}], "usageMetadata": usage}
-
-
-def _whole_gemini(events):
-    parts = [event["candidates"][0]["content"]["parts"][0] for event in events[:-1]]
-    candidate = {**events[-1]["candidates"][0], "content": {"role": "model", "parts": parts}}
-    return {**events[-1], "candidates": [candidate]}
-
-
-def _whole_chat(events):
-    deltas = [choice["delta"] for event in events for choice in event["choices"]]
-    message = {"role": "assistant", "content": "".join(each.get("content") or "" for each in deltas) or None}
-    for piece in (piece for each in deltas for piece in each.get("tool_calls", ())):
-        if "id" in piece:
-            message.setdefault("tool_calls", []).append(
-                {key: piece[key] for key in ("id", "type", "function")}
-            )
-        else:
-            message["tool_calls"][-1]["function"]["arguments"] += piece["function"]["arguments"]
-    choice = {"index": 0, "message": message, "finish_reason": events[-2]["choices"][0]["finish_reason"]}
-    return {**events[-1], "object": "chat.completion", "choices": [choice]}
-
-
-def _whole_messages(events):
-    blocks = [event["content_block"] for event in events if "content_block" in event]
-    for event in (event for event in events if event["type"] == "content_block_delta"):
-        for key in event["delta"].keys() - {"type"}:
-            blocks[event["index"]][key] = blocks[event["index"]].get(key, "") + event["delta"][key]
-    for block in (block for block in blocks if "partial_json" in block):
-        block["input"] = json.loads(block.pop("partial_json"))
-    message, end = events[0]["message"], events[-2]
-    return {**message, **end["delta"], "content": blocks, "usage": {**message["usage"], **end["usage"]}}
-
-
-_WHOLE = {
-    _chat: _whole_chat,
-    _responses: lambda events: events[-1]["response"],
-    _messages: _whole_messages,
-    _gemini: _whole_gemini,
-}
 _FORMATS = {
-    "/v1/chat/completions": _chat,
-    "/v1/responses": _responses,
-    "/v1/messages": _messages,
-    "generateContent": _gemini,
-    "streamGenerateContent": _gemini,
+    "/v1/chat/completions": chat,
+    "/v1/responses": responses,
+    "/v1/messages": messages,
+    "generateContent": gemini,
+    "streamGenerateContent": gemini,
 }
 _RAW_ONLY = ("/v1/completions", "/generate", "/completion", "/v1/responses/compact")
 _COUNTS = ("/v1/messages/count_tokens", "/v1/responses/input_tokens", "countTokens")
+_AWS_STREAM = {"content-type": "application/vnd.amazon.eventstream"}
+_OTHER_PATHS = (
+    ("gemini", r"/v1beta/openai(?P<route>/.+)"),
+    ("azure", r"/openai(/v1|/deployments/[^/]+)?(?P<route>/chat/completions|/responses)"),
+    ("bedrock", r"/model/(?P<model>[^/]+)/invoke-with-response-stream"),
+    (
+        "vertex",
+        r"/v1/projects/[^/]+/locations/[^/]+/publishers/anthropic/models/(?P<model>[^/]+):streamRawPredict",
+    ),
+    *((name, rf"/{name}/v1(?P<route>/.+)") for name in ("deepseek", "openrouter", "ollama", "local")),
+)
+
+
+def _locate(path):
+    """The server that a path stands for, its route at OpenAI or Anthropic, and the model if the path names it."""
+    for server, pattern in _OTHER_PATHS:
+        if found := re.fullmatch(pattern, unquote(path)):
+            parts = found.groupdict()
+            return server, "/v1" + parts.get("route", "/messages"), parts.get("model")
+    return "", path.rpartition(":")[2], None  # Gemini's own paths end in MODEL:METHOD.
 
 
 class _Handler(BaseHTTPRequestHandler):
@@ -278,29 +133,40 @@ class _Handler(BaseHTTPRequestHandler):
 
     def do_POST(self):
         data = self.rfile.read(int(self.headers["content-length"]))
-        method = self.path.partition("?")[0].rpartition(":")[2]  # Gemini's paths end in MODEL:METHOD.
+        server, method, model = _locate(self.path.partition("?")[0])
         if method in _COUNTS:
             self._look_up({"input_tokens": 42, "totalTokens": 42})
             return
         events = _FORMATS.get(method)
         known = events or method in _RAW_ONLY
-        item = (
-            self.server.owner.answer(data, self.headers, self.path)
-            if known
-            else fault(404, "no such endpoint")
-        )
+        owner, body = self.server.owner, json.loads(data)
+        headers = {name.lower(): value for name, value in self.headers.items()}
+        if not known or method in owner.unserved:
+            item = fault(404, "no such endpoint")
+        elif error := refusal(Asked(server, method, model or str(body.get("model")), body, headers)):
+            owner.refused.append(error)
+            item = Raw(400, error)
+        else:
+            item = owner.answer(data, self.headers, self.path)
         with suppress(ConnectionError):  # The client may have given up.
             if isinstance(item, Raw):
                 self._send_raw(item)
             else:
                 answer = item if isinstance(item, Answer) else Answer(item)
                 parts = answer.parts if isinstance(answer.parts, list) else [answer.parts]
-                body = json.loads(data)
                 stream = list(events(parts, answer, turn(body), body))
-                if body.get("stream") or method == "streamGenerateContent":
+                if server == "bedrock":
+                    self._send_raw(
+                        Raw(
+                            200,
+                            b"".join(map(aws_frame, stream)),
+                            {"content-type": "application/vnd.amazon.eventstream"},
+                        )
+                    )
+                elif body.get("stream") or method == "streamGenerateContent":
                     self._stream(stream, answer)
                 else:
-                    self._send_raw(Raw(200, _WHOLE[events](stream)))
+                    self._send_raw(Raw(200, WHOLE[events](stream)))
 
     def _begin(self, status, headers):
         self.send_response(status)
@@ -309,7 +175,7 @@ class _Handler(BaseHTTPRequestHandler):
         self.end_headers()
 
     def _send_raw(self, raw):
-        data = _json(raw.body).encode()
+        data = raw.body if isinstance(raw.body, bytes) else as_json(raw.body).encode()
         self._begin(
             raw.status, {"content-type": "application/json", "content-length": len(data), **raw.headers}
         )
@@ -343,11 +209,13 @@ class ModelServer:
     """`requests` holds the bodies received, and `sent`, `headers` and `paths` the rest. `script` can be replaced.
 
     Token counts and model lists are not scripted, and `lookups` holds the path and headers of each.
+    `refused` holds the errors that the rules gave. Routes that are put in `unserved` draw a 404.
     """
 
     def __init__(self, script, connection="close"):
         self.script, self.connection = script, connection
         self.requests, self.sent, self.headers, self.paths, self.lookups = [], [], [], [], []
+        self.refused, self.unserved = [], set()
         self._lock = threading.Lock()
 
     def answer(self, data, headers, path):
@@ -362,6 +230,34 @@ class ModelServer:
         if (number := turn(body)) >= len(self.script):
             return fault(400, f"the script has no reply for turn {number + 1}")
         return self.script[number]
+
+    def env_of(self, provider):
+        """The variables that lead a provider here, beyond those in `env`. They leave no SDK looking for a login."""
+        if provider in ("deepseek", "openrouter", "ollama", "local"):
+            return {
+                f"{provider.upper()}_BASE_URL": f"{self.url}/{provider}/v1",
+                f"{provider.upper()}_API_KEY": KEY,
+            }
+        return {
+            "azure": {"AZURE_OPENAI_ENDPOINT": self.url, "AZURE_OPENAI_API_KEY": KEY},
+            "bedrock": {
+                "ANTHROPIC_BEDROCK_BASE_URL": self.url,
+                "AWS_REGION": "us-east-1",
+                "AWS_ACCESS_KEY_ID": "AKIATEST",
+                "AWS_SECRET_ACCESS_KEY": "secret-for-tests",
+                "AWS_SESSION_TOKEN": KEY,
+                "AWS_CONFIG_FILE": os.devnull,
+                "AWS_SHARED_CREDENTIALS_FILE": os.devnull,
+                "AWS_EC2_METADATA_DISABLED": "true",
+            },
+            "vertex": {
+                "ANTHROPIC_VERTEX_BASE_URL": f"{self.url}/v1",
+                "ANTHROPIC_VERTEX_PROJECT_ID": "project",
+                "CLOUD_ML_REGION": "global",
+                "CLOUDSDK_AUTH_ACCESS_TOKEN": KEY,
+                "NO_GCE_CHECK": "true",
+            },
+        }.get(provider, {})
 
     def __enter__(self):
         self._server = _Server(("127.0.0.1", 0), _Handler)

@@ -23,7 +23,7 @@ INTERNAL = {
     "ImageContent": "base64 data_url load_from",
     "Scope": "__init__",
     "Store": "branch",
-    "Task": "__init__ carry_out perform register signature with_arguments",
+    "Task": "__init__ carry_out perform register signature with_arguments without",
     "Tool": "__init__ perform register signature undo",
     "Diff": "__init__ changes own patch_of",
     "Change": "__init__ new old",

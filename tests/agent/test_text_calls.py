@@ -6,7 +6,8 @@ import pytest
 from models.support import commits, turns, work
 
 import shepherd as sp
-from shepherd.runtime.agent import actions, textcalls
+from shepherd.models import textcalls
+from shepherd.runtime.agent import actions
 
 one_format = pytest.mark.parametrize("provider", ["openai"])
 LS = '{"name": "bash", "arguments": {"command": "ls"}}'

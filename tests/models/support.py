@@ -8,7 +8,12 @@ import signal
 import sys
 from pathlib import Path
 
+from model_server import Raw
+
 import shepherd as sp
+from shepherd.models.registry import Models
+
+HELLO = (sp.Message("user", "Hi."),)
 
 
 @sp.task
@@ -23,6 +28,25 @@ async def question(text: str = "Why?") -> str:
 
 def bash(command):
     return ("bash", {"command": command})
+
+
+def in_turn(server, *items):
+    """A script that goes by the number of requests so far, and repeats its last item."""
+    server.requests.clear()
+    server.script = lambda body: items[min(len(server.requests), len(items)) - 1]
+
+
+async def complete(model, messages=HELLO, **fields):
+    models = Models()
+    try:
+        return await models.get(model).complete(sp.Request(tuple(messages), **fields))
+    finally:
+        await models.close()
+
+
+def stream(*events):
+    text = "".join(f"data: {each if isinstance(each, str) else json.dumps(each)}\r\n\r\n" for each in events)
+    return Raw(200, text, {"content-type": "text/event-stream"})
 
 
 def commits(scope, kind):

@@ -22,7 +22,10 @@ async def siblings(scope, at, count):
     return forks
 
 
-@pytest.mark.parametrize("model", ["anthropic:test", "openai:gpt-5.6", "openai-responses:gpt-6"])
+@pytest.mark.parametrize(
+    "model",
+    ["anthropic:test", "openai:gpt-5.6", "openai-responses:gpt-6", "openai:anthropic/claude-sonnet-5.6"],
+)
 async def test_breakpoints_mark_the_system_text_the_last_request_the_fork_point_and_the_end(
     project, server, model
 ):

@@ -3,25 +3,20 @@
 import socket
 import sys
 
-import anyio
 import pytest
 from model_server import KEY, Answer, Raw, fault, turn
-from models.support import bash, commits, question, tool_results, work
+from models.support import bash, commits, in_turn, question, tool_results, work
 
 import shepherd as sp
-from shepherd.models import hosted
+from shepherd.models.retries import TRIES
 from shepherd.trace import codec
+
+pytestmark = pytest.mark.usefixtures("waits")
 
 
 @pytest.fixture
 def variables(provider):
     return "ANTHROPIC" if provider == "anthropic" else "OPENAI"
-
-
-def in_turn(server, *items):
-    """A script that goes by the number of requests so far, and repeats its last item."""
-    server.requests.clear()
-    server.script = lambda body: items[min(len(server.requests), len(items)) - 1]
 
 
 async def test_a_missing_key_is_named(scope, monkeypatch, variables):
@@ -51,7 +46,6 @@ async def test_malformed_settings_are_named_and_not_quoted(scope, monkeypatch):
 
 
 async def test_an_unreachable_server_is_named_without_its_password(scope, monkeypatch, variables):
-    monkeypatch.setattr(hosted, "RETRIES", 0)
     with socket.socket() as deaf:
         deaf.bind(("127.0.0.1", 0))
         address = f"127.0.0.1:{deaf.getsockname()[1]}"
@@ -69,7 +63,7 @@ async def test_an_outage_leaves_a_branch_that_resumes(project, server, provider)
     async with sp.open(project, branch="b", model=f"{provider}:test") as root:
         with pytest.raises(sp.ModelError, match=r"answered 503 \(overloaded\). Wait a while, then resume"):
             await root.run(work)
-    assert [turn(body) for body in server.requests] == [0] + [1] * (1 + hosted.RETRIES)
+    assert [turn(body) for body in server.requests] == [0] + [1] * TRIES["busy"]
     server.script = healthy
     async with sp.open(project, branch="b") as root:
         assert await root.resume() == "Done."
@@ -77,17 +71,10 @@ async def test_an_outage_leaves_a_branch_that_resumes(project, server, provider)
     assert tool_results(server.requests[-1])[-1][1] == "once"
 
 
-async def test_retry_after_is_honoured(scope, server, monkeypatch):
-    waits, sleep = [], anyio.sleep
-
-    async def no_wait(seconds):
-        waits.append(seconds)
-        await sleep(0)
-
-    monkeypatch.setattr(anyio, "sleep", no_wait)
+async def test_retry_after_is_honoured(scope, server, waits):
     in_turn(server, fault(429, retry_after=17), "Because.")
     assert await scope.run(question) == "Because."
-    assert max(waits) == pytest.approx(17, rel=0.25)
+    assert 17 <= max(waits) <= 17 * 1.25
 
 
 async def test_a_broken_stream_is_asked_for_again(scope, server):
@@ -99,9 +86,9 @@ async def test_a_broken_stream_is_asked_for_again(scope, server):
 
 @pytest.mark.parametrize("provider", ["anthropic"])
 async def test_a_stream_that_keeps_failing_gives_the_servers_reason(scope, server):
-    event = 'data: {"type": "error", "error": {"type": "overloaded_error", "message": "Overloaded"}}\n\n'
+    event = 'data: {"type": "error", "error": {"type": "api_error", "message": "Internal"}}\n\n'
     server.script = [Raw(200, event, {"content-type": "text/event-stream"})]
-    with pytest.raises(sp.ModelError, match=r"broke off its reply 3 times \(Overloaded\)"):
+    with pytest.raises(sp.ModelError, match=r"broke off its reply 3 times \(Internal\)"):
         await scope.run(question)
 
 
@@ -118,7 +105,7 @@ async def test_rejections_are_explained_and_not_retried(scope, server, variables
         assert len(server.requests) == 1
 
 
-@pytest.mark.parametrize("provider", ["anthropic"])
+@pytest.mark.parametrize("provider", ["openai"])
 async def test_a_rejected_setting_can_be_changed_on_resuming(scope, server):
     server.script = lambda body: (
         fault(400, "temperature is out of range") if body["temperature"] > 1 else "Done."

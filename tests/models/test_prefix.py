@@ -38,10 +38,17 @@ def script(provider):
 
 @pytest.mark.parametrize(
     "model",
-    ["openai:test", "openai:gpt-5.6", "openai-responses:test", "openai-responses:gpt-5.6", "anthropic:test"],
+    [
+        "openai:test",
+        "openai:anthropic/claude-sonnet-5.6",
+        "openai:gpt-5.6",
+        "openai-responses:test",
+        "openai-responses:gpt-5.6",
+        "anthropic:test",
+    ],
 )
 async def test_prefix_survives_fork_revert_note_and_new_process(project, server, model):
-    server.script = script(model.partition(":")[0])
+    server.script = script("openai-responses" if "gpt-5.6" in model else model.partition(":")[0])
 
     async def first_request(action):
         count = len(server.sent)

@@ -1,29 +1,13 @@
 """What each provider sends, and how it reads what comes back."""
 
-import json
 import subprocess
 import sys
 
 import pytest
 from model_server import Answer, Raw
-from models.support import bash, question, tool_results, turns, work
+from models.support import bash, complete, question, stream, tool_results, turns, work
 
 import shepherd as sp
-from shepherd.models.registry import Models
-
-
-async def complete(model, **fields):
-    models = Models()
-    try:
-        return await models.get(model).complete(sp.Request((sp.Message("user", "Hi."),), **fields))
-    finally:
-        await models.close()
-
-
-def stream(*events):
-    return Raw(
-        200, "".join(f"data: {json.dumps(e)}\r\n\r\n" for e in events), {"content-type": "text/event-stream"}
-    )
 
 
 async def test_text_is_streamed_in_pieces(server, provider):
@@ -62,7 +46,8 @@ async def test_settings_reach_the_provider(scope, server, provider):
         provider, "max_tokens"
     )
     body = server.requests[0]
-    assert (body["model"], body["temperature"], body[limit], body["stream"]) == ("test", 0, 50, True)
+    assert (body["model"], body[limit], body["stream"]) == ("test", 50, True)
+    assert body.get("temperature") == (None if provider == "anthropic" else 0)
     assert body.get("seed") == (7 if provider == "openai" else None)
 
 

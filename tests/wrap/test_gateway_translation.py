@@ -91,7 +91,7 @@ async def test_images_and_settings_are_carried_over(root, server, api, request_,
     (sent,) = server.requests
     assert {name: sent.get(name) for name in SETTINGS[api]} == SETTINGS[api] | dict.fromkeys(absent)
     *earlier, last = sent.get("messages") or sent["input"]
-    assert IMAGES[api].items() <= last["content"][-1].items() and "Hello." in text
+    assert IMAGES[api].items() <= (last.get("content") or last["output"])[-1].items() and "Hello." in text
     if (api, request_[1]) == ("openai", "/v1/messages"):
         assert [each["role"] for each in earlier] == ["user", "assistant", "tool", "tool", "user"]
 
@@ -116,11 +116,28 @@ async def test_what_is_dropped_is_named_once(root, server):
     assert not server.requests[0].keys() & {"tools", "tool_choice", "temperature"}
 
 
-async def test_a_model_that_takes_only_text_gets_a_warning(root):
+LINKED = {"type": "image_url", "image_url": {"url": "https://example.com/a.png"}}
+
+
+async def test_a_model_with_no_wire_format_gets_the_images_bytes_and_a_warning(root):
+    model = sp.ScriptedModel(lambda request: f"Seen: {request.messages[0].images[0].base64}")
+    body = {**CHAT, "messages": [{"role": "user", "content": [IMAGES["openai"], LINKED]}]}
     with pytest.warns(
-        UserWarning, match="type image_url, stop, tool_choice, parallel_tool_calls, response_format"
+        UserWarning,
+        match="request: content of the type image_url, stop, tool_choice, parallel_tool_calls, resp",
     ):
-        await send(root, post("/v1/chat/completions", CHAT), model=sp.ScriptedModel(["Hello."]))
+        ((_, text),) = await send(root, post("/v1/chat/completions", body), model=model)
+    assert f"Seen: {PNG}" in text
+
+
+async def test_a_link_to_an_image_is_carried_over(root, server):
+    server.script = ["Hello."]
+    body = {"messages": [{"role": "user", "content": [LINKED]}]}
+    await send(root, post("/v1/chat/completions", body), model="anthropic:other")
+    assert server.requests[0]["messages"][-1]["content"][-1]["source"] == {
+        "type": "url",
+        **LINKED["image_url"],
+    }
 
 
 async def test_calls_come_back_in_the_form_of_their_tools(root, server):

@@ -22,8 +22,7 @@ from shepherd.engine.run import Step, TaskContext, current_context
 from shepherd.errors import AgentFailed, Denied, InvalidValue, ShepherdError
 from shepherd.extras import advice
 from shepherd.models.dialects.base import FIELD
-from shepherd.models.dialects.chat import Chat
-from shepherd.models.openai_chat import to_wire
+from shepherd.models.dialects.chat import Chat, to_wire
 from shepherd.models.wire import Json
 from shepherd.runtime import effects
 from shepherd.runtime.agent.task import task as as_a_task

@@ -27,6 +27,7 @@ from shepherd.cli.flags import (
     TASK,
     TEXT_MODE,
     TIMEOUT,
+    UNSET,
     WORDS,
     count,
     duration,
@@ -80,6 +81,7 @@ COMMANDS: dict[str, tuple[Any, ...]] = {
         value(
             "--unknown", "HOW", "retry or skip a tool call whose outcome was lost", choices=("retry", "skip")
         ),
+        UNSET,
         MODEL,
         *RUNNING,
     ),
@@ -91,6 +93,7 @@ COMMANDS: dict[str, tuple[Any, ...]] = {
         flag("--reuse", "after the first difference, still reuse effects whose inputs are unchanged"),
         flag("--approve", "allow irreversible tools to run again"),
         value("--name", "BRANCH", "a name for the new branch"),
+        UNSET,
         MODEL,
         *RUNNING,
     ),

@@ -16,6 +16,7 @@ from shepherd.cli.sessions import command
 from shepherd.cli.terminal import paint, say_json
 from shepherd.errors import ShepherdError
 from shepherd.models import registry
+from shepherd.models.providers import profile_of
 from shepherd.presentation.text import safe
 from shepherd.runtime.scope import Scope
 from shepherd.runtime.session import open as open_scope
@@ -30,7 +31,6 @@ Finding = tuple[str, str, str]
 """The check, its status (ok, note or failed), and the detail or remedy."""
 
 _STYLES = {"ok": "green", "note": "yellow", "failed": "red"}
-_KEYS = {"anthropic": "ANTHROPIC", "openai": "OPENAI", "openai-responses": "OPENAI"}
 
 
 @command
@@ -159,13 +159,18 @@ def _model() -> Finding:
         )
     try:
         registry.check(model)
+        profile = profile_of(model)
     except ShepherdError as error:
         return "model", "failed", f"SHEPHERD_MODEL: {error}"
-    prefix = _KEYS.get(model.partition(":")[0])
-    if prefix and not any(os.environ.get(f"{prefix}_{name}") for name in ("API_KEY", "BASE_URL")):
+    if (
+        profile
+        and profile.needs_key
+        and not profile.chosen_url
+        and not any(map(os.environ.get, profile.key_names))
+    ):
         return (
             "model",
             "note",
-            f"{model} needs {prefix}_API_KEY, or {prefix}_BASE_URL for a server of your own.",
+            f"{model} needs {profile.key_names[0]}, or {profile.url_name} for a server of your own.",
         )
     return "model", "ok", f"{model} (not called)"

@@ -33,6 +33,18 @@ def seconds(text: str) -> float:
         return duration(text)
 
 
+def json_object(text: str) -> dict[str, Any]:
+    import json
+
+    try:
+        found = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise ArgumentTypeError(f"{text!r:.80} is not JSON ({error})") from None
+    if not isinstance(found, dict):
+        raise ArgumentTypeError(f'{text!r:.80} is not a JSON object such as \'{{"service_tier": "flex"}}\'')
+    return found
+
+
 def value(name: str, metavar: str, help: str, **more: object) -> Argument:
     """An argument that takes a value. `name` may list several spellings, as in "-o --output"."""
     return tuple(name.split()), {"metavar": metavar, "help": help, **more}
@@ -124,6 +136,11 @@ SAMPLING = (
     value("--max-output-tokens", "N", "the longest reply", type=count),
     value("--temperature", "T", "the sampling temperature", type=float),
     value("--seed", "N", "the sampling seed", type=int),
+    value("--effort", "E", "the reasoning effort, as in low, medium or high"),
+    value("--extra", "JSON", "more fields for each request; null removes one", type=json_object),
+)
+UNSET = value(
+    "--unset", "OPTION", "take off a recorded option, as in temperature", action="append", default=[]
 )
 TEXT_MODE = flag(
     "--text-mode", "take commands from fenced blocks, for a model without tool calls", default=None

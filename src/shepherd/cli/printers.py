@@ -62,6 +62,9 @@ class Reporter(Observer):
         self.clear()
         terminal.warn(f"warning: {message}")
 
+    def notice(self, message: str) -> None:
+        self.warn(message)
+
     def commit(self, branch: str, commit: Commit) -> None:
         self.clear()
         super().commit(branch, commit)

@@ -6,6 +6,7 @@ from argparse import Namespace
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
+from typing import Any
 
 from shepherd.cli.printers import JsonLines, PassthroughPrinter, Reporter, StepPrinter
 from shepherd.cli.project import open_store
@@ -13,6 +14,7 @@ from shepherd.cli.sessions import command, image_of, reopen, session_for
 from shepherd.cli.tasks import load_task_file, task_options, task_to_run
 from shepherd.cli.terminal import say, say_json, warn
 from shepherd.engine.journal import Journal
+from shepherd.engine.options import Options
 from shepherd.engine.run import Mode, Run
 from shepherd.errors import AgentFailed, Diverged, Interruption, InvalidValue
 from shepherd.presentation.summary import spending, summary
@@ -31,14 +33,30 @@ from shepherd.trace.commits import Commit
 from shepherd.workspace.branch import LiveBranch
 
 
+def _changes(args: Namespace) -> Any:
+    """The options that the flags set, and None for those that they take off."""
+    changes = task_options(args)
+    for name in (each.lstrip("-").replace("-", "_") for each in args.unset):
+        if name not in Options.__annotations__:
+            raise InvalidValue(
+                f"There is no option {name} to take off.",
+                hint=f"Name one of: {', '.join(Options.__annotations__)}.",
+            )
+        if changes.setdefault(name, None) is not None:
+            raise InvalidValue(f"The option {name} is both set and taken off.", hint="Give one of the two.")
+    return changes
+
+
 def _edited(args: Namespace, log: list[Commit]) -> Task | None:
     """The task that the flags ask for in place of the recorded one, if they do."""
+    changes = _changes(args)
     if args.task:
-        return load_task_file(args.task).options(**task_options(args))
+        return load_task_file(args.task).options(**changes)
     source = next((commit.info for commit in reversed(log) if "task" in commit.info), None)
-    if source is None or not task_options(args):
+    if source is None or not changes:
         return None
-    return as_task(find_code(source["task"], source.get("files", {}), LOADERS)).options(**task_options(args))
+    task = as_task(find_code(source["task"], source.get("files", {}), LOADERS))
+    return task.without(task.settings).options(**changes)  # The record has the options that are in force.
 
 
 def _reporter(args: Namespace, *, wrapped: bool = False) -> Reporter:

@@ -24,6 +24,8 @@ _OPTIONS = (
     "max_output_tokens",
     "temperature",
     "seed",
+    "effort",
+    "extra",
     "timeout",
 )
 _UNATTENDED = {

@@ -7,6 +7,7 @@ from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager
 
 from shepherd.models.protocol import Request
+from shepherd.models.wire import Json
 from shepherd.trace import codec
 from shepherd.trace.messages import Message, ToolSpec
 from shepherd.trace.storage.objects import digest
@@ -36,6 +37,12 @@ def breakpoints(request: Request) -> set[int]:
     system = next((n for n, message in enumerate(messages) if message.role != "system"), 0)
     ends = {system, _last_reply(messages) or 0, len(messages) - request.notes, len(messages)}
     return {end - 1 for end in ends if end > 0 and messages[end - 1].role != "assistant"}
+
+
+def markers(request: Request, marker: Json) -> list[Json | None]:
+    """For each message, the fields that mark it: none, or None if the model takes no markers at all."""
+    marked = breakpoints(request)
+    return [(marker if n in marked else {}) if marker else None for n in range(len(request.messages))]
 
 
 class Warmup:

@@ -13,8 +13,9 @@ from typing import TYPE_CHECKING, Any
 from shepherd.errors import ModelError
 from shepherd.extras import advice
 from shepherd.models.hf_calls import Call, Sampling
-from shepherd.models.hf_prompts import Prompter
-from shepherd.models.protocol import Reply, Request, context_full
+from shepherd.models.hf_prompts import Prompter, as_text
+from shepherd.models.protocol import Notices, Reply, Request, context_full
+from shepherd.models.providers import Profile
 
 if TYPE_CHECKING:
     from shepherd.models.hf_sampler import Sampler
@@ -52,6 +53,11 @@ class HuggingFace:
         self._worker = ThreadPoolExecutor(1, thread_name_prefix="shepherd-hf")
         self._inbox: deque[Call] = deque()
         self._closing = False
+        self._notices = Notices(self.name)
+
+    @classmethod
+    def named(cls, name: str, profile: Profile) -> HuggingFace:
+        return cls(name.partition(":")[2])
 
     @cached_property
     def _loaded(self) -> tuple[Sampler, Prompter]:
@@ -67,6 +73,9 @@ class HuggingFace:
 
     async def complete(self, request: Request) -> Reply:
         loop = asyncio.get_running_loop()
+        request = as_text(request, self._notices)
+        if request.extra:
+            self._notices.left_out(request, "the option extra", "it is sent no request")
 
         def on_text(piece: str) -> None:
             if request.on_text and not call.abandoned:

@@ -13,10 +13,12 @@ from typing import Any, NamedTuple
 from msgspec.structs import asdict, replace
 
 from shepherd.errors import ModelError
-from shepherd.models.protocol import Reply, Request
+from shepherd.models import textcalls
+from shepherd.models.dialects.images import without_images
+from shepherd.models.protocol import Notices, Reply, Request
 from shepherd.models.wire import Json, parsed
 from shepherd.trace import codec
-from shepherd.trace.messages import Message, ToolCall, Usage
+from shepherd.trace.messages import Message, ToolCall, ToolSpec, Usage
 from shepherd.trace.storage.objects import digest
 
 _FORMAT = "hf"
@@ -38,6 +40,36 @@ def _extended(context: bytes, message: Message) -> bytes:
 def _seal(context: bytes, reply: Message) -> str:
     """A digest that ties kept token ids to one reply in one context. If either is edited, the ids no longer apply."""
     return _extended(context, replace(reply, raw={})).hex()[:16]
+
+
+def _without_thinking(text: str, is_opened: bool) -> str:
+    """The reply proper. A call that a model only thought of is none. Some templates open the thinking themselves."""
+    if not (is_opened or text.lstrip().startswith("<think>")):
+        return text
+    return text.partition("</think>")[2].lstrip()
+
+
+def _call(written: str, tools: Sequence[ToolSpec]) -> ToolCall:
+    """From the inside of a `<tool_call>`: JSON, or the `<function=NAME>` tags of Qwen3.5 and Qwen3-Coder."""
+    if (
+        written.lstrip().startswith("<function=")
+        and (found := textcalls.find(written, tools))
+        and found.calls
+    ):
+        return found.calls[0]
+    call = parsed(written)
+    arguments = codec.encode(call.get("arguments", {})).decode() if call else written
+    return ToolCall(str(call.get("name", "")), arguments)
+
+
+def as_text(request: Request, notices: Notices) -> Request:
+    """The request without what a prompt of token ids cannot carry."""
+    if request.effort:
+        notices.left_out(request, "the option effort", "its prompt is made from the chat template alone")
+    if any(message.images for message in request.messages):
+        notices.left_out(request, "the images", "its prompt is made of text alone")
+        return without_images(request)
+    return request
 
 
 class Prompter:
@@ -100,12 +132,11 @@ class Prompter:
 
     def reply(self, request: Request, prompt: Prompt, sampled: list[int], ended: bool) -> Message:
         text = self.decode(sampled[:-1] if ended else sampled)
+        text = _without_thinking(text, self.decode(prompt.new[-8:]).rstrip().endswith("<think>"))
         calls = []
         if request.tools:
             for number, written in enumerate(_TOOL_CALL.findall(text)):
-                call = parsed(written)
-                arguments = codec.encode(call.get("arguments", {})).decode() if call else written
-                calls.append(ToolCall(str(call.get("name", "")), arguments, f"call_{request.turn}_{number}"))
+                calls.append(replace(_call(written, request.tools), id=f"call_{request.turn}_{number}"))
             text = _TOOL_CALL.sub("", text).strip()
         message = Message("assistant", text, tuple(calls))
         kept = {"offset": len(prompt.earlier), "prompt": prompt.new, "sampled": sampled}

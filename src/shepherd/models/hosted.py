@@ -1,169 +1,264 @@
-"""What the providers behind an HTTP API have in common: keys, streams, retries and errors."""
+"""A model behind an HTTP API: one call, with its retries, and the error that explains a failure."""
 
 from __future__ import annotations
 
-import asyncio
 import re
-from abc import ABC, abstractmethod
+from asyncio import sleep
 from collections.abc import AsyncIterator, Callable
-from types import ModuleType
-from typing import Any, ClassVar
+from dataclasses import replace
+from typing import Any, ClassVar, Self
 
 from shepherd.errors import ModelError, ShepherdError
+from shepherd.models import sdks, streams, user_models
+from shepherd.models.adapting import adapted
 from shepherd.models.caching import Warmup
-from shepherd.models.endpoint import Endpoint
-from shepherd.models.protocol import Reply, Request, context_full
-from shepherd.models.wire import Json
+from shepherd.models.dialects.base import ClientDialect, Dialect
+from shepherd.models.dialects.images import without_images
+from shepherd.models.dialects.table import CLIENT_DIALECTS
+from shepherd.models.endpoint import shown
+from shepherd.models.faults import Fault, detail_of
+from shepherd.models.prices import priced
+from shepherd.models.protocol import Notices, Reply, Request, context_full
+from shepherd.models.providers import CUTS_PROMPTS, Profile
+from shepherd.models.retries import Backoff
+from shepherd.models.streams import StreamCut
+from shepherd.models.wire import Json, merged
 from shepherd.trace import codec
 
-RETRIES = 4
-"""How often the SDKs retry connection faults, 408, 409, 429 and 5xx, with backoff and Retry-After."""
-_STREAM_ATTEMPTS = 3
-_CONTEXT_FULL = re.compile(
-    r"context[_ ](length|size|window|limit)|prompt is too long|maximum context|exceed_context", re.IGNORECASE
-)
+MoreFields = Callable[[Dialect], Json]
+"""Gives more fields for a request in that wire format."""
+
 _BEFORE_READING = ("ping", "response.created", "response.queued", "response.in_progress")
 """Events that a server may send before it has read the prompt."""
+_CREDENTIAL_HEADERS = ("authorization", "x-api-key", "api-key", "x-amz-security-token")
+_ABOUT_IMAGES = re.compile(r"image|multi-?modal|vision", re.IGNORECASE)
 
 
-class StreamCut(Exception):
-    """The response began, but ended early or with an error."""
+class Hosted:
+    has_dialect: ClassVar[bool] = True
+    """Whether its requests are in one of the wire formats."""
 
-
-class Api(ABC):
-    """Where a provider's API is, and how its streams are read."""
-
-    provider: ClassVar[str]
-    variables: ClassVar[str]
-    """The prefix of the provider's `_API_KEY` and `_BASE_URL`."""
-    default_url: ClassVar[str]
-
-    @staticmethod
-    @abstractmethod
-    async def gather(events: AsyncIterator[Json], on_text: Callable[[str], None]) -> Json:
-        """The response as it would have come in one piece. Raises StreamCut."""
-
-
-class Hosted(Api):
-    def __init__(self, model: str, sdk: ModuleType, client: Callable[..., Any]) -> None:
-        self.model = model
-        self.name = f"{self.provider}:{model}"
-        self._sdk = sdk
+    def __init__(self, name: str, profile: Profile) -> None:
+        self.name = name
+        self.provider, _, self.model = name.partition(":")
+        self.profile = profile
+        """It gains the rules that the server has made known by refusing a request."""
+        self._sdk, self.client, self._endpoint = sdks.connect(name, profile)
         self._warmup = Warmup()
-        self._endpoint = endpoint = Endpoint(self.name, self.variables, self.default_url)
-        self.client = client(api_key=endpoint.key or "none", base_url=endpoint.url, max_retries=RETRIES)
+        self._notices = Notices(name)
 
-    @abstractmethod
-    def body(self, request: Request) -> Json:
-        """The request in the API's format. Fields that are None are left out."""
+    @classmethod
+    def named(cls, name: str, profile: Profile) -> Self:
+        return cls(name, profile)
 
-    @abstractmethod
-    def send(self, body: Json) -> Any:
-        """The SDK's context manager for a streaming response.
+    def dialect(self, request: Request, profile: Profile | None = None) -> ClientDialect:
+        profile = profile or self.profile
+        return CLIENT_DIALECTS[
+            profile.tools_dialect if request.tools and profile.tools_dialect else profile.dialect
+        ]
 
-        The body goes as `extra_body`, which the SDKs pass on untouched whatever fields their release knows.
-        """
+    def body(self, request: Request, profile: Profile, more: MoreFields) -> Json:
+        dialect, extra = self.dialect(request, profile), dict(request.extra)
+        for name, usual in profile.cache_marker.items():  # In `extra`, it stands for each of the markers.
+            if name in extra:
+                value = extra.pop(name)
+                profile = replace(profile, cache_marker=merged({name: usual}, {name: value}))
+        fields = dialect.body(request, profile)
+        fields = {
+            name: each for name, each in fields.items() if each is not None and name not in profile.omitted
+        }
+        for patch in (
+            profile.tools_fields if request.tools else {},
+            more(dialect),
+            dialect.effort_fields(request.effort, profile),
+            extra,
+        ):
+            fields = merged(fields, patch)
+        return fields
 
-    @abstractmethod
-    def read(self, response: Json, request: Request) -> Reply: ...
-
-    async def complete(self, request: Request, extra: Json | None = None) -> Reply:
-        """`extra` holds more fields for the request's body."""
-        fields = {**self.body(request), **(extra or {})}
-        body = codec.encodable({name: value for name, value in fields.items() if value is not None})
+    async def complete(self, request: Request, more: MoreFields = lambda dialect: {}) -> Reply:
+        profile, backoff = self.profile, Backoff(self.profile.wait)
         async with self._warmup.turn(request) as begun:
-            attempt = 1
             while True:
+                body = codec.encodable(self.body(request, profile, more))
                 try:
-                    return await self._attempt(request, body, begun)
-                except StreamCut as error:
-                    detail = self._endpoint.redact(detail_of(error.args[0]))
-                    if _CONTEXT_FULL.search(str(error)):
+                    reply = await self._attempt(request, profile, body, begun)
+                except Fault as fault:
+                    detail = self._endpoint.redact(fault.detail, fault.tokens)
+                    if fault.is_context_full:
                         raise context_full(self.name, detail) from None
-                    if attempt == _STREAM_ATTEMPTS:
-                        problem = f"broke off its reply {attempt} times ({detail})"
-                        raise self._error(problem, "Check the server") from None
-                await asyncio.sleep(0.25 * attempt)
-                attempt += 1
+                    if (changed := adapted(profile, body, fault)) != profile:
+                        profile = changed
+                    elif _refuses_images(request, fault):
+                        request = without_images(request)
+                        self._notices.left_out(request, "the images", detail)
+                    elif (seconds := backoff.after(fault)) is not None:
+                        self._show_wait(request, fault, detail, seconds, backoff)
+                        await sleep(seconds)
+                    else:
+                        raise self._explained(fault, detail, backoff) from None
+                else:
+                    self.profile = profile
+                    return self._with_omissions(reply, request)
 
-    async def _attempt(self, request: Request, body: Json, begun: Callable[[], None]) -> Reply:
-        on_text = request.on_text or (lambda _: None)
+    def _with_omissions(self, reply: Reply, request: Request) -> Reply:
+        """Tells the user and the trace of each option that the server did not get."""
+        lacking = {*self.dialect(request).lacks, *self.profile.omitted} - request.extra.keys()
+        omitted = [
+            name for name in ("temperature", "seed") if name in lacking and getattr(request, name) is not None
+        ]
+        for name in omitted:
+            self._notices.left_out(request, f"the option {name}", "its API has none, or refuses it")
+        if request.tools and self.profile.tools_fields:
+            self._notices.left_out(
+                request, "to reason", "with tools that needs /v1/responses, which is not served"
+            )
+        return replace(reply, info={**reply.info, "omitted": omitted}) if omitted else reply
+
+    async def _attempt(
+        self, request: Request, profile: Profile, body: Json, begun: Callable[[], None]
+    ) -> Reply:
         try:
-            async with self.send(body) as response:
-                if "event-stream" in response.headers.get("content-type", ""):
-                    return self.read(await self.gather(_events(response, begun), on_text), request)
-                reply = self.read(await _whole(response), request)  # Some servers never stream.
-                on_text(reply.message.content)
-                return reply
+            return await self.exchange(request, profile, body, begun)
+        except StreamCut as error:
+            raise Fault(200, error.args[0]) from None
         except self._sdk.APIStatusError as error:
-            raise self._rejected(error) from None
+            sent = error.response.request.headers
+            tokens = tuple(sent[name].rpartition(" ")[2] for name in _CREDENTIAL_HEADERS if name in sent)
+            raise Fault(error.status_code, error.body, error.response.headers, tokens) from None
         except self._sdk.APIConnectionError as error:
-            raise self._error(
-                f"cannot be reached ({str(error.__cause__ or '') or error})",
-                f"Check that the server is up and that {self.variables}_BASE_URL is right",
-            ) from None
+            raise Fault(0, str(error.__cause__ or "") or str(error)) from None
+        except ShepherdError:
+            raise
         except (LookupError, TypeError, ValueError, AttributeError) as error:
-            raise self._error(
-                f"sent a reply that is not in this API's format ({type(error).__name__}: {detail_of(error)})",
-                f"Check that {self.variables}_BASE_URL is right",
+            problem = (
+                f"sent a reply that is not in this API's format ({type(error).__name__}: {detail_of(error)})"
+            )
+            raise self.error(problem, f"Check that {profile.url_name} is right") from None
+        except Exception as error:  # The cloud SDKs pass on the errors of their own login libraries.
+            raise self.error(
+                f"could not be called ({type(error).__name__}: {detail_of(error)})", "Check your login"
             ) from None
 
-    def _rejected(self, error: Any) -> ShepherdError:
-        status, detail = error.status_code, self._endpoint.redact(detail_of(error.body))
-        if status == 413 or (status == 400 and _CONTEXT_FULL.search(str(error.body))):
-            return context_full(self.name, detail)
-        advice = {
-            401: f"Check {self.variables}_API_KEY",
-            403: f"Check {self.variables}_API_KEY",
-            404: f"Check the model's name and {self.variables}_BASE_URL",
-        }.get(status, "Wait a while" if status == 429 or status >= 500 else "Check the task's options")
-        return self._error(f"answered {status} ({detail})", advice)
+    async def exchange(
+        self, request: Request, profile: Profile, body: Json, begun: Callable[[], None]
+    ) -> Reply:
+        """Send the request once. `begun` is to be called when the server has read the prompt."""
+        dialect, on_text = self.dialect(request, profile), request.on_text or (lambda _: None)
+        async with dialect.send(self.client, self.model, body) as http:
+            if "event-stream" in http.headers.get("content-type", "") or (
+                data := await _whole(http)
+            ).lstrip().startswith((b"data:", b"event:", b":")):
+                response = await _gathered(dialect, http, begun, on_text)
+                reply = dialect.read(response, request)
+            else:  # Some servers never stream.
+                if streams.is_error(response := codec.decode(data)):
+                    raise StreamCut(response)
+                reply = dialect.read(response, request)
+                on_text(reply.message.content)
+        self._check_prompt_was_read(request, response, reply)
+        return replace(reply, usage=priced(self.name, reply.usage, response))
 
-    def _error(self, problem: str, advice: str) -> ModelError:
-        cause = self._endpoint.redact(f"{self.name} at {self._endpoint.address} {problem}.")
-        return ModelError(cause, hint=f"{advice}, then resume.")
+    def _check_prompt_was_read(self, request: Request, response: Json, reply: Reply) -> None:
+        """A word is at least one token, so a server that read fewer tokens than there are words has cut the prompt."""
+        if response.get("system_fingerprint") in CUTS_PROMPTS:
+            words = sum(len(re.findall(r"\w+", message.content)) for message in request.messages)
+            if 0 < reply.usage.input_tokens < words:
+                read = f"the server cut a prompt of {words} words to {reply.usage.input_tokens} tokens"
+                raise context_full(self.name, f"{read}; OLLAMA_CONTEXT_LENGTH sets its context")
+
+    def _show_wait(
+        self, request: Request, fault: Fault, detail: str, seconds: float, backoff: Backoff
+    ) -> None:
+        if request.on_notice:
+            request.on_notice(
+                f"{self.name} {_problem(fault, detail)}. Trying again in {seconds:.1f} s"
+                + (
+                    f" ({backoff.waited:.0f} s of at most {self.profile.wait:.0f} s)."
+                    if fault.is_busy
+                    else "."
+                )
+            )
+
+    def _explained(self, fault: Fault, detail: str, backoff: Backoff) -> ModelError:
+        if (categories := fault.filtered_for) is not None:
+            return ModelError(
+                f"The content filter of {self.name} refused the prompt ({', '.join(categories) or detail}).",
+                hint="It would do so again: fork before that step, or resume with another model.",
+            )
+        return self.error(_problem(fault, detail, backoff.tries), self._advice(fault))
+
+    def _advice(self, fault: Fault) -> str:
+        url_name = self.profile.url_name
+        if fault.is_out_of_credit:
+            return "Add credit to the account"
+        if fault.is_busy or fault.status >= 500:
+            return "Wait a while"
+        if fault.status in (401, 403):
+            if self._endpoint.key or (self.profile.needs_key and self._endpoint.key_name):
+                return f"Check {self._endpoint.key_name}"
+            return (
+                f"Check your login, or {self._endpoint.key_name or f'key_variable in {user_models.path()}'}"
+            )
+        return {
+            0: f"Check that the server is up and that {url_name} is right",
+            200: "Check the server",
+            404: f"Check the model's name and {url_name}",
+        }.get(fault.status, "Change or take off the option at fault (--unset NAME, or null in extra)")
+
+    def error(self, problem: str, advice: str) -> ModelError:
+        address = self._endpoint.address or shown(str(self.client.base_url))
+        return ModelError(
+            self._endpoint.redact(f"{self.name} at {address} {problem}."), hint=f"{advice}, then resume."
+        )
 
     async def close(self) -> None:
         await self.client.close()
 
 
-def detail_of(error: object) -> str:
-    """What a server said went wrong, on one line. It is cut between words, so that a key is never split."""
-    for key in ("error", "message"):
-        if isinstance(error, dict):
-            error = error.get(key) or error
-    text = " ".join(str(error or "no detail").split())
-    return text if len(text) <= 500 else f"{text[:500].rpartition(' ')[0]} ..."
+def _problem(fault: Fault, detail: str, tries: int = 1) -> str:
+    if fault.status == 200:
+        return f"broke off its reply{f' {tries} times' if tries > 1 else ''} ({detail})"
+    return f"answered {fault.status} ({detail})" if fault.status else f"cannot be reached ({detail})"
 
 
-def _checked(data: bytes) -> Json:
-    value: Json = codec.decode(data)
-    if value.get("error") or value.get("type") == "error":
-        raise StreamCut(value)
-    return value
+def _refuses_images(request: Request, fault: Fault) -> bool:
+    """An image stays in its conversation, so one that the server cannot read would stop the run for good."""
+    has_images = any(message.images for message in request.messages)
+    is_refusal = fault.status in (400, 404, 422, 500) and fault.filtered_for is None
+    return has_images and is_refusal and bool(_ABOUT_IMAGES.search(fault.detail))
 
 
-async def _whole(response: Any) -> Json:
+async def _whole(http: Any) -> bytes:
     try:
-        data = await response.read()
+        return bytes(await http.read())
     except Exception as error:  # The HTTP library's errors come through the SDKs unwrapped here.
         raise StreamCut(error) from error
-    return _checked(data)
 
 
-async def _events(response: Any, begun: Callable[[], None]) -> AsyncIterator[Json]:
-    """The stream's events as plain JSON: the SDKs' own types would drop or reorder what they do not know."""
-    rest = b""
-    try:
-        async for chunk in response.iter_bytes():  # `iter_lines` would also split at U+2028 inside a string.
-            *lines, rest = (rest + chunk).split(b"\n")
-            for line in lines:
-                if line.startswith(b"data:") and (data := line[5:].strip()) not in (b"", b"[DONE]"):
-                    event = _checked(data)
+async def _gathered(
+    dialect: Dialect, http: Any, begun: Callable[[], None], on_text: Callable[[str], None]
+) -> Json:
+    """A connection that breaks after the reply's end has lost nothing."""
+    broken: list[str] = []
+
+    async def events() -> AsyncIterator[Json]:
+        try:
+            async for block in streams.blocks(http.iter_bytes()):
+                for event in streams.events_in(block):
+                    if streams.is_error(event):
+                        raise StreamCut(event)
                     if event.get("type") not in _BEFORE_READING:
                         begun()
                     yield event
-    except StreamCut:
-        raise
-    except Exception as error:
-        raise StreamCut(str(error) or type(error).__name__) from error
+        except StreamCut:
+            raise
+        except ValueError as error:
+            raise StreamCut(f"an event cannot be read: {error}") from error
+        except Exception as error:
+            broken.append(str(error) or type(error).__name__)
+
+    try:
+        return await dialect.gather(events(), on_text)
+    except StreamCut as error:
+        raise StreamCut(broken[0]) if broken else error from None

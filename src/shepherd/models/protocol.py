@@ -25,6 +25,12 @@ class Request:
     """To be called with each piece of the reply's text as it arrives, by a model that streams."""
     forced: str | None = None
     """For training: a model that gives token ids is to reply with this text, and put `forced` in its `info`."""
+    effort: str | None = None
+    """How hard the model is to reason, in its provider's own words, such as "low" or "high"."""
+    extra: dict[str, Any] = field(default_factory=dict)
+    """More fields for the request's body. None removes one."""
+    on_notice: Callable[[str], None] | None = field(default=None, compare=False)
+    """To be called with what the user should know of the call, such as that it waits for a rate limit."""
 
     @property
     def turn(self) -> int:
@@ -46,6 +52,19 @@ class Model(Protocol):
     """A model may also have a `name` for the trace, and an async `close`."""
 
     async def complete(self, request: Request) -> Reply: ...
+
+
+class Notices:
+    """Tells the user, once for each thing, what a model does not get."""
+
+    def __init__(self, model: str) -> None:
+        self._model = model
+        self._told: set[str] = set()
+
+    def left_out(self, request: Request, what: str, why: str) -> None:
+        if request.on_notice and what not in self._told:
+            self._told.add(what)
+            request.on_notice(f"{self._model} does not get {what} ({why}).")
 
 
 def context_full(model: str, detail: str) -> ContextFull:

@@ -5,18 +5,9 @@ from __future__ import annotations
 from importlib import import_module
 
 from shepherd.errors import ModelError
+from shepherd.models import user_models
 from shepherd.models.protocol import Model
-
-_PROVIDERS = {
-    "anthropic": ("anthropic_messages", "AnthropicMessages"),
-    "openai": ("openai_chat", "OpenAIChat"),
-    "openai-responses": ("openai_responses", "OpenAIResponses"),
-    "gemini": ("dialects.gemini", "GeminiApi"),
-    "hf": ("hf", "HuggingFace"),
-    "vllm": ("token_servers", "VLLM"),
-    "sglang": ("token_servers", "SGLang"),
-    "llamacpp": ("token_servers", "LlamaCpp"),
-}
+from shepherd.models.providers import PROVIDERS, kind_of, profile_of
 
 ModelLike = str | Model
 
@@ -24,9 +15,12 @@ ModelLike = str | Model
 def check(model: object) -> None:
     if isinstance(model, str):
         provider, _, name = model.partition(":")
-        if provider not in _PROVIDERS or not name:
-            forms = ", ".join(f"{provider}:NAME" for provider in _PROVIDERS)
-            raise ModelError(f"{model!r} names no model.", hint=f"Write one of: {forms}.")
+        if not name or kind_of(provider) is None:
+            forms = ", ".join(f"{provider}:NAME" for provider in PROVIDERS)
+            raise ModelError(
+                f"{model!r} names no model.",
+                hint=f"Write one of: {forms}. {user_models.path()} can define more providers.",
+            )
     elif model is not None and not callable(getattr(model, "complete", None)):
         raise ModelError(
             f"{model!r} is not a model.",
@@ -57,9 +51,11 @@ class Models:
             return model
         if model not in self._made:
             check(model)
-            provider, _, name = model.partition(":")
-            module, kind = _PROVIDERS[provider]
-            self._made[model] = getattr(import_module(f"shepherd.models.{module}"), kind)(name)
+            profile = profile_of(model)
+            assert profile is not None
+            module, _, kind = profile.client.partition(".")
+            client = getattr(import_module(f"shepherd.models.{module}"), kind)
+            self._made[model] = client.named(model, profile)
         return self._made[model]
 
     async def close(self) -> None:

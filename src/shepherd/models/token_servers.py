@@ -8,19 +8,19 @@ from __future__ import annotations
 
 import dataclasses
 from abc import abstractmethod
-from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager
-from types import SimpleNamespace
-from typing import Any, ClassVar, NamedTuple
-
-import openai
+from collections.abc import Callable
+from typing import ClassVar, NamedTuple
 
 from shepherd.errors import ModelError
+from shepherd.models.dialects.chat import check_finish_reason
 from shepherd.models.hf import MAX_OUTPUT_TOKENS
-from shepherd.models.hf_prompts import Prompter
-from shepherd.models.hosted import Hosted, StreamCut
+from shepherd.models.hf_prompts import Prompter, as_text
+from shepherd.models.hosted import Hosted, MoreFields
 from shepherd.models.protocol import Reply, Request
-from shepherd.models.wire import Json
+from shepherd.models.providers import Profile
+from shepherd.models.streams import StreamCut, is_error
+from shepherd.models.wire import Json, merged
+from shepherd.trace import codec
 
 
 class Sampled(NamedTuple):
@@ -31,16 +31,15 @@ class Sampled(NamedTuple):
 
 
 class TokenServer(Hosted):
-    variables = "OPENAI"
-    default_url = "http://127.0.0.1:8000/v1"
+    has_dialect = False
     route: ClassVar[str]
 
-    def __init__(self, model: str) -> None:
-        super().__init__(model, openai, openai.AsyncOpenAI)
+    def __init__(self, name: str, profile: Profile) -> None:
+        super().__init__(name, profile)
         try:
             from transformers import AutoTokenizer
 
-            tokenizer = AutoTokenizer.from_pretrained(model, trust_remote_code=False)
+            tokenizer = AutoTokenizer.from_pretrained(self.model, trust_remote_code=False)
         except Exception as error:
             reason = str(error).strip().partition("\n")[0]
             raise ModelError(
@@ -55,39 +54,33 @@ class TokenServer(Hosted):
     @abstractmethod
     def sampled(self, response: Json) -> Sampled: ...
 
-    async def complete(self, request: Request, extra: Json | None = None) -> Reply:
+    async def complete(self, request: Request, more: MoreFields = lambda dialect: {}) -> Reply:
+        request = as_text(request, self._notices)
         if request.forced is not None:
             return self._prompter.forced(request)
-        return await super().complete(request, extra)
+        return await super().complete(request)
 
-    def body(self, request: Request) -> Json:
+    def body(self, request: Request, profile: Profile, more: MoreFields) -> Json:
         prompt, limit = self._prompter.encode(request), request.max_output_tokens or MAX_OUTPUT_TOKENS
         tokens, temperature = prompt.earlier + prompt.new, request.temperature
         # The prompt's length is part of the seed, so that each turn draws other numbers.
         seed = None if request.seed is None else (request.seed + 1_000_003 * len(tokens)) % 2**31
-        return self.request_body(tokens, limit, 1.0 if temperature is None else temperature, seed)
+        fields = self.request_body(tokens, limit, 1.0 if temperature is None else temperature, seed)
+        return merged(merged({}, fields), request.extra)
 
-    @asynccontextmanager
-    async def send(self, body: Json) -> AsyncIterator[Any]:
+    async def exchange(
+        self, request: Request, profile: Profile, body: Json, begun: Callable[[], None]
+    ) -> Reply:
         url = str(self.client.base_url).rstrip("/").removesuffix("/v1") + self.route
-        response = await self.client.post(url, body=body, cast_to=bytes)
-
-        async def read() -> bytes:
-            return bytes(response)
-
-        yield SimpleNamespace(headers={}, read=read)
-
-    @staticmethod
-    async def gather(events: AsyncIterator[Json], on_text: Callable[[str], None]) -> Json:
-        raise StreamCut("a stream, where none was asked for")
-
-    def read(self, response: Json, request: Request) -> Reply:
+        response = codec.decode(await self.client.post(url, body=body, cast_to=bytes))
+        if is_error(response):
+            raise StreamCut(response)
         try:
             tokens, logprobs, cut, cached = self.sampled(response)
         except (LookupError, TypeError):
             tokens = []
         if not tokens or len(tokens) != len(logprobs):
-            raise self._error(
+            raise self.error(
                 "gave no token ids with logprobs", f"Check that it is a recent {self.provider} server"
             )
         prompt, ended = self._prompter.encode(request), not cut and tokens[-1] in self._special
@@ -96,16 +89,17 @@ class TokenServer(Hosted):
 
 
 class VLLM(TokenServer):
-    provider = "vllm"
     route = "/v1/completions"
 
     def request_body(self, tokens: list[int], limit: int, temperature: float, seed: int | None) -> Json:
         uncut = {"top_p": 1, "top_k": -1, "min_p": 0, "repetition_penalty": 1}
+        uncut |= {"presence_penalty": 0, "frequency_penalty": 0}
         settings = {"max_tokens": limit, "temperature": temperature, "seed": seed, **uncut}
         return {"model": self.model, "prompt": tokens, "logprobs": 0, "return_token_ids": True, **settings}
 
     def sampled(self, response: Json) -> Sampled:
         choice = response["choices"][0]
+        check_finish_reason(choice["finish_reason"])
         details = (response.get("usage") or {}).get("prompt_tokens_details") or {}
         cut = choice["finish_reason"] == "length"
         return Sampled(
@@ -114,7 +108,6 @@ class VLLM(TokenServer):
 
 
 class SGLang(TokenServer):
-    provider = "sglang"
     route = "/generate"
 
     def request_body(self, tokens: list[int], limit: int, temperature: float, seed: int | None) -> Json:
@@ -133,7 +126,6 @@ class SGLang(TokenServer):
 
 
 class LlamaCpp(TokenServer):
-    provider = "llamacpp"
     route = "/completion"
 
     def request_body(self, tokens: list[int], limit: int, temperature: float, seed: int | None) -> Json:

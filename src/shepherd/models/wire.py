@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from typing import Any
 
 import msgspec
@@ -43,16 +42,25 @@ def with_raw(message: Message, format: str, received: object, rebuilt: object) -
     return message if received == rebuilt else replace(message, raw={format: received})
 
 
-def takes_breakpoints(model: str) -> bool:
-    """OpenAI's explicit cache breakpoints exist from GPT-5.6 on."""
-    version = re.match(r"gpt-(\d)(?:\.(\d+))?(?!\d)", model)
-    return version is not None and (int(version[1]), int(version[2] or 0)) >= (5, 6)
+def merged(base: Json, patch: Json) -> Json:
+    """A JSON merge patch (RFC 7386): objects are merged, null removes a field, and other values replace."""
+    result = dict(base)
+    for name, value in patch.items():
+        if value is None:
+            result.pop(name, None)
+        elif isinstance(value, dict):
+            result[name] = merged(result[name] if isinstance(result.get(name), dict) else {}, value)
+        else:
+            result[name] = value
+    return result
 
 
-def openai_text(text: str, kind: str, marked: bool | None) -> str | list[Json]:
-    """Content for either of OpenAI's APIs. `marked` is None for a model that takes no breakpoints."""
-    if marked is None:
-        return text
-    return [
-        {"type": kind, "text": text, **({"prompt_cache_breakpoint": {"mode": "explicit"}} if marked else {})}
-    ]
+def nested(path: str, value: object) -> Json:
+    """The object that has the value at this dotted path."""
+    name, _, rest = path.partition(".")
+    return {name: nested(rest, value) if rest else value}
+
+
+def with_marker(blocks: list[Json], marker: Json | None) -> list[Json]:
+    """The blocks, with a cache marker's fields on the last."""
+    return [*blocks[:-1], {**blocks[-1], **marker}] if marker else blocks

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from shepherd.engine import failures
 from shepherd.engine.matchers import conversation_key
-from shepherd.engine.options import Options
+from shepherd.engine.options import Options, checked_extra
 from shepherd.engine.run import Step, TaskContext
 from shepherd.errors import InvalidValue, LimitExceeded, ModelError
 from shepherd.models import registry
@@ -23,8 +23,9 @@ from shepherd.models.scripted import as_reply
 from shepherd.trace import history
 from shepherd.trace.events import Compaction, ModelIntent, ModelOutcome
 from shepherd.trace.messages import Message, ToolSpec, Usage
+from shepherd.workspace.branch import LiveBranch
 
-SETTINGS = ("temperature", "seed", "max_output_tokens")
+SETTINGS = ("temperature", "seed", "max_output_tokens", "effort", "extra")
 Through = Callable[[Model], Model]
 
 
@@ -42,7 +43,6 @@ class Conversation:
         self._sent: list[Message] = []
         self._sent_tools = self.tools
         self._after = ""
-        self._settings = {name: value for name, value in sorted(options.items()) if name in SETTINGS}
         self.settings_changed = False
         """Whether the latest call was made under other settings than the next will be, as after a resume."""
 
@@ -70,12 +70,13 @@ class Conversation:
         """If the call fails, its messages and notes stay unsent."""
         model = self.model(context)
         self.add(*(Message("user", note) for note in notes))
+        settings = settings_of(self._options, context.run.branch)
         intent = ModelIntent(
             registry.name_of(model),
             self._after,
             tuple(self.unsent),
             () if self._after else self.tools,
-            self._settings,
+            settings,
             len(notes),
             compaction,
         )
@@ -87,8 +88,14 @@ class Conversation:
         usage = step.result.usage
         self.usage += usage
         self.counted_tokens = usage.total_tokens
-        self.settings_changed = step.result.info.get("settings", step.asked.settings) != self._settings
+        self.settings_changed = step.result.info.get("settings", step.asked.settings) != settings
         return step
+
+
+def settings_of(options: Options, branch: LiveBranch) -> dict[str, Any]:
+    """What a model call gets of a task's options, and of its scope's."""
+    chosen = {**branch.policy.options, **options}
+    return {name: chosen[name] for name in sorted(chosen) if name in SETTINGS}
 
 
 def notes_of(intent: ModelIntent) -> list[str]:
@@ -166,7 +173,8 @@ async def complete(
         cache_key=family_key(messages, tools),
         notes=intent.notes,
         on_text=partial(branch.session.observer.text, branch.name),
-        **settings,
+        on_notice=branch.session.observer.notice,
+        **{**settings, "extra": checked_extra(settings.get("extra", {}))},
     )
     with branch.policy.spending(name) as spent:
         try:

@@ -7,6 +7,7 @@ from time import time_ns
 
 from msgspec.structs import replace
 
+from shepherd.engine.options import Options
 from shepherd.engine.run import Step, current_context
 from shepherd.errors import InvalidValue
 from shepherd.models import registry
@@ -54,8 +55,10 @@ async def fork(
     name: str | None,
     model: ModelLike | None,
     without: Sequence[str] | None,
+    options: Options,
 ) -> BranchRef:
     session, policy = parent.session, parent.policy.fork(model)
+    policy.options = {**policy.options, **options}
 
     def create(*, detach: bool) -> LiveBranch:
         if name is not None:
@@ -80,7 +83,7 @@ async def fork(
         handles.bind(step.at, branch.ref)
         step.finish(ScopeOutcome(branch.head.id), info={"branch": branch.name}, other=branch.head)
 
-    args = {"at": None if at is None else ref_to_str(at), "name": name, "without": without}
+    args = {"at": None if at is None else ref_to_str(at), "name": name, "without": without, **options}
     given = {key: value for key, value in args.items() if value is not None}
     step = await context.run.perform(
         context, ScopeIntent("fork", handle, given, registry.name_of(model)), act

@@ -121,13 +121,18 @@ async def rerun(supplied: Task | None, context: TaskContext) -> Step[TaskStart]:
         options = {
             name: value
             for name, value in source.info.get("options", start.options).items()
-            if name not in given
+            if name not in given and not (supplied and name in supplied.unset)
         }
         earlier: Any = at_hand.settings if at_hand else codec.decode_options(options)
-    task = task.options(**earlier).options(**given)
+    unset = set(source.info.get("unset", ())) - given.keys() | (supplied.unset if supplied else set())
+    task = task.options(**earlier).options(**given).without(unset)
+    if supplied is not None and run.mode is not Mode.CHECK:
+        run.branch.set_options(dict.fromkeys(supplied.unset))
     if supplied is not None:
         with ReferenceCodec(run.handles, codec.objects) as codec:
             info: Info = {"task": task._code(codec), "options": codec.encode_options(task.settings)}
+        if unset:
+            info["unset"] = sorted(unset)
         run.add_to_next_commit(
             {**info, "files": codec.files}, lambda commit: known.update({(commit.seq, "task"): task})
         )

@@ -151,6 +151,8 @@ async def _on_task(
         version = (
             f"{digest(codec.encode(task and task.source())).hex()[:16]}/{registry.name_of(ref.policy.model)}"
         )
+        if ref.policy.options:
+            version += f"/{codec.encode(ref.policy.options).decode()}"
     done = await operate(ref, op, {**args, **(more or {})}, action, version=version)
     value = (
         done.step.value

@@ -11,6 +11,7 @@ from typing import Any, Literal, TypeVar
 
 from shepherd.engine.current import actor
 from shepherd.engine.interception import Handler
+from shepherd.engine.options import combine
 from shepherd.engine.run import Approve, current_context
 from shepherd.errors import InvalidValue, ShepherdError
 from shepherd.models import registry
@@ -201,16 +202,20 @@ class Scope(Handle):
         name: str | None = None,
         model: ModelLike | None = None,
         without: Collection[PathLike] | None = None,
+        effort: str | None = None,
+        extra: dict[str, Any] | None = None,
     ) -> Scope:
         """A new scope at the head, or at any commit or branch of the store. A `name` ending in -* gets a number.
 
         With `without`, it has neither those paths nor a history in which to find them.
+        `effort` and `extra` are for the model calls whose task sets none, and replace those of this scope.
         """
         registry.check(model)
         if isinstance(without, str | bytes | os.PathLike):
             raise InvalidValue("without takes a list of paths.", hint=f"Write [{without!r}].")
         paths = None if without is None else [os.fsdecode(path) for path in without]
-        return scope_of(await forking.fork(self._ref, at, name, model, paths))
+        options = combine({}, {"effort": effort, "extra": extra})
+        return scope_of(await forking.fork(self._ref, at, name, model, paths, options))
 
     async def replay(
         self,

@@ -11,6 +11,7 @@ from typing import Any, Self, get_args
 from msgspec.structs import replace
 
 from shepherd.engine import hooks
+from shepherd.engine.options import combine
 from shepherd.engine.scheduler import InContext
 from shepherd.errors import InvalidValue, ShepherdError
 from shepherd.models import registry
@@ -144,6 +145,8 @@ async def open(
     processes: Processes = "keep",
     devices: Sequence[PathLike] = (),
     allow: Sequence[str] | None = None,
+    effort: str | None = None,
+    extra: dict[str, Any] | None = None,
 ) -> AsyncIterator[Scope]:
     """A scope on the branch of that name, or on a new branch whose first commit is the directory as it is.
 
@@ -152,6 +155,7 @@ async def open(
     Commands get the variables in `env` and in `secrets`, and the latter are never recorded. Background processes
     come back in a fork with their memory, or with `processes="restart"` start again. `devices` are passed in.
     Commands reach the hosts in `allow` over HTTP and HTTPS. The branch keeps those, until it is given an empty list.
+    It also keeps `effort` and `extra`, which are for the model calls whose task sets none.
     """
     image = None if image is None else as_image(image)
     if path is None and image is None and branch is None:
@@ -161,6 +165,7 @@ async def open(
     if branch is not None:
         check_name(branch)
     registry.check(model)
+    options = combine({}, {"effort": effort, "extra": extra})
     backend = chosen(backend, network)
     if not isinstance(limits, Limits | None):
         raise InvalidValue(f"limits cannot be {limits!r}.", hint="Give an sp.Limits.")
@@ -183,5 +188,6 @@ async def open(
     ) as session:
         with InContext(None):
             live = await session.open(branch, model, image, project=path is not None)
+            live.set_options(options)
             await live.backend()
         yield scope_of(live)

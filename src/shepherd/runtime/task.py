@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import copy
 import inspect
-from collections.abc import Awaitable, Callable, Coroutine, Mapping
+from collections.abc import Awaitable, Callable, Collection, Coroutine, Mapping
 from functools import cache
 from typing import Any, Generic, Self, Unpack
 
@@ -34,6 +34,8 @@ class Task(Definition, Handle, Generic[R]):
         self.is_agent = False
         self.arguments: dict[str, Any] = {}
         self.settings = options.combine({}, given)
+        self.unset: frozenset[str] = frozenset()
+        """The options that were last given as None, which a resume takes off."""
         self._signature = cache(lambda: Signature(function, names))
         self._origin = self  # A copy keeps the original alive, so that it can still be found by name.
 
@@ -51,9 +53,16 @@ class Task(Definition, Handle, Generic[R]):
         return bound
 
     def options(self, **changes: Unpack[Options]) -> Self:
-        """A new task that runs with these options."""
+        """A new task that runs with these options. Given to a resume or a replay, it takes off those that are None."""
         changed = copy.copy(self)
         changed.settings = options.combine(self.settings, changes)
+        nones = {name for name, value in changes.items() if value is None}
+        changed.unset = self.unset - changes.keys() | nones
+        return changed
+
+    def without(self, names: Collection[str]) -> Self:
+        changed = copy.copy(self)
+        changed.settings = options.without(self.settings, names)
         return changed
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Coroutine[Any, Any, R]:

@@ -19,6 +19,8 @@ class Info(TypedDict, total=False):
     task: dict[str, Any]
     options: dict[str, Any]
     """The run's code and options from here on: at its start, and wherever a resume replaced them."""
+    unset: list[str]
+    """The options that a resume took off, though the task's code may still set them."""
     files: dict[str, str]
     """The file of each task or tool that the event refers to."""
     scopes: dict[str, int]
@@ -48,6 +50,8 @@ class Info(TypedDict, total=False):
     """The settings of a model call, if a resume changed them after its intent."""
     trimmed: str
     """What a model wrote after a tool call in its text. It is no part of the conversation."""
+    omitted: list[str]
+    """The options of a model call that its server could not be sent."""
     response_id: str | None
     prompt_offset: int
     new_prompt_token_ids: list[int]

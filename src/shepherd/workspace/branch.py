@@ -156,6 +156,15 @@ class LiveBranch:
             self._log = self.store.graph.log(self.head.seq)
         return self._log
 
+    def set_options(self, changes: Mapping[str, Any]) -> None:
+        """Change the options that the branch keeps for its model calls. None takes one off."""
+        options = {
+            name: each for name, each in {**self.policy.options, **changes}.items() if each is not None
+        }
+        if options != self.policy.options:
+            self.policy.options = options
+            self.store.refs.configure(self.id, {**self.row.settings, "options": options})
+
     def notes(self) -> list[str]:
         """The injected notes that no model call has carried yet."""
         if self._notes is None:

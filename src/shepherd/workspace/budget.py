@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Self
 
 from shepherd.errors import InvalidValue, LimitExceeded
+from shepherd.models import user_models
 from shepherd.trace.messages import Usage
 
 
@@ -41,7 +42,8 @@ class Budget:
         if self._unpriced and self._limits["dollars"] is not None:
             raise LimitExceeded(
                 f"A budget in dollars cannot be kept: {self._unpriced} has no known price.",
-                hint="Limit tokens instead.",
+                hint=f"Limit tokens instead, or put the price in {user_models.path()} and resume: under "
+                f'["{self._unpriced}"], write price = {{ input = 1.0, output = 5.0 }} in dollars for a million tokens.',
             )
 
     def start(self) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import warnings
 from collections.abc import Callable
 
@@ -37,6 +38,10 @@ class Observer:
 
     def warn(self, message: str) -> None:
         warnings.warn(message, stacklevel=2)
+
+    def notice(self, message: str) -> None:
+        """Something that is no fault of the program's, such as a wait for a rate limit."""
+        logging.getLogger("shepherd.models").warning(message)
 
     def commit(self, branch: str, commit: Commit) -> None:
         if isinstance(commit.event, Imported) and commit.event.skipped:

@@ -37,6 +37,8 @@ class ScopePolicy:
         self.named = named
         """The model, if the user named it for this scope. Only then does it replace a wrapped agent's own."""
         self.model = named or default or os.environ.get("SHEPHERD_MODEL")
+        self.options: dict[str, Any] = {}
+        """The `effort` and `extra` of the model calls whose task sets none."""
         self.offline = False
         """Whether commands go without the network that the session allows."""
         self.allow: tuple[str, ...] = ()
@@ -53,16 +55,18 @@ class ScopePolicy:
         model = settings.get("model")
         policy = cls(named or (model if settings.get("named") else None), model)
         policy.allow = tuple(settings.get("allow", ()))
+        policy.options = dict(settings.get("options", {}))
         return policy
 
     def settings(self) -> dict[str, Any]:
         """What a branch keeps of them."""
         model = {"model": self.model, "named": bool(self.named)} if isinstance(self.model, str) else {}
-        return {**model, "allow": list(self.allow)} if self.allow else model
+        others = {"allow": list(self.allow), "options": self.options}
+        return model | {name: value for name, value in others.items() if value}
 
     def fork(self, model: ModelLike | None) -> ScopePolicy:
         child = ScopePolicy(model or self.named, self.model)
-        child.offline, child.allow = self.offline, self.allow
+        child.offline, child.allow, child.options = self.offline, self.allow, self.options
         child.absorb(self)
         return child
 

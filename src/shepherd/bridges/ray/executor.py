@@ -146,7 +146,16 @@ class RayExecutor(Executor):
                 hint="Set them up in the work.",
             )
         job = payload.pack(
-            (head, (controls.named, controls.model), controls.offline, controls.allow, work, args, kwargs),
+            (
+                head,
+                (controls.named, controls.model),
+                controls.offline,
+                controls.allow,
+                controls.options,
+                work,
+                args,
+                kwargs,
+            ),
             modules=True,
         )
         port = self._ports.setdefault(session, SyncEndpoint(session.store.graph))

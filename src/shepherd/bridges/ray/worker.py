@@ -74,9 +74,11 @@ class Worker:
         return payload.install(job, os.path.join(self._directory, "code"))
 
     async def run(self, job: Payload, files: dict[str, str]) -> Done:
-        head, models, offline, allow, work, args, kwargs = payload.unpack(job, self._port.commit, files)
+        head, models, offline, allow, options, work, args, kwargs = payload.unpack(
+            job, self._port.commit, files
+        )
         branch = self._session.create(None, head, ScopePolicy(*models))
-        branch.policy.offline, branch.policy.allow = offline, allow
+        branch.policy.offline, branch.policy.allow, branch.policy.options = offline, allow, options
         try:
             await branch.prepare()
             outcome = payload.pack((await work(scope_of(branch), *args, **kwargs), None), modules=False)

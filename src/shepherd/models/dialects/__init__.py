@@ -1,1 +1,1 @@
-"""The wire formats from the server's side: reading a program's requests, and answering them."""
+"""The wire formats, each in both directions: for calling a provider, and for answering a wrapped agent."""

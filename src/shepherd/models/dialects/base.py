@@ -1,4 +1,4 @@
-"""What the gateway needs to know of a wire format."""
+"""What the clients and the gateway need to know of a wire format."""
 
 from __future__ import annotations
 
@@ -9,9 +9,10 @@ from typing import Any, ClassVar
 from msgspec.structs import replace
 
 from shepherd.models.dialects.tools import OfferedTool, read_tools
-from shepherd.models.hosted import Api
-from shepherd.models.protocol import Reply
-from shepherd.models.wire import Json
+from shepherd.models.protocol import Reply, Request
+from shepherd.models.providers import PROVIDERS, Profile
+from shepherd.models.streams import framed
+from shepherd.models.wire import Json, merged, nested
 from shepherd.trace import codec
 from shepherd.trace.messages import Message, ToolSpec
 from shepherd.trace.storage.objects import digest
@@ -25,7 +26,8 @@ PATH = "$path"
 class Dialect(ABC):
     """One API's wire format. It splits a request into items, whose list grows from call to call, and parameters."""
 
-    api: ClassVar[type[Api]]
+    name: ClassVar[str]
+    """The provider whose own format it is."""
     path: ClassVar[str]
     """The endpoint's path, relative to the provider's base URL."""
     conversation: ClassVar[str]
@@ -34,6 +36,8 @@ class Dialect(ABC):
     """The other fields that become items."""
     settings: ClassVar[dict[str, str]]
     """The parameter for each of a task's sampling options that the API has, as `flattened` names it."""
+    effort_field: ClassVar[str]
+    """The dotted path of the reasoning effort."""
     groups: ClassVar[tuple[str, ...]] = ()
     """The parameters that only hold others."""
     lacks: ClassVar[tuple[str, ...]] = ()
@@ -41,8 +45,21 @@ class Dialect(ABC):
     needs_conversation: ClassVar[bool] = True
 
     @property
-    def name(self) -> str:
-        return self.api.provider
+    def api(self) -> Profile:
+        """Where a wrapped agent's calls in this format go."""
+        return PROVIDERS[self.name]
+
+    def refuses(self, option: str, headers: Mapping[str, str]) -> bool:
+        """Whether the version of the API that a request with these headers asks for refuses this sampling option."""
+        return option in self.lacks
+
+    def effort_fields(self, effort: str | None, profile: Profile) -> Json:
+        """A merge patch that sets the reasoning effort."""
+        if effort is None:
+            return {}
+        if effort == "none" and profile.thinking_off:
+            return profile.thinking_off
+        return merged(profile.thinking_on, nested(profile.effort_field or self.effort_field, effort))
 
     def route(self, path: str) -> Json | None:
         """If a request to this path, which has no /v1, is in this format: the parameters that the path gives."""
@@ -144,9 +161,9 @@ class Dialect(ABC):
         """The request's fields for such settings. Those that the API has are taken out of `wanted`."""
         return {}
 
+    @abstractmethod
     async def gather(self, events: AsyncIterator[Json], on_text: Callable[[str], None]) -> Json:
         """The response as it would have come in one piece. Raises StreamCut."""
-        return await self.api.gather(events, on_text)
 
     def metered(self, parameters: Json) -> Json:
         """The parameters of a request whose response says what it cost."""
@@ -194,10 +211,23 @@ class Dialect(ABC):
         """The end of a stream that fails. `error` has a `message`, and may have a `type` and a `code`."""
 
 
-def framed(event: Json) -> bytes:
-    """A server-sent event."""
-    name = b"event: %s\n" % event["type"].encode() if "type" in event else b""
-    return name + b"data: %s\n\n" % codec.encode(event)
+class ClientDialect(Dialect):
+    """A wire format in which Shepherd makes calls of its own, too."""
+
+    @abstractmethod
+    def body(self, request: Request, profile: Profile) -> Json:
+        """The request in this format. Fields that are None are left out."""
+
+    @abstractmethod
+    def send(self, client: Any, model: str, body: Json) -> Any:
+        """The SDK's context manager for a streaming response.
+
+        The body goes as `extra_body`, which the SDKs pass on untouched whatever fields their release knows.
+        """
+
+    @abstractmethod
+    def read(self, response: Json, request: Request) -> Reply:
+        """Like `reply`, but mended so that it can be sent back, and with the provider's own blocks in `raw`."""
 
 
 def text_of(content: Any) -> str:

@@ -9,11 +9,12 @@ from typing import Any, ClassVar
 
 from msgspec.structs import replace
 
-from shepherd.errors import ModelError
 from shepherd.models.dialects.base import FIELD, PATH, Dialect, as_arguments, text_of
+from shepherd.models.dialects.images import images_in
 from shepherd.models.dialects.tools import OfferedTool
-from shepherd.models.hosted import Api, StreamCut
 from shepherd.models.protocol import Reply
+from shepherd.models.providers import Profile
+from shepherd.models.streams import StreamCut
 from shepherd.models.wire import Json, parsed, usage_of
 from shepherd.trace import codec
 from shepherd.trace.messages import Message, ToolCall
@@ -74,8 +75,8 @@ def _result(result: Json) -> Message:
             pass
         case _:
             text = as_arguments(response)
-    content = text_of([text, *_blocks(result.get("parts"))])
-    return Message("tool", content, (), result.get("id") or "", "error" in response)
+    blocks, id = _blocks(result.get("parts")), result.get("id") or ""
+    return Message("tool", text_of([text, *blocks]), (), id, "error" in response, images=images_in(blocks))
 
 
 def _json_schema(schema: Any) -> Any:
@@ -101,19 +102,26 @@ def _name_calls(response: Json) -> bool:
     return bool(unnamed)
 
 
-class GeminiApi(Api):
-    provider = "gemini"
-    variables = "GEMINI"
-    default_url = "https://generativelanguage.googleapis.com"
+class Gemini(Dialect):
+    name = "gemini"
+    path = "/v1beta/models/NAME:generateContent"
+    conversation = "contents"
+    prefix = ("tools", "system")
+    groups = ("generationConfig", "toolConfig")
+    settings: ClassVar[dict[str, str]] = {
+        "temperature": "generationConfig.temperature",
+        "seed": "generationConfig.seed",
+        "max_output_tokens": "generationConfig.maxOutputTokens",
+    }
+    effort_field = "generationConfig.thinkingConfig.thinkingLevel"
 
-    def __init__(self, model: str) -> None:
-        raise ModelError(
-            f"gemini:{model} can answer only a wrapped agent that speaks Gemini's own format.",
-            hint="Name another provider's model.",
-        )
+    def effort_fields(self, effort: str | None, profile: Profile) -> Json:
+        """The API refuses a level beside a budget."""
+        if effort is None:
+            return {}
+        return {"generationConfig": {"thinkingConfig": {"thinkingLevel": effort, "thinkingBudget": None}}}
 
-    @staticmethod
-    async def gather(events: AsyncIterator[Json], on_text: Callable[[str], None]) -> Json:
+    async def gather(self, events: AsyncIterator[Json], on_text: Callable[[str], None]) -> Json:
         response: Json = {}
         candidates: dict[int, Json] = {}
         async for event in events:
@@ -133,19 +141,6 @@ class GeminiApi(Api):
         if not (candidates or "promptFeedback" in response) or not _candidate(response).get("finishReason"):
             raise StreamCut("no finishReason")
         return response
-
-
-class Gemini(Dialect):
-    api = GeminiApi
-    path = "/v1beta/models/NAME:generateContent"
-    conversation = "contents"
-    prefix = ("tools", "system")
-    groups = ("generationConfig", "toolConfig")
-    settings: ClassVar[dict[str, str]] = {
-        "temperature": "generationConfig.temperature",
-        "seed": "generationConfig.seed",
-        "max_output_tokens": "generationConfig.maxOutputTokens",
-    }
 
     def route(self, path: str) -> Json | None:
         if not (found := _ROUTE.fullmatch(path)):
@@ -202,7 +197,8 @@ class Gemini(Dialect):
             )
             return [Message("assistant", "".join(map(text_of, _blocks(parts))), tuple(calls))]
         results = list(map(_result, _all(parts, "functionResponse")))
-        return [*results, Message("user", text_of(rest))] if (rest := _blocks(parts)) else results
+        rest = _blocks(parts)
+        return [*results, Message("user", text_of(rest), images=images_in(rest))] if rest else results
 
     def items(self, messages: Sequence[Message], earlier: Sequence[Json] = ()) -> list[Json]:
         names = {
@@ -223,6 +219,9 @@ class Gemini(Dialect):
                     {"error" if message.is_error else "output": message.content},
                 )
                 parts = [{"functionResponse": {"id": id, "name": names.get(id, ""), "response": response}}]
+            parts += [
+                {"inlineData": {"mimeType": each.media_type, "data": each.base64}} for each in message.images
+            ]
             if before and before.role == message.role == "tool":
                 contents[-1]["parts"] += parts
             else:

@@ -1,19 +1,23 @@
-"""OpenAI's Responses."""
+"""OpenAI's Responses. Shepherd's own calls leave no state on the server, so that any turn can be forked."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar
 
-from msgspec.structs import replace
+from msgspec.structs import asdict, replace
 
-from shepherd.models.dialects.base import FIELD, PATH, Dialect, as_arguments, framed, text_of
+from shepherd.models.caching import markers
+from shepherd.models.dialects.base import FIELD, PATH, ClientDialect, as_arguments, text_of
+from shepherd.models.dialects.images import images_in
 from shepherd.models.dialects.tools import OfferedTool, free_text, qualified, read_tools
-from shepherd.models.openai_responses import OpenAIResponses, read_usage, to_items
-from shepherd.models.protocol import Reply
-from shepherd.models.wire import Json, parsed
-from shepherd.trace.messages import Message, ToolCall, ToolSpec
+from shepherd.models.protocol import Reply, Request
+from shepherd.models.providers import Profile
+from shepherd.models.streams import StreamCut, framed
+from shepherd.models.wire import Json, openai_usage, parsed, valid_arguments, with_marker, with_raw
+from shepherd.trace.messages import Message, ToolCall, ToolSpec, Usage
 
+_FORMAT = "openai-responses"
 _ROLES: dict[str, Any] = {"developer": "system", "system": "system", "assistant": "assistant"}
 _ARGUMENTS = ("input", "action", "operation")
 """The fields that hold the arguments of a call that is not a function call."""
@@ -29,6 +33,48 @@ _SUMMARISE = (
 )
 _SUMMARY = "A summary of the conversation so far:\n"
 """What begins a compaction that the gateway made from another provider's reply. OpenAI's own are encrypted."""
+
+
+def _usage(response: Json) -> Usage:
+    return openai_usage(response, "input", "output")
+
+
+def _stop(response: Json) -> str:
+    status = response.get("status")
+    if status in ("failed", "cancelled"):
+        raise StreamCut(response.get("error") or f"the response has the status {status}")
+    reason = (response.get("incomplete_details") or {}).get("reason")
+    if reason == "content_filter":
+        return "refusal"
+    return "length" if reason or status == "incomplete" else ""
+
+
+def _content(message: Message, marker: Json | None = None) -> str | list[Json]:
+    """`marker` is None for a model that takes no cache markers. For another, all text is in parts that can bear one."""
+    if marker is None and not message.images:
+        return message.content
+    has_text = message.content or not message.images
+    parts: list[Json] = [{"type": "input_text", "text": message.content}] if has_text else []
+    parts += [
+        {"type": "input_image", "image_url": each.data_url, "detail": "auto"} for each in message.images
+    ]
+    return with_marker(parts, marker)
+
+
+def to_items(message: Message, marker: Json | None = None) -> list[Json]:
+    if items := message.raw.get(_FORMAT):
+        return list(items)
+    if message.role != "assistant":
+        text = _content(message, marker)
+        if message.role == "tool":
+            return [{"type": "function_call_output", "call_id": message.tool_call_id, "output": text}]
+        return [{"type": "message", "role": message.role, "content": text}]
+    calls: list[Json] = [
+        {"type": "function_call", "call_id": call.id, "name": call.name, "arguments": valid_arguments(call)}
+        for call in message.tool_calls
+    ]
+    said: Json = {"type": "message", "role": "assistant", "content": message.content}
+    return [said, *calls] if message.content or not calls else calls
 
 
 def _is_call(item: Json) -> bool:
@@ -49,7 +95,7 @@ def _result(message: Message, kind: str) -> Json:
     if kind == "tool_search_call":
         about = {"call_id": message.tool_call_id, "execution": "client", "status": "completed"}
         return {"type": "tool_search_output", **about, "tools": []}
-    item: Json = {"type": f"{kind}_output", "call_id": message.tool_call_id, "output": message.content}
+    item: Json = {"type": f"{kind}_output", "call_id": message.tool_call_id, "output": _content(message)}
     if kind == "shell_call":
         outcome = {"type": "exit", "exit_code": int(message.is_error)}
         item["output"] = [{"stdout": message.content, "stderr": "", "outcome": outcome}]
@@ -106,8 +152,8 @@ def _item_events(item: Json) -> Iterator[tuple[str, Json]]:
     yield "output_item.done", {"item": item}
 
 
-class Responses(Dialect):
-    api = OpenAIResponses
+class Responses(ClientDialect):
+    name = "openai-responses"
     path = "/responses"
     conversation = "input"
     prefix = ("prompt_cache_key", "tools", "instructions")
@@ -115,9 +161,72 @@ class Responses(Dialect):
         "temperature": "temperature",
         "max_output_tokens": "max_output_tokens",
     }
+    effort_field = "reasoning.effort"
     groups = ("text",)
     lacks = ("seed",)
     needs_conversation = False
+
+    def body(self, request: Request, profile: Profile) -> Json:
+        marked = zip(request.messages, markers(request, profile.cache_marker), strict=True)
+        # Strict mode would make every optional parameter a required one.
+        tools = [{"type": "function", **asdict(tool), "strict": False} for tool in request.tools]
+        return {
+            "store": False,
+            "include": ["reasoning.encrypted_content"],
+            "temperature": request.temperature,
+            "max_output_tokens": request.max_output_tokens,
+            "prompt_cache_key": request.cache_key or None,
+            "tools": tools or None,
+            "input": [item for message, marker in marked for item in to_items(message, marker)],
+        }
+
+    def send(self, client: Any, model: str, body: Json) -> Any:
+        return client.responses.with_streaming_response.create(model=model, stream=True, extra_body=body)
+
+    async def gather(self, events: AsyncIterator[Json], on_text: Callable[[str], None]) -> Json:
+        response: Json | None = None
+        done: list[tuple[int, Json]] = []
+        async for event in events:
+            match event.get("type"):
+                case "response.output_text.delta":
+                    on_text(event["delta"])
+                case "response.output_item.done":
+                    done.append((event.get("output_index", len(done)), event["item"]))
+                case "response.completed" | "response.incomplete":
+                    response = event["response"]
+                case "response.failed":
+                    raise StreamCut(event["response"].get("error") or "the response failed")
+        if response is None:
+            raise StreamCut("no final event")
+        # Encrypted reasoning is to be taken from each item's own event. An item that was cut off may have none.
+        items = [item for _, item in sorted(done, key=lambda pair: pair[0])]
+        return {**response, "output": items + (response.get("output") or [])[len(items) :]}
+
+    def read(self, response: Json, request: Request) -> Reply:
+        stop = _stop(response)
+        items: list[Json] = response["output"]
+        while items and items[-1]["type"] == "reasoning":
+            items.pop()  # The API rejects reasoning that is sent back without the item that it led to.
+        parts = [part for item in items if item["type"] == "message" for part in item["content"]]
+        calls = []
+        for item in items:
+            if item["type"] == "function_call":
+                call = ToolCall(item["name"], item.get("arguments") or "{}", item["call_id"])
+                calls.append(call)
+                item["arguments"] = valid_arguments(call)
+        text = "".join(part.get("text") or part.get("refusal") or "" for part in parts)
+        message = Message("assistant", text, tuple(calls))
+        usage = _usage(response)
+        if any(part["type"] == "refusal" for part in parts):
+            stop = "refusal"
+        elif not stop and usage.output_tokens == request.max_output_tokens:
+            stop = "length"  # llama.cpp calls a reply completed even when it ran into the limit.
+        return Reply(
+            with_raw(message, _FORMAT, items, to_items(message)),
+            usage,
+            stop,
+            {"response_id": response.get("id")},
+        )
 
     def route(self, path: str) -> Json | None:
         return {PATH: path} if path == _COMPACT else super().route(path)
@@ -147,7 +256,8 @@ class Responses(Dialect):
     def read_item(self, item: Json) -> list[Message]:
         kind = item.get("type") or "message"
         if kind == "message":
-            return [Message(_ROLES.get(item["role"], "user"), text_of(item["content"]))]
+            role, content = _ROLES.get(item["role"], "user"), item["content"]
+            return [Message(role, text_of(content), images=images_in(content))]
         if kind == "agent_message":  # From another agent of a team.
             return [Message("user", text_of(item["content"]))]
         if kind == _TRIGGER:
@@ -160,7 +270,8 @@ class Responses(Dialect):
             found = ", ".join(tool.name for tool in read_tools(item["tools"])) or "none"
             return [Message("tool", f"Tools found: {found}", tool_call_id=item.get("call_id") or "")]
         if kind.endswith("_output"):
-            return [Message("tool", text_of(item.get("output")), tool_call_id=item.get("call_id") or "")]
+            output, id = item.get("output"), item.get("call_id") or ""
+            return [Message("tool", text_of(output), tool_call_id=id, images=images_in(output))]
         if not _is_call(item):
             return [Message("assistant")]
         given = item.get("arguments") or {key: item[key] for key in _ARGUMENTS if key in item}
@@ -192,13 +303,8 @@ class Responses(Dialect):
         return replace(message, content=message.content or text_of(summaries))
 
     def reply(self, response: Json) -> Reply:
-        if response.get("status") == "failed":
-            raise ValueError("the response failed")
-        reason = (response.get("incomplete_details") or {}).get("reason")
-        stop = "length" if reason else ""
-        if reason == "content_filter":
-            stop = "refusal"
-        return Reply(self.message(response), read_usage(response), stop)
+        stop = _stop(response)
+        return Reply(self.message(response), _usage(response), stop)
 
     def response(self, reply: Reply, id: str, items: Sequence[Json], parameters: Json) -> Json:
         if items[-1].get("type") == _TRIGGER:

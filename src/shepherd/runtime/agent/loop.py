@@ -17,7 +17,8 @@ from shepherd.engine import failures
 from shepherd.engine.options import Options
 from shepherd.engine.run import TaskContext, current_context, out_of_time
 from shepherd.errors import ContextFull, InvalidValue, LimitExceeded, ModelError, ShepherdError
-from shepherd.runtime.agent import actions, textcalls, textmode
+from shepherd.models import textcalls
+from shepherd.runtime.agent import actions, textmode
 from shepherd.runtime.agent.actions import Action, Illustrated, Turn
 from shepherd.runtime.agent.compaction import Compactor
 from shepherd.runtime.agent.prompts import prompts_of

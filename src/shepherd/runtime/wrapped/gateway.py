@@ -13,18 +13,14 @@ from contextlib import suppress
 from aiohttp import web
 
 from shepherd.models.dialects.base import PATH, Dialect, fingerprint
-from shepherd.models.dialects.chat import Chat
-from shepherd.models.dialects.gemini import Gemini
-from shepherd.models.dialects.messages import Messages
-from shepherd.models.dialects.responses import Responses
-from shepherd.models.hosted import detail_of
+from shepherd.models.dialects.table import DIALECTS
+from shepherd.models.faults import detail_of
 from shepherd.models.wire import Json
 from shepherd.runtime.wrapped.connections import Connections
 from shepherd.runtime.wrapped.decoding import decompressed
 from shepherd.runtime.wrapped.lookups import Lookup, locate
 from shepherd.trace import codec
 
-DIALECTS = {each.name: each for each in (Chat(), Responses(), Messages(), Gemini())}
 MALFORMED = (LookupError, TypeError, ValueError, AttributeError, RecursionError)
 """What reading JSON of the wrong shape raises."""
 EVENT_STREAM = "text/event-stream"

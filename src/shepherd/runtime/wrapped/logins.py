@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import os
+from dataclasses import replace
 
 from shepherd.errors import InvalidValue, ModelError
 from shepherd.models.dialects.base import Dialect
-from shepherd.models.endpoint import Endpoint, url_variable
+from shepherd.models.endpoint import Endpoint
 from shepherd.runtime.wrapped.setup.claude_login import ClaudeAccount
 from shepherd.runtime.wrapped.setup.clients import invocation_in
 from shepherd.runtime.wrapped.setup.codex_login import CodexAccount
@@ -40,9 +41,8 @@ class Logins:
 def _from_environment(dialect: Dialect) -> Login:
     provider = dialect.api.variables
     by_token = provider == "ANTHROPIC" and bool(os.environ.get("ANTHROPIC_AUTH_TOKEN"))
-    endpoint = Endpoint(
-        "The agent's model", provider, dialect.api.default_url, "AUTH_TOKEN" if by_token else "API_KEY"
-    )
+    profile = replace(dialect.api, key_variables=("ANTHROPIC_AUTH_TOKEN",)) if by_token else dialect.api
+    endpoint = Endpoint("The agent's model", profile)
     key = endpoint.key or "none"
     if provider == "GEMINI":
         headers = {"x-goog-api-key": key}
@@ -53,4 +53,4 @@ def _from_environment(dialect: Dialect) -> Login:
     for name, header in _ACCOUNT_HEADERS.items():
         if name.startswith(provider) and os.environ.get(name):
             headers[header] = os.environ[name]
-    return Login(endpoint.url, headers, url_variable(provider))
+    return Login(endpoint.url, headers, profile.url_name)

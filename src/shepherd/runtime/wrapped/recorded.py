@@ -14,10 +14,11 @@ from shepherd.engine.matchers import Matcher
 from shepherd.engine.replayer import stall_seconds
 from shepherd.errors import Diverged, ReplayStalled
 from shepherd.models.dialects.base import fingerprint
+from shepherd.models.dialects.table import DIALECTS
 from shepherd.models.wire import Json
 from shepherd.presentation.summary import contrasted
 from shepherd.runtime.wrapped.exchange import Exchange, is_reply, reply_key
-from shepherd.runtime.wrapped.gateway import DIALECTS, Call
+from shepherd.runtime.wrapped.gateway import Call
 from shepherd.runtime.wrapped.splice import Splice
 from shepherd.trace import events
 from shepherd.trace.commits import Commit, State

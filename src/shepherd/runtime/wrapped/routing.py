@@ -9,18 +9,20 @@ import msgspec
 from aiohttp import web
 
 from shepherd.engine import failures
-from shepherd.engine.options import Options
+from shepherd.engine.options import Options, checked_extra
 from shepherd.engine.run import Step
 from shepherd.errors import Denied, ModelError
 from shepherd.models import registry
 from shepherd.models.dialects.base import Dialect
+from shepherd.models.dialects.table import DIALECTS
 from shepherd.models.prices import priced
 from shepherd.models.protocol import Reply
+from shepherd.models.providers import Profile, profile_of
 from shepherd.models.registry import ModelLike
-from shepherd.models.wire import Json
+from shepherd.models.wire import Json, merged
 from shepherd.runtime import conversation
 from shepherd.runtime.wrapped.exchange import Exchange
-from shepherd.runtime.wrapped.gateway import DIALECTS, Call
+from shepherd.runtime.wrapped.gateway import Call
 from shepherd.runtime.wrapped.logins import Logins
 from shepherd.runtime.wrapped.lookups import Lookup
 from shepherd.runtime.wrapped.translation import Translation
@@ -54,15 +56,28 @@ def recorded_answer(step: Step[events.ModelIntent], call: Call) -> Answer:
     return Answer.refusal(502, outcome.error.message)
 
 
-def _speaks(model: ModelLike, dialect: Dialect) -> bool:
-    """Whether the model is at the provider of an agent that uses this format."""
-    other = DIALECTS.get(model.partition(":")[0]) if isinstance(model, str) else None
-    return other is not None and other.api.variables == dialect.api.variables
+def _profile_if_own(model: ModelLike | None, dialect: Dialect) -> Profile | None:
+    """The model's profile, if it is at the provider of an agent that uses this format, under the same key."""
+    profile = profile_of(model) if isinstance(model, str) else None
+    if profile is None or str(model).partition(":")[0] not in DIALECTS:
+        return None
+    is_own = (profile.variables, profile.key_names) == (dialect.api.variables, dialect.api.key_names)
+    return profile if is_own and not profile.own_url else None
+
+
+def _takes_format(model: str, profile: Profile, call: Call) -> bool:
+    """A model that the user put in place of the agent's own may take tools only in another format."""
+    is_agents_own = model.partition(":")[2] == call.parameters.get("model")
+    return (
+        is_agents_own
+        or profile.tools_dialect in ("", call.dialect.name)
+        or not call.dialect.tools(call.items)
+    )
 
 
 class ModelRouter:
     def __init__(self, options: Options, branch: LiveBranch, script: str) -> None:
-        self._options: dict[str, Any] = dict(options)
+        self._options = options
         self._branch = branch
         self._model = options.get("model") or branch.policy.named
         self._upstream = Upstream(Logins(branch, script))
@@ -76,7 +91,7 @@ class ModelRouter:
 
     async def look_up(self, lookup: Lookup) -> web.Response:
         """A text to count goes to the agent's provider only if its calls do, and no interceptor might hold it back."""
-        is_elsewhere = self._model is not None and not _speaks(self._model, DIALECTS[lookup.api])
+        is_elsewhere = self._model is not None and not _profile_if_own(self._model, DIALECTS[lookup.api])
         if is_elsewhere or (lookup.is_count and self._is_guarded()):
             return web.json_response(lookup.own_answer(registry.name_of(self._model)))
         answer = await self._upstream.look_up(lookup)
@@ -93,7 +108,7 @@ class ModelRouter:
 
     def settings(self, call: Call) -> dict[str, Any]:
         """The agent's own, unless the task's options say otherwise."""
-        chosen = {name: self._options[name] for name in conversation.SETTINGS if name in self._options}
+        chosen = conversation.settings_of(self._options, self._branch)
         return dict(sorted({**self._own_settings(call), **chosen}.items()))
 
     async def ask(
@@ -105,8 +120,9 @@ class ModelRouter:
             step.intent.model if step.intent.model != asked.model else self._model or self.name(call)
         )
         settings = step.intent.settings if step.intent.settings != asked.settings else self.settings(call)
-        if isinstance(model, str) and _speaks(model, call.dialect):
-            return await self._forward(step, exchange, call, model, settings, relay)
+        if (profile := _profile_if_own(model, call.dialect)) and _takes_format(str(model), profile, call):
+            parameters = self._parameters(call, str(model), profile, settings)
+            return await self._forward(step, exchange, call, str(model), parameters, relay)
         earlier, tools = history.conversation(self._branch.log(), asked.after) if asked.after else ([], ())
         translation = partial(
             Translation, call, partial(self._warn_of, registry.name_of(model)), bool(asked.after)
@@ -125,7 +141,7 @@ class ModelRouter:
                 f"request: {', '.join(new)}."
             )
 
-    def _parameters(self, call: Call, model: str, settings: dict[str, Any]) -> Json:
+    def _parameters(self, call: Call, model: str, profile: Profile, settings: dict[str, Any]) -> Json:
         dialect, own = call.dialect, self._own_settings(call)
         parameters = dict(dialect.metered(call.parameters))
         if model != f"{dialect.name}:{parameters.get('model')}":
@@ -133,13 +149,24 @@ class ModelRouter:
         for name, key in dialect.settings.items():
             if settings.get(name) == own.get(name):
                 continue
+            if dialect.refuses(name, call.headers):
+                self._leave_out(model, name)
+                continue
             group, _, key = key.rpartition(".")
             if group:
                 parameters[group] = {**(parameters.get(group) or {}), key: settings.get(name)}
             else:
                 key = "max_tokens" if name == "max_output_tokens" and "max_tokens" in parameters else key
                 parameters[key] = settings.get(name)
-        return parameters
+        parameters = merged(parameters, dialect.effort_fields(settings.get("effort"), profile))
+        return merged(parameters, checked_extra(settings.get("extra", {})))
+
+    def _leave_out(self, model: str, option: str) -> None:
+        if (model, option) not in self._dropped:
+            self._dropped.add((model, option))
+            self._branch.session.observer.notice(
+                f"{model} does not get the option {option} (its API has none)."
+            )
 
     async def _forward(
         self,
@@ -147,12 +174,11 @@ class ModelRouter:
         exchange: Exchange,
         call: Call,
         model: str,
-        settings: dict[str, Any],
+        parameters: Json,
         relay: bool,
     ) -> Answer:
         """The provider gets the agent's own bytes, unless something has to differ."""
         branch, dialect, body = self._branch, call.dialect, call.data
-        parameters = self._parameters(call, model, settings)
         items = dialect.for_provider(exchange.upstream(call.items))
         if parameters != call.parameters or items != call.items:
             body = codec.encode(codec.encodable(dialect.join(items, parameters)))
@@ -165,7 +191,7 @@ class ModelRouter:
                 guarded=self._is_guarded(),
                 on_text=partial(branch.session.observer.text, branch.name),
             )
-            spent += [priced(model, answer.reply.usage)] if answer.reply else []
+            spent += [priced(model, answer.reply.usage, answer.response)] if answer.reply else []
         info: Info = {"model": model}
         if spent:
             info["usage"] = msgspec.to_builtins(spent[0])

@@ -1,6 +1,6 @@
 """Carrying a wrapped agent's request over to another provider's model.
 
-The trace's messages and tools belong to no provider already. This adds what they leave out, the images and the
+The trace's messages and tools belong to no provider already. This adds what they leave out, links to images and the
 request's settings, and names whatever cannot be carried.
 """
 
@@ -11,11 +11,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from shepherd.models.dialects.base import PATH, Dialect, text_of
-from shepherd.models.dialects.images import image_message, image_url
+from shepherd.models.dialects.images import images_in, linked_image
 from shepherd.models.hosted import Hosted
 from shepherd.models.protocol import Model, Reply, Request
 from shepherd.models.wire import Json
-from shepherd.runtime.wrapped.gateway import DIALECTS, Call
+from shepherd.runtime.wrapped.gateway import Call
 from shepherd.trace.messages import Message
 
 _LABEL = re.compile(r"\[(\w+) [0-9a-f]{16}\]")
@@ -39,14 +39,16 @@ class Translation:
     model: Model
 
     async def complete(self, request: Request) -> Reply:
-        target = DIALECTS.get(self.model.provider) if isinstance(self.model, Hosted) else None
+        target = (
+            self.model.dialect(request) if isinstance(self.model, Hosted) and self.model.has_dialect else None
+        )
         dropped: list[str] = []
         request = self._with_tools(request, dropped)
         request = replace(request, messages=self._with_images(request.messages, target, dropped))
-        request, fields = self._with_settings(request, target, dropped)
+        request, wanted = self._with_settings(request, target, dropped)
         self.on_dropped(dropped)
         if isinstance(self.model, Hosted):
-            return await self.model.complete(request, fields)
+            return await self.model.complete(request, lambda dialect: dialect.write_settings(dict(wanted)))
         return await self.model.complete(request)
 
     def _with_tools(self, request: Request, dropped: list[str]) -> Request:
@@ -64,7 +66,7 @@ class Translation:
     def _with_images(
         self, messages: Sequence[Message], target: Dialect | None, dropped: list[str]
     ) -> tuple[Message, ...]:
-        """Each image follows the message that names it, or the last of the tool results there."""
+        """Each linked image follows the message that names it, or the last of the tool results there."""
         labels = [list(_LABEL.finditer(each.content)) for each in messages]
         kinds = {label[1] for found in labels for label in found}
         blocks = {
@@ -80,16 +82,17 @@ class Translation:
                 carried, images = carried + images, []
             carried.append(message)
             for label in (label for label in found if label[0] in blocks):
-                if target and message.role in ("user", "tool") and (url := image_url(blocks[label[0]])):
-                    images.append(image_message(label[0], url))
-                else:
+                block, is_input = blocks[label[0]], message.role in ("user", "tool")
+                if target and is_input and (linked := linked_image(label[0], block)):
+                    images.append(linked)
+                elif not (is_input and images_in([block])):
                     dropped.append(f"content of the type {label[1]}")
         return (*carried, *images)
 
     def _with_settings(
         self, request: Request, target: Dialect | None, dropped: list[str]
     ) -> tuple[Request, Json]:
-        """Also gives the fields to add to the target's request."""
+        """Also gives the settings to add to the target's request, as `Dialect.write_settings` takes them."""
         dialect = self.call.dialect
         sampling = {key: name for name, key in dialect.settings.items()} | {"max_tokens": "max_output_tokens"}
         wanted: Json = {}
@@ -109,9 +112,11 @@ class Translation:
         if not dialect.tools(self.call.items):  # As in a compaction, which follows calls that offered some.
             wanted["tool_choice"] = "none"
         wanted = _in_effect(wanted, request)
-        fields = target.write_settings(wanted) if target else {}
-        dropped += [sources[name] for name in wanted if name in sources]
-        return request, fields
+        unwritten = dict(wanted)
+        if target:
+            target.write_settings(unwritten)
+        dropped += [sources[name] for name in unwritten if name in sources]
+        return request, wanted
 
 
 def _in_effect(wanted: Json, request: Request) -> Json:

@@ -13,11 +13,14 @@ import aiohttp
 from yarl import URL
 
 from shepherd.errors import ModelError
-from shepherd.models.dialects.base import Dialect, framed
-from shepherd.models.hosted import StreamCut, detail_of
+from shepherd.models import streams
+from shepherd.models.dialects.base import Dialect
+from shepherd.models.dialects.table import DIALECTS
+from shepherd.models.faults import detail_of
 from shepherd.models.protocol import Reply
+from shepherd.models.streams import StreamCut
 from shepherd.models.wire import Json, parsed
-from shepherd.runtime.wrapped.gateway import DIALECTS, EVENT_STREAM, MALFORMED, Call, error_body, error_in
+from shepherd.runtime.wrapped.gateway import EVENT_STREAM, MALFORMED, Call, error_body, error_in
 from shepherd.runtime.wrapped.logins import Logins
 from shepherd.runtime.wrapped.lookups import Lookup
 from shepherd.runtime.wrapped.setup.login import Login
@@ -29,7 +32,6 @@ _OWN_HEADERS = re.compile(
     re.IGNORECASE,
 )
 """Those that belong to one connection, or say who is calling."""
-_EVENT_END = re.compile(rb"\r?\n\r?\n")
 _UNREACHABLE = (aiohttp.ClientError, TimeoutError)
 
 
@@ -180,7 +182,10 @@ class _Reader:
                 True,
                 f"The reply was cut ({detail_of(self._error or error.args[0])}).",
             )
-            if not self._relay:  # The agent gets no part of a reply that was held.
+            if not is_stream:
+                return Answer.refusal(502, answer.problem)
+            # The agent gets no part of a reply that was held, nor the end of one that the server gave up on.
+            if not self._relay or answer.response:
                 told = self._error or {"message": f"Shepherd: {answer.problem}"}
                 answer.data = self._call.dialect.stream_error(502, told)
             return answer
@@ -235,51 +240,45 @@ class _Reader:
             await events.aclose()
             answer.data = b"".join(self._held)
 
+    async def _chunks(self) -> AsyncIterator[bytes]:
+        async for chunk in self._response.content.iter_any():
+            if self._call.gone:
+                raise StreamCut("the agent hung up")
+            yield chunk
+
     async def _blocks(self) -> AsyncIterator[bytes]:
-        rest = b""
         try:
-            async for chunk in self._response.content.iter_any():
-                if self._call.gone:
-                    raise StreamCut("the agent hung up")
-                rest, start = rest + chunk, 0
-                for end in _EVENT_END.finditer(rest):
-                    yield rest[start : (start := end.end())]
-                rest = rest[start:]
+            async for block in streams.blocks(self._chunks()):
+                yield _clean(self._login, block)
         except _UNREACHABLE:
             self._answer.broken = True
             self._error = self._error or {"message": "the connection broke"}
-        else:
-            if rest:
-                yield rest
 
-    def _event(self, block: bytes) -> Json:
-        """It is empty for a comment, and for what cannot be read if nothing depends on reading it."""
-        data = b"\n".join(line[5:].strip() for line in block.splitlines() if line.startswith(b"data:"))
-        if block.lstrip().startswith(b"{"):  # Gemini's errors come so.
-            data = block
-        if data in (b"", b"[DONE]"):
-            return {}
+    def _events_in(self, block: bytes) -> list[Json]:
+        """What cannot be read counts as no event, if nothing depends on reading it."""
         try:
-            event = dict(codec.decode(data))
-        except (ValueError, TypeError):
+            events = streams.events_in(block)
+        except ValueError:
             if self._guarded:
                 raise
-            return {}
-        if event.get("error") or event.get("type") in ("error", "response.failed"):
-            self._error = error_in(data)
-        return event
+            return []
+        for event in filter(streams.is_error, events):
+            self._error = error_in(codec.encode(event))
+        return events
 
     async def _events(self) -> AsyncGenerator[Json, None]:
         call, answer, passing = self._call, self._answer, self._relay
         unasked = call.dialect.metered(call.parameters) is not call.parameters
         async for block in self._blocks():
-            block = _clean(self._login, block)
-            if self._mend(event := self._event(block)):
-                block = framed(event)
-            passing = passing and not self._error and not call.dialect.is_ending(event)
+            events = self._events_in(block)
+            changes = [self._mend(event) for event in events]
+            if any(changes):
+                block = b"".join(map(streams.framed, events))
+            passing = passing and not self._error and not any(map(call.dialect.is_ending, events))
+            is_only_usage = len(events) == 1 and events[0].get("usage") and not events[0].get("choices")
             if passing:
                 await call.write(answer.status, answer.headers, block)
-            elif not (unasked and event.get("usage") and not event.get("choices")):
+            elif not (unasked and is_only_usage):
                 self._held.append(block)
-            if event:
+            for event in events:
                 yield event

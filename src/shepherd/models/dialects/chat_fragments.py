@@ -1,4 +1,4 @@
-"""Telling which tool call a fragment of a Chat Completions stream belongs to, where servers are loose about it."""
+"""Joining the fragments of a Chat Completions stream, where servers are loose about which call each belongs to."""
 
 from __future__ import annotations
 
@@ -8,6 +8,20 @@ from dataclasses import dataclass
 import msgspec
 
 from shepherd.models.wire import Json
+
+_APPENDED_FIELDS = frozenset(
+    {
+        "content",
+        "refusal",
+        "arguments",
+        "input",
+        "reasoning",
+        "reasoning_content",
+        "text",
+        "summary",
+        "signature",
+    }
+)
 
 
 @dataclass
@@ -65,3 +79,29 @@ class CallFragments:
         call.arguments += arguments if isinstance(arguments, str) else "{}"
         fragment["index"] = call.number
         return has_new_id or index != call.number
+
+
+def _continues(item: Json, piece: Json) -> bool:
+    """Some servers give every item the same index, so a new id or type starts a new item too."""
+    return item.get("index") == piece["index"] and all(
+        item[key] == piece[key] for key in ("id", "type") if item.get(key) and piece.get(key)
+    )
+
+
+def extend(whole: Json, delta: Json) -> None:
+    """Add a streamed piece. Text grows, list items are matched by their `index`, other values are set."""
+    for key, value in delta.items():
+        if isinstance(value, str) and key in _APPENDED_FIELDS:
+            whole[key] = whole.get(key, "") + value
+        elif isinstance(value, dict):
+            extend(whole.setdefault(key, {}), value)
+        elif isinstance(value, list):
+            items = whole.setdefault(key, [])
+            for item in value:
+                indexed = isinstance(item, dict) and "index" in item
+                if indexed and (same := [each for each in items if _continues(each, item)]):
+                    extend(same[-1], item)
+                else:
+                    items.append({k: v for k, v in item.items() if v is not None} if indexed else item)
+        elif value not in (None, ""):
+            whole[key] = value
