@@ -33,7 +33,7 @@ if TYPE_CHECKING:
 
 DIRECTORY = "processes"
 """In the cache."""
-FRAME_BYTES = 1 << 20
+FRAME_BYTES = 1 << 19
 _MAGIC = b"shepckp2"
 _TRAILER = struct.Struct("8s16sQQ")
 """The magic, the parent's name, and the sizes of the index and the description."""

@@ -8,7 +8,8 @@ from __future__ import annotations
 
 import os
 from bisect import bisect_right
-from itertools import pairwise
+from collections import deque
+from itertools import groupby, pairwise
 
 from shepherd.sandbox.checkpoint import abi, archive, memory, ranges, sqlite
 from shepherd.sandbox.checkpoint.abi import HUGE_PAGE, MADV, MAP, PAGE, PROT, SYS
@@ -19,6 +20,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Iterator
 
+    from shepherd.sandbox.checkpoint.archive import Frame
     from shepherd.sandbox.checkpoint.records import Checkpoint, Ranges
 
     Region = tuple[str, int, int, Ranges]
@@ -60,8 +62,7 @@ class Parked:
         for region in fresh if earlier else ():
             assert earlier is not None
             self._copy(region, earlier)
-        for each in reversed(names[:-1] if earlier else names):
-            self._load(archive.File(directory, each))
+        self._load(directory, names[:-1] if earlier else names)
         for stream, start, end, _ in large:
             _advise(self.addresses[stream, start], end - start, MADV.NOHUGEPAGE)
         if base is not None:
@@ -92,6 +93,7 @@ class Parked:
             )
             at += end - start + PAGE
         self.end = at
+        self._memory = abi.memory_at(self.start, self.end - self.start)
 
     def _take_over(self, region: Region, earlier: Parked) -> bool:
         """Move the region's pages here, if one of `earlier` holds them all. They stay shared with its forks."""
@@ -113,12 +115,13 @@ class Parked:
     def _overlaps(self, stream: str, start: int, end: int) -> Iterator[tuple[int, memoryview]]:
         """The present parts of a range: the address of each, and its parked memory."""
         present = self._present.get(stream, [])
-        index = max(bisect_right(present, start, key=lambda each: each[0]) - 1, 0)
+        index = max(bisect_right(present, (start + 1,)) - 1, 0)
         while index < len(present) and present[index][0] < end:
             first, last, parked = present[index]
             low, high = max(first, start), min(last, end)
             if low < high:
-                yield low, abi.memory_at(parked + low - first, high - low)
+                offset = parked - self.start - first
+                yield low, self._memory[offset + low : offset + high]
             index += 1
 
     def _copy(self, region: Region, earlier: Parked) -> None:
@@ -127,29 +130,47 @@ class Parked:
             for address, content in earlier._overlaps(stream, first, last):
                 abi.memory_at(self.addresses[stream, start] + address - start, len(content))[:] = content
 
-    def _load(self, file: archive.File) -> None:
-        """Later files overwrite these pages, and some are no longer present at all."""
-        content, compressed = (memoryview(bytearray(archive.FRAME_BYTES)) for _ in range(2))
-        try:
-            for frame in file.frames():
-                stream, pages = frame[:2]
-                size = ranges.size(pages)
-                self.chain_bytes += size
-                parts: list[tuple[int, memoryview]] = []  # Their offsets in the frame, and their places.
-                offset = 0
-                for start, end in pages:
-                    parts += [
-                        (offset + at - start, space) for at, space in self._overlaps(stream, start, end)
-                    ]
-                    offset += end - start
-                if parts and len(parts[0][1]) == size:
-                    file.read(frame, parts[0][1], compressed)
-                elif parts:
-                    file.read(frame, content[:size], compressed)
-                    for offset, space in parts:
-                        space[:] = content[offset : offset + len(space)]
-        finally:
-            os.close(file.fd)
+    def _load(self, directory: str, names: list[str]) -> None:
+        """The files come newest first, so a frame whose pages are all out of date is never read."""
+        loaded: dict[str, Ranges] = {}
+        buffers = [memoryview(bytearray(archive.FRAME_BYTES)) for _ in range(2)]
+        for name in names:
+            file = archive.File(directory, name)
+            try:
+                for stream, group in groupby(file.frames(), key=lambda frame: frame[0]):
+                    frames = list(group)
+                    pages = [each for frame in frames for each in frame[1]]
+                    current = deque(ranges.subtract(pages, loaded.get(stream, [])))
+                    for frame in frames:
+                        self._load_frame(file, frame, current, *buffers)
+                    loaded[stream] = ranges.union([*loaded.get(stream, []), *pages])
+            finally:
+                os.close(file.fd)
+
+    def _load_frame(
+        self,
+        file: archive.File,
+        frame: Frame,
+        current: deque[list[int]],
+        content: memoryview,
+        compressed: memoryview,
+    ) -> None:
+        """`current` has the file's pages that no newer file has. The frame's are taken from its front."""
+        parts: list[tuple[int, memoryview]] = []  # Their offsets in the frame, and their places.
+        size = 0
+        for start, end in frame[1]:
+            while current and current[0][0] < end:
+                parts += [
+                    (size + at - start, space) for at, space in self._overlaps(frame[0], *current.popleft())
+                ]
+            size += end - start
+        self.chain_bytes += size
+        if parts and len(parts[0][1]) == size:
+            file.read(frame, parts[0][1], compressed)
+        elif parts:
+            file.read(frame, content[:size], compressed)
+            for offset, space in parts:
+                space[:] = content[offset : offset + len(space)]
 
     def unload(self) -> None:
         os.close(self.file.fd)

@@ -16,13 +16,16 @@ from shepherd.sandbox.checkpoint.abi import SYS
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from collections.abc import Iterator
+
     from shepherd.sandbox.checkpoint.records import Checkpoint
     from shepherd.sandbox.checkpoint.tracee import Tracee
 
 _HEADER = b"SQLite format 3\0"
-_memmem = ctypes.CDLL(None)["memmem"]
-_memmem.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_char_p, ctypes.c_size_t)
-_memmem.restype = ctypes.c_void_p
+_wmemchr = ctypes.CDLL(None)["wmemchr"]
+"""Finds an aligned 32-bit word. `memmem` is twenty times slower on memory that is mostly zeros."""
+_wmemchr.argtypes = (ctypes.c_void_p, ctypes.c_uint32, ctypes.c_size_t)
+_wmemchr.restype = ctypes.c_void_p
 
 
 def _pair(status: os.stat_result) -> bytes:
@@ -49,15 +52,21 @@ def find_uses(
     uses: dict[str, list[tuple[int, int]]] = {}
     for pid, descriptors in checkpoint["descriptors"].items():
         pairs = {checkpoint["files"][each["file"]].get("sqlite"): each["file"] for each in descriptors}
-        for pair, index in pairs.items():
-            needle = bytes.fromhex(pair or "")
-            for start, end, parked in present.get(pid, []) if needle else ():
-                at, limit = parked, parked + end - start
-                while found := _memmem(at, limit - at, needle, len(needle)):
-                    if found % 8 == 0:
-                        uses.setdefault(pid, []).append((start + found - parked, index))
-                    at = found + 1
+        needles = [(bytes.fromhex(pair), index) for pair, index in pairs.items() if pair]
+        for start, end, parked in present.get(pid, []) if needles else ():
+            for needle, index in needles:
+                for found in _occurrences(needle, parked, parked + end - start):
+                    uses.setdefault(pid, []).append((start + found - parked, index))
     return uses
+
+
+def _occurrences(pair: bytes, start: int, end: int) -> Iterator[int]:
+    """The addresses in this range that hold the pair. It is found by the lower half of its inode."""
+    word, at = int.from_bytes(pair[8:12], "little"), start + 8
+    while inode := _wmemchr(at, word, (end - at) // 4):
+        if inode % 8 == 0 and inode + 8 <= end and ctypes.string_at(inode - 8, 16) == pair:
+            yield inode - 8
+        at = inode + 4
 
 
 def update(leader: Tracee, address: int, fd: int) -> None:
