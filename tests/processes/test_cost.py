@@ -54,13 +54,16 @@ assert ctypes.CDLL(None).process_vm_writev({pid}, here, 1, there, 1, 0) == 4"""
 
 async def test_only_changed_pages_are_saved_in_the_original_and_in_a_fork(root, project):
     await start(root)
-    await ask(root, "big = bytearray(b'x') * (40 << 20)")
+    await ask(
+        root, "def noise(size): return os.urandom(size).replace(bytes(1), b'x')"
+    )  # It does not compress.
+    await ask(root, "big = bytearray(noise(40 << 20))")
     for scope in (root, await root.fork()):
         await out(scope, "true"), await out(scope, "true")
         before = saved_bytes(project)
         for number in range(5):
-            await ask(scope, f"big[{number} << 20 : {number + 1} << 20] = bytes(1 << 20)")
-        assert await ask(await scope.fork(), "big.count(0)") == 5 * MB
+            await ask(scope, f"big[{number} << 20 : {number + 1} << 20] = noise((1 << 20) - 1) + bytes(1)")
+        assert await ask(await scope.fork(), "big.count(0)") == 5
         assert 5 * MB < saved_bytes(project) - before < 25 * MB
 
 
