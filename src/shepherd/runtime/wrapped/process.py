@@ -17,6 +17,7 @@ from shepherd.runtime.wrapped.console import AgentConsole, recorded_input
 from shepherd.runtime.wrapped.recorded import RecordedCalls
 from shepherd.runtime.wrapped.recorder import Recorder
 from shepherd.runtime.wrapped.setup import launch
+from shepherd.runtime.wrapped.setup.clients import client_of
 from shepherd.runtime.wrapped.ways import Way
 from shepherd.sandbox import hostview
 from shepherd.sandbox.protocol import Finished, Job, NotResumed
@@ -133,6 +134,8 @@ def _no_calls_warning(branch: LiveBranch, words: list[str], job: Job, exit_code:
         cause = f"The sandbox cannot see {outside[0]}. Put it in the project, or its directory in SHEPHERD_EXPOSE."
     elif exit_code in (126, 127):
         cause = "Its program was not found. Put its directory on PATH, or in SHEPHERD_EXPOSE."
+    elif client_of(words):
+        cause = "It ended before it had a prompt to send, or failed first; see its output."
     elif exit_code:
         cause = (
             "It failed first; see its output. It has none of your other variables or settings: pass them with --env. "
