@@ -5,10 +5,14 @@ import shutil
 import signal
 import socket
 import subprocess
+import sys
 
 import pytest
 from helpers import SHEPHERD, cli, json_lines, json_value, on_disk, store_of, write
 from model_server import KEY, ModelServer
+
+from shepherd.cli import doctor
+from shepherd.sandbox.portable.backend import landlock_version
 
 MODEL = ("--model", "openai:test")
 SCRIPT = [("bash", {"command": "echo one >> log"}), ("bash", {"command": "echo two >> log"}), "All done."]
@@ -124,6 +128,43 @@ def test_doctor_probes_and_leaves_nothing(project):
     checks = {finding["check"]: finding["status"] for finding in json_value(project, "doctor")}
     assert [checks[name] for name in ("store", "overlay")] == ["ok"] * 2
     assert sorted(os.listdir(project)) == ["README", "src"]
+
+
+@pytest.mark.parametrize(
+    ("version", "remote", "says"),
+    [
+        ((3, 51, 3), False, ""),
+        ((3, 44, 6), False, ""),
+        ((3, 51, 2), False, "3.51.3"),
+        ((3, 53, 0), True, "two hosts"),
+    ],
+)
+def test_doctor_names_what_can_damage_the_database(project, monkeypatch, version, remote, says):
+    monkeypatch.chdir(project)
+    monkeypatch.setattr("sqlite3.sqlite_version_info", version)
+    if remote:
+        monkeypatch.setattr(doctor.mappings, "filesystem_type", lambda fd: 0x6969)
+    _, status, detail = doctor._sqlite()
+    assert status == ("note" if says else "ok") and says in detail
+
+
+UNDER_A_LISTENER = """
+import ctypes, subprocess, sys
+from shepherd.sandbox.helper import seccomp_notify
+ctypes.CDLL(None).prctl(38, 1, 0, 0, 0)  # No new privileges, without which only root may add a filter.
+seccomp_notify.install([])
+sys.exit(subprocess.call(sys.argv[1:]))
+"""
+
+
+@pytest.mark.skipif(not landlock_version(), reason="needs Landlock")
+def test_under_another_seccomp_listener_the_portable_backend_takes_over(project):
+    """As on WSL2 with mirrored networking: https://github.com/microsoft/WSL/issues/9548"""
+    cli(project, "new", "b")
+    command = [sys.executable, "-c", UNDER_A_LISTENER, *SHEPHERD, "exec", "b", "--", "cat README"]
+    done = subprocess.run(command, cwd=project, capture_output=True, text=True)
+    assert (done.returncode, done.stdout) == (0, "hello\n")
+    assert "networkingMode=nat" in done.stderr and "Falling back on the portable backend" in done.stderr
 
 
 @pytest.mark.skipif(not shutil.which("unshare"), reason="needs util-linux")

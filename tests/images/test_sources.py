@@ -25,7 +25,12 @@ def imports(project):
 @pytest.mark.parametrize("kind", ["docker", "oci", "oci-directory"])
 async def test_layers_are_applied_in_order(project, rootfs, tmp_path, kind):
     first = layer(
-        ("a/kept", "1"), ("a/gone", "1"), ("b/old", "1"), ("c/was/directory", "1"), ("dev/sda", "x")
+        ("a/kept", "1"),
+        ("a/gone", "1"),
+        ("b/old", "1"),
+        ("c/was/directory", "1"),
+        ("dev/sda", "x"),
+        ("d/old", "1"),
     )
     second = layer(
         ("a/.wh.gone", ""),
@@ -33,6 +38,8 @@ async def test_layers_are_applied_in_order(project, rootfs, tmp_path, kind):
         ("b/.wh..wh..opq", ""),
         ("/b/late", "2"),
         ("c/was", "a file"),
+        ("d/new", "2"),
+        (".wh.d", ""),
         ("lib/through-a-link", "2"),
         link("a/hard", "a/kept", tarfile.LNKTYPE),
         ("a/device", "", {"type": tarfile.CHRTYPE}),
@@ -43,9 +50,9 @@ async def test_layers_are_applied_in_order(project, rootfs, tmp_path, kind):
     )
     async with sp.open(None, image=image, store=project / ".shepherd") as root:
         listing = await out(
-            root, "pwd; echo /a/* /b/*; cat /a/hard /c/was /usr/lib/through-a-link; test ! -e /dev/sda"
+            root, "pwd; echo /a/* /b/* /d/*; cat /a/hard /c/was /usr/lib/through-a-link; test ! -e /dev/sda"
         )
-        assert listing == "/new/place\n/a/hard /a/kept /b/early /b/late\n1a file2"
+        assert listing == "/new/place\n/a/hard /a/kept /b/early /b/late /d/new\n1a file2"
         assert await root.read(b"/c/\xff") == b"not UTF-8"
 
 

@@ -44,3 +44,12 @@ def reach(server, monkeypatch):
         return model
 
     return lead
+
+
+@pytest.fixture
+def models_file(monkeypatch, tmp_path):
+    """A function that writes the user's file of models, in its usual place."""
+    (folder := tmp_path / "config" / "shepherd").mkdir(parents=True)
+    monkeypatch.delenv("SHEPHERD_MODELS")
+    monkeypatch.setenv("XDG_CONFIG_HOME", str(folder.parent))
+    return (folder / "models.toml").write_text

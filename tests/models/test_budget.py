@@ -1,10 +1,11 @@
 """A budget covers a scope and all its forks."""
 
 import asyncio
+import re
 
 import pytest
 from model_server import Answer, fault
-from models.support import bash, question, work
+from models.support import bash, complete, question, work
 
 import shepherd as sp
 
@@ -57,6 +58,23 @@ async def test_dollars_cannot_limit_a_model_without_a_price(scope, server):
     with scope.budget(cost=1), pytest.raises(sp.LimitExceeded, match="openai:test has no known price"):
         await scope.run(work)
     assert len(server.requests) == 1
+
+
+async def test_the_price_that_the_error_asks_for_lets_the_run_go_on(scope, server, models_file):
+    server.script = [bash("true"), Answer("Done.", input=3_000_000, cached=1_000_000, output=1_000_000)]
+    with scope.budget(cost=1), pytest.raises(sp.LimitExceeded, match=r"models\.toml") as raised:
+        await scope.run(work)
+    models_file("\n".join(re.search(r"(\[.+\]), write (price = .+})", raised.value.hint).groups()))
+    with scope.budget(cost=1) as budget:
+        assert await scope.resume() == "Done."
+    assert budget.spent.cost == pytest.approx(3 * 1 + 5)
+
+
+async def test_the_cost_that_a_server_reports_counts_unless_the_user_gives_a_price(server, models_file):
+    server.script = [Answer("Done.", input=3_000_000, cached=1_000_000, output=0, usage={"cost": 0.25})]
+    assert (await complete("openai:gpt-4o")).usage.cost == 0.25
+    models_file("[openai]\nprice = { input = 1, output = 1, cached = 0 }")
+    assert (await complete("openai:gpt-4o")).usage.cost == 2
 
 
 async def test_a_failed_call_is_free(scope, server):

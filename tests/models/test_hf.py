@@ -184,6 +184,29 @@ def test_tool_calls_are_read_from_the_text(tokenizer):
     ]
 
 
+@pytest.mark.parametrize("opened_by", ["template", "model"])
+def test_calls_in_tags_are_read_and_those_in_thinking_are_not(tokenizer, opened_by):
+    """As Qwen3.5 and Qwen3-Coder write them."""
+    opening = "<think>\n"
+    tokenizer.chat_template = (
+        "Use <tool_call>." + TEMPLATE + ("{{ '<think>\n' }}" if opened_by == "template" else "")
+    )
+    prompter = Prompter("hf:test", tokenizer)
+    schema = {"properties": {"command": {"type": "string"}, "timeout": {"type": "number"}}}
+    request = sp.Request((user("Hi."),), (ToolSpec("bash", "Run it.", schema),))
+    call = "<tool_call>\n<function=bash>\n<parameter=command>\n{}\n</parameter>\n{}</function>\n</tool_call>"
+    thinking = (opening if opened_by == "model" else "") + call.format("rm -r .", "")
+
+    def reply(text):
+        ids = tokenizer.encode(f"{text}</s>", add_special_tokens=False)
+        return prompter.reply(request, prompter.encode(request), ids, True)
+
+    whole = reply(f"{thinking}</think>\nLook." + call.format("42", "<parameter=timeout>\n5\n</parameter>\n"))
+    assert whole.content == "Look."
+    assert whole.tool_calls == (sp.ToolCall("bash", '{"command":"42","timeout":5}', "call_0_0"),)
+    assert reply(thinking).tool_calls == ()
+
+
 async def test_what_cannot_work_is_explained(project, folder):
     async with sp.open(project, model=f"hf:{folder}") as root:
         with pytest.raises(sp.ModelError, match="text_mode=True"):

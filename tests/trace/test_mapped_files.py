@@ -48,7 +48,7 @@ async def test_a_mapping_that_is_made_read_and_written_between_two_imports(file,
 @pytest.mark.parametrize("is_recent", [True, False])
 async def test_on_a_filesystem_without_leases(project, tmp_path, monkeypatch, is_recent):
     with open(file := project / "README", "r+b") as opened, mmap.mmap(opened.fileno(), 0) as memory:
-        monkeypatch.setattr(mappings, "_WITHOUT_LEASES", [mappings._filesystem_type(opened.fileno())])
+        monkeypatch.setattr(mappings, "_WITHOUT_LEASES", [mappings.filesystem_type(opened.fileno())])
         if not is_recent:
             monkeypatch.setattr(mappings, "_WRITEBACK_NS", 0)
         memory[:1] = b"j"
@@ -68,7 +68,7 @@ def test_a_file_on_disk_is_trusted_unless_it_is_open_for_writing(project, tmp_pa
         sp.Store(project, store=tmp_path / "store", create=True) as store,
         open(file := project / "README") as reader,
     ):
-        if mappings._filesystem_type(reader.fileno()) in (*mappings._IN_MEMORY, *mappings._WITHOUT_LEASES):
+        if mappings.filesystem_type(reader.fileno()) in (*mappings._IN_MEMORY, *mappings._WITHOUT_LEASES):
             pytest.skip("needs a --basetemp on a local disk")
         assert is_trusted()
         with open(file, "a"):

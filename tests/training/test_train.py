@@ -163,6 +163,24 @@ ANSWERS = {
 }
 
 
+async def test_vllm_has_an_endpoint_of_its_own_and_a_reply_that_it_aborted_is_not_kept(
+    folder, project, server, monkeypatch
+):
+    aborted = {"choices": [{**ANSWERS["vllm"]["choices"][0], "finish_reason": "abort"}]}
+    with ModelServer(lambda _: Raw(200, ANSWERS["vllm"] if vllm.requests[1:] else aborted)) as vllm:
+        monkeypatch.setenv("VLLM_BASE_URL", f"{vllm.url}/v1")
+        async with sp.open(project, model=f"vllm:{folder}") as scope:
+            await scope.emit(
+                sp.events.ModelIntent(
+                    "", messages=(sp.Message("user", "a"),), settings={"extra": {"min_p": None}}
+                )
+            )
+    first, second = vllm.requests
+    assert first == second and "min_p" not in first
+    assert (first["presence_penalty"], first["frequency_penalty"]) == (0, 0)
+    assert not server.requests and vllm.headers[0]["authorization"] == "Bearer none"
+
+
 @pytest.mark.parametrize("provider", ANSWERS)
 async def test_a_server_is_sent_the_ids_that_it_sampled(folder, project, monkeypatch, provider):
     """12 and 13 are a and b, which would be encoded again as one token."""

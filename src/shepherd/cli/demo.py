@@ -58,7 +58,7 @@ To do the same on your own project, with your own model:
 
   cd my-project
   export ANTHROPIC_API_KEY=...      # or OPENAI_API_KEY; OPENAI_BASE_URL selects a server of your own
-  shepherd run "Fix the failing test" --name fix --model anthropic:claude-haiku-4-5
+  shepherd run "Fix the failing test" --name fix --model anthropic:claude-haiku-5-5
   shepherd log fix                  # find the step before it went wrong
   shepherd fork fix@6 retry --note "Leave the public API alone"
   shepherd resume retry

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import platform
 import shlex
+import sqlite3
 import sys
 import tempfile
 import warnings
@@ -22,6 +23,7 @@ from shepherd.runtime.scope import Scope
 from shepherd.runtime.session import open as open_scope
 from shepherd.sandbox.overlay import network
 from shepherd.sandbox.portable.backend import landlock_version
+from shepherd.trace.directory import mappings
 from shepherd.trace.directory.checkout import remove_tree
 from shepherd.trace.storage import datahome
 from shepherd.trace.storage.location import STORE_NAME, Location, find_store
@@ -31,12 +33,21 @@ Finding = tuple[str, str, str]
 """The check, its status (ok, note or failed), and the detail or remedy."""
 
 _STYLES = {"ok": "green", "note": "yellow", "failed": "red"}
+_WAL_FIXED: dict[tuple[int, int], tuple[int, int, int]] = {(3, 44): (3, 44, 6), (3, 50): (3, 50, 7)}
+"""The older lines of SQLite that got the fix for its WAL-reset bug."""
 
 
 @command
 async def doctor(args: Namespace) -> int:
     host = f"Python {platform.python_version()}, {platform.system()} {platform.release()}, user id {os.geteuid()}"
-    findings = [("host", "ok", host), _store(), *[each async for each in _sandbox()], _network(), _model()]
+    findings = [
+        ("host", "ok", host),
+        _store(),
+        _sqlite(),
+        *[each async for each in _sandbox()],
+        _network(),
+        _model(),
+    ]
     if args.json:
         say_json([{"check": check, "status": status, "detail": detail} for check, status, detail in findings])
     else:
@@ -66,12 +77,41 @@ def _store() -> Finding:
         return "store", "failed", str(error)
 
 
+def _nearest_directory(path: str) -> str:
+    while not os.path.isdir(path):
+        path = os.path.dirname(path)
+    return path
+
+
+def _is_on_network(directory: str) -> bool:
+    fd = os.open(directory, getattr(os, "O_PATH", os.O_RDONLY))
+    try:
+        return mappings.filesystem_type(fd) in mappings.NETWORK_FILESYSTEMS
+    finally:
+        os.close(fd)
+
+
+def _sqlite() -> Finding:
+    """The two known ways in which SQLite's write-ahead log can be damaged."""
+    notes, version = [], sqlite3.sqlite_version_info
+    if _is_on_network(_nearest_directory(_location().store)):
+        notes.append(
+            "The store is on a network filesystem, where use from two hosts at once corrupts it. "
+            "Set SHEPHERD_STORE to a local directory."
+        )
+    if version < _WAL_FIXED.get(version[:2], (3, 51, 3)):
+        notes.append(
+            f"SQLite {sqlite3.sqlite_version} can, very rarely, corrupt a store that several processes write at "
+            "once. Use a Python with SQLite 3.51.3 or later for that, unless your distribution has patched it."
+        )
+    return ("sqlite", "note", " ".join(notes)) if notes else ("sqlite", "ok", sqlite3.sqlite_version)
+
+
 async def _sandbox() -> AsyncIterator[Finding]:
     """Try each backend beside the cache, because overlays work on some filesystems and not on others."""
     location = _location()
     beside = os.path.dirname(location.store if location.cache == location.inner_cache else location.cache)
-    while not os.path.isdir(beside):
-        beside = os.path.dirname(beside)
+    beside = _nearest_directory(beside)
     try:
         scratch = tempfile.mkdtemp(prefix=".shepherd-doctor-", dir=beside)
     except OSError as error:

@@ -132,7 +132,7 @@ class Prompter:
 
     def reply(self, request: Request, prompt: Prompt, sampled: list[int], ended: bool) -> Message:
         text = self.decode(sampled[:-1] if ended else sampled)
-        text = _without_thinking(text, self.decode(prompt.new[-8:]).rstrip().endswith("<think>"))
+        text = _without_thinking(text, self.decode(prompt.new[-16:]).rstrip().endswith("<think>"))
         calls = []
         if request.tools:
             for number, written in enumerate(_TOOL_CALL.findall(text)):

@@ -128,7 +128,7 @@ class Hosted:
             raise Fault(error.status_code, error.body, error.response.headers, tokens) from None
         except self._sdk.APIConnectionError as error:
             raise Fault(0, str(error.__cause__ or "") or str(error)) from None
-        except ShepherdError:
+        except (ShepherdError, Warning):
             raise
         except (LookupError, TypeError, ValueError, AttributeError) as error:
             problem = (

@@ -173,6 +173,11 @@ def _explain(failed: Failed) -> ShepherdError:
         remedy = "The exported variables are too large. Revert the step that set them, or raise `ulimit -s`."
     elif step == "start_shell":
         remedy = "bash is missing from the commit, damaged, or made for another processor. Revert the step that did it."
+    elif step == "intercept_calls":
+        remedy = (
+            "WSL2 takes it for mirrored networking: set networkingMode=nat in .wslconfig, and run `wsl --shutdown`. "
+            "Elsewhere, start Shepherd outside the other sandbox."
+        )
     elif step == "switch_user":
         remedy = "That is beyond your subordinate ids. Widen them in /etc/subuid and /etc/subgid."
     elif step == "new_namespace" or code in (errno.EPERM, errno.EACCES):

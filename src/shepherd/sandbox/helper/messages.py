@@ -434,7 +434,15 @@ class Exited(Revived):
     """Whether the files may have changed."""
 
 
-Step = Literal["new_namespace", "new_process", "mount_overlay", "switch_user", "start_shell", "other"]
+Step = Literal[
+    "new_namespace",
+    "new_process",
+    "mount_overlay",
+    "switch_user",
+    "start_shell",
+    "intercept_calls",
+    "other",
+]
 """What a helper was doing when it failed. The runtime chooses a remedy from this and the error's number."""
 
 

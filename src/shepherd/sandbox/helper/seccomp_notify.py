@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import errno
 import fcntl
 import os
 import struct
 
 from shepherd.sandbox.helper import linux, seccomp
+from shepherd.sandbox.helper.failure import StepError
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -47,8 +49,30 @@ def install(calls: list[int]) -> int:
     ]
     try:
         return seccomp.add_filter(program, _FLAG_NEW_LISTENER | _FLAG_WAIT_KILLABLE_RECV)
-    except OSError:
+    except OSError as error:
+        if error.errno == errno.EBUSY:
+            raise _taken() from None
         return seccomp.add_filter(program, _FLAG_NEW_LISTENER)
+
+
+def _taken() -> StepError:
+    return StepError("intercept_calls", errno.EBUSY, "a parent process has the only listener", "seccomp")
+
+
+def check_available() -> None:
+    """Raise if `install` would fail because a parent has a listener. The kernel tells only a process that tries."""
+    with open("/proc/self/status", "rb") as status:
+        if b"Seccomp:\t0" in status.read():
+            return
+    if (child := os.fork()) == 0:
+        try:
+            install([])
+        except StepError:
+            os._exit(1)
+        finally:
+            os._exit(0)
+    if os.waitpid(child, 0)[1]:
+        raise _taken()
 
 
 def serve(listener: int, handlers: dict[int, Handler]) -> None:

@@ -15,7 +15,7 @@ import select
 import sys
 
 from shepherd.sandbox.checkpoint import keeper
-from shepherd.sandbox.helper import failure, ids, init, linux, rootfs, views, wire
+from shepherd.sandbox.helper import failure, ids, init, linux, rootfs, seccomp_notify, views, wire
 from shepherd.sandbox.helper.failure import StepError
 
 TYPE_CHECKING = False
@@ -31,6 +31,7 @@ def main() -> None:
             raise OSError(errno.ENOSYS, "only x86_64 and aarch64 are supported", os.uname().machine)
         owner = linux.watch_process(os.getppid())
         plan: ZygotePlan = wire.receive(CONTROL_FD)
+        seccomp_notify.check_available()
         linux.pass_on_capabilities(False)
         linux.unshare(linux.NEWNS | linux.NEWPID)
         if child := os.fork():

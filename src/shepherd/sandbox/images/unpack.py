@@ -43,6 +43,16 @@ class _Directory:
     def __init__(self, entry: Entry) -> None:
         self.entry = entry
         self.changes: dict[bytes, _Directory | Entry | None] = {}
+        self.is_listed = False
+        """Whether this layer has a member for it."""
+
+    @property
+    def is_in_layer(self) -> bool:
+        """Whether this layer has it or anything in it, as opposed to having only looked into it."""
+        return self.is_listed or any(
+            each.is_in_layer if isinstance(each, _Directory) else each is not None
+            for each in self.changes.values()
+        )
 
 
 class Unpacker:
@@ -115,12 +125,17 @@ class Unpacker:
             self._hide_below(parent)
         elif name.startswith(_WHITEOUT):
             hidden = name.removeprefix(_WHITEOUT)
-            if not isinstance(parent.changes.get(hidden), Entry):
+            found = parent.changes.get(hidden)
+            if (
+                isinstance(found, _Directory) and found.is_in_layer
+            ):  # A whiteout applies to earlier layers alone.
+                self._hide_below(found)
+            elif not isinstance(found, Entry):
                 parent.changes[hidden] = None
         elif member.isdir():
             was = self._child(parent, name)
             directory = parent.changes[name] = was if isinstance(was, _Directory) else _Directory(EMPTY)
-            held = directory.entry
+            held, directory.is_listed = directory.entry, True
             directory.entry = replace(
                 _bare(member, stat.S_IFDIR), size=held.size, ref=held.ref, tree=held.tree
             )

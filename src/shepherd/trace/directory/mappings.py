@@ -15,7 +15,9 @@ import time
 
 _IN_MEMORY = (0x01021994, 0x858458F6, 0x958458F6)
 """The numbers by which statfs(2) names tmpfs, ramfs and hugetlbfs."""
-_WITHOUT_LEASES = (0x794C7630, 0x6969, 0xFF534D42, 0xFE534D42)
+NETWORK_FILESYSTEMS = (0x6969, 0xFF534D42, 0xFE534D42)
+"""The numbers for NFS and SMB."""
+_WITHOUT_LEASES = (0x794C7630, *NETWORK_FILESYSTEMS)
 """The numbers for overlayfs, whose leases overlook mappings, and for NFS and SMB, which refuse most."""
 _WRITEBACK_NS = 60 * 1_000_000_000
 """By default the kernel writes a changed page to disk well within this time."""
@@ -30,7 +32,7 @@ class MmapDetector:
     def can_hide_writes(self, fd: int, status: os.stat_result) -> bool:
         """Whether the open file could change from now on and keep its times. Ask before reading it."""
         if status.st_dev not in self._filesystems:
-            self._filesystems[status.st_dev] = _filesystem_type(fd)
+            self._filesystems[status.st_dev] = filesystem_type(fd)
         filesystem = self._filesystems[status.st_dev]
         if filesystem in _IN_MEMORY:
             return True
@@ -48,7 +50,7 @@ class MmapDetector:
         return False
 
 
-def _filesystem_type(fd: int) -> int:
+def filesystem_type(fd: int) -> int:
     """The `f_type` that statfs(2) gives, or zero if it is unknown."""
     statfs = (ctypes.c_ulong * 32)()
     if sys.platform == "linux":
