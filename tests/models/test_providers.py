@@ -294,6 +294,7 @@ async def test_a_worker_on_a_server_of_ones_own_has_an_advisor_at_openai(
         ('[openai]\nprovider = "gemini"', "cannot set provider"),
         ('[openai]\nbase_url = "here"', "base_url in .* is not a URL"),
         ('[openai]\nkey_variable = "LAB_KEY"\nbase_url = "{url}"', "LAB_KEY is not set"),
+        ('[openai]\nkey_variable = "LAB_KEY"', "LAB_KEY is not set"),
     ],
 )
 async def test_a_mistake_in_the_users_file_is_named(server, models_file, text, says):

@@ -2,6 +2,7 @@
 
 import pytest
 from model_server import Answer, ModelServer
+from models.support import commits, stream
 from wrapping import HI, post, send
 
 import shepherd as sp
@@ -72,6 +73,15 @@ async def test_the_agent_gets_an_error_for_a_reply_that_the_server_gave_up_on(ro
     ((_, text),) = await send(root, post("/v1/chat/completions", {**CHAT, "stream": streams}))
     assert "gave up, with the reason abort" in text and '"abort"' not in text
     assert all(commit.event.error for commit in root.log() if commit.event.kind == "model.outcome")
+
+
+async def test_an_error_before_the_streams_usual_end_is_no_reply(root, server):
+    server.script = [
+        stream({"choices": [{"delta": {"content": "Half"}}]}, {"error": {"message": "Gone."}}, "[DONE]")
+    ]
+    ((_, text),) = await send(root, post("/v1/chat/completions", {**CHAT, "stream": True}))
+    (outcome,) = commits(root, "model.outcome")
+    assert "Gone." in text and outcome.event.stop == "cut"
 
 
 async def test_an_agents_image_is_in_the_trace(root, server):

@@ -21,7 +21,7 @@ _LIMITS = ("max_tokens", "max_completion_tokens")
 
 def adapted(profile: Profile, body: Json, fault: Fault) -> Profile:
     """The profile under which the server should accept the request. It is the same one if there is no such."""
-    said = f"{fault.detail} {fault.field('param') or ''}"
+    said = f"{fault.detail} {fault.value_of('param') or ''}"
     if fault.status in (404, 405) and "input" in body and profile.tools_dialect:
         return replace(profile, tools_dialect=profile.dialect)  # A proxy may serve Chat Completions alone.
     if fault.status not in (400, 422):

@@ -22,7 +22,7 @@ class Endpoint:
         names = profile.key_names
         self.key_name = next((name for name in names if os.environ.get(name)), names[0] if names else "")
         self.key = os.environ.get(self.key_name, "").strip()
-        if not self.key and profile.own_url and names:
+        if not self.key and profile.own_key_variable:
             raise ModelError(f"{user} needs a key, and {self.key_name} is not set.", hint="Export it.")
         if not self.key and not profile.chosen_url and profile.needs_key and not may_log_in:
             raise self.missing_key(user)

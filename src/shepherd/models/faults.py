@@ -57,7 +57,7 @@ class Fault(Exception):
     def detail(self) -> str:
         return detail_of(self.body)
 
-    def field(self, name: str) -> object:
+    def value_of(self, name: str) -> object:
         error = _error_in(self.body)
         return error.get(name) if isinstance(error, dict) else None
 
@@ -85,9 +85,9 @@ class Fault(Exception):
     @property
     def filtered_for(self) -> list[str] | None:
         """If a content filter refused the prompt, the categories that it names."""
-        if self.field("code") != "content_filter":
+        if self.value_of("code") != "content_filter":
             return None
-        match self.field("innererror"):
+        match self.value_of("innererror"):
             case {"content_filter_result": dict(results)}:
                 return [
                     name for name, each in results.items() if isinstance(each, dict) and each.get("filtered")

@@ -25,6 +25,8 @@ class Profile:
     default_url: str = ""
     own_url: str = ""
     """The URL from the user's file. Only a key that the file names is sent there."""
+    own_key_variable: str = ""
+    """The variable that the user's file names."""
     url_suffix: str = ""
     """The path from the user's URL to the API."""
     needs_key: bool = True
@@ -60,7 +62,9 @@ class Profile:
 
     @property
     def key_names(self) -> tuple[str, ...]:
-        return self.key_variables or (() if self.own_url else (f"{self.variables}_API_KEY",))
+        if self.own_key_variable:
+            return (self.own_key_variable,)
+        return () if self.own_url else self.key_variables or (f"{self.variables}_API_KEY",)
 
     @property
     def url_name(self) -> str:
@@ -203,13 +207,13 @@ def profile_of(model: str) -> Profile | None:
     profile, entries = PROVIDERS[kind], user_models.load(PROVIDERS)
     for entry in (entries[key] for key in (provider, model) if key in entries):
         if entry.base_url:
-            profile = replace(profile, own_url=entry.base_url, key_variables=())
+            profile = replace(profile, own_url=entry.base_url, own_key_variable="")
         if entry.key_variable:
-            profile = replace(profile, key_variables=(entry.key_variable,))
+            profile = replace(profile, own_key_variable=entry.key_variable)
         if entry.wait is not None:
             profile = replace(profile, wait=entry.wait)
         profile = replace(profile, price=entry.price or profile.price)
-    if profile.older_variables and not profile.chosen_url and not any(map(os.environ.get, profile.key_names)):
+    if profile.older_variables and not (profile.chosen_url or any(map(os.environ.get, profile.key_names))):
         profile = replace(profile, variables=profile.older_variables)
     subject = f"{kind}:{name} {profile.chosen_url or profile.default_url}"
     for pattern, changes in _RULES:

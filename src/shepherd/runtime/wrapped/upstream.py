@@ -234,8 +234,10 @@ class _Reader:
     async def _stream(self, on_text: Callable[[str], None]) -> None:
         events, answer = self._events(), self._answer
         try:
-            answer.response = await self._call.dialect.gather(events, on_text)
-            answer.broken = False
+            response = await self._call.dialect.gather(events, on_text)
+            if self._error and not answer.broken:  # A server may end its stream as usual after an error.
+                raise StreamCut(self._error)
+            answer.response, answer.broken = response, False
         finally:
             await events.aclose()
             answer.data = b"".join(self._held)
