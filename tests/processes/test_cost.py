@@ -3,6 +3,7 @@
 import os
 import random
 import stat
+import struct
 import time
 
 import pytest
@@ -131,7 +132,9 @@ def test_old_history_is_thinned_to_its_whole_images_before_it_goes(tmp_path):
     directory, names, parent = tmp_path / archive.DIRECTORY, [], ""
     for step in range(12):
         writer = archive.Writer(str(directory))
-        writer.add("1", [[0, 100_000]], lambda *_: None)
+        writer.add(
+            "1", [[0, 100_000]], lambda space, _: struct.pack_into("100000s", space, 0, os.urandom(100_000))
+        )
         writer.finish({}, parent if step % 3 else "")
         os.utime(writer.fd, (0, time.time() - 3600 * (12 - step)))
         os.close(writer.fd)

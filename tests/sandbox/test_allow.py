@@ -284,7 +284,7 @@ async def test_in_an_image(project, serve, rootfs, owners):
 
 
 @pytest.mark.parametrize("processes", ["keep", "restart"])
-@pytest.mark.filterwarnings("ignore:.*(refused|catch)")
+@pytest.mark.filterwarnings("ignore:.*(refused|catch|prompt at step)")
 async def test_a_fork_of_a_wrapped_agent_repeats_no_request(project, serve, server, processes):
     sites = serve(), serve("127.0.0.1")
     hosts = [f"{site.server_address[0]}:{site.port}" for site in sites]

@@ -85,6 +85,7 @@ async def check_resuming(old, name, index):
 
 
 @pytest.mark.timeout(600)
+@pytest.mark.filterwarnings("ignore:The agent starts again and catches up")  # That release kept no images.
 @pytest.mark.parametrize("name", old_runs.RUNS)
 async def test_a_run_resumes_from_every_commit_and_repeats_nothing(old, name, scale):
     """The second and longer run of the supervisor gets a sample of its commits, except with --full."""

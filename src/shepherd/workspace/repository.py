@@ -97,10 +97,12 @@ async def hand_over(
     root, output = await _run(session, "seen", trees.put(seen, _GIT_DIR, own, None), {b"seen": users})
     seen_files, *commits = output.split()
     known = await in_thread(lambda _: branch.present(commits))
+    # The submodules' indexes now describe the user's files, and could hide an edit of the same size and second.
+    own = trees.update(as_dir(trees.find(root, _GIT_DIR)), {b"modules": trees.get(own, b"modules")})
     root, output = await _run(
         session,
         "branch",
-        trees.put(head, _GIT_DIR, trees.find(root, _GIT_DIR), None),
+        trees.put(head, _GIT_DIR, own, None),
         {b"seen": users},
         {"seen_files": seen_files, "message": message},
         "".join(f"{id}\n" for id in known).encode(),

@@ -60,7 +60,8 @@ class GuestProcess:
 
     def attach(self, type_in: Callable[[bytes], None], resize: Callable[[int, int], None]) -> None:
         self._type_in = type_in
-        type_in(b"".join(self._early))
+        for data in self._early:
+            type_in(data)
 
     def show(self, stream: int, data: bytes) -> None:
         if stream == 1:
