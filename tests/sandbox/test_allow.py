@@ -284,7 +284,7 @@ async def test_in_an_image(project, serve, rootfs, owners):
 
 
 @pytest.mark.parametrize("processes", ["keep", "restart"])
-@pytest.mark.filterwarnings("ignore:.*(refused|catch|prompt at step)")
+@pytest.mark.filterwarnings("ignore:.*(refused|catch|prompt at step|gave other output)")
 async def test_a_fork_of_a_wrapped_agent_repeats_no_request(project, serve, server, processes):
     sites = serve(), serve("127.0.0.1")
     hosts = [f"{site.server_address[0]}:{site.port}" for site in sites]
@@ -299,6 +299,7 @@ async def test_a_fork_of_a_wrapped_agent_repeats_no_request(project, serve, serv
         assert [len(site.seen) for site in sites] == [2, 2] and len(commits(root, "network.refuse")) == 1
         await (await root.fork(commits(root, "model.intent")[1])).resume()
         assert [len(site.seen) for site in sites] == [3, 3]
+        assert server.requests[3:] == server.requests[1:3]
 
 
 def test_a_branch_keeps_its_hosts_and_an_imported_one_grants_nothing(project, serve, tmp_path):
