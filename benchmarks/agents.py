@@ -20,7 +20,7 @@ from model_server import ModelServer, turn
 
 import shepherd as sp
 
-_CALLS, _EARLY, _LATE = 25, 5, 100
+_CALLS, _EARLY, _LATE, _ROUNDS = 25, 5, 100, 5
 _STAMP = "echo $EPOCHREALTIME > stamp"
 
 
@@ -44,29 +44,39 @@ def _project(directory: Path, args: Namespace) -> Path:
     return directory
 
 
-async def _forks(table: Table, name: str, project: Path, script: _Script, samples: int) -> None:
+async def _until_next_command(root: sp.Scope, call: sp.Commit, script: _Script, number: int) -> float:
+    script.calls, start = number + 1, time.time()
+    fork = await root.fork(call)
+    await fork.resume()
+    seconds = float(await fork.read("stamp")) - start
+    (restart,) = (each.event for each in fork.log() if each.event.kind == "process.restart")
+    assert restart.restored, restart.notes
+    await fork.discard()
+    return seconds
+
+
+async def _forks(table: Table, name: str, project: Path, script: _Script) -> None:
+    """Each round opens the project anew, so that no image is in memory."""
     script.calls, script.seconds = _LATE + 1, 0
-    early, late, bash = Times(), Times(), Times()
     async with sp.open(project) as root:
         await root.sh(f"export {NO_TELEMETRY}")
         await root.run(sp.wrap(script.agent.command))
         calls = [each for each in root.log() if each.event.kind == "model.intent"]
-        for _ in range(samples):
-            for number, times in ((_EARLY, early), (_LATE, late)):
-                script.calls, start = number + 1, time.time()
-                fork = await root.fork(calls[number - 1])
-                await fork.resume()
-                times.append(float(await fork.read("stamp")) - start)
-                (restart,) = (each.event for each in fork.log() if each.event.kind == "process.restart")
-                assert restart.restored, restart.notes
-                await fork.discard()
-            for _ in range(5):
-                with bash.sample():
-                    subprocess.run(["bash", "-c", "true"], check=True)
-    table.within(
-        f"{name}: from a fork at call {_EARLY} to its next command", early, "`bash -c true`", bash, 60
-    )
-    table.within(f"{name}: the same at call {_LATE}", late, f"call {_EARLY}", early, 1.5)
+    first, later, bash = {_EARLY: Times(), _LATE: Times()}, {_EARLY: Times(), _LATE: Times()}, Times()
+    for _ in range(_ROUNDS):
+        async with sp.open(project) as root:
+            await root.sh("true")
+            for number in (_EARLY, _LATE):
+                for times in (first, *[later] * 4):
+                    times[number].append(await _until_next_command(root, calls[number - 1], script, number))
+                    with bash.sample():
+                        subprocess.run(["bash", "-c", "true"], check=True)
+    for label, times in (("a later fork", later), ("the first fork", first)):
+        early, late = times[_EARLY], times[_LATE]
+        table.within(
+            f"{name}: from {label} at call {_EARLY} to its next command", early, "`bash -c true`", bash, 60
+        )
+        table.within(f"{name}: the same at call {_LATE}", late, f"call {_EARLY}", early, 1.5)
 
 
 def _sessions(table: Table, name: str, project: Path, script: _Script) -> None:
@@ -107,5 +117,5 @@ async def forking(table: Table, scratch: Path, args: Namespace) -> None:
         os.environ["HOME"] = str(scratch / name / "home")
         with ModelServer(script := _Script(agent), connection="keep-alive") as server:
             os.environ.update(server.env)
-            await _forks(table, name, _project(scratch / name / "forks", args), script, args.samples // 3)
+            await _forks(table, name, _project(scratch / name / "forks", args), script)
             _sessions(table, name, _project(scratch / name / "sessions", args), script)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import os
 from collections.abc import Callable
 from contextlib import AsyncExitStack, nullcontext
@@ -95,8 +96,16 @@ class OverlaySandbox(SupervisedSandbox):
         self._stat_cache: StatCache = {}
 
     async def run(self, state: State, base_candidates: BaseCandidates, job: Job) -> Finished:
+        if job.resume and state.memory:  # Each takes a core for a while, the first time.
+            await asyncio.gather(
+                self._holders.pool(state.memory.checkpoint),
+                self._write_layer(state.snapshot, base_candidates),
+            )
         with self._proxy.during(job) if self._proxy else nullcontext():
             return await super().run(state, base_candidates, job)
+
+    async def _write_layer(self, snapshot: bytes, base_candidates: BaseCandidates) -> None:
+        self._layers.release(await hold_layer(self.config, self._layers, snapshot, base_candidates))
 
     def unblock_egress(self) -> None:
         if self._proxy:
