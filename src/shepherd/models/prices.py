@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from contextlib import suppress
+from functools import cache
 
 from msgspec.structs import replace
 
@@ -29,6 +30,14 @@ def priced(model: str, usage: Usage, response: Json | None = None) -> Usage:
     # A deployment or an alias has a name of its own, and the response names the model behind it.
     names = [name for name in (response.get("model"), model.partition(":")[2]) if isinstance(name, str)]
     return replace(usage, cost=_at_list_price(profile, names, usage, written_for_an_hour))
+
+
+@cache
+def load_price_lists() -> None:
+    """Do ahead of time what makes the first price take a quarter of a second."""
+    import genai_prices
+
+    genai_prices.data_snapshot.get_snapshot()
 
 
 def _at_price(price: Price, usage: Usage) -> float:

@@ -8,6 +8,7 @@ import re
 import typing
 from collections.abc import Callable, Mapping
 from contextvars import ContextVar
+from copy import copy
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Protocol
 
@@ -175,10 +176,13 @@ class Type:
 
     def check(self) -> None:
         """Raise unless values of this type can be recorded."""
-        if self.annotation not in (*_EXACT, Any, None):
+        if self.annotation not in (*_EXACT, Any, None, list[str]):
             _ = self._adapter
 
     def _is_exact(self, value: object) -> bool:
+        """Whether the value is its own JSON, which spares importing pydantic."""
+        if type(value) is list and self.annotation == list[str]:
+            return all(type(each) is str for each in value)
         return type(value) in _EXACT and self.annotation in (
             type(value),
             Any,
@@ -188,7 +192,7 @@ class Type:
     def record(self, value: object) -> tuple[Any, Any]:
         """The value as JSON, and as it comes back from that."""
         if self._is_exact(value):
-            return value, value
+            return copy(value), copy(value)
         from pydantic import ValidationError
 
         try:
@@ -211,7 +215,7 @@ class Type:
 
     def decode(self, data: Any) -> Any:
         if self._is_exact(data):
-            return data
+            return copy(data)
         from pydantic import ValidationError
 
         try:

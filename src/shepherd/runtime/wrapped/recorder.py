@@ -13,6 +13,7 @@ from msgspec.structs import replace
 
 from shepherd.engine.run import Step
 from shepherd.errors import Denied, LimitExceeded
+from shepherd.models.prices import load_price_lists
 from shepherd.models.wire import Json, parsed
 from shepherd.runtime.conversation import check_limits
 from shepherd.runtime.wrapped import splice
@@ -112,6 +113,8 @@ class Recorder:
         if self.is_live and self.splice is not None:
             self._account()
         self._started.set()
+        if not self._way.is_restored:  # The agent is starting, on another core.
+            asyncio.get_running_loop().call_soon(load_price_lists)
 
     def _account(self) -> None:
         """This waits until the agent has caught up, so that one which diverges leaves its branch as it was."""
