@@ -22,7 +22,13 @@ PROMPT = (
 )
 AGENTS = ("shepherd", "mini-swe-agent", "mini-swe-agent-text")
 """The last is mini-swe-agent's configuration for models that write their commands as text."""
-OWN_ENDS = ("has used up its", "were cut off", "no longer fits the context", "mini-swe-agent ended with")
+OWN_ENDS = (
+    "as text that cannot be read",
+    "has used up its",
+    "were cut off",
+    "no longer fits the context",
+    "mini-swe-agent ended with",
+)
 """The errors that are the agent's own doing. Any other is a failure of the set-up, and gives no score."""
 
 
@@ -98,7 +104,7 @@ def main() -> int:
     parser.add_argument("--set", choices=TASKS, default="scored")
     parser.add_argument("--tasks", nargs="+", metavar="NAME", help="default: all of the set")
     parser.add_argument("--agents", nargs="+", choices=AGENTS, default=list(AGENTS))
-    parser.add_argument("--max-turns", type=int, default=12)
+    parser.add_argument("--max-turns", type=int, default=8)
     parser.add_argument("--max-output-tokens", type=int, default=512)
     args = parser.parse_args()
     names = args.tasks or list(TASKS[args.set])

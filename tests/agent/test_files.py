@@ -1,5 +1,7 @@
 """What the agent reads and edits: AGENTS.md, images, and text as people really save it."""
 
+from base64 import b64encode
+
 import pytest
 from helpers import call, make_repository, png, write
 from model_server import fault
@@ -98,6 +100,13 @@ async def test_an_image_reaches_the_model_unless_it_is_too_large(project):
         for kind, data in zip(("png", "jpeg", "gif", "webp"), files.values(), strict=False)
     ]
     assert all("smaller copy" in each.content and not each.images for each in (heavy, tall))
+
+
+async def test_an_image_that_the_agent_reads_is_in_the_request(scope, server):
+    server.script = [("read_file", {"path": "a.png"}), "Done."]
+    await scope.write("a.png", png())
+    await scope.run(work)
+    assert b64encode(png()) in server.sent[1]
 
 
 @pytest.mark.parametrize("provider", ["openai"])

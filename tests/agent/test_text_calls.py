@@ -73,3 +73,18 @@ async def test_calls_that_cannot_be_read_stop_the_run_with_the_cause(scope, serv
     assert "cannot be read" in turns(server.requests[-1])[-1]["content"]
     server.script = lambda body: "Done."
     assert await scope.resume() == "Done."
+
+
+@one_format
+async def test_a_model_that_shows_code_in_place_of_a_call_is_told_once(scope, server):
+    code = "Here is the fix:\n```python\none = 2\n```"
+    read = {"name": "read_file", "arguments": {"path": "src/app.py"}}
+    server.script = [f"<tool_call>{json.dumps(read)}</tool_call>", code, code]
+    assert await scope.run(work) == code
+    assert "nothing was changed" in turns(server.requests[2])[-1]["content"]
+
+    server.script = [
+        tuple(read.values()),
+        code,
+    ]  # Where the server parses the calls, such a reply is the answer.
+    assert await scope.run(work) == code

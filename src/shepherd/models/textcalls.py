@@ -144,10 +144,11 @@ def _call(data: Any) -> ToolCall:
     )
 
 
-def results(messages: Sequence[Message]) -> Message:
+def results(messages: Sequence[Message], reminder: str) -> Message:
     """The results as a user's message. The server knows of no calls, so it would refuse a tool's message."""
-    text = "\n".join(f"<tool_response>\n{message.content}\n</tool_response>" for message in messages)
-    return Message("user", text, images=tuple(image for message in messages for image in message.images))
+    parts = [f"<tool_response>\n{message.content}\n</tool_response>" for message in messages]
+    images = tuple(image for message in messages for image in message.images)
+    return Message("user", "\n".join(filter(None, [*parts, reminder])), images=images)
 
 
 @dataclass(frozen=True)

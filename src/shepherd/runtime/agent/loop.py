@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import asyncio
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from msgspec.structs import replace
@@ -84,6 +84,8 @@ class Agent:
         self._head = context.run.last
         self._turns = self._cuts = self._unreadable = 0
         """The replies so far, and how many in a row were cut off, or had a call that cannot be read."""
+        self._reminder = ""
+        """What followed the latest results, if their calls came as text."""
         self._result: list[Any] = []
         if self._text_mode:
             extra = [tool.spec for tool in tools if tool.spec.name not in actions.STANDARD]
@@ -191,29 +193,37 @@ class Agent:
 
     async def _respond(self, reply: ModelOutcome) -> None:
         """Act on a reply, and add what the model is to be told."""
-        text, calls = reply.message.content, list(reply.message.tool_calls)
-        as_messages: Callable[[list[Message]], Message] | None = None
+        text, calls, prompts = reply.message.content, list(reply.message.tool_calls), self._prompts
+        in_text = None
         if self._text_mode:
-            calls, as_messages = textmode.calls(text, list(self._tools)), textmode.results
-        elif (
-            self._prompts.runs_text_calls and not calls and (found := textcalls.find(text, self._talk.tools))
-        ):
-            calls, as_messages = found.calls, textcalls.results
-        is_cut = reply.stop == "length" and not (as_messages and calls)  # A closed call in the text is whole.
-        is_unreadable = as_messages is textcalls.results and not calls and not is_cut
+            calls = textmode.calls(text, list(self._tools))
+        elif prompts.runs_text_calls and not calls and (in_text := textcalls.find(text, self._talk.tools)):
+            calls = in_text.calls
+        is_whole = calls and (self._text_mode or in_text)  # A call in the text is found only if it is closed.
+        is_cut = reply.stop == "length" and not is_whole
         self._cuts = self._cuts + 1 if is_cut else 0
-        self._unreadable = self._unreadable + 1 if is_unreadable else 0
+        self._unreadable = self._unreadable + 1 if in_text and not calls and not is_cut else 0
         if is_cut:
             refusals = [
-                Message("tool", self._prompts.cut_off, tool_call_id=call.id, is_error=True) for call in calls
+                Message("tool", prompts.cut_off, tool_call_id=call.id, is_error=True) for call in calls
             ]
-            self._talk.add(*refusals or [Message("user", self._prompts.cut_off)])
-        elif is_unreadable:
-            self._talk.add(Message("user", self._prompts.unreadable_call))
+            self._talk.add(*refusals or [Message("user", prompts.cut_off)])
+        elif self._unreadable:
+            self._talk.add(Message("user", prompts.unreadable_call))
         elif calls:
             results = await self._call_all(calls)
-            self._talk.add(*([as_messages(results)] if as_messages else results))
+            self._reminder = prompts.reminder(calls[-1], results[-1]) if in_text else ""
+            if self._text_mode:
+                results = [textmode.results(results)]
+            elif in_text:
+                results = [textcalls.results(results, self._reminder)]
+            self._talk.add(*results)
+        elif self._reminder and "\n" in text.strip() and not self._expected.is_typed:
+            # A small model often writes out a change in place of making it. It is told so once for each call.
+            self._talk.add(Message("user", f"{prompts.no_call}\n{self._reminder}"))
+            self._reminder = ""
         else:
+            self._reminder = ""
             try:
                 self._result.append(self._expected.from_text(text))
             except InvalidValue as error:

@@ -5,6 +5,7 @@ To change a text, add a version here, and raise `engine.run.VERSION` to it.
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -12,6 +13,7 @@ from typing import Any
 from shepherd.errors import InvalidValue, ShepherdError
 from shepherd.runtime.values import REFERENCE, stored
 from shepherd.trace import codec
+from shepherd.trace.messages import Message, ToolCall
 
 
 @dataclass(frozen=True)
@@ -39,7 +41,29 @@ Your tool call cannot be read, so nothing was run. Write it again as valid JSON:
 <tool_call>
 {"name": "TOOL", "arguments": {"KEY": "VALUE"}}
 </tool_call>"""
+    how_to_edit: str = """\
+Only a tool call changes a file. If a fix is needed, reply with the call that makes it, and no other text. \
+Use edit_file for a long file. For a short one:
+<tool_call>
+{"name": "write_file", "arguments": {"path": "the file's name", "content": "the whole corrected file"}}
+</tool_call>"""
+    how_to_check: str = """\
+Now check the change by running the tests or the code:
+<tool_call>
+{"name": "bash", "arguments": {"command": "..."}}
+</tool_call>"""
+    """These two follow the results of calls that came as text, since a small model soon forgets the form."""
+    no_call: str = (
+        "Your reply had no tool call, so nothing was changed. If the task is done, give your answer again."
+    )
     no_images: str = "\n[The model's server refused the image, so it is not shown.]"
+
+    def reminder(self, call: ToolCall, result: Message) -> str:
+        """The form of the call that is likely to follow this one. After a command that passed, none need follow."""
+        if call.name in ("edit_file", "write_file") and not result.is_error:
+            return self.how_to_check
+        has_failed = re.search(r"\[exit code \d+\]\Z", result.content)
+        return self.how_to_edit if call.name in ("read_file", "edit_file") or has_failed else ""
 
     def data(self, given: Any, refusal: str) -> Any:
         """A model's JSON as plain data, whatever its keys."""
@@ -54,10 +78,14 @@ _VERSIONS[3] = replace(
     _VERSIONS[2],
     system="""\
 You are a software engineer working on a project in a Linux sandbox. The shell starts at the project's root.
-Work by calling tools, and keep your text short. Never guess what a file holds or what a command prints: call the \
-tool, and wait for its result.
-Read the code before you change it, make focused edits, and check your work by running it.
-Nobody can answer questions, so decide for yourself. Reply without a tool call only when the task is done.""",
+Read the code and run its tests before you change it, make focused edits, and check your work by running it. \
+Nobody can answer questions, so decide for yourself.
+Until the task is done, every reply is a tool call, with no explanation. \
+Unless you have another way to call tools, a reply looks like this:
+<tool_call>
+{"name": "bash", "arguments": {"command": "cat main.py; python3 test_main.py"}}
+</tool_call>
+When the task is done, say briefly what you did.""",
     descriptions={
         "read_file": "Show a text file with line numbers, up to 500 lines from start_line, or show an image. "
         "A relative path starts at the project's root."
