@@ -8,7 +8,7 @@ from itertools import pairwise
 
 import pytest
 from agent_sessions import AGENTS, NO_TELEMETRY, SERVER, Script, registry
-from helpers import PYTHON, cli, commits, make_repository, out
+from helpers import PYTHON, cli, commits, json_lines, make_repository, out
 
 import shepherd as sp
 from shepherd.meta.compressor import Shortcut, compress
@@ -187,3 +187,32 @@ async def test_a_note_on_the_first_call_and_bisect_and_compress(root, script, se
     assert second[: len(first)] == first
     roles = [json.loads(each).get("role") for each in second]
     assert ("system", "user") not in pairwise(roles)
+
+
+@pytest.mark.parametrize("name", AGENTS)
+def test_piped_input_and_an_agent_that_saves_no_session(project, server, name):
+    agent, unsaved = AGENTS[name], {"claude": "--no-session-persistence", "codex": "--ephemeral"}[name]
+    make_repository(project)
+    server.script = [agent.shell("echo x >> tally"), agent.shell("echo y >> tally"), "Done."]
+    for branch, flags, way in (("b", [], "its own session file"), ("c", [unsaved], "could not resume")):
+        server.requests.clear()
+        words = (
+            "wrap",
+            "-e",
+            NO_TELEMETRY,
+            "--name",
+            branch,
+            "--processes",
+            "restart",
+            "--",
+            *agent.command,
+            *flags,
+        )
+        cli(project, *words, input="The log.\n")
+        assert "The log." in json.dumps(server.requests[0])
+        calls = [each for each in json_lines(project, "log", branch) if each["kind"] == "model.intent"]
+        cli(project, "fork", f"{branch}@{calls[1]['step']}", f"{branch}2")
+        assert way in cli(project, "resume", f"{branch}2").stderr
+        _, recorded, _, again, _ = server.requests
+        assert prompt_of(again, agent) == prompt_of(recorded, agent)
+        assert cli(project, "show", f"{branch}2:tally").stdout == "x\ny\n"

@@ -90,7 +90,7 @@ class SessionFile:
 def _without_prompt(arguments: list[str], texts: set[str]) -> list[str]:
     """The prompt is the last argument that the model was sent. Piped input follows it on a line of its own."""
     for index, word in reversed(list(enumerate(arguments))):
-        if any(f"{text}\n".startswith(f"{word.strip()}\n") for text in texts):
+        if word.strip() and any(f"{text}\n".startswith(f"{word.strip()}\n") for text in texts):
             return arguments[:index] + arguments[index + 1 :]
     return arguments
 
