@@ -120,6 +120,7 @@ class Script:
         """`calls` is the number of the main conversation's model calls."""
         self.agent, self._address, self._subagent_seconds = agent, address, subagent_seconds
         self.task = sp.wrap(agent.command)
+        self._subagent_has_run = threading.Event()
         self.commands = calls - 3
         """How many commands it runs before it ends the server. Lower it to have a fork finish early."""
 
@@ -129,12 +130,14 @@ class Script:
             return "A title"
         if self.agent.is_subagent(body):
             time.sleep(self._subagent_seconds)
-            done = len(set(re.findall(r"/sub-\d+", text)))
+            if done := len(set(re.findall(r"/sub-\d+", text))):
+                self._subagent_has_run.set()
             return self.agent.shell(self._named(f"sub-{done}", "ls")) if done < 2 else "Looked."
         done = len(set(re.findall(r"/main-\d+", text)))
         if self.is_stop(text) or self.commands <= done < 2:
             return "Done."
         if done >= self.commands:
+            self._subagent_has_run.wait(60)  # Codex would end without it.
             return self.agent.stop(text)
         if done == 2 and "Look around." not in text:
             return self.agent.spawn()

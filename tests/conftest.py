@@ -47,6 +47,10 @@ def pytest_configure(config):
     # A shell starts its background jobs with Ctrl-C ignored, and the commands under test would inherit that.
     signal.signal(signal.SIGINT, signal.default_int_handler)
     gc.set_threshold(50_000)  # As the command does.
+    if hasattr(config, "workerinput") and not config.getoption("--full"):
+        os.environ.pop(
+            "COVERAGE_PROCESS_CONFIG", None
+        )  # Coverage would add 0.1 s to each start of the command.
 
 
 @pytest.fixture

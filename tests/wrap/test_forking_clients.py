@@ -81,8 +81,14 @@ class Parent:
     def __init__(self, root, script, server, packages):
         self.script, self.server, self.packages = script, server, packages
         self.prompts = [prompt_of(body, script.agent) for body in main_requests(server, script.agent)]
-        self.calls = commits(root, "model.intent")
-        self._of_subagent = {each.event.at for each in commits(root, "model.outcome") if is_subagents(each)}
+        replies = [each for each in commits(root, "model.outcome") if not each.event.error]
+        self._of_subagent = {each.event.at for each in replies if is_subagents(each)}
+        # Codex does not wait for its subagent, whose calls may so come after the last reply, or get none.
+        end = max(each.index for each in replies if not is_subagents(each))
+        answered = {each.event.at for each in replies}
+        self.calls = [
+            each for each in commits(root, "model.intent") if each.index < end and each.event.at in answered
+        ]
 
     async def resume(self, fork):
         """Has the fork end the server and finish. Returns whether it found the server by its id."""
