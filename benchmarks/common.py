@@ -7,7 +7,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -105,4 +105,8 @@ def store_bytes(project: Path) -> int:
     """Allocated blocks, those of the cache and of directories included."""
     directory = existing_store(os.path.realpath(project))
     paths = (os.path.join(top, name) for top, dirs, files in os.walk(directory) for name in dirs + files)
-    return sum(os.lstat(path).st_blocks * 512 for path in paths)
+    total = 0
+    for path in paths:
+        with suppress(FileNotFoundError):  # An image that is being written may be renamed.
+            total += os.lstat(path).st_blocks * 512
+    return total
