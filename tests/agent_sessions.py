@@ -59,6 +59,7 @@ class Codex:
 
     def stop(self, text):
         arguments = {"session_id": int(re.search(r'session_id\\+":(\d+)', text)[1]), "chars": "\x03"}
+        arguments["yield_time_ms"] = 10_000  # It returns once the server has ended.
         return "exec", {"input": f"text(await tools.write_stdin({json.dumps(arguments)}))"}
 
     def spawn(self):
