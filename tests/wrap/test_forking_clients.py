@@ -129,16 +129,13 @@ async def test_a_fork_at_any_call_carries_on_live_or_from_the_session_file(
         for call in parent.calls[1 :: scale(3, 1)]:
             fork = await other.fork(call)
             has_started = "main-1" in finished_commands(fork)
-            stops = {
-                each.event.at for each in commits(fork, "tool.intent") if script.is_stop(str(each.event))
-            }
-            is_stopping = stops - {each.event.at for each in commits(fork, "tool.outcome")}
+            is_stopping = any(script.is_stop(str(each.event)) for each in commits(fork, "tool.intent"))
             with pytest.warns(UserWarning, match="from its own session file") as said:
                 await parent.resume(fork)
             (note,) = (str(each.message) for each in said)
             assert commits(fork, "process.restart")[0].event.notes == (note,)
-            if not is_stopping:  # A subagent's call may come just before the server ends, or just after.
-                assert (SERVER in note) == (has_started and not stops)
+            if not is_stopping:  # Once the server is told to end, a call may come before it has or after.
+                assert (SERVER in note) == has_started
             prompts = [prompt_of(body, script.agent) for body in main_requests(server, script.agent)]
             if len(prompts) > 1:  # The agent that came back has images again.
                 await (await fork.fork(commits(fork, "model.intent")[-1])).resume()

@@ -14,7 +14,7 @@ def home(home, project):
     make_repository(project)
     state = {"hasCompletedOnboarding": True, "projects": {str(project): {"hasTrustDialogAccepted": True}}}
     write(home / ".claude.json", json.dumps(state))
-    permissions = {"allow": ["Bash"], "defaultMode": "acceptEdits"}
+    permissions = {"allow": ["Bash"], "defaultMode": "acceptEdits", "disableAutoMode": "disable"}
     settings = {"env": dict([NO_TELEMETRY.split("=")]), "permissions": permissions}
     write(home / ".claude/settings.json", json.dumps(settings))
     config = f"""
