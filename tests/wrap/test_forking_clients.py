@@ -20,6 +20,8 @@ pytestmark = [
     pytest.mark.filterwarnings("ignore:Codex's own sandbox"),
     # A subagent's first call may come in the middle of a reply, which the agent then asks for again.
     pytest.mark.filterwarnings("ignore:.*port 47800 is reset"),
+    # A call may also come while a background command is still starting.
+    pytest.mark.filterwarnings("ignore:(?s).*is back, but it was reading the directory"),
 ]
 
 CHECK_DATABASES = f"""{PYTHON} -c 'import sqlite3, sys
