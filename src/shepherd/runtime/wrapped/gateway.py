@@ -124,16 +124,12 @@ class Call:
         await self.finish(200, {"content-type": kind}, data)
 
 
-async def _without_provider(lookup: Lookup) -> web.Response:
-    return web.json_response(lookup.own_answer(""))
-
-
 class Gateway:
     def __init__(
         self,
         handle: Callable[[Call], Awaitable[None]],
         warn: Callable[[str], None],
-        look_up: Callable[[Lookup], Awaitable[web.Response]] = _without_provider,
+        look_up: Callable[[Lookup], Awaitable[web.Response]],
     ) -> None:
         """What any of these raises ends up in `failure`."""
         self.failure: asyncio.Future[BaseException] = asyncio.get_running_loop().create_future()
