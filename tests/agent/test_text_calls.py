@@ -7,7 +7,7 @@ from models.support import commits, turns, work
 
 import shepherd as sp
 from shepherd.models import textcalls
-from shepherd.runtime.agent import actions
+from shepherd.runtime.agent import actions, codeblocks
 
 one_format = pytest.mark.parametrize("provider", ["openai"])
 LS = '{"name": "bash", "arguments": {"command": "ls"}}'
@@ -88,3 +88,37 @@ async def test_a_model_that_shows_code_in_place_of_a_call_is_told_once(scope, se
         code,
     ]  # Where the server parses the calls, such a reply is the answer.
     assert await scope.run(work) == code
+
+
+APP = "one = 1\ntwo = 2\nthree = 3\nfour = 4\nfive = 5\n"
+SHOW_APP = '<tool_call>{"name": "bash", "arguments": {"command": "cat src/app.py README"}}</tool_call>'
+
+
+@one_format
+async def test_a_whole_file_in_a_code_block_is_saved_once_the_model_has_been_told_so(scope, server):
+    fixed = APP.replace("= 3", '= "3"')
+    server.script = [SHOW_APP, f"It was:\n```python\n{APP}```\nNow:\n```python\n{fixed}```\nOr `x`.", "Done."]
+    assert await scope.run(work) == "Done."
+    assert "it will be saved" in turns(server.requests[1])[-1]["content"]
+    assert "Wrote src/app.py." in turns(server.requests[2])[-1]["content"]
+    assert await scope.read("src/app.py") == fixed.encode()
+    assert (await scope.replay()).diverged_at is None
+
+    server.script = [answer := f"src/app.py was:\n```python\n{APP}```"]
+    assert await scope.run(work) == answer
+    assert await scope.read("src/app.py") == fixed.encode()
+
+
+@pytest.mark.parametrize("block", ["three = 33\n", "import os\n" * 9, APP])
+def test_an_excerpt_other_code_or_the_same_text_is_not_saved(block):
+    files = {"src/app.py": APP.encode()}
+    assert (
+        codeblocks.write_call(f"src/app.py:\n```\n{block}```", "", lambda path: files.get(path, b"")) is None
+    )
+
+
+@one_format
+async def test_a_model_is_told_when_its_write_changed_nothing(scope, server):
+    server.script = [("write_file", {"path": "src/app.py", "content": APP}), "Done."]
+    await scope.run(work)
+    assert "nothing has changed" in turns(server.requests[1])[-1]["content"]

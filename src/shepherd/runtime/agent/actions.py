@@ -180,14 +180,15 @@ def shown_image(name: str, data: bytes) -> Illustrated:
     "path:string content:string",
 )
 async def write_file(turn: Turn, path: str, content: str) -> str:
-    data = content.encode(errors="replace")
+    data, present = content.encode(errors="replace"), b""
     if turn.prompts.knows_file_types:
-        data = textfiles.rewritten(path, _present_content(turn.head, path), content)
+        present = present_content(turn.head, path)
+        data = textfiles.rewritten(path, present, content)
     await turn.perform(events.WriteIntent(path, data))
-    return f"Wrote {path}."
+    return f"Wrote {path}." + (turn.prompts.unchanged if present and data == present else "")
 
 
-def _present_content(head: Commit, path: str) -> bytes:
+def present_content(head: Commit, path: str) -> bytes:
     try:
         return head.read(path)
     except ShepherdError as error:

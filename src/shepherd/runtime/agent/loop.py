@@ -9,6 +9,7 @@ from __future__ import annotations
 import asyncio
 import re
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any
 
 from msgspec.structs import replace
@@ -18,7 +19,7 @@ from shepherd.engine.options import Options
 from shepherd.engine.run import TaskContext, current_context, out_of_time
 from shepherd.errors import ContextFull, InvalidValue, LimitExceeded, ModelError, ShepherdError
 from shepherd.models import textcalls
-from shepherd.runtime.agent import actions, textmode
+from shepherd.runtime.agent import actions, codeblocks, textmode
 from shepherd.runtime.agent.actions import Action, Illustrated, Turn
 from shepherd.runtime.agent.compaction import Compactor
 from shepherd.runtime.agent.prompts import prompts_of
@@ -86,6 +87,8 @@ class Agent:
         """The replies so far, and how many in a row were cut off, or had a call that cannot be read."""
         self._reminder = ""
         """What followed the latest results, if their calls came as text."""
+        self._invites_file = False
+        """Whether the model has been told that a code block will be saved."""
         self._result: list[Any] = []
         if self._text_mode:
             extra = [tool.spec for tool in tools if tool.spec.name not in actions.STANDARD]
@@ -199,6 +202,8 @@ class Agent:
             calls = textmode.calls(text, list(self._tools))
         elif prompts.runs_text_calls and not calls and (in_text := textcalls.find(text, self._talk.tools)):
             calls = in_text.calls
+        elif self._invites_file and not calls and (call := self._file_in(text)):
+            in_text = textcalls.TextCalls(calls := [call], len(text))
         is_whole = calls and (self._text_mode or in_text)  # A call in the text is found only if it is closed.
         is_cut = reply.stop == "length" and not is_whole
         self._cuts = self._cuts + 1 if is_cut else 0
@@ -212,22 +217,28 @@ class Agent:
             self._talk.add(Message("user", prompts.unreadable_call))
         elif calls:
             results = await self._call_all(calls)
-            self._reminder = prompts.reminder(calls[-1], results[-1]) if in_text else ""
+            self._reminder = prompts.reminder(calls[-1], results[-1], self._reminder) if in_text else ""
+            self._invites_file = self._reminder == prompts.how_to_edit
             if self._text_mode:
                 results = [textmode.results(results)]
             elif in_text:
                 results = [textcalls.results(results, self._reminder)]
             self._talk.add(*results)
-        elif self._reminder and "\n" in text.strip() and not self._expected.is_typed:
-            # A small model often writes out a change in place of making it. It is told so once for each call.
-            self._talk.add(Message("user", f"{prompts.no_call}\n{self._reminder}"))
+        elif not self._expected.is_typed and (objection := prompts.objection(self._reminder, text)):
+            self._talk.add(Message("user", objection))
             self._reminder = ""
         else:
-            self._reminder = ""
+            self._reminder, self._invites_file = "", False
             try:
                 self._result.append(self._expected.from_text(text))
             except InvalidValue as error:
                 self._talk.add(Message("user", self._expected.complaint(error)))
+
+    def _file_in(self, reply: str) -> ToolCall | None:
+        earlier = "\n".join(
+            message.content for message in reversed(self._talk.messages) if message.role != "system"
+        )
+        return codeblocks.write_call(reply, earlier, partial(actions.present_content, self._head))
 
     async def _call_all(self, calls: Sequence[ToolCall]) -> list[Message]:
         """The user's tools run at once. Calls that touch the files run in the order given, beside them."""

@@ -15,6 +15,8 @@ from shepherd.runtime.values import REFERENCE, stored
 from shepherd.trace import codec
 from shepherd.trace.messages import Message, ToolCall
 
+_ABOUT_A_CHANGE = re.compile(r"\b(?:bug|fix|chang|correct|replac|should|pass)", re.IGNORECASE)
+
 
 @dataclass(frozen=True)
 class Prompts:
@@ -33,7 +35,7 @@ Nobody can answer questions, so decide for yourself. When the task is done, repl
     reads_instructions: bool = False
     """Whether AGENTS.md is added to the system prompt."""
     knows_file_types: bool = False
-    """Whether `read_file` shows images and names UTF-16, and `write_file` keeps a file's line ends."""
+    """Whether `read_file` shows images and names UTF-16, and `write_file` minds what the file holds already."""
     runs_text_calls: bool = False
     """Whether a tool call that the server left as text is run."""
     unreadable_call: str = """\
@@ -41,29 +43,43 @@ Your tool call cannot be read, so nothing was run. Write it again as valid JSON:
 <tool_call>
 {"name": "TOOL", "arguments": {"KEY": "VALUE"}}
 </tool_call>"""
-    how_to_edit: str = """\
-Only a tool call changes a file. If a fix is needed, reply with the call that makes it, and no other text. \
-Use edit_file for a long file. For a short one:
-<tool_call>
-{"name": "write_file", "arguments": {"path": "the file's name", "content": "the whole corrected file"}}
-</tool_call>"""
+    how_to_edit: str = (
+        "If a fix is needed, say in one sentence why it fails. Then show the whole corrected file in a code block, "
+        "and it will be saved. Only for a long file, call edit_file instead."
+    )
     how_to_check: str = """\
 Now check the change by running the tests or the code:
 <tool_call>
 {"name": "bash", "arguments": {"command": "..."}}
 </tool_call>"""
-    """These two follow the results of calls that came as text, since a small model soon forgets the form."""
-    no_call: str = (
-        "Your reply had no tool call, so nothing was changed. If the task is done, give your answer again."
-    )
+    how_to_end: str = "The command succeeded. If the task is done, say so without a tool call."
+    """These three follow the results of calls that came as text, since a small model soon forgets the form."""
+    unchanged: str = " It had exactly this content already, so nothing has changed."
+    no_call: str = "Your reply had no tool call, so nothing was changed or run."
     no_images: str = "\n[The model's server refused the image, so it is not shown.]"
 
-    def reminder(self, call: ToolCall, result: Message) -> str:
-        """The form of the call that is likely to follow this one. After a command that passed, none need follow."""
-        if call.name in ("edit_file", "write_file") and not result.is_error:
-            return self.how_to_check
-        has_failed = re.search(r"\[exit code \d+\]\Z", result.content)
-        return self.how_to_edit if call.name in ("read_file", "edit_file") or has_failed else ""
+    def reminder(self, call: ToolCall, result: Message, before: str) -> str:
+        """The form of the reply that is likely to follow this call. `before` followed the call before it."""
+        if call.name in ("edit_file", "write_file"):
+            is_in_vain = result.is_error or result.content.endswith(self.unchanged)
+            return self.how_to_edit if is_in_vain else self.how_to_check
+        if call.name not in ("bash", "read_file") or result.is_error:
+            return ""
+        has_passed = call.name == "bash" and not re.search(r"\[(exit code|timed out) .*\]\Z", result.content)
+        return (
+            self.how_to_end
+            if has_passed and before in (self.how_to_check, self.how_to_end)
+            else self.how_to_edit
+        )
+
+    def objection(self, reminder: str, reply: str) -> str:
+        """What to say to a reply that followed this reminder and had no call. Nothing, if it may be the answer.
+
+        A small model often describes a change, or says that it has made one, in place of making it.
+        """
+        expected_more = reminder in (self.how_to_edit, self.how_to_check)
+        is_about_code = "\n" in reply.strip() or _ABOUT_A_CHANGE.search(reply)
+        return f"{self.no_call}\n{reminder}" if expected_more and is_about_code else ""
 
     def data(self, given: Any, refusal: str) -> Any:
         """A model's JSON as plain data, whatever its keys."""
