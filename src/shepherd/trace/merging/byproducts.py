@@ -130,6 +130,7 @@ class ByProducts:
 
     def __init__(self, views: Sequence[GitView]) -> None:
         self._views = views
+        self._is_ignored = cache(self._any_ignores)
 
     @classmethod
     def of(cls, trees: Trees, *roots: Entry) -> ByProducts:
@@ -150,7 +151,7 @@ class ByProducts:
     def is_tracked(self, path: Path) -> bool:
         return any(view.tracks(path) for view in self._views)
 
-    def _is_ignored(self, path: Path, is_dir: bool) -> bool:
+    def _any_ignores(self, path: Path, is_dir: bool) -> bool:
         return any(view.ignores(path, is_dir) for view in self._views)
 
 

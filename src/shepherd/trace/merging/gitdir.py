@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterable
-from functools import cached_property
+from functools import cached_property, lru_cache
 
 import msgspec
 from msgspec import Struct
@@ -69,21 +69,28 @@ class GitDirectory:
     @cached_property
     def tracked(self) -> frozenset[Path]:
         """The files in the index, and the directories above them."""
-        paths = (tuple(path.split(b"/")) for path in self._index())
-        return frozenset(path[:length] for path in paths for length in range(1, len(path) + 1))
+        found = _paths_in_index(self._read(b"index"))
+        return _with_directories(self._notes.tracked) if found is None else found
 
-    def _index(self) -> Iterable[bytes]:
-        data = self._read(b"index")
-        if not data:
-            return ()
-        import tempfile
 
-        import pygit2
+def _with_directories(files: Iterable[bytes]) -> frozenset[Path]:
+    paths = (tuple(path.split(b"/")) for path in files)
+    return frozenset(path[:length] for path in paths for length in range(1, len(path) + 1))
 
-        with tempfile.NamedTemporaryFile() as copy:
-            copy.write(data)
-            copy.flush()
-            try:
-                return [os.fsencode(entry.path) for entry in pygit2.Index(copy.name)]
-            except (pygit2.GitError, OSError, UnicodeError):
-                return self._notes.tracked
+
+@lru_cache(maxsize=4)
+def _paths_in_index(data: bytes) -> frozenset[Path] | None:
+    """None if libgit2 cannot read it. The sides of a merge mostly have the same one, and so do successive merges."""
+    if not data:
+        return frozenset()
+    import tempfile
+
+    import pygit2
+
+    with tempfile.NamedTemporaryFile() as copy:
+        copy.write(data)
+        copy.flush()
+        try:
+            return _with_directories(os.fsencode(entry.path) for entry in pygit2.Index(copy.name))
+        except (pygit2.GitError, OSError, UnicodeError):
+            return None

@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
+from functools import cache
 from io import BytesIO
-from typing import Literal, TypeVar
+from typing import Literal, NamedTuple, TypeVar
 
 from msgspec.structs import replace
 
@@ -60,6 +61,15 @@ class Merged:
     kept: list[str] = field(default_factory=list)
     """The by-products whose changes on their side were left out."""
     kept_in_work_tree: list[str] = field(default_factory=list)
+
+
+class _Renames(NamedTuple):
+    """What one side's renames mean for the other's paths, from the top of the project."""
+
+    touched: dict[Path, Path]
+    """The renamed files that the other side changed, moved or deleted."""
+    additions: dict[Path, Path]
+    """What the other side added to renamed directories."""
 
 
 def merge_trees(
@@ -280,46 +290,72 @@ class _Merger:
         return replace(ours, **changes) if changes else ours
 
     def _follow_renames(self) -> None:
-        """Where one side renamed a file that the other touched, rename it in the other two trees as well."""
+        """Where one side renamed a file that the other touched, rename it in the other two trees as well.
+
+        What one side added to a directory that the other renamed goes along with it, unless it is in the user's own
+        directory: no branch has seen that, so none may move it.
+        """
         base, *sides = (project_of(self._trees, root) for root in self._roots)
         if any(side.tree == base.tree for side in sides):
             return
         found = [self._renamed(base, side, other) for side, other in (sides, sides[::-1])]
-        for index, pairs in enumerate(found):
+        for index, (pairs, additions) in enumerate(found):
+            other, own = self._roots[2 - index], found[1 - index].touched
+            moves: list[dict[Path, Path | None]] = [{}, {}, {}]
             for old, new in pairs.items():
                 source, target = (*self._project, *old), (*self._project, *new)
-                other = self._roots[2 - index]
-                if found[1 - index].get(old) == new:
-                    self._move(0, source, target)
-                elif old in found[1 - index] or not _is_leaf(self._trees.find(other, source)):
-                    self._conflict(
-                        target,
-                        f"renamed from {shown(source, self._project)}, which the other side moved or deleted",
-                        0,
-                        0,
+                if own.get(old) == new:
+                    if index == 0:
+                        moves[0][source] = target
+                elif old in own or not _is_leaf(self._trees.find(other, source)):
+                    why = (
+                        f"renamed from {shown(source, self._project)}, which the other side moved or deleted"
                     )
+                    self._conflict(target, why, 0, 0)
                     if self._prefer == ("theirs", "ours")[index]:
-                        self._move(1 + index, target, None)
-                elif self._trees.find(other, target) is None and self._has_room(other, target):
-                    self._move(0, source, target)
-                    self._move(2 - index, source, target)
+                        moves[1 + index][target] = None
+                elif self._is_free(other, target):
+                    moves[0][source] = moves[2 - index][source] = target
+            taken, renamed = set(moves[2 - index].values()), set(own.values())
+            for old, new in additions.items() if index == 0 or self._target != "directory" else ():
+                source, target = (*self._project, *old), (*self._project, *new)
+                if target not in taken and old not in renamed and self._is_free(other, target):
+                    taken.add(target)
+                    moves[2 - index][source] = target
+            for which, each in enumerate(moves):
+                self._move(which, each)
 
-    def _renamed(self, base: Entry, side: Entry, other: Entry) -> dict[Path, Path]:
+    def _renamed(self, base: Entry, side: Entry, other: Entry) -> _Renames:
+        trees, prefix = self._trees, self._project[len(self._work_tree) :]
         gone: dict[Path, Entry] = {}
         new: dict[Path, Entry] = {}
-        prefix = self._project[len(self._work_tree) :]
 
         def skip(path: Path, is_dir: bool) -> bool:
             return self._by_products.matches((*prefix, *path), is_dir)
 
-        for path, was, now in changed(self._trees, base, side, skip=skip):
+        @cache
+        def is_gone(directory: Path) -> bool:
+            return trees.find(side, directory) is None
+
+        for path, was, now in changed(trees, base, side, skip=skip):
             if was and not was.is_dir and now is None:
                 gone[path] = was
             elif now and not now.is_dir and was is None:
                 new[path] = now
-        touched = {path for path, was in gone.items() if not _same(was, self._trees.find(other, path))}
-        pairs = renames.match(self._trees, gone, new) if touched else {}
-        return {old: new for old, new in pairs.items() if old in touched}
+        if not gone or not new:
+            return _Renames({}, {})
+        touched = {path for path, was in gone.items() if not _same(was, trees.find(other, path))}
+        stranded = [path for path in _added(trees, base, other, (), skip) if path[1:] and is_gone(path[:-1])]
+        pairs = renames.match(trees, gone, new) if touched or stranded else {}
+        moved, taken = renames.directories(pairs, is_gone), set(pairs.values())
+        for path in sorted(touched - pairs.keys()):  # Such as an empty file, whose content says nothing.
+            if (target := renames.carried(path, moved)) and target in new and target not in taken:
+                pairs[path] = target
+                taken.add(target)
+        return _Renames(
+            {old: new for old, new in pairs.items() if old in touched},
+            {path: target for path in stranded if (target := renames.carried(path, moved))},
+        )
 
     def _keep_moves_whole(self) -> None:
         """Where they moved a file into a path that is left out, taking only its removal would lose its content."""
@@ -348,11 +384,25 @@ class _Merger:
     def _has_room(self, root: Entry, path: Path) -> bool:
         return not any(_is_leaf(self._trees.find(root, path[:length])) for length in range(1, len(path)))
 
-    def _move(self, which: int, source: Path, target: Path | None) -> None:
-        entry = self._trees.find(self._roots[which], source)
-        self._roots[which] = self._trees.put(self._roots[which], source, None, self._now)
-        if target is not None:
-            self._roots[which] = self._trees.put(self._roots[which], target, entry, self._now)
+    def _is_free(self, root: Entry, path: Path) -> bool:
+        return self._trees.find(root, path) is None and self._has_room(root, path)
+
+    def _move(self, which: int, moves: dict[Path, Path | None]) -> None:
+        root = self._roots[which]
+        arrivals = {target: self._trees.find(root, source) for source, target in moves.items() if target}
+        self._roots[which] = self._trees.put_all(root, {**dict.fromkeys(moves), **arrivals}, self._now)
+
+
+def _added(
+    trees: Trees, old: Entry, new: Entry, above: Path, skip: Callable[[Path, bool], bool]
+) -> Iterator[Path]:
+    """The new files and directories, but not what is in those."""
+    for name, was, now in trees.differences(old, new):
+        if now and not skip(path := (*above, name), now.is_dir):
+            if was is None:
+                yield path
+            elif was.is_dir and now.is_dir:
+                yield from _added(trees, was, now, path, skip)
 
 
 def _changed_at(

@@ -1,9 +1,10 @@
-"""Finding the files that one side of a merge renamed, where the other side touched them or they would be lost."""
+"""Finding the files and directories that one side of a merge renamed."""
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import Callable, Iterable, Mapping
+from collections import Counter, defaultdict
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from functools import cache
 
 from shepherd.trace.merging.byproducts import Path
 from shepherd.trace.storage.trees import Entry, Trees
@@ -12,37 +13,121 @@ Changes = Iterable[tuple[Path, Entry | None, Entry | None]]
 
 _SIMILAR = 0.5
 _MAX_BYTES = 8 << 20
-_MAX_PAIRS = 250_000
+_COMMON, _CANDIDATES = 50, 10
+"""A line that more files than this have suggests none of them. Of those that are suggested, so many are compared."""
+_ENOUGH = 20
+"""Once so many files have moved from one directory to another, the rest of those that kept their names are not read."""
 _COMPRESSED = (b".gz", b".bz2", b".xz", b".zst", b".zip")
 
 
 def match(trees: Trees, gone: Mapping[Path, Entry], new: Mapping[Path, Entry]) -> dict[Path, Path]:
-    """Pair deleted files with added ones: those with equal content first, then those that are half alike."""
+    """Pair deleted files with added ones: those with equal content first, then those that are half alike.
+
+    Among those that are half alike, one that has kept its name comes before the others.
+    """
     pairs: dict[Path, Path] = {}
-    free = {path: entry for path, entry in new.items() if entry.size}
-    by_content: dict[tuple[bool, bytes], list[Path]] = {}
-    for path, entry in free.items():
-        by_content.setdefault((entry.is_link, entry.ref), []).append(path)
-    for path, entry in gone.items():
-        if same := by_content.get((entry.is_link, entry.ref)):
-            pairs[path] = min(same, key=lambda candidate: candidate[-1] != path[-1])
-            same.remove(pairs[path])
-            del free[pairs[path]]
-    left = {path: entry for path, entry in gone.items() if path not in pairs}
-    if not left or len(left) * len(free) > _MAX_PAIRS:
+    groups: dict[tuple[bool, bytes], tuple[list[Path], list[Path]]] = defaultdict(lambda: ([], []))
+    for side, files in enumerate((gone, new)):
+        for path, entry in files.items():
+            if entry.size:
+                groups[entry.is_link, entry.ref][side].append(path)
+    for sources, targets in groups.values():
+        named = dict(_namesakes(sources, targets)) if len(sources) * len(targets) > 1 else {}
+        pairs |= named
+        pairs.update(zip(_without(sources, named), _without(targets, set(named.values())), strict=False))
+    lines = cache(lambda entry: Counter(_text(trees, entry).splitlines(keepends=True)))
+
+    def likeness(source: Path, target: Path) -> float:
+        small, large = sorted((gone[source].size, new[target].size))
+        if small <= 0 or small < large * _SIMILAR:
+            return 0
+        shared = lines(gone[source]) & lines(new[target])
+        return sum(len(line) * count for line, count in shared.items()) / large
+
+    def unpaired() -> tuple[list[Path], list[Path]]:
+        return _without(gone, pairs), _without(new, set(pairs.values()))
+
+    def is_alike(source: Path, target: Path) -> bool:
+        """Counting each line only once is quicker, and mostly enough."""
+        old, now = (_text(trees, entry).splitlines(keepends=True) for entry in (gone[source], new[target]))
+        distinct = sum(map(len, set(old).intersection(now))) / max(gone[source].size, new[target].size, 1)
+        return distinct >= _SIMILAR or likeness(source, target) >= _SIMILAR
+
+    confirmed = Counter[tuple[Path, Path]]()
+    for source, target in _namesakes(*unpaired()):
+        if confirmed[move := _move_of(source, target)] >= _ENOUGH or is_alike(source, target):
+            pairs[source] = target
+            confirmed[move] += 1
+    sources, targets = unpaired()
+    if not sources or not targets:
         return pairs
-    sources, scores = {path: _lines(trees, entry) for path, entry in left.items()}, []
-    for target, entry in free.items():
-        near = [path for path in left if _SIMILAR <= left[path].size / entry.size <= 1 / _SIMILAR]
-        lines = _lines(trees, entry) if near else Counter()
-        for path in near:
-            shared = sum(len(line) * count for line, count in (sources[path] & lines).items())
-            scores.append((shared / max(left[path].size, entry.size), path, target))
-    for score, path, target in sorted(scores, reverse=True):
-        if score >= _SIMILAR and path not in pairs and target in free:
-            pairs[path] = target
-            del free[target]
+    holders: dict[bytes, list[Path]] = defaultdict(list)
+    for source in sources:
+        for line in lines(gone[source]):
+            holders[line].append(source)
+    scores = []
+    for target in targets:
+        shared = Counter[Path]()
+        for line in lines(new[target]):
+            if len(found := holders.get(line, ())) <= _COMMON:
+                shared.update(dict.fromkeys(found, len(line)))
+        scores += [
+            (likeness(source, target), source, target) for source, _ in shared.most_common(_CANDIDATES)
+        ]
+    free = set(targets)
+    for score, source, target in sorted(scores, reverse=True):
+        if score >= _SIMILAR and source not in pairs and target in free:
+            pairs[source] = target
+            free.remove(target)
     return pairs
+
+
+def _move_of(source: Path, target: Path) -> tuple[Path, Path]:
+    """Two paths less the end that they share."""
+    while source and source[-1:] == target[-1:]:
+        source, target = source[:-1], target[:-1]
+    return source, target
+
+
+def _without(paths: Iterable[Path], taken: Collection[Path]) -> list[Path]:
+    return [path for path in paths if path not in taken]
+
+
+def _namesakes(sources: list[Path], targets: list[Path]) -> Iterator[tuple[Path, Path]]:
+    """The pairs of paths that end alike, and more so than either does with any other."""
+    for length in range(max(map(len, sources), default=0), 0, -1):
+        endings: dict[Path, tuple[list[Path], list[Path]]] = defaultdict(lambda: ([], []))
+        for side, paths in enumerate((sources, targets)):
+            for path in paths:
+                endings[path[-length:]][side].append(path)
+        found = {olds[0]: news[0] for olds, news in endings.values() if len(olds) == len(news) == 1}
+        yield from found.items()
+        sources, targets = _without(sources, found), _without(targets, set(found.values()))
+
+
+def directories(pairs: Mapping[Path, Path], is_gone: Callable[[Path], bool]) -> dict[Path, Path]:
+    """Where each directory that is gone went: to the one place that has most of its renamed files, if there is one."""
+    votes: dict[Path, Counter[Path]] = defaultdict(Counter)
+    for old, new in pairs.items():
+        while len(old) > 1 and new:
+            old, new = old[:-1], new[:-1]
+            votes[old][new] += 1
+            if old[-1:] != new[-1:]:
+                break
+    moved = {}
+    for old, places in votes.items():
+        (new, most), *others = places.most_common(2)
+        if is_gone(old) and not (others and others[0][1] == most):
+            moved[old] = new
+    return moved
+
+
+def carried(path: Path, moved: Mapping[Path, Path]) -> Path | None:
+    """Where a path goes along with the nearest directory above it that was moved."""
+    for length in range(len(path) - 1, 0, -1):
+        if path[:length] in moved:
+            return (*moved[path[:length]], *path[length:])
+    return None
 
 
 def lost(
@@ -74,7 +159,5 @@ def lost(
     return {source: target for source, target in pairs.items() if source not in survivors}
 
 
-def _lines(trees: Trees, entry: Entry) -> Counter[bytes]:
-    if not entry.is_file or entry.size > _MAX_BYTES:
-        return Counter()
-    return Counter(trees.content(entry).splitlines(keepends=True))
+def _text(trees: Trees, entry: Entry) -> bytes:
+    return trees.content(entry) if entry.is_file and entry.size <= _MAX_BYTES else b""

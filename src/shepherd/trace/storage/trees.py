@@ -149,6 +149,18 @@ class Trees:
         updated = self.update(directory, {parts[0]: entry})
         return updated if now is None else replace(updated, mtime=now)
 
+    def put_all(self, directory: Entry, entries: Mapping[tuple[bytes, ...], Entry | None], now: int) -> Entry:
+        """As `put` for each path, the shorter ones first, but each directory is written once."""
+        changes = {path[0]: entry for path, entry in entries.items() if len(path) == 1}
+        deeper: dict[bytes, dict[tuple[bytes, ...], Entry | None]] = {}
+        for path, entry in entries.items():
+            if len(path) > 1:
+                deeper.setdefault(path[0], {})[path[1:]] = entry
+        for name, inner in deeper.items():
+            before = changes[name] if name in changes else self.get(directory, name)
+            changes[name] = self.put_all(as_dir(before), inner, now)
+        return replace(self.update(directory, changes), mtime=now) if changes else directory
+
     def overlaid(self, old: Entry | None, new: Entry) -> Entry:
         """`new` copied onto `old`, as `cp -R` would leave it."""
         if not (old and old.is_dir and new.is_dir):
