@@ -137,7 +137,15 @@ def _csv_rows(path: Path, text: str, wanted: Collection[str]) -> Cells:
     csv.field_size_limit(max(csv.field_size_limit(), len(text)))
     header_number, delimiter = _find_header(path, text, wanted)
     header: list[str] = []
-    for number, cells in _numbered_rows(path, _trim_unquoted(text, delimiter), delimiter, strict=True):
+    try:
+        rows = list(_numbered_rows(path, _trim_unquoted(text, delimiter), delimiter, strict=True))
+    except SuiteError:
+        if delimiter != "\t":
+            raise
+        # Plain TSV quotes nothing, so there a quotation mark is text.
+        lines = enumerate(text.split("\n"), 1)
+        rows = [(number, list(map(str.strip, line.split("\t")))) for number, line in lines if line.strip()]
+    for number, cells in rows:
         where = f"{path}, row {number}"
         if number < header_number:
             continue
