@@ -5,7 +5,7 @@ import logging
 import re
 
 import pytest
-from helpers import cli
+from helpers import cli, until
 
 import shepherd as sp
 
@@ -35,6 +35,7 @@ async def test_a_backend_starts_once(project, backend, logged):
 async def test_a_layer_that_left_the_cache_is_written_again(project, logged, caplog):
     async with sp.open(project, backend="overlay", branch="b") as root:
         await root.sh("rm -r README src; head -c 1000 /dev/zero | tee one > two")
+        await until(lambda: logged("overlay.layers", r"Wrote .* 2000 bytes"))
         caplog.clear()
         await (await root.fork()).sh("true")
         assert not logged("overlay.layers", ".+")
@@ -49,6 +50,7 @@ async def test_a_squash_is_logged(project, logged):
     async with sp.open(project, backend="overlay") as root:
         for number in range(8):
             await root.sh(f"touch {number}")
+            await (await root.fork()).sh("true")
     assert logged("overlay.layers", r"Squashing (\d+) layers") == ["8"]
 
 

@@ -100,6 +100,7 @@ async def test_a_sweep_of_the_project_changes_no_fork(project, place):
 
 def test_the_cache_of_an_old_store_leaves_the_project_and_goes_with_the_store(project, tmp_path):
     start(project)
+    note(project)  # A small step gets its layer when it is first needed.
     shutil.move(store_of(project), project / ".shepherd")
     (project / ".shepherd/project").unlink()
     assert list((project / ".shepherd/cache").rglob("note")) and note(project) == "kept\n"

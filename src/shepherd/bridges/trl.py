@@ -20,8 +20,8 @@ from shepherd.meta import treerl
 from shepherd.meta.cases import Case
 from shepherd.meta.treerl.sampler import refuse_canaries
 from shepherd.models.hf import HuggingFace
-from shepherd.runtime import session
 from shepherd.runtime.executor import Executor
+from shepherd.runtime.opening import open as open_scope
 from shepherd.runtime.task import Task
 from shepherd.trace.layout import PathLike
 
@@ -76,7 +76,7 @@ class TreeGRPOTrainer(GRPOTrainer):  # type: ignore[misc]
         rank = self.accelerator.process_index
         seed = (self.args.seed * 1_000_000 + self._step) * self.accelerator.num_processes + rank
         try:
-            async with session.open(self._path, branch=f"trl-{rank}", model=policy) as scope:
+            async with open_scope(self._path, branch=f"trl-{rank}", model=policy) as scope:
                 sampler = treerl.Sampler(scope, self._agent, executor=Executor(self._jobs), **self._sampling)
                 return await sampler.sample(tasks, seed=seed)
         finally:

@@ -9,7 +9,8 @@ from shepherd import __version__
 from shepherd.cli.command_table import COMMANDS, GROUPS
 
 _EPILOG = """\
-REF is a branch, a unique prefix of a commit id, or BRANCH@N (step N; @0 is the first, @-1 the last).
+REF is a branch, a unique prefix of a commit id, BRANCH@N (step N; @0 is the first, @-1 the last),
+or BRANCH@tN (just before turn N).
 Start with `shepherd demo`. `shepherd COMMAND --help` describes a command."""
 
 

@@ -9,6 +9,7 @@ from contextlib import contextmanager
 import msgspec
 
 from shepherd.cli import views
+from shepherd.cli.forking import report_created, report_fork
 from shepherd.cli.sessions import command, image_of, reopen, session_for
 from shepherd.cli.terminal import say, say_json, warn
 from shepherd.cli.views import ID_DIGITS
@@ -22,20 +23,11 @@ from shepherd.runtime.leases import BranchLeases
 from shepherd.runtime.merging import MergeReport
 from shepherd.runtime.resume import has_follow_up
 from shepherd.runtime.scope import scope_of
-from shepherd.trace import history
 from shepherd.trace.branches import check_name
 from shepherd.trace.directory.timeline import Timeline
 from shepherd.trace.store import Store
-from shepherd.workspace.branch import LiveBranch
 
 _LISTED = 20
-
-
-def _report_created(args: Namespace, branch: LiveBranch, advice: str) -> None:
-    if args.json:
-        say_json({"name": branch.name, "head": branch.head.id})
-    else:
-        say(f"Created {branch.name} at {branch.head.id[:ID_DIGITS]}. {advice}")
 
 
 @command
@@ -44,18 +36,14 @@ async def new(args: Namespace) -> None:
     async with session_for(args, create=True) as session:
         session.store.refs.check_free(args.branch)
         branch = await session.open(args.branch, args.model, image_of(args), project=not args.no_project)
-    _report_created(args, branch, f"Try `shepherd exec {branch.name} -- ls`.")
+    report_created(args, branch.name, branch.head, f"Try `shepherd exec {branch.name} -- ls`.")
 
 
 @command
-async def fork(args: Namespace) -> None:
+async def fork_in_session(args: Namespace) -> None:
     async with session_for(args) as session:
         branch = await BranchLeases(session).fork(args.ref, args.branch, args.model, args.note)
-        unfinished = any(end is None for _, end in history.tasks(branch.log()))
-        unfinished = unfinished or has_follow_up(branch)
-    _report_created(
-        args, branch, f"Carry on with `shepherd {'resume' if unfinished else 'shell'} {branch.name}`."
-    )
+        report_fork(args, branch.name, branch.log(), has_follow_up=has_follow_up(branch))
 
 
 def _report_undo(args: Namespace, report: UndoReport, message: str) -> int:

@@ -142,7 +142,7 @@ COMMANDS: dict[str, tuple[Any, ...]] = {
         flag("--ignored", "include .git, ignored paths and caches"),
         JSON,
     ),
-    "fork": ("branching", "make a branch at any commit", REF, NEW_BRANCH, MODEL, NOTE, JSON),
+    "fork": ("forking", "make a branch at any commit", REF, NEW_BRANCH, MODEL, NOTE, JSON),
     "revert": ("branching", "move a branch's files, shell and agent to a commit", BRANCH, REF, JSON),
     "discard": ("branching", "drop a branch; its commits stay readable", BRANCH, JSON),
     "merge": (

@@ -12,7 +12,6 @@ from shepherd.cli.terminal import say_json, warn
 from shepherd.engine.run import Run
 from shepherd.presentation.overview import commit_data
 from shepherd.runtime import effects
-from shepherd.runtime.wrapped.task import script_of
 from shepherd.sandbox.protocol import Console
 from shepherd.sandbox.shell import interactive
 from shepherd.trace.events import ShellOutcome
@@ -37,7 +36,7 @@ def _exit_status(outcome: ShellOutcome) -> int:
 
 @command
 async def exec(args: Namespace) -> int:
-    script = script_of(args.words)
+    script = effects.script_of(args.words)
     async with session_for(args) as session:
         branch = reopen(session, args.branch)
         outcome = await _run_recorded(branch, script, args.timeout, None if args.json else Output())

@@ -19,8 +19,8 @@ from shepherd.errors import ShepherdError
 from shepherd.models import registry
 from shepherd.models.providers import profile_of
 from shepherd.presentation.text import safe
+from shepherd.runtime.opening import open as open_scope
 from shepherd.runtime.scope import Scope
-from shepherd.runtime.session import open as open_scope
 from shepherd.sandbox.overlay import network
 from shepherd.sandbox.portable.backend import landlock_version
 from shepherd.trace.directory import mappings

@@ -6,6 +6,7 @@ import atexit
 import gc
 import os
 import sys
+from contextlib import AbstractContextManager, nullcontext
 from importlib import import_module
 from keyword import iskeyword
 
@@ -29,9 +30,9 @@ def main(argv: list[str] | None = None) -> int:
 
             aliases.note(args.directory)
             os.chdir(args.directory)
-        module = import_module(f"shepherd.cli.{args.module}")
         function = f"{args.command}_" if iskeyword(args.command) else args.command
-        status = getattr(module, function)(args)
+        with _head_start(args.command):
+            status = getattr(import_module(f"shepherd.cli.{args.module}"), function)(args)
         sys.stdout.flush()
         return int(status or 0)
     except KeyboardInterrupt as interrupt:
@@ -46,6 +47,15 @@ def main(argv: list[str] | None = None) -> int:
         _print_error(f"error: {_explain(error)}", error)
         status = getattr(error, "exit_code", 1)  # A wrapped agent that failed has its exit code passed on.
         return status if isinstance(status, int) and 0 < status < 256 else 1
+
+
+def _head_start(command: str) -> AbstractContextManager[None]:
+    """A command that needs a sandbox has it start while its own modules are imported."""
+    if command not in ("exec", "shell", "new", "run", "resume"):
+        return nullcontext()
+    from shepherd.sandbox.interpreter import ZygoteAhead
+
+    return ZygoteAhead()
 
 
 def _print_error(message: str, error: BaseException) -> None:

@@ -10,13 +10,12 @@ from argparse import Namespace
 from collections.abc import AsyncIterator, Callable, Coroutine
 from contextlib import asynccontextmanager, redirect_stdout
 from functools import wraps
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from shepherd.cli.printers import Reporter
 from shepherd.cli.project import open_store
 from shepherd.errors import ShepherdError
 from shepherd.models import registry
-from shepherd.runtime.executor import Executor
 from shepherd.runtime.session import Session
 from shepherd.sandbox import backends
 from shepherd.sandbox.devices import checked_devices
@@ -26,6 +25,9 @@ from shepherd.sandbox.proxy.allowlist import checked_hosts
 from shepherd.trace.storage.sizes import parse_size
 from shepherd.trace.store import Store
 from shepherd.workspace.branch import LiveBranch
+
+if TYPE_CHECKING:
+    from shepherd.runtime.executor import Executor
 
 
 def command(
@@ -111,6 +113,8 @@ async def session_for(
 @asynccontextmanager
 async def executor_for(args: Namespace) -> AsyncIterator[Executor]:
     if args.ray is None:
+        from shepherd.runtime.executor import Executor
+
         async with Executor(args.jobs) as executor:
             yield executor
         return

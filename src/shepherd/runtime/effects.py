@@ -6,6 +6,7 @@ import asyncio
 import os
 import shlex
 import time
+from collections.abc import Sequence
 from functools import partial
 from typing import Any, TypeVar
 
@@ -22,6 +23,11 @@ from shepherd.workspace.branch import LiveBranch
 AnIntent = TypeVar("AnIntent", bound=Intent)
 
 _PLACES = {PROJECT: "$SHEPHERD_PROJECT", TMP: "$TMPDIR", HOME: "$HOME", ROOT: ""}
+
+
+def script_of(words: Sequence[str]) -> str:
+    """A single word is a bash script."""
+    return words[0] if len(words) == 1 else shlex.join(words)
 
 
 def shell_intent(command: str, timeout: float | None, user: str | None = None) -> events.ShellIntent:

@@ -68,6 +68,7 @@ async def fork(
             head = _orphan_commit(session.store.graph, head, without)
         elif detach:
             head = session.store.graph.append(head, Detached())
+        session.anticipate(head)
         return session.create(name, head, policy, parent=parent.branch.name)
 
     if (context := current_context()) is None:

@@ -1,47 +1,42 @@
-"""`sp.open`, and the session behind it, which puts the layers together."""
+"""The session behind `sp.open` and each command, which puts the layers together."""
 
 from __future__ import annotations
 
 import asyncio
-import os
-from collections.abc import AsyncIterator, Mapping, Sequence
+from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
-from typing import Any, Self, get_args
+from importlib import import_module
+from typing import TYPE_CHECKING, Any, Self
 
 from msgspec.structs import replace
 
 from shepherd.engine import hooks
-from shepherd.engine.options import combine
 from shepherd.engine.scheduler import InContext
 from shepherd.errors import InvalidValue, ShepherdError
-from shepherd.models import registry
 from shepherd.models.registry import ModelLike
-from shepherd.runtime.agent.mcp.tools import McpTools
-from shepherd.runtime.agent.task import DefinedTask
-from shepherd.runtime.isolated.task import load_task
-from shepherd.runtime.scope import Scope, scope_of
-from shepherd.runtime.task import Task
-from shepherd.sandbox.backends import chosen
-from shepherd.sandbox.config import Network, Processes
-from shepherd.sandbox.devices import checked_devices
-from shepherd.sandbox.images.source import Image, ImageLike, as_image
-from shepherd.sandbox.limits import Limits
-from shepherd.sandbox.proxy.allowlist import checked_hosts
-from shepherd.trace.branches import Branch, check_name
-from shepherd.trace.directory import aliases
+from shepherd.sandbox.images.source import Image
+from shepherd.trace.branches import Branch
 from shepherd.trace.events import EnvSet
 from shepherd.trace.images import settings_of
-from shepherd.trace.layout import PathLike
 from shepherd.trace.store import Ref, Store
 from shepherd.workspace.branch import LiveBranch, OpenBranches
+from shepherd.workspace.origin import origin_of
 from shepherd.workspace.policy import ScopePolicy
-from shepherd.workspace.resources import split_variables
+
+if TYPE_CHECKING:
+    from shepherd.runtime.task import Task
+
+
+def _module(name: str) -> Any:
+    """Most commands load nothing from a trace, and start sooner without these modules."""
+    return import_module(f"shepherd.runtime.{name}")
+
 
 LOADERS: dict[str, Any] = {
-    "scope": scope_of,
-    "definition": lambda reference: DefinedTask(*reference["definition"]),
-    "mcp": McpTools.load,
-    "source": lambda reference: load_task(reference["source"], reference["ref"]),
+    "scope": lambda source: _module("scope").scope_of(source),
+    "definition": lambda reference: _module("agent.task").DefinedTask(*reference["definition"]),
+    "mcp": lambda *given: _module("agent.mcp.tools").McpTools.load(*given),
+    "source": lambda reference: _module("isolated.task").load_task(reference["source"], reference["ref"]),
 }
 
 
@@ -109,14 +104,7 @@ class Session(OpenBranches):
 
     def branch_at(self, ref: Ref, name: str | None = None, model: str | None = None) -> LiveBranch:
         """A new branch at a ref, with the model and the allowed hosts of the branch that the ref goes through."""
-        commit = self.store.commit(ref)
-        source = self.store.refs.get(ref.partition("@")[0]) if isinstance(ref, str) else None
-        settings = source.settings if source else {}
-        if "model" not in settings:
-            calls = self.store.graph.log(commit.seq, kinds="model.intent")
-            recorded = str(getattr(calls[-1].event, "model", "")) if calls else ""
-            settings = {**settings, "model": recorded if ":" in recorded else None}
-        parent = source.name if source else commit.id[:10]
+        commit, parent, settings = origin_of(self.store, ref)
         return self.create(name, commit, ScopePolicy.stored(settings, model), parent=parent)
 
     @asynccontextmanager
@@ -127,67 +115,3 @@ class Session(OpenBranches):
             yield branch
         finally:
             await branch.drop()
-
-
-@asynccontextmanager
-async def open(
-    path: PathLike | None = ".",
-    *,
-    branch: str | None = None,
-    model: ModelLike | None = None,
-    image: ImageLike | None = None,
-    network: Network = False,
-    env: Mapping[str, str] | None = None,
-    backend: str = "auto",
-    store: PathLike | None = None,
-    limits: Limits | None = None,
-    secrets: Mapping[str, str] | None = None,
-    processes: Processes = "keep",
-    devices: Sequence[PathLike] = (),
-    allow: Sequence[str] | None = None,
-    effort: str | None = None,
-    extra: dict[str, Any] | None = None,
-) -> AsyncIterator[Scope]:
-    """A scope on the branch of that name, or on a new branch whose first commit is the directory as it is.
-
-    With `image`, the whole root is the branch, and the directory appears at its working directory unless `path` is
-    None. Leaving the block stops every process that it started. Branches stay in the store.
-    Commands get the variables in `env` and in `secrets`, and the latter are never recorded. Background processes
-    come back in a fork with their memory, or with `processes="restart"` start again. `devices` are passed in.
-    Commands reach the hosts in `allow` over HTTP and HTTPS. The branch keeps those, until it is given an empty list.
-    It also keeps `effort` and `extra`, which are for the model calls whose task sets none.
-    """
-    image = None if image is None else as_image(image)
-    if path is None and image is None and branch is None:
-        raise InvalidValue(
-            "With no path there is nothing to open.", hint="Give a directory, an image or a branch."
-        )
-    if branch is not None:
-        check_name(branch)
-    registry.check(model)
-    options = combine({}, {"effort": effort, "extra": extra})
-    backend = chosen(backend, network)
-    if not isinstance(limits, Limits | None):
-        raise InvalidValue(f"limits cannot be {limits!r}.", hint="Give an sp.Limits.")
-    if processes not in get_args(Processes):
-        raise InvalidValue(f"processes cannot be {processes!r}.", hint='Use "keep" or "restart".')
-    passed, hosts = checked_devices(devices), checked_hosts(allow, network)
-    split_variables(env or {}, secrets or {})
-    aliases.note(os.fsdecode(path or "."))
-    opened = Store("." if path is None else path, store=store, create=True)
-    async with Session(
-        opened,
-        network=network,
-        allow=hosts,
-        env=env,
-        secrets=secrets,
-        backend=backend,
-        limits=limits,
-        processes=processes,
-        devices=passed,
-    ) as session:
-        with InContext(None):
-            live = await session.open(branch, model, image, project=path is not None)
-            live.set_options(options)
-            await live.backend()
-        yield scope_of(live)

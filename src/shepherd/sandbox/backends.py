@@ -7,19 +7,23 @@ import logging
 import os
 import sys
 import time
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, suppress
 from dataclasses import replace
+from functools import lru_cache
 from typing import TYPE_CHECKING
 
-from shepherd.errors import InvalidValue, SandboxUnavailable
+from shepherd.errors import InvalidValue, SandboxUnavailable, ShepherdError
 from shepherd.sandbox.config import BackendConfig
 from shepherd.sandbox.protocol import Backend, Job
-from shepherd.trace.images import Account, settings_of
-from shepherd.trace.layout import prefix_of
+from shepherd.trace.commits import Commit
+from shepherd.trace.images import Account, Settings, settings_of
+from shepherd.trace.layout import Path, prefix_of
 
 _log = logging.getLogger(__name__)
 
 if TYPE_CHECKING:
+    from shepherd.sandbox.overlay.backend import HostBackend
+    from shepherd.sandbox.overlay.first_layer import FirstLayer
     from shepherd.sandbox.overlay.ownership import Ownership
 
 NAMES = ("auto", "overlay", "portable")
@@ -46,13 +50,23 @@ class Backends:
         self._config = config
         self._starting = asyncio.Lock()
         self._ready: dict[object, Backend] = {}
-        self._prestarted: Backend | None = None
+        self._layout_of = lru_cache(maxsize=256)(self._read_layout)
+        self._latest: dict[bool, Backend] = {}
+        self._prestarted: HostBackend | None = None
         self._ownership: Ownership | None = None
+
+    def _read_layout(self, snapshot: bytes) -> tuple[Settings | None, Path]:
+        trees = self._config.store.graph.trees
+        return settings_of(trees, trees.root(snapshot)), prefix_of(trees, trees.root(snapshot))
 
     def launch(self) -> None:
         """Have the helper for the host's system get ready while the caller does other work."""
         if self._prestarted is None and not self._ready:
             self._prestarted = self._overlay(self._config)
+
+    def first_layer(self) -> FirstLayer | None:
+        """What writes the files for the backend that `launch` began to start, while they are imported."""
+        return self._prestarted.first_layer() if self._prestarted else None
 
     async def get(
         self,
@@ -66,8 +80,7 @@ class Backends:
 
         `allow` has a branch's own allowed hosts, in place of the session's.
         """
-        trees = self._config.store.graph.trees
-        image = settings_of(trees, trees.root(snapshot))
+        image, prefix = self._layout_of(snapshot)
         single_user = None
         if image is not None and (await self._owners()).flat:
             account = job.account or image.account
@@ -77,7 +90,6 @@ class Backends:
         allow = () if offline or network else allow
         block_egress = job.block_egress and (bool(network) or self._name == "portable")
         expose = job.expose
-        prefix = prefix_of(trees, trees.root(snapshot))
         key = (image is None, single_user, network, allow, block_egress, expose, prefix)
         if key not in self._ready:
             async with self._starting:
@@ -110,7 +122,14 @@ class Backends:
                         network,
                         (time.monotonic() - started) * 1000,
                     )
+        self._latest[image is None] = self._ready[key]
         return self._ready[key]
+
+    def anticipate(self, commit: Commit) -> None:
+        """As `Backend.anticipate`, for the backend of that kind which was last used. It is only a hint."""
+        with suppress(ShepherdError, OSError):
+            if backend := self._latest.get(self._layout_of(commit.snapshot)[0] is None):
+                backend.anticipate(commit.state)
 
     async def _owners(self) -> Ownership:
         if self._ownership is None:
@@ -130,7 +149,7 @@ class Backends:
         assert self._ownership is not None
         return await _started(ImageBackend(config, self._ownership, single_user))
 
-    def _overlay(self, config: BackendConfig) -> Backend | None:
+    def _overlay(self, config: BackendConfig) -> HostBackend | None:
         if self._name == "portable" or not sys.platform.startswith("linux"):
             return None
         from shepherd.sandbox.overlay.backend import HostBackend
@@ -138,7 +157,8 @@ class Backends:
         return HostBackend(config)
 
     async def _for_host(self, config: BackendConfig) -> Backend:
-        overlay_error, overlay = SandboxUnavailable("Overlays need Linux."), None
+        overlay_error = SandboxUnavailable("Overlays need Linux.")
+        overlay: HostBackend | None = None
         if config is self._config:
             overlay, self._prestarted = self._prestarted, None
         overlay = overlay or self._overlay(config)
@@ -174,7 +194,7 @@ class Backends:
         async with AsyncExitStack() as exits:
             for backend in filter(None, (self._prestarted, *self._ready.values())):
                 exits.push_async_callback(backend.close)
-            self._prestarted, self._ready = None, {}
+            self._prestarted, self._ready, self._latest = None, {}, {}
 
 
 async def _started(backend: Backend) -> Backend:

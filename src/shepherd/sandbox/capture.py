@@ -4,35 +4,19 @@ from __future__ import annotations
 
 import os
 import stat
-from collections.abc import Collection
-from typing import Any, NamedTuple
+from collections.abc import Callable, Collection, Iterable, Mapping
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from shepherd.trace.directory.scan import OPEN_DIR, Progress, Scanner, Stamp, check_depth, stamp
+from shepherd.sandbox.helper.messages import Changes
+from shepherd.sandbox.stat_cache import Listing, StatCache
+from shepherd.trace.directory.scan import OPEN_DIR, Progress, Scanner, check_depth, stamp, stamps_of
 from shepherd.trace.images import Account
+from shepherd.trace.storage.objects import digest
 from shepherd.trace.storage.trees import EMPTY, Entry, Trees, as_dir
 
-_BLOCK, _WEIGHT_BYTES = 4096, 1 << 16
 _NEEDED_TO_READ = {stat.S_IFDIR: stat.S_IRUSR | stat.S_IXUSR, stat.S_IFREG: stat.S_IRUSR}
-
-
-StatCache = dict[Any, Any]
-"""What a capture learned: entries and listings by their `Stamp`, and each directory's changes and result by path."""
-
-
-class Cost(NamedTuple):
-    weight: int = 0
-    """Roughly what writing some files again would take, in small files."""
-    size: int = _BLOCK
-    """The bytes that the files take on disk."""
-
-    def plus(self, entry: Entry | None) -> Cost:
-        if entry and entry.is_dir:
-            return Cost(self.weight, self.size + _BLOCK)
-        size = entry.size if entry and entry.is_file else 0
-        blocks = (size + _BLOCK - 1) // _BLOCK
-        return Cost(self.weight + 1 + size // _WEIGHT_BYTES, self.size + blocks * _BLOCK)
 
 
 class Captured(NamedTuple):
@@ -43,120 +27,222 @@ class Captured(NamedTuple):
 
 
 class Capture(Scanner):
-    """One reading of a directory into a tree.
+    """One reading of a directory into a tree, while no process that could write to it is running.
 
-    Pass `seen` as the `stat_cache` of the next capture of the same directory, which then skips what did not change.
-    A file that is mapped writable changes without a new timestamp, so files with the `mapped` names (all files, if
-    that is None) are never cached.
+    A file that is mapped writable changes without a new timestamp, so the stat cache does not vouch for files with
+    the `mapped` names, nor for any if that is None.
 
-    With `whole`, the directory is a full copy and not an upper directory, so a name that is absent was deleted.
-    `untouched` paths are not read. With a `single_user`, the disk knows no owners: old files keep their recorded
-    owners, and new files belong to that user.
+    The `untouched` paths are not read, and stand for the entries given. With a `single_user`, the disk knows no owners:
+    old files keep their recorded owners, and new files belong to that user.
     """
 
     def __init__(
         self,
         trees: Trees,
         progress: Progress,
-        stat_cache: StatCache | None,
-        mapped: Collection[str] | None,
+        stat_cache: StatCache,
+        mapped: Iterable[str] | None,
         *,
-        whole: bool = False,
-        untouched: Collection[str] = (),
+        untouched: Mapping[str, Entry | None] | None = None,
         single_user: Account | None = None,
     ) -> None:
         super().__init__(trees, progress, shared=False)
-        self.seen: StatCache = {}
-        self.linked: list[str] = []
-        self.cost = Cost()
-        self._stat_cache = stat_cache
-        self._mapped = mapped
-        self._whole = whole
-        self._untouched = untouched
+        self._linked: list[str] = []
+        self._cache = stat_cache
+        self._visited: dict[int, Listing] = {}
+        self._recent: list[tuple[Listing, bytes | None]] = []
+        """The leaves, or with None the directories, that had changed only just before they were read."""
+        self._mapped = None if mapped is None else set(map(os.fsencode, mapped))
+        self._untouched = untouched or {}
         self._single_user = single_user
+        self._is_upper = False
+        self._removed: list[Entry] = []
+        self._stored: set[bytes] = set()
+        """The directories that are gone, and the contents in those that have been looked into."""
 
-    def apply(self, upper: str, base: bytes) -> Entry:
-        fd = os.open(upper, OPEN_DIR)
+    def read(self, top: str, base: bytes | None = None, changes: Changes | None = None) -> Captured:
+        """Read the upper directory of an overlay on the snapshot `base`, or without that a plain directory.
+
+        `changes` has all that may have changed since the stat cache's last capture, if that is known.
+        """
+        self._is_upper = base is not None
+        fd = os.open(top, OPEN_DIR)
         try:
             with self.trees.objects.batch():
-                return self._walk(fd, self.trees.root(base), "", os.listdir(fd))
+                content = self._directory(fd, os.fstat(fd), self.trees.root(base or b""), "", changes)
+                root = self.trees.update(self.trees.root(content.ref), {}) if not content.tree else content
+        except BaseException:
+            self._cache.listings = {}  # What it refers to may have been dropped with the batch.
+            raise
         finally:
             os.close(fd)
+        self._doubt_recent()
+        if changes is None:
+            self._cache.listings = self._visited
+        else:
+            self._cache.listings |= self._visited
+        self._cache.captures += 1
+        return Captured(
+            replace(EMPTY, size=root.size, ref=root.ref, tree=root.tree), self.skipped, self._linked
+        )
 
-    def _walk(self, fd: int, lower: Entry, prefix: str, names: list[str]) -> Entry:
-        check_depth(prefix)
-        before = self.trees.entries(lower) if self._whole else {}
-        changes: dict[bytes, Entry | None] = {}
+    def _putter(self, before: Entry | None) -> Callable[[bytes], bytes]:
+        """The files of a directory that was renamed, or removed and installed again, need not be stored again."""
+        while self._removed:
+            for entry in self.trees.entries(self._removed.pop()).values():
+                if entry.is_dir:
+                    self._removed.append(entry)
+                elif entry.is_file:
+                    self._stored.add(entry.ref)
+        put, stored = super()._putter(before), self._stored
+        return (lambda piece: key if (key := digest(piece)) in stored else put(piece)) if stored else put
+
+    def _doubt_recent(self) -> None:
+        """Nothing was written during the capture, so a stamp need only have settled by its end."""
+        self.restart_clock()
+        for listing, name in self._recent:
+            if name is not None and not self.settled(listing.leaves[name]):
+                listing.doubtful.add(name)
+            elif name is None and listing.stamp and not self.settled(listing.stamp):
+                listing.stamp = None
+
+    def _directory(
+        self, fd: int, status: os.stat_result, lower: Entry, prefix: str, changes: Changes | None
+    ) -> Entry:
+        listing, own = self._cache.listings.get(status.st_ino), stamp(status)
+        is_same = listing is not None and listing.stamp == own
+        is_opaque = listing.is_opaque if listing and is_same else self._is_upper and _is_opaque(fd)
+        if is_opaque and not is_same:
+            self._removed.append(lower)
+        lower = EMPTY if is_opaque else lower
+        if listing is None or listing.lower.ref != lower.ref:
+            listing, is_same, changes = Listing(lower, lower), False, None
+        self._visited[status.st_ino] = listing
+        if not is_same:
+            check_depth(prefix)
+            listing.entry, listing.is_opaque = self.directory(fd, listing.entry), is_opaque
+            listing.stamp = own
+            if not self.settled(own):
+                self._recent.append((listing, None))
+        names: Collection[bytes]
+        if changes is not None:
+            names = changes.keys() | listing.doubtful
+        elif is_same:
+            names = self._suspects(fd, listing)
+        else:
+            with os.scandir(fd) as found:  # Whiteouts come before directories, for `_putter`.
+                listed = sorted(found, key=lambda each: each.is_dir(follow_symlinks=False))
+            present = (os.fsencode(each.name) for each in listed)
+            names = dict.fromkeys((*present, *listing.leaves, *listing.directories))
+        updates: dict[bytes, Entry | None] = {}
         for name in names:
-            raw = os.fsencode(name)
-            was = before.pop(raw, None)
-            if self._untouched and prefix + name in self._untouched:
-                continue
-            now = self._entry(fd, name, lower, prefix)
-            if now and self._single_user:
-                now = replace(now, owner=(self.trees.get(lower, raw) or self._single_user).owner)
-            if not self._whole:
-                self.cost = self.cost.plus(now)
-            if now != was or not self._whole:
-                changes[raw] = now
-        changes.update(dict.fromkeys(before))
-        if not changes and prefix:
-            return lower
-        if self._stat_cache is None or self._whole:
-            return self.trees.update(lower, changes)
-        # An upper directory that stays mounted holds its earlier changes too, which are in the last result.
-        earlier, made = self._stat_cache.get((prefix, lower), ({}, lower))
-        new_changes = {name: self.trees.get(lower, name) for name in earlier.keys() - changes.keys()}
-        new_changes |= {name: now for name, now in changes.items() if earlier.get(name, False) != now}
-        made = self.trees.update(made, new_changes) if new_changes or not prefix else made
-        self.seen[prefix, lower] = changes, made
-        return made
+            self._visit(fd, listing, name, prefix, None if changes is None else changes.get(name), updates)
+        if updates:
+            listing.entry = self.trees.update(listing.entry, updates)
+        return listing.entry
 
-    def _entry(self, parent: int, name: str, lower: Entry, prefix: str) -> Entry | None:
-        status = os.lstat(name, dir_fd=parent)
+    def _suspects(self, fd: int, listing: Listing) -> Collection[bytes]:
+        """The names to look at in a directory that has the same names as before. This is the inner loop."""
+        leaves, mapped = listing.leaves, self._mapped
+        if mapped is None:
+            return [*leaves, *listing.directories]
+        now = stamps_of(fd, leaves)
+        if not (listing.doubtful or mapped) and now == list(leaves.values()):
+            return list(listing.directories)
+        changed = {name for name, seen in zip(leaves, now, strict=True) if seen != leaves[name]}
+        return changed | listing.doubtful | (mapped & leaves.keys()) | listing.directories.keys()
+
+    def _visit(
+        self,
+        fd: int,
+        listing: Listing,
+        name: bytes,
+        prefix: str,
+        changes: Changes | None,
+        updates: dict[bytes, Entry | None],
+    ) -> None:
+        """Bring the listing up to date for one name, and put its entry in `updates` if that is new."""
+        try:
+            status = os.lstat(name, dir_fd=fd)
+        except FileNotFoundError:
+            if name in listing.leaves or name in listing.directories:
+                listing.forget(name)
+                updates[name] = self.trees.get(listing.lower, name)
+            return
+        if stat.S_ISDIR(status.st_mode):
+            entry = self._entry(fd, listing, name, status, prefix, changes)
+            assert entry is not None
+            if listing.directories.get(name) != entry:
+                listing.forget(name)
+                listing.directories[name] = updates[name] = entry
+            return
+        seen, is_linked = stamp(status), status.st_nlink > 1 and not stat.S_ISCHR(status.st_mode)
+        is_mapped = self._mapped is None or name in self._mapped
+        if listing.vouches_for(name, seen):
+            if is_mapped:
+                listing.doubtful.add(name)
+            return
+        skipped = len(self.skipped)
+        entry = self._entry(fd, listing, name, status, prefix, None)
+        if entry != self.trees.get(listing.entry, name):
+            updates[name] = entry
+        listing.forget(name)
+        listing.leaves[name] = seen
+        if is_linked and entry is not None:
+            self._linked.append(prefix + os.fsdecode(name))
+        if is_mapped or is_linked or len(self.skipped) > skipped:
+            listing.doubtful.add(name)
+        elif not self.settled(seen):
+            self._recent.append((listing, name))
+
+    def _entry(
+        self,
+        fd: int,
+        listing: Listing,
+        name: bytes,
+        status: os.stat_result,
+        prefix: str,
+        changes: Changes | None,
+    ) -> Entry | None:
         mode = status.st_mode
         if stat.S_ISCHR(mode) and status.st_rdev == 0:  # a whiteout
+            self._removed.append(as_dir(self.trees.get(listing.lower, name)))
             return None
+        if self._untouched and (path := prefix + os.fsdecode(name)) in self._untouched:
+            return self._untouched[path]
         needed = _NEEDED_TO_READ.get(stat.S_IFMT(mode), 0)
         if mode & needed == needed or os.geteuid() == 0:
-            return self._read(parent, name, status, lower, prefix)
-        # The owner may not read this file, but may change its mode. No process runs that could put a link there.
-        os.chmod(name, stat.S_IMODE(mode) | needed, dir_fd=parent)
-        try:
-            entry = self._read(parent, name, status, lower, prefix)
-        finally:
-            os.chmod(name, stat.S_IMODE(mode), dir_fd=parent)
-        return entry and replace(entry, mode=mode)
-
-    def _listing(self, fd: int, seen: Stamp) -> tuple[list[str], bool, Entry]:
-        """A directory's names, whether it hides the lower layers, and its own entry without any content."""
-        found: tuple[list[str], bool, Entry] | None = (self._stat_cache or {}).get(seen)
-        found = found or (os.listdir(fd), not self._whole and _is_opaque(fd), self.directory(fd, EMPTY))
-        if self._stat_cache is not None and not self._whole and self.settled(seen):
-            self.seen[seen] = found
-        return found
+            entry = self._read(fd, listing, name, status, prefix, changes)
+        else:
+            # The owner may not read this file, but may change its mode. No process runs that could put a link there.
+            os.chmod(name, stat.S_IMODE(mode) | needed, dir_fd=fd)
+            try:
+                entry = self._read(fd, listing, name, status, prefix, changes)
+            finally:
+                os.chmod(name, stat.S_IMODE(mode), dir_fd=fd)
+            entry = entry and replace(entry, mode=mode)
+        if entry and self._single_user:
+            return replace(entry, owner=(self.trees.get(listing.lower, name) or self._single_user).owner)
+        return entry
 
     def _read(
-        self, parent: int, name: str, status: os.stat_result, lower: Entry, prefix: str
+        self,
+        fd: int,
+        listing: Listing,
+        name: bytes,
+        status: os.stat_result,
+        prefix: str,
+        changes: Changes | None,
     ) -> Entry | None:
-        if stat.S_ISDIR(status.st_mode):
-            fd = os.open(name, OPEN_DIR, dir_fd=parent)
-            try:
-                names, is_opaque, own = self._listing(fd, stamp(status))
-                below = EMPTY if is_opaque else as_dir(self.trees.get(lower, os.fsencode(name)))
-                content = self._walk(fd, below, f"{prefix}{name}/", names)
-                return replace(own, size=content.size, ref=content.ref, tree=content.tree)
-            finally:
-                os.close(fd)
-        seen = stamp(status)
-        entry = (self._stat_cache or {}).get(seen) or self.leaf(parent, name, status.st_mode, prefix)
-        is_linked = status.st_nlink > 1
-        if entry is not None and is_linked:
-            self.linked.append(prefix + name)
-        steady = self._mapped is not None and name not in self._mapped and not is_linked
-        if self._stat_cache is not None and entry is not None and steady and self.settled(seen):
-            self.seen[seen] = entry
-        return entry
+        text = os.fsdecode(name)
+        if not stat.S_ISDIR(status.st_mode):
+            return self.leaf(fd, text, status.st_mode, prefix, self.trees.get(listing.entry, name))
+        lower = as_dir(self.trees.get(listing.lower, name)) if listing.lower.ref else EMPTY
+        inner = os.open(name, OPEN_DIR, dir_fd=fd)
+        try:
+            return self._directory(inner, status, lower, f"{prefix}{text}/", changes)
+        finally:
+            os.close(inner)
 
 
 def _is_opaque(fd: int) -> bool:

@@ -1,21 +1,21 @@
-"""Starting a helper process, and the runtime's end of a socket to one."""
+"""The runtime's end of a socket to a helper process."""
 
 from __future__ import annotations
 
 import asyncio
 import errno
-import os
 import socket
 import struct
-import subprocess
 import sys
-from contextlib import ExitStack, suppress
-from typing import TypeVar, cast, get_args, get_type_hints
+from collections.abc import Callable
+from contextlib import suppress
+from typing import TypeVar, cast, get_args
 
 from shepherd.errors import SandboxUnavailable, ShepherdError, StorageError
 from shepherd.sandbox.helper import failure, wire
 from shepherd.sandbox.helper.failure import StepError
 from shepherd.sandbox.helper.messages import Failed, Listening, Plan, Ready, Reply, Request
+from shepherd.sandbox.interpreter import Started
 from shepherd.sandbox.threads import in_thread
 from shepherd.trace import causes
 
@@ -24,7 +24,7 @@ _CREDENTIALS = struct.Struct("iII")
 R = TypeVar("R", bound=Reply)
 
 
-_OPS = {kind: get_args(get_type_hints(kind)["op"])[0] for kind in get_args(Reply)}
+_OPS = {kind: get_args(kind.__annotations__["op"])[0] for kind in get_args(Reply)}
 """The `op` of each type of reply."""
 
 
@@ -113,18 +113,11 @@ class Channel:
             self.socket.close()
 
 
-def code_to_run(module: str) -> str:
-    source = __file__.rsplit("/", 3)[0]
-    return (
-        f"import sys; sys.path.append({source!a}); from shepherd.sandbox.helper.{module} import main; main()"
-    )
-
-
 class Helper:
-    """A process that runs `main` of one of the helper's modules, with none of this process's environment."""
+    """A helper process, as `start` gives it, which is sent these plans."""
 
-    def __init__(self, module: str, *plans: Plan) -> None:
-        self._process, ours = start_python(["-S", "-c", code_to_run(module)], kept=("LD_LIBRARY_PATH",))
+    def __init__(self, start: Callable[[], Started], *plans: Plan) -> None:
+        self._process, ours = explained(start)
         with suppress(ConnectionError):
             ours.sendall(b"".join(map(wire.pack, plans)))
         self.channel = Channel(ours)
@@ -134,27 +127,13 @@ class Helper:
         await in_thread(lambda _: self._process.wait())
 
 
-def start_python(
-    arguments: list[str], kept: tuple[str, ...]
-) -> tuple[subprocess.Popen[bytes], socket.socket]:
-    """Start an interpreter with only the `kept` variables. Returns its process and a socket to its standard input."""
+def explained(start: Callable[[], Started]) -> Started:
+    """Start a process, or raise one of Shepherd's errors."""
     try:
-        ours, theirs = socket.socketpair()
-        with theirs, ExitStack() as on_failure:
-            on_failure.callback(ours.close)
-            process = subprocess.Popen(
-                [sys.executable, "-I", "-X", "utf8", *arguments],
-                stdin=theirs.fileno(),
-                stdout=subprocess.DEVNULL,
-                cwd="/",
-                env={name: os.environ[name] for name in kept if name in os.environ},
-                start_new_session=True,
-            )
-            on_failure.pop_all()
+        return start()
     except OSError as error:
         failed = StepError("new_process", error.errno, error.strerror, "new process")
         raise _explain(failure.report(failed)) from error
-    return process, ours
 
 
 def _explain(failed: Failed) -> ShepherdError:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
 from typing import Literal
 
@@ -12,6 +12,7 @@ from msgspec import structs
 from shepherd.git import sandbox_config
 from shepherd.sandbox.helper.messages import SupervisorConfig
 from shepherd.sandbox.helper.wire import SHELL_FDS
+from shepherd.sandbox.idle import IdleSandboxes
 from shepherd.sandbox.limits import Limits
 from shepherd.trace.directory import excluded
 from shepherd.trace.directory.scan import Progress
@@ -43,6 +44,8 @@ class BackendConfig:
     """As `Job.expose`."""
     prefix: Path = ()
     """The `Layout.prefix` of the snapshots that the backend runs."""
+    idle: IdleSandboxes = field(default_factory=IdleSandboxes)
+    """Those of all the session's backends."""
 
     @cached_property
     def layout(self) -> Layout:

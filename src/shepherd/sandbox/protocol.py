@@ -129,6 +129,9 @@ class Backend(Protocol):
     async def prepare(self, snapshot: bytes, base_candidates: BaseCandidates) -> None:
         """Do ahead of time what the first command on this snapshot would have to."""
 
+    def anticipate(self, state: State) -> None:
+        """A first command will probably come soon, in this state. Get ready for it, without waiting for anything."""
+
     def sandbox(self) -> Sandbox: ...
 
     async def close(self) -> None: ...

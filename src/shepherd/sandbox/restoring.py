@@ -14,12 +14,15 @@ Spared = Callable[[Path, Entry | None], bool]
 """Says whether a path is to stay as it is, given what it would become."""
 
 
-def edits(trees: Trees, top: str, old: Entry, new: Entry, spared: Spared, above: Path = ()) -> Iterator[Edit]:
-    """`top` is where the helper finds the snapshot's top directory."""
+def edits(
+    trees: Trees, top: str, old: Entry, new: Entry, spared: Spared | None, above: Path = ()
+) -> Iterator[Edit]:
+    """`top` is where the helper finds the snapshot's top directory. Without `spared`, all of it is edited."""
     for name, was, now in trees.differences(old, new):
         path = (*above, name)
         is_dir = now is not None and now.is_dir
-        if spared(path, now) or not (above or is_dir):  # At the top, only directories are the command's.
+        # At the top, only directories are the command's.
+        if spared and (spared(path, now) or not (above or is_dir)):
             continue
         place = os.path.join(os.fsencode(top), *path)
         if was and (now is None or was.is_link or stat.S_IFMT(was.mode) != stat.S_IFMT(now.mode)):
@@ -38,16 +41,19 @@ def edits(trees: Trees, top: str, old: Entry, new: Entry, spared: Spared, above:
             for piece in trees.objects.pieces(now.ref, now.size) if now.size else [b""]:
                 yield {"op": "write", "path": place, "offset": offset, "data": bytes(piece)}
                 offset += len(piece)
-        xattrs: dict[bytes, bytes | None] = {
-            **{key: None for key, _ in (was.xattrs if was else ())},
-            **dict(now.xattrs),
-        }
-        owner = now.owner or ((0, 0) if was and was.owner else None)
-        yield {
-            "op": "set_attributes",
-            "path": place,
-            "mode": now.mode,
-            "mtime": now.mtime,
-            "owner": owner,
-            "xattrs": xattrs,
-        }
+        yield attributes(place, was, now)
+
+
+def attributes(place: bytes, was: Entry | None, now: Entry) -> Edit:
+    xattrs: dict[bytes, bytes | None] = dict(now.xattrs)
+    if was and was.xattrs:
+        xattrs = {**{key: None for key, _ in was.xattrs}, **xattrs}
+    owner = now.owner or ((0, 0) if was and was.owner else None)
+    return {
+        "op": "set_attributes",
+        "path": place,
+        "mode": now.mode,
+        "mtime": now.mtime,
+        "owner": owner,
+        "xattrs": xattrs,
+    }

@@ -38,14 +38,16 @@ _BASH_OWN = frozenset({"_", "PWD", "SHLVL", "SHELLOPTS", "BASHOPTS"})
 _MAX_VARIABLE, _MAX_ENVIRONMENT = 120_000, 1_000_000  # Past the kernel's limits, no later shell could start.
 
 # One line, so that errors give the command's own line numbers. The trap covers `exit`; the last call covers
-# a command that sets its own trap.
+# a command that sets its own trap. A shell that has succeeded and has nothing left to do says so with a signal,
+# since exiting takes as long as all the rest.
 _SCRIPT = (
     "__shepherd_save() {{ builtin local status=$?; [[ $BASHPID == $$ ]] && "
     "{{ builtin printf '\\0%s\\0' \"${{PWD-}}\"; builtin declare -px; builtin printf '\\0'; "
     "builtin jobs -rp; builtin jobs -r; }} >&{state}; builtin return $status; }}; "
     "read -r -u {gate} _; SECONDS=0; IFS= read -r -d '' -u {command} __shepherd_command; "
     "exec {gate}<&- {command}<&-; {enter}; "
-    "trap '{{ __shepherd_save; }} 2>/dev/null' EXIT; "
+    "trap '{{ case ${{__shepherd_status-}} in 0) builtin kill -s URG $PPID || :;; *) __shepherd_save;; esac; }} "
+    "2>/dev/null' EXIT; "
     'eval "$__shepherd_command"; {{ __shepherd_save; __shepherd_status=$?; set +xv; }} 2>/dev/null; '
     "builtin exit $__shepherd_status"
 )
@@ -200,11 +202,19 @@ class Shell:
         ], env
 
     def standby(self, state: ShellState) -> Launch | None:
-        """How to start a shell before the files are there. None if bash itself may need them to start."""
-        if any(name.startswith("LD_") or name in ("BASH_ENV", "LOCPATH") for name in state.env):
+        """How to start a shell ahead of its command. None if its start may depend on the branch's files."""
+        names = (*state.env, *(name for name in self._defaults if name != "LD_LIBRARY_PATH"))
+        if any(name.startswith("LD_") or name in ("BASH_ENV", "LOCPATH") for name in names):
             return None
-        argv, env = self.launch(state)
-        return {"shell": self.bash, "argv": argv, "env": env, "stdin": b"", "terminal": None, "account": None}
+        (argv, env), account = self.launch(state), self.credentials(None)
+        return {
+            "shell": self.bash,
+            "argv": argv,
+            "env": env,
+            "stdin": b"",
+            "terminal": None,
+            "account": account,
+        }
 
     def relaunch(self, process: Process, old_pid: int) -> Restart:
         """How to start a bash that turns into a recorded process."""

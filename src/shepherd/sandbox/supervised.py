@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import asyncio
 import logging
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Awaitable, Callable, Collection
+from collections.abc import Awaitable, Callable, Collection, Coroutine
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -19,6 +21,7 @@ from shepherd.sandbox.channel import Channel
 from shepherd.sandbox.command_session import CommandSession
 from shepherd.sandbox.config import BackendConfig
 from shepherd.sandbox.helper.messages import (
+    Changes,
     Exited,
     Frozen,
     Launch,
@@ -32,10 +35,8 @@ from shepherd.sandbox.helper.messages import (
 from shepherd.sandbox.protocol import BaseCandidates, Finished, Job, NotResumed
 from shepherd.sandbox.restoring import Path, edits
 from shepherd.sandbox.shell import Shell
-from shepherd.sandbox.threads import in_thread
 from shepherd.trace.causes import LIMITS, remedy
-from shepherd.trace.commits import Memory, ShellState, State
-from shepherd.trace.directory.scan import Progress
+from shepherd.trace.commits import Memory, State
 from shepherd.trace.layout import PROJECT, shown
 from shepherd.trace.storage.trees import Entry
 
@@ -60,6 +61,8 @@ class SupervisedSandbox(ABC):
         self._secrets: set[str] = set()
         """The names of the secrets that any command here was given."""
         self.busy = False
+        self._chore: asyncio.Task[None] | None = None
+        """Work on the idle sandbox, which has to end before it is used again."""
 
     @abstractmethod
     async def _enter(
@@ -75,8 +78,8 @@ class SupervisedSandbox(ABC):
         """The helper has named a checkpoint, and so has finished those before it."""
 
     @abstractmethod
-    def _capture(self, progress: Progress, mapped: list[str] | None) -> Captured:
-        """Read the files. Runs in a thread, while every process is stopped."""
+    async def _capture(self, mapped: list[str] | None, changes: Changes | None) -> Captured:
+        """Read the files, while every process is stopped."""
 
     @abstractmethod
     async def _leave(self, *, clean: bool) -> None:
@@ -90,20 +93,31 @@ class SupervisedSandbox(ABC):
         """What to add to the standard error of a command that has failed."""
         return b""
 
-    def _after_command(self, shell: ShellState) -> None:  # noqa: B027 - optional
-        """The command has ended, and left the shell like this."""
+    async def _after_command(self, job: Job, state: State) -> None:  # noqa: B027 - optional
+        """The command has ended and its files have been read. The next will probably start in this state."""
+
+    def _disk_load(self) -> float:
+        """The `load` of `IdleSandboxes.add`."""
+        return 0
+
+    async def share(self, snapshot: bytes) -> None:  # noqa: B027 - optional
+        """As `IdleSandbox.share`."""
 
     def unblock_egress(self) -> None:  # noqa: B027 - optional
         """The job's `block_egress` has been lifted."""
 
     async def run(self, state: State, base_candidates: BaseCandidates, job: Job) -> Finished:
         database = self.config.store.graph.database
+        await self._claim()
         try:
             database.check_in_place()
-            return await self._run(state, base_candidates, job)
+            finished = await self._run(state, base_candidates, job)
+            if not self.busy:
+                self.config.idle.add(self, self._current_snapshot, self._disk_load())
+            return finished
         except BaseException as error:
             self.busy = True
-            await self.stop()
+            await self._stop()
             if isinstance(error, OSError | ShepherdError):
                 database.check_in_place()  # Whatever failed, the store's absence would be the cause.
             if isinstance(error, OSError) and error.errno in LIMITS:
@@ -112,7 +126,29 @@ class SupervisedSandbox(ABC):
                 ) from error
             raise
 
+    async def _claim(self) -> None:
+        self.config.idle.discard(self)
+        while self._chore is not None and not self._chore.done():
+            await asyncio.wait([self._chore])
+
+    def _start_chore(self, work: Callable[[], Coroutine[Any, Any, None]]) -> asyncio.Task[None]:
+        async def after(earlier: asyncio.Task[None] | None) -> None:
+            if earlier is not None:
+                await asyncio.wait([earlier])
+            with suppress(OSError, ShepherdError):  # Nothing recorded depends on it.
+                await work()
+
+        self._chore = asyncio.create_task(after(self._chore))
+        return self._chore
+
+    def retire(self) -> None:
+        self._start_chore(self._stop)
+
     async def stop(self) -> None:
+        await self._claim()
+        await self._stop()
+
+    async def _stop(self) -> None:
         clean = not self.busy
         self._current_snapshot, self._background, self.busy = b"", None, False
         self._memory = None
@@ -133,10 +169,10 @@ class SupervisedSandbox(ABC):
         unkept = "" if checkpoint else reply["unkept"]
         return Memory(checkpoint, snapshot[:_SNAPSHOT_ID_BYTES], background.pids, background.others, unkept)
 
-    async def captured(self, channel: Channel, mapped: list[str] | None) -> tuple[Entry, list[str]]:
+    async def captured(self, channel: Channel, report: Frozen | Exited) -> tuple[Entry, list[str]]:
         """Read the files, and leave them as a fork would find them. Also names what the tree could not hold."""
         try:
-            root, skipped, linked = await in_thread(lambda progress: self._capture(progress, mapped))
+            root, skipped, linked = await self._capture(report["mapped"], report["changes"])
             if linked:
                 await channel.send({"op": "separate_links", "top": self.top, "paths": linked})
                 reply = await channel.expect(LinksSeparated)
@@ -184,7 +220,7 @@ class SupervisedSandbox(ABC):
             self._memory,
         )
         if self._current_snapshot and (job.resume or not is_current):
-            await self.stop()
+            await self._stop()
         revives = self._background is None and bool(state.shell.processes or state.memory)
         problem = await self._prepare_memory(state.memory) if revives else None
         if job.resume and problem != "":
@@ -239,7 +275,6 @@ class SupervisedSandbox(ABC):
         self.busy = bool(reply["processes"])
         after, jobs, skipped = shell.parse(reply["state"])
         after = after or state.shell
-        self._after_command(after)
         if self._secrets:
             after = replace(after, env=_without(after.env, secrets))
             for info in reply["processes"]:
@@ -247,8 +282,10 @@ class SupervisedSandbox(ABC):
         others = dict(state.memory.others) if state.memory else {}
         skipped += background.update(reply, revived.described, others, jobs, after.cwd, after.env)
         snapshot, tree = state.snapshot, state.tree
-        if reply["changed"]:
-            root, left = await self.captured(channel, reply["mapped"])
+        if (
+            reply["changes"] != {} or job.service is not None
+        ):  # A service may have had the files read meanwhile.
+            root, left = await self.captured(channel, reply)
             project = (PROJECT, *self.config.prefix)
             skipped += tuple(sorted(shown(os.fsencode(path).split(b"/"), project) for path in left))
             snapshot, tree = root.ref, root.tree
@@ -257,6 +294,7 @@ class SupervisedSandbox(ABC):
             await channel.send({"op": "thaw"})
         self._memory = await self._new_memory(reply, background, snapshot)
         state = State(snapshot, tree, replace(after, processes=background.running), self._memory)
+        await self._after_command(job, state)
         note = self._explanation(reply["stderr"]) if reply["exit_code"] else b""
         if note and job.console:
             job.console.show(2, note)
@@ -303,7 +341,7 @@ class _Running:
         self._sandbox.unblock_egress()
 
     async def _read(self, frozen: Frozen) -> Entry:
-        root, _ = await self._sandbox.captured(self._channel, frozen["mapped"])
+        root, _ = await self._sandbox.captured(self._channel, frozen)
         return root
 
     async def _report(self) -> Reported:

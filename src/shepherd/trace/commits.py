@@ -351,11 +351,16 @@ class Graph:
         return sum((msgspec.convert(usage, Usage) for usage in each), Usage())
 
     def snapshots(self, head: int) -> Iterator[bytes]:
-        """The snapshots on the way from `head` back to the first commit, read only as far as needed."""
+        """The snapshots on the way from `head` back to the first commit, read only as far as needed.
+
+        That of a merge is followed by that of the side which it took in.
+        """
+        query = """SELECT own.parent, own.snapshot, side.snapshot FROM executions own
+        LEFT JOIN executions side ON side.seq = own.other AND own.kind = 'merge' WHERE own.seq = ?"""
         seq: int | None = head
-        while rows := self.database.rows("SELECT snapshot, parent FROM executions WHERE seq = ?", (seq,)):
-            snapshot, seq = rows[0]
-            yield snapshot
+        while rows := self.database.rows(query, (seq,)):
+            seq, *snapshots = rows[0]
+            yield from (each for each in snapshots if each is not None)
 
     def starting_with(self, prefix: str) -> list[int]:
         """The earliest execution of each commit whose id starts with these hex digits, up to five."""

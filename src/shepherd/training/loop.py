@@ -16,8 +16,8 @@ from shepherd.extras import needed
 from shepherd.meta.cases import Case
 from shepherd.meta.treerl import Sampler
 from shepherd.meta.treerl.sampler import refuse_canaries
-from shepherd.runtime import session
 from shepherd.runtime.executor import Executor
+from shepherd.runtime.opening import open as open_scope
 from shepherd.runtime.task import Task, as_task
 from shepherd.trace.layout import PathLike
 from shepherd.trace.storage.objects import digest
@@ -139,7 +139,7 @@ async def train(
     learner = await asyncio.to_thread(Learner, name, settings)
     try:
         # The branch is the run's lock too: a second process finds it busy.
-        async with session.open(
+        async with open_scope(
             run.work, branch="train", model=learner.policy, store=run.work / ".shepherd", **opening
         ) as scope:
             shape = {

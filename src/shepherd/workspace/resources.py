@@ -5,7 +5,7 @@ from __future__ import annotations
 import fcntl
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, closing, nullcontext
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -20,7 +20,7 @@ from shepherd.sandbox.shell import split_secrets
 from shepherd.sandbox.threads import in_thread
 from shepherd.trace.commits import Commit, ShellState, State
 from shepherd.trace.directory.importer import Import, import_project
-from shepherd.trace.directory.scan import Progress
+from shepherd.trace.directory.scan import Mirror, Progress
 from shepherd.trace.directory.timeline import Timeline, locked
 from shepherd.trace.events import Imported
 from shepherd.trace.storage.cache import Cache
@@ -30,6 +30,7 @@ from shepherd.workspace.observer import Observer
 
 if TYPE_CHECKING:
     from shepherd.sandbox.images.library import Library
+    from shepherd.sandbox.overlay.first_layer import FirstLayer
 
 T = TypeVar("T")
 
@@ -100,21 +101,29 @@ class Resources:
         self.exits.push_async_callback((made := Backends(self.settings["backend"], setting)).close)
         return made
 
-    def scanner(self) -> Callable[[Progress], Import]:
+    def anticipate(self, commit: Commit) -> None:
+        """Have a sandbox mount the commit's files on another core, while this one records the fork or the revert."""
+        if "backends" in vars(self):
+            self.backends.anticipate(commit)
+
+    def scanner(self, mirror: Mirror | None = None) -> Callable[[Progress], Import]:
         """A function, for any thread, that reads the project's directory as it is then."""
         graph, location = self.store.graph, self.store.location
-        return partial(
-            import_project, graph.trees, graph.layout.project, location, self.cache.path, worktree.read
-        )
+        arguments = (graph.trees, graph.layout.project, location, self.cache.path, worktree.read)
+        return partial(import_project, *arguments, mirror=mirror)
 
     async def scan(self) -> Import:
         return await in_thread(self.scanner(), self.observer.progress)
 
     async def import_directory(
-        self, shell: ShellState, image: Commit | None = None, place: Callable[[Entry], Entry] | None = None
+        self,
+        shell: ShellState,
+        image: Commit | None = None,
+        place: Callable[[Entry], Entry] | None = None,
+        layer: FirstLayer | None = None,
     ) -> Commit:
         """A first commit of the directory as it is now, which joins its history. `place` puts it into the `image`."""
-        scan, graph = self.scanner(), self.store.graph
+        scan, graph = self.scanner(layer), self.store.graph
 
         def work(progress: Progress) -> Commit:
             with locked(self.store, fcntl.LOCK_SH):
@@ -124,7 +133,10 @@ class Resources:
                         hint="Finish it with `shepherd apply "
                         "BRANCH`, or take it back with `shepherd apply BRANCH --undo`.",
                     )
-                top, skipped, self.last_import = scan(progress)
+                with closing(layer) if layer else nullcontext():
+                    top, skipped, self.last_import = scan(progress)
+                    if layer:
+                        layer.publish(top)
                 top = place(top) if place else top
                 event = Imported(skipped, getattr(image and image.event, "image", ""))
                 return graph.append(
@@ -147,7 +159,7 @@ class Resources:
         graph, shell = self.store.graph, ShellState(env=dict(sorted(self.env.items())))
         if image is None:
             self.backends.launch()
-            first = await self.import_directory(shell)
+            first = await self.import_directory(shell, layer=self.backends.first_layer())
             await self.backends.get(first.snapshot)
             return first
         from shepherd.sandbox.images.start import first_snapshot

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import shlex
 from collections.abc import Sequence
 from functools import partial
 
@@ -11,16 +10,12 @@ from shepherd.errors import AgentFailed, InvalidValue
 from shepherd.models import registry
 from shepherd.runtime.agent.task import task as as_a_task
 from shepherd.runtime.conversation import upcoming_notes
+from shepherd.runtime.effects import script_of
 from shepherd.runtime.task import Task
 from shepherd.trace.events import WrapIntent, WrapOutcome
 
 _LONGEST_TASK = 120_000
 """The kernel's limit on a variable is a little above this."""
-
-
-def script_of(words: Sequence[str]) -> str:
-    """A single word is a bash script."""
-    return words[0] if len(words) == 1 else shlex.join(words)
 
 
 @as_a_task

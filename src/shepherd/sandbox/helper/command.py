@@ -274,12 +274,12 @@ class NewCommand(Command):
 
     def abandon(self) -> None:
         """End a shell that was never started."""
-        # The shell may be waiting in an intercepted system call, which nobody would answer meanwhile.
-        os.kill(self.pid, _signal.SIGKILL)
-        self.start(b"", None)
-        for fd in self.streams:
+        if self.status is None:
+            # The shell may be waiting in an intercepted system call, which nobody would answer meanwhile.
+            os.kill(self.pid, _signal.SIGKILL)
+            os.waitpid(self.pid, 0)
+        for fd in (self._text, self._gate, *self.streams):
             os.close(fd)
-        os.waitpid(self.pid, 0)
         self.close()
 
     def close(self) -> bytes:

@@ -21,12 +21,17 @@ NEWNS, NEWUTS, NEWIPC = 0x20000, 0x4000000, 0x8000000
 NEWUSER, NEWPID, NEWNET = 0x10000000, 0x20000000, 0x40000000
 RDONLY, NOSUID, NODEV, NOEXEC, BIND, REC, PRIVATE = 1, 2, 4, 8, 0x1000, 0x4000, 0x40000
 AT_FDCWD = -100
+KERNEL_VERSION = [
+    int("".join(filter(str.isdigit, part[:2])) or 0) for part in os.uname().release.split(".")[:2]
+]
 
 _CALLS = {
     "x86_64": {"audit_arch": 0xC000003E, "pivot_root": 155, "seccomp": 317, "socket": 41, "rename": 82,
-               "renameat": 264, "renameat2": 316, "keyctl": 250, "memfd_create": 319, "connect": 42},
+               "renameat": 264, "renameat2": 316, "keyctl": 250, "memfd_create": 319, "connect": 42,
+               "link": 86, "linkat": 265, "inotify_init1": 294, "inotify_add_watch": 254, "io_uring_setup": 425},
     "aarch64": {"audit_arch": 0xC00000B7, "pivot_root": 41, "seccomp": 277, "socket": 198,
-                "renameat": 38, "renameat2": 276, "keyctl": 219, "memfd_create": 279, "connect": 203},
+                "renameat": 38, "renameat2": 276, "keyctl": 219, "memfd_create": 279, "connect": 203,
+                "linkat": 37, "inotify_init1": 26, "inotify_add_watch": 27, "io_uring_setup": 425},
 }  # fmt: skip
 CALLS = _CALLS.get(os.uname().machine, {})
 """This processor's system call numbers, and the `audit_arch` by which seccomp identifies it."""

@@ -18,6 +18,8 @@ A helper that has just started reads one plan:
 
 A supervisor runs one command at a time:
 
+    Unmount                 ->                   (optional)
+                            <-   Ready
     Standby                 ->                   (optional)
     Listen                  ->                   (optional)
                             <-   Listening + a socket
@@ -30,6 +32,7 @@ A supervisor runs one command at a time:
 After `Frozen`, and after an `Exited` that lists processes, every process stays stopped until the runtime sends
 `Thaw`. Meanwhile the runtime reads the files, and may send:
 
+    Watch                   ->
     SeparateLinks           ->
                             <-   LinksSeparated
     any Edit                ->                   (only after Frozen)
@@ -42,7 +45,7 @@ A helper that cannot go on sends `Failed` in place of any reply, and exits. When
 kills its processes and exits.
 """
 
-from typing import Literal, TypedDict
+from typing import Any, Literal, TypedDict
 
 Credentials = tuple[int, int, tuple[int, ...]]
 """A user id, a group id and the supplementary groups."""
@@ -51,6 +54,8 @@ FileError = tuple[int | None, str | None, str | None]
 Unanswered = dict[int, tuple[int, bytes]]
 """The service's connections that are not in the middle of an answer, by the port at their other end. For each, how
 many bytes it has received, and those that have had no answer."""
+Changes = dict[bytes, Any]
+"""The names in a directory that may have changed. Each leads to the changes within it, or to None for all of it."""
 
 # Plans
 
@@ -178,7 +183,21 @@ class Standby(TypedDict):
     """Start a shell ahead of need. The next `Run` uses it if its `launch` is equal."""
 
     op: Literal["standby"]
-    launch: Launch
+    mount: Mount | None
+    """For a sandbox that has run nothing, the files to mount first. The same goes for these."""
+    launch: Launch | None
+
+
+class Unmount(TypedDict):
+    """Leave the upper directory behind, to become a layer."""
+
+    op: Literal["unmount"]
+
+
+class Watch(TypedDict):
+    """Keep track of changes from now on, if possible, for as long as there are processes."""
+
+    op: Literal["watch"]
 
 
 class Listen(TypedDict):
@@ -299,8 +318,19 @@ class SetAttributes(TypedDict):
 
 
 Edit = Remove | MakeWritable | Write | Symlink | SetAttributes
+
+
+class ApplyEdits(TypedDict):
+    """For the copier, which takes nothing else. With no edits, it answers `Ready`."""
+
+    op: Literal["apply_edits"]
+    edits: list[Edit]
+
+
 Request = (
     Standby
+    | Unmount
+    | Watch
     | Listen
     | Run
     | Input
@@ -378,6 +408,8 @@ class Frozen(TypedDict):
     op: Literal["frozen"]
     mapped: list[str] | None
     """The names of the files that are mapped writable, or None if they are unknown."""
+    changes: Changes | None
+    """What may have changed since the last `Frozen` or `Exited`. None if anything may have."""
     running: list[str]
     """The command line of each of the command's processes that has no child."""
 
@@ -429,9 +461,8 @@ class Exited(Revived):
     """Why there is no checkpoint, if so."""
     processes: list[ProcessInfo]
     mapped: list[str] | None
-    """As in `Frozen`."""
-    changed: bool
-    """Whether the files may have changed."""
+    changes: Changes | None
+    """These two are as in `Frozen`."""
 
 
 Step = Literal[
@@ -469,4 +500,4 @@ Reply = (
     | Exited
     | Failed
 )
-Message = Plan | ForkSandbox | ForkHolder | Request | Reply
+Message = Plan | ForkSandbox | ForkHolder | ApplyEdits | Request | Reply

@@ -139,6 +139,20 @@ def mapped_writable(processes: list[Process]) -> list[str] | None:
     return [os.fsdecode(name) for name in names]
 
 
+def writable_files(processes: list[Process]) -> list[str] | None:
+    """The paths of the files that are open for writing, or mapped and shared. None if unknown."""
+    paths: list[str] = []
+    for each in processes:
+        if not (maps := _read(f"/proc/{each.pid}/maps")):
+            return None
+        rows = (line.split(None, 5) for line in maps.splitlines() if b"s " in line)
+        paths += (
+            os.fsdecode(row[5].replace(b"\\012", b"\n")) for row in rows if row[5:] and row[1].endswith(b"s")
+        )
+        paths += (path for path, for_writing in _opened(each) if for_writing)
+    return paths
+
+
 def leaves(processes: list[Process]) -> list[str]:
     """The start of the command line of each process that is the parent of no other."""
     parents = {each.parent for each in processes}
@@ -154,16 +168,23 @@ def open_files(processes: list[Process]) -> list[str]:
     return [link for each in processes for link in _descriptors(each) if link.startswith("/")]
 
 
+def _opened(process: Process) -> list[tuple[str, bool]]:
+    """What each descriptor links to, and whether it is open for writing."""
+    found = []
+    for fd in _list(f"/proc/{process.pid}/fd"):
+        link = f"/proc/{process.pid}/fd/{fd}"
+        try:
+            found.append((os.readlink(link), bool(os.lstat(link).st_mode & stat.S_IWUSR)))
+        except OSError:
+            continue
+    return found
+
+
 def files_in_use(processes: list[Process]) -> dict[str, bool]:
     """The paths that the processes have open or mapped, and whether any can write through that."""
     uses = []
     for each in processes:
-        for fd in _list(f"/proc/{each.pid}/fd"):
-            link = f"/proc/{each.pid}/fd/{fd}"
-            try:
-                uses.append((os.readlink(link), bool(os.lstat(link).st_mode & stat.S_IWUSR)))
-            except OSError:
-                continue
+        uses += _opened(each)
         for line in _read(f"/proc/{each.pid}/maps").splitlines():
             row = line.split(None, 5)
             if len(row) > 5:

@@ -6,6 +6,7 @@ the directory is rebuilt in the upper layer, and the call goes on as the program
 
 from __future__ import annotations
 
+import _thread
 import ctypes
 import errno
 import os
@@ -13,8 +14,13 @@ import stat
 
 from shepherd.sandbox.helper import linux, seccomp_notify
 
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+
 CALLS = [number for name, number in linux.CALLS.items() if name.startswith("rename")]
 _EXCHANGE = 2
+_LARGE = 200
 _OPEN_DIR = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
 
 
@@ -46,11 +52,58 @@ def _prepare(path: bytes, device: int | None) -> None:
         if status.st_dev != device:  # The command chose the path, which may lead anywhere.
             return
         aside = _spare_name()
-        _move(parent, name, parent, aside)
+        with _CopyingAhead(parent, name) as count:
+            _move(parent, name, parent, aside, count)
         own_rename(parent, aside, parent, name)
         os.utime(parent, ns=(status.st_atime_ns, status.st_mtime_ns))
     finally:
         os.close(parent)
+
+
+class _CopyingAhead:
+    """Once a directory proves large, a second thread copies its files up, starting from the other end."""
+
+    def __init__(self, parent: int, name: bytes) -> None:
+        self._parent, self._name = parent, name
+        self._moved = 0
+        self._running = _thread.allocate_lock()
+        self._is_over = False
+
+    def __enter__(self) -> Callable[[], None]:
+        return self._count
+
+    def __exit__(self, *exception: object) -> None:
+        self._is_over = True
+        self._running.acquire()
+
+    def _count(self) -> None:
+        self._moved += 1
+        if self._moved == _LARGE and self._running.acquire():
+            try:
+                _thread.start_new_thread(self._run, ())
+            except RuntimeError:
+                self._running.release()
+
+    def _run(self) -> None:
+        try:
+            self._copy_up(self._parent, os.fsdecode(self._name))
+        except (OSError, RecursionError):  # The two have met, or the other will meet the same fault.
+            pass
+        finally:
+            self._running.release()
+
+    def _copy_up(self, parent: int, name: str) -> None:
+        fd = os.open(name, _OPEN_DIR, dir_fd=parent)
+        try:
+            with os.scandir(fd) as found:
+                entries = list(found)
+            while entries and not self._is_over:
+                if (entry := entries.pop()).is_dir(follow_symlinks=False):
+                    self._copy_up(fd, entry.name)
+                elif entry.is_file(follow_symlinks=False):
+                    os.close(os.open(entry.name, os.O_WRONLY | os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=fd))
+        finally:
+            os.close(fd)
 
 
 def _spare_name() -> bytes:
@@ -62,8 +115,9 @@ def own_rename(source: int, old: bytes, target: int, new: bytes) -> None:
     linux.syscall("rename", linux.CALLS["renameat2"], source, old, target, new, 0, seccomp_notify.OWN_CALL)
 
 
-def _move(source: int, old: bytes, target: int, new: bytes) -> None:
+def _move(source: int, old: bytes, target: int, new: bytes, count: Callable[[], None]) -> None:
     """Rename, rebuilding a lower directory entry by entry. On failure every entry is moved back."""
+    count()
     try:
         own_rename(source, old, target, new)
         return
@@ -77,7 +131,7 @@ def _move(source: int, old: bytes, target: int, new: bytes) -> None:
         copy = os.open(new, _OPEN_DIR, dir_fd=target)
         try:
             for name in map(os.fsencode, os.listdir(original)):
-                _move(original, name, copy, name)
+                _move(original, name, copy, name, count)
             for attribute in os.listxattr(original):
                 if attribute.startswith("user."):
                     os.setxattr(copy, attribute, os.getxattr(original, attribute))

@@ -27,10 +27,7 @@ _DEVICE_LINKS = {
     "stderr": "/proc/self/fd/2",
     "ptmx": "pts/ptmx",
 }
-_KERNEL_VERSION = [
-    int("".join(filter(str.isdigit, part[:2])) or 0) for part in os.uname().release.split(".")[:2]
-]
-_OWN_PID_MAX = _KERNEL_VERSION >= [6, 14]
+_OWN_PID_MAX = linux.KERNEL_VERSION >= [6, 14]
 """Whether a PID namespace has its own `pid_max`. Before Linux 6.14 it is the host's, and must not be touched."""
 
 

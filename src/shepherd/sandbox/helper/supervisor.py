@@ -22,8 +22,10 @@ if TYPE_CHECKING:
     from shepherd.sandbox.checkpoint.keeper import Keeper
     from shepherd.sandbox.checkpoint.restorer import Outcome
     from shepherd.sandbox.helper.messages import (
+        Changes,
         Exited,
         FileError,
+        Launch,
         NotResumed,
         Request,
         Revived,
@@ -67,16 +69,19 @@ class Supervisor:
         signals, wakeup = os.pipe()
         os.set_blocking(wakeup, False)
         _signal.set_wakeup_fd(wakeup, warn_on_full_buffer=False)
-        _signal.signal(_signal.SIGCHLD, lambda *_: None)
+        for number in (_signal.SIGCHLD, _signal.SIGURG):
+            _signal.signal(number, lambda *_: None)
         self._poll = select.poll()
         self._handlers: dict[int, Callable[[int], None]] = {}
         self.on_readable(channel, self._receive)
-        self.on_readable(signals, self._child_ended)
+        self.on_readable(signals, self._signalled)
         self._command: Command | None = None
         self._standby: NewCommand | None = None
-        """A shell that was started ahead of the first command, in case it is the one wanted."""
+        """A shell that was started ahead of the next command, in case it is the one wanted."""
         self._request: Run | None = None
         self._relay = False
+        self._exiting = 0
+        """The shell that is reported as ended while the kernel still takes it apart."""
         self._service_port = 0
         self._sessions: set[int] = set()
         self._frozen: list[int] = []
@@ -100,9 +105,12 @@ class Supervisor:
         """Make the files ready, and restore a checkpoint if there is one."""
         return None
 
-    def after(self, *, busy: bool) -> bool:
-        """Whether the files may have changed. `busy` says that processes still use them."""
-        return True
+    def changes(self, stopped: list[Process]) -> Changes | None:
+        """What may have changed since the last call, or None if anything may have."""
+        return None
+
+    def lose_track(self) -> None:
+        """The next `changes` cannot be known."""
 
     def on_readable(self, fd: int, handler: Callable[[int], None]) -> None:
         self._handlers[fd] = handler
@@ -116,6 +124,9 @@ class Supervisor:
                 if self._request is not None:
                     request, self._request = self._request, None
                     wire.send(self._channel, self._run(request))
+                    if self._exiting:
+                        os.waitpid(self._exiting, 0)
+                        self._exiting = 0
                     self._save()
         except (EOFError, ConnectionError):
             kill_all(self._sessions)
@@ -164,7 +175,7 @@ class Supervisor:
         if message["op"] == "run":
             self._request, self._pending_freezes = message, 0
         elif message["op"] == "standby":
-            self._standby = NewCommand(message["launch"], self._limits["output"], self._shell_fds)
+            self.stand_by(message["launch"])
         elif message["op"] == "freeze":
             self._pending_freezes += 1
         elif message["op"] == "thaw":
@@ -191,6 +202,24 @@ class Supervisor:
         else:
             raise AssertionError(f"{message['op']} is allowed only while the command is frozen")
 
+    def _new_shell(self, launch: Launch) -> NewCommand:
+        with AsUser(launch["account"]):
+            return NewCommand(launch, self._limits["output"], self._shell_fds)
+
+    def stand_by(self, launch: Launch | None) -> None:
+        if self._standby is not None and self._standby.launch == launch:
+            return
+        self.dismiss_standby()
+        try:
+            self._standby = launch and self._new_shell(launch)
+        except OSError:  # The next command reports this, if it needs the same shell.
+            return
+
+    def dismiss_standby(self) -> None:
+        standby, self._standby = self._standby, None
+        if standby is not None:
+            standby.abandon()
+
     def _separate(self, top: str, paths: list[str]) -> None:
         """Turn hard links into separate files, while every process is stopped."""
         left: list[str] = []
@@ -199,6 +228,8 @@ class Supervisor:
             left = hardlinks.separate(top, paths, processes.files_in_use(self._descendants()))
         except OSError as error:
             failure = (error.errno, error.strerror, error.filename)
+        if left:
+            self.lose_track()
         wire.send(self._channel, {"op": "links_separated", "error": failure, "still_linked": left})
 
     def _drain(self, fd: int) -> None:
@@ -224,9 +255,17 @@ class Supervisor:
     def _send_output(self, stream: int, data: bytes, *, hides_input: bool = False) -> None:
         wire.send(self._channel, {"op": "output", "stream": stream, "data": data, "hides_input": hides_input})
 
-    def _child_ended(self, signals: int) -> None:
-        os.read(signals, 4096)
+    def _signalled(self, signals: int) -> None:
+        has_succeeded, command = _signal.SIGURG in os.read(signals, 4096), self._command
         self._reap()
+        if (
+            has_succeeded
+            and command
+            and command.status is None
+            and not self._relay
+            and _is_alone(command.pid)
+        ):
+            command.status, self._exiting = 0, command.pid
 
     def _reap(self) -> bool:
         """Collect the processes that have ended, and say whether any others remain."""
@@ -241,13 +280,17 @@ class Supervisor:
         return True
 
     def note_exit(self, pid: int, status: int) -> None:
-        if self._command is not None and pid == self._command.pid:
+        if pid == self._exiting:
+            self._exiting = 0
+        elif self._command is not None and pid == self._command.pid:
             self._command.status = os.waitstatus_to_exitcode(status)
         elif self._standby is not None and pid == self._standby.pid:
-            self._standby = None
+            self._standby.status = os.waitstatus_to_exitcode(status)
+            self.dismiss_standby()
 
     def _descendants(self) -> list[Process]:
-        return processes.descendants(self._sessions) if self._reap() else []
+        found = processes.descendants(self._sessions) if self._reap() else []
+        return [each for each in found if self._standby is None or each.pid != self._standby.pid]
 
     def _enforce_limits(self) -> None:
         """Limits on a whole scope need cgroups, which an ordinary user rarely has, so they are polled."""
@@ -350,8 +393,8 @@ class Supervisor:
         assert self._command is not None
         earlier = self._command.earlier_sessions
         running = processes.leaves([each for each in descendants if each.session not in earlier])
-        mapped = processes.mapped_writable(descendants)
-        wire.send(self._channel, {"op": "frozen", "mapped": mapped, "running": running})
+        mapped, changes = processes.mapped_writable(descendants), self.changes(descendants)
+        wire.send(self._channel, {"op": "frozen", "mapped": mapped, "changes": changes, "running": running})
         while True:
             message: Request = wire.receive(self._channel)
             if message["op"] in ("remove", "make_writable", "write", "symlink", "set_attributes"):
@@ -377,15 +420,12 @@ class Supervisor:
             self.on_readable(fd, self._drain)
 
     def _start(self, request: Run) -> Command:
-        launch = request["launch"]
+        earlier = (
+            {each.session for each in self._descendants()} if self._sessions or not self._standby else set()
+        )
         standby, self._standby = self._standby, None
-        with AsUser(launch["account"]):
-            command = standby or NewCommand(launch, self._limits["output"], self._shell_fds)
-        self._command = command
-        if not standby:  # The shell takes longer to start than this look does.
-            command.earlier_sessions = {
-                each.session for each in self._descendants() if each.pid != command.pid
-            }
+        self._command = command = standby or self._new_shell(request["launch"])
+        command.earlier_sessions = earlier
         command.start(request["command"], request["timeout"])
         if not command.earlier_sessions:
             self._next_limit_check = time.monotonic() + _LIMIT_CHECK_SECONDS
@@ -398,8 +438,7 @@ class Supervisor:
         for fd in outcome.drained if outcome else ():
             self.on_readable(fd, self._drain)
         if self._standby is not None and (request["restart"] or self._standby.launch != request["launch"]):
-            self._standby.abandon()
-            self._standby = None
+            self.dismiss_standby()
         restored = outcome.restored if outcome else []
         resumed: Command | None = None
         if request["resume"]:
@@ -446,11 +485,16 @@ class Supervisor:
         while timed_out and (victims := own()):
             processes.kill(victims)
             self._step(0.001)
-        self._wait_for(lambda: not command.streams and not _any_running(own()), _LINGER_SECONDS)
-        while command.streams and not self._reap():
-            self._step(_LINGER_SECONDS)
-        descendants = self._freeze_settled() if self._reap() else []
-        self._step(0)  # What the processes wrote before they stopped is still this command's output.
+        descendants = []
+        if self._exiting:
+            while command.streams and select.select(list(command.streams), [], [], 0)[0]:
+                self._step(0)
+        else:
+            self._wait_for(lambda: not command.streams and not _any_running(own()), _LINGER_SECONDS)
+            while command.streams and not self._reap():
+                self._step(_LINGER_SECONDS)
+            descendants = self._freeze_settled() if self._reap() else []
+            self._step(0)  # What the processes wrote before they stopped is still this command's output.
         self._command = None
         self._sessions = {each.session for each in descendants}
         known = self._described | {each.key for each in descendants if each.pid in revived["restored"]}
@@ -473,8 +517,13 @@ class Supervisor:
             "unkept": self.unkept or _NOT_WRITTEN,
             "processes": described,
             "mapped": processes.mapped_writable(descendants),
-            "changed": self.after(busy=bool(descendants)),
+            "changes": self.changes(descendants),
         }
+
+
+def _is_alone(pid: int) -> bool:
+    """Whether there is no other process but this one. That is quick to tell only in a PID namespace of its own."""
+    return os.getpid() == 1 and set(filter(str.isdigit, os.listdir("/proc"))) == {"1", str(pid)}
 
 
 def _any_running(descendants: list[Process]) -> bool:

@@ -23,18 +23,26 @@ class View:
         self._binds: list[tuple[str, str, bool]] = plan["binds"]
         self._real: str = plan["real"]
         self._skeleton = f"{plan['scratch']}/skeleton"
-        self._upper = f"cache/{plan['scratch']}/{name}"
-        self._work = f"{self._upper}.work"
+        self.upper = f"cache/{plan['scratch']}/{name}"
+        self._work = f"{self.upper}.work"
+        self._is_prepared = False
         self.device: int | None = None
         """The overlay's device number, while it is mounted."""
 
+    def prepare(self) -> None:
+        """Do what can be done for the next mount before its layers are known."""
+        self.clear()
+        os.mkdir(self.upper)
+        os.mkdir(self._work)
+        self._is_prepared = True
+
     def mount(self, layers: list[str], project: str, excluded_paths: list[str]) -> None:
         """Show these layers, topmost first, under an empty upper directory."""
-        self.clear()
-        os.mkdir(self._upper)
-        os.mkdir(self._work)
+        if not self._is_prepared:
+            self.prepare()
+        self._is_prepared = False
         lower = ":".join(f"cache/{layer}" for layer in (*layers, self._skeleton))
-        options = f"lowerdir={lower},upperdir={self._upper},workdir={self._work},userxattr,volatile"
+        options = f"lowerdir={lower},upperdir={self.upper},workdir={self._work},userxattr,volatile"
         linux.mount("overlay", "view", "overlay", self._FLAGS, options)
         self.device = os.stat("view").st_dev
         self._show()
@@ -52,8 +60,13 @@ class View:
             if outermost:
                 linux.detach(target)
 
-    def changed(self) -> bool:
-        return bool(os.listdir(self._upper))
+    def locate(self, path: str) -> tuple[bytes, ...]:
+        """Where a file of the sandbox lies in the overlay. Empty if it does not."""
+        for source, target, _ in reversed(self._binds):
+            if path.startswith(target + "/"):
+                top, *parts = os.fsencode(source + path[len(target) :]).split(b"/")
+                return tuple(parts) if top == b"view" else ()
+        return ()
 
     def unmount(self) -> None:
         """Leave the upper directory behind, to become a layer."""
@@ -65,7 +78,7 @@ class View:
 
     def clear(self) -> None:
         self.unmount()
-        remove(self._upper)
+        remove(self.upper)
 
 
 class ImageView(View):
@@ -88,6 +101,9 @@ class ImageView(View):
         if self._resolver and _is(stat.S_IFDIR, "image/etc") and _is(stat.S_IFREG, "image/etc/resolv.conf"):
             linux.bind(self._resolver, "image/etc/resolv.conf")
         os.chroot("image")
+
+    def locate(self, path: str) -> tuple[bytes, ...]:
+        return tuple(os.fsencode(f"root{path}").split(b"/")) if path.startswith("/") else ()
 
     def _hide(self) -> None:
         os.fchdir(self._outside)

@@ -3,26 +3,32 @@
 from __future__ import annotations
 
 import os
+import subprocess
 from abc import ABC, abstractmethod
-from functools import cache
+from contextlib import suppress
+from functools import cache, partial
 from typing import TYPE_CHECKING
 
-from shepherd.sandbox.channel import Helper, code_to_run
+from shepherd.errors import ShepherdError
+from shepherd.sandbox.channel import Helper
 from shepherd.sandbox.config import BackendConfig
-from shepherd.sandbox.helper.messages import Launch, Ready, ZygotePlan
+from shepherd.sandbox.helper.messages import Launch, Mount, Ready, ZygotePlan
+from shepherd.sandbox.interpreter import start_zygote
 from shepherd.sandbox.overlay import network
 from shepherd.sandbox.overlay.checkpoint_cache import CheckpointCache
 from shepherd.sandbox.overlay.holders import Holders
 from shepherd.sandbox.overlay.layers import Layers
 from shepherd.sandbox.overlay.plan import GIT_CONFIG, host_plan
-from shepherd.sandbox.overlay.sandbox import OverlaySandbox, hold_layer
+from shepherd.sandbox.overlay.sandbox import OverlaySandbox, write_layer
 from shepherd.sandbox.overlay.spares import SparePool
 from shepherd.sandbox.protocol import BaseCandidates
 from shepherd.sandbox.shell import Shell, host_shell
-from shepherd.trace.commits import ShellState
+from shepherd.trace.commits import ShellState, State
 from shepherd.trace.images import Account
+from shepherd.trace.storage import durability
 
 if TYPE_CHECKING:
+    from shepherd.sandbox.overlay.first_layer import FirstLayer
     from shepherd.sandbox.proxy.server import Proxy
 
 
@@ -39,9 +45,7 @@ class OverlayBackend(ABC):
         os.makedirs(os.path.join(self.cache.path, self.scratch, "skeleton"))
         plan = self._plan()
         self.layers = self._layers()
-        self._helper = Helper(
-            "ids", {"op": "enter_ids", "ids": plan["ids"], "then": code_to_run("zygote")}, plan
-        )
+        self._helper = Helper(partial(start_zygote, plan["ids"]), plan)
         self._spares = SparePool(self._helper.channel, self._standby, pass_credentials=config.network is True)
         self._holders = Holders(self._spares, self.cache.path)
         self._checkpoints = CheckpointCache(config.store, self.cache.path)
@@ -65,7 +69,24 @@ class OverlayBackend(ABC):
         self._spares.refill()
 
     async def prepare(self, snapshot: bytes, base_candidates: BaseCandidates) -> None:
-        self.layers.release(await hold_layer(self.config, self.layers, snapshot, base_candidates))
+        await write_layer(self.config, self.layers, snapshot, base_candidates)
+
+    def anticipate(self, state: State) -> None:
+        """The layers need not stay held: if they are evicted, the command will name others."""
+        if not self._spares.can_anticipate or state.memory or state.shell.processes:
+            return
+        if self.config.excluded_paths(state.snapshot) or (layer := self.layers.hold(state.snapshot)) is None:
+            return
+        try:
+            shell = self.shell(state.snapshot)
+            mount: Mount = {
+                "layers": self.layers.paths(layer),
+                "project": shell.project,
+                "excluded_paths": [],
+            }
+            self._spares.anticipate({"op": "standby", "mount": mount, "launch": shell.standby(state.shell)})
+        finally:
+            self.layers.release(layer)
 
     def sandbox(self) -> OverlaySandbox:
         scratch = os.path.join(self.cache.path, self.scratch)
@@ -92,8 +113,26 @@ class OverlayBackend(ABC):
         await self._holders.close()
         self._spares.close()
         await self._helper.close()
+        with suppress(OSError, ShepherdError):  # These only save space and time.
+            self.layers.drop_light()
+            if self.layers.costly() - durability.synced_layers(self.cache.path):
+                self._sync_in_background()
         self.layers.close()
         self._checkpoints.trim()
+
+    def _sync_in_background(self) -> None:
+        """Let the layers outlive a reboot. That can take seconds, which this process does not wait for."""
+        script = '(sync -f -- "$1" "$3" && mv -T -- "$1" "$2") &'
+        project = self.config.store.graph.layout.project
+        paths = (
+            *durability.prepare(self.cache.path),
+            project if os.path.exists(project) else self.cache.path,
+        )
+        null = subprocess.DEVNULL
+        subprocess.run(
+            ["/bin/sh", "-c", script, "sh", *paths],
+            stdin=null, stdout=null, stderr=null, cwd="/", env={"PATH": os.defpath}, start_new_session=True,
+        )  # fmt: skip
 
 
 class HostBackend(OverlayBackend):
@@ -102,6 +141,11 @@ class HostBackend(OverlayBackend):
     def __init__(self, config: BackendConfig) -> None:
         self._shell = host_shell(config, {}, {"GIT_CONFIG_SYSTEM": GIT_CONFIG})
         super().__init__(config)
+
+    def first_layer(self) -> FirstLayer:
+        from shepherd.sandbox.overlay.first_layer import FirstLayer
+
+        return FirstLayer(self.layers, os.path.join(self.cache.path, self.scratch))
 
     def _plan(self) -> ZygotePlan:
         return host_plan(self.config, self.scratch)

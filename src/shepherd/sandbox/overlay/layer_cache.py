@@ -15,7 +15,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from shepherd.errors import InvalidValue
-from shepherd.sandbox.capture import Cost
+from shepherd.sandbox.overlay.costs import Cost
 from shepherd.trace.directory.checkout import remove_tree
 from shepherd.trace.storage.locks import Locks
 from shepherd.trace.storage.sizes import parse_size
@@ -24,6 +24,8 @@ _KEY_BYTES, _NAME_BYTES = 16, 6
 _TALLY_BYTES = 1 << 14
 """How many added bytes each byte of the tally file stands for."""
 _DEFAULT_LIMIT = "8G"
+_LIGHT_WEIGHT, _LIGHT_LAYERS_KEPT = 16, 16
+_COSTLY_WEIGHT = 3000
 
 
 @dataclass(frozen=True, slots=True)
@@ -58,7 +60,7 @@ def cache_limit() -> int:
 class LayerCache:
     def __init__(self, cache: str, scratch: str, name: str = "layers") -> None:
         self.name = name
-        self._limit = cache_limit()
+        self.limit = cache_limit()
         self._root = os.path.join(cache, name)
         self._scratch = os.path.join(cache, scratch)
         self._tally = os.path.join(cache, f"{name}.added")
@@ -111,6 +113,10 @@ class LayerCache:
                 os.utime(self._link(snapshot), follow_symlinks=False)
         return Layer(snapshot[:_KEY_BYTES], link.directory, link.cost, below)
 
+    def paths(self, layer: Layer) -> list[str]:
+        """Those of its stack, relative to the cache."""
+        return [f"{self.name}/{each.directory}" for each in layer.stack()]
+
     def release(self, layer: Layer) -> None:
         for each in layer.stack():
             self._unpin(each.directory)
@@ -139,17 +145,15 @@ class LayerCache:
         fd = os.open(self._tally, os.O_WRONLY | os.O_CREAT, 0o600)
         try:
             added = os.fstat(fd).st_size + size // _TALLY_BYTES + 1
-            due = added * _TALLY_BYTES > self._limit // 10
+            due = added * _TALLY_BYTES > self.limit // 10
             os.ftruncate(fd, 0 if due else added)
         finally:
             os.close(fd)
         if due:
-            self.evict(self._limit * 9 // 10)
+            self.evict(self.limit * 9 // 10)
 
-    def evict(self, limit: int) -> None:
-        """Remove what is of no use, then the layers that were used longest ago, until `limit` bytes are left."""
-        names = os.listdir(self._root)
-        links = self._links(names)
+    def _last_uses(self, links: dict[bytes, _Link]) -> tuple[dict[bytes, float], set[bytes]]:
+        """When each layer was last used, and which ones lack a layer under them."""
         used, broken = dict.fromkeys(links, 0.0), set()
         for top, link in links.items():
             with suppress(FileNotFoundError):
@@ -161,6 +165,13 @@ class LayerCache:
                     link = lower
                 if link.below:
                     broken.add(top)
+        return used, broken
+
+    def evict(self, limit: int) -> None:
+        """Remove what is of no use, then the layers that were used longest ago, until `limit` bytes are left."""
+        names = os.listdir(self._root)
+        links = self._links(names)
+        used, broken = self._last_uses(links)
         total = sum(link.cost.size for link in links.values())
         for key in sorted(links, key=lambda key: (key not in broken, used[key])):
             if (key in broken or total > limit) and self._remove(links[key].directory, key):
@@ -185,6 +196,28 @@ class LayerCache:
                 self._locks.release(int(directory, 16))
         remove_tree(f"{self._scratch}/{directory}")
         return True
+
+    def drop_light(self) -> None:
+        """Remove all but the latest of the layers that take a millisecond or two to write again.
+
+        Each of those takes several blocks of the disk, which is mostly more than the store needs for its files.
+        """
+        links = self._links(os.listdir(self._root))
+        light = [key for key, link in links.items() if link.below and link.cost.weight <= _LIGHT_WEIGHT]
+        if len(light) <= _LIGHT_LAYERS_KEPT:
+            return
+        used, _ = self._last_uses(links)
+        spare = set(sorted(light, key=used.__getitem__)[:-_LIGHT_LAYERS_KEPT])
+        for key in links.keys() - spare:
+            while (key := links[key].below) in spare:
+                spare.remove(key)
+        for key in sorted(spare, key=used.__getitem__):
+            self._remove(links[key].directory, key)
+
+    def costly(self) -> set[str]:
+        """The directories of the layers that would take more than a moment to write again."""
+        links = self._links(os.listdir(self._root)).values()
+        return {link.directory for link in links if link.cost.weight >= _COSTLY_WEIGHT}
 
     def _is_linked(self, directory: str) -> bool:
         """Whether a directory is published now, which it may have become since `evict` listed the cache."""

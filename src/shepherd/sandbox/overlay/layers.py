@@ -1,6 +1,6 @@
 """Making layers: directories that, stacked by overlayfs, show a snapshot.
 
-A layer is either the upper directory of a finished command, or is written from the store as the difference
+A layer is either the upper directory of finished commands, or is written from the store as the difference
 between two snapshots. It never changes once published.
 """
 
@@ -9,15 +9,19 @@ from __future__ import annotations
 import logging
 import os
 import stat
+import sys
 import threading
 import time
+from itertools import groupby
 from typing import NamedTuple
 
 from shepherd.errors import StoreCorrupt
-from shepherd.sandbox.capture import Capture, Captured, Cost, StatCache
-from shepherd.sandbox.helper import hardlinks
+from shepherd.sandbox.capture import Capture, Captured
+from shepherd.sandbox.helper.messages import Changes
+from shepherd.sandbox.overlay.costs import Cost, Usage, cost_between, usage_of
 from shepherd.sandbox.overlay.layer_cache import Layer, LayerCache
 from shepherd.sandbox.protocol import BaseCandidates
+from shepherd.sandbox.stat_cache import StatCache
 from shepherd.trace.directory.checkout import remove_tree, set_attributes, write_leaf
 from shepherd.trace.directory.scan import OPEN_DIR, Progress
 from shepherd.trace.images import Account
@@ -50,14 +54,13 @@ def _depth(layer: Layer | None) -> int:
 
 
 class Upper(NamedTuple):
-    """What a command left on top of the layer `below`, which shows `base`. The rest is as for `Capture`."""
+    """What commands left on top of the snapshot `base`. The rest is as for `Capture`."""
 
     path: str
-    below: Layer
     base: bytes
-    mounted: bool
     stat_cache: StatCache
     mapped: list[str] | None
+    changes: Changes | None
     single_user: Account | None
 
 
@@ -73,29 +76,43 @@ class Layers(LayerCache):
             if (found := self.hold(snapshot)) is not None:
                 return found
             _log.debug("The layer of snapshot %.12s is not in the cache.", snapshot.hex())
-            below = next(filter(None, map(self.hold, base_candidates())), None)
+            below = self.hold_base(snapshot, base_candidates)
             try:
                 return self._write(snapshot, below, progress)
             finally:
                 if below is not None:
                     self.release(below)
 
-    def capture(self, upper: Upper, progress: Progress) -> tuple[Captured, StatCache]:
-        """Read an upper directory. Unless it is still mounted, it becomes the layer of the snapshot that results.
+    def hold_base(self, snapshot: bytes, base_candidates: BaseCandidates) -> Layer | None:
+        """The first candidate that is cached, or the second if that differs less, as after a merge it may."""
+        cached = filter(None, (self.hold(each) for each, _ in groupby(base_candidates())))
+        best = next(cached, None)
+        if (
+            best
+            and (weight := self._cost_on(best, snapshot).weight) > _FANOUT**2
+            and (other := next(cached, None))
+        ):
+            if self._cost_on(other, snapshot).weight < weight:
+                best, other = other, best
+            self.release(other)
+        return best
 
-        Also returns the `stat_cache` for the next capture of the same directory.
-        """
-        stat_cache = upper.stat_cache if upper.mounted or upper.stat_cache else None
-        capture = Capture(self.trees, progress, stat_cache, upper.mapped, single_user=upper.single_user)
-        root = capture.apply(upper.path, upper.base)
-        if upper.mounted:
-            return Captured(root, capture.skipped, capture.linked), capture.seen
-        if capture.skipped:  # As a layer, it would show what the commit does not hold.
-            remove_tree(upper.path)
-        else:
-            hardlinks.separate(upper.path, capture.linked)
-            self.release(self._publish_or_squash(upper.path, root.ref, upper.below, capture.cost, progress))
-        return Captured(root, capture.skipped, []), capture.seen
+    def _cost_on(self, below: Layer, snapshot: bytes) -> Cost:
+        try:
+            old = self.trees.root(self.trees.objects.complete(below.snapshot))
+            return cost_between(self.trees, old, self.trees.root(snapshot), Cost())
+        except StoreCorrupt:  # The layer may be of a pruned commit.
+            return Cost(sys.maxsize, sys.maxsize)
+
+    def capture(self, upper: Upper, progress: Progress) -> tuple[Captured, Usage | None]:
+        """Read an upper directory. What it holds is known only if all of it was looked at."""
+        capture = Capture(self.trees, progress, upper.stat_cache, upper.mapped, single_user=upper.single_user)
+        captured = capture.read(upper.path, upper.base, upper.changes)
+        return captured, usage_of(self.trees, upper.stat_cache) if upper.changes is None else None
+
+    def adopt(self, upper: str, snapshot: bytes, below: Layer, cost: Cost, progress: Progress) -> None:
+        """Make an upper directory, which is no longer mounted, the layer of the snapshot that it showed."""
+        self.release(self._publish_or_squash(upper, snapshot, below, cost, progress))
 
     def _write(self, snapshot: bytes, below: Layer | None, progress: Progress, weight: int = 0) -> Layer:
         directory = os.path.join(self._scratch, os.urandom(6).hex())
@@ -124,10 +141,21 @@ class Layers(LayerCache):
             directory, snapshot, below, Cost(max(weight, writer.cost.weight), writer.cost.size), progress
         )
 
+    def _mostly_hidden(self, snapshot: bytes, below: Layer | None, cost: Cost) -> tuple[Layer, int] | None:
+        """As `_squashable`, for a large stack that is mostly old versions. While in use, it cannot be evicted."""
+        if below is None or below.below is None:
+            return None
+        *middle, base = below.stack()
+        before, step = sum(each.cost.size for each in middle), self.limit // 8 + 1
+        if (before + cost.size) // step <= max(before // step, 1):
+            return None
+        needed = self._cost_on(base, snapshot)
+        return (base, needed.weight) if 2 * needed.size <= before + cost.size else None
+
     def _publish_or_squash(
         self, source: str, snapshot: bytes, below: Layer | None, cost: Cost, progress: Progress
     ) -> Layer:
-        squashed = _squashable(below, cost.weight)
+        squashed = self._mostly_hidden(snapshot, below, cost) or _squashable(below, cost.weight)
         if squashed is not None:
             base, weight = squashed
             merged = _depth(below) - _depth(base) + 1

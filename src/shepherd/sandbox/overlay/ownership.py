@@ -7,11 +7,13 @@ import pwd
 import shutil
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from typing import NamedTuple
 
 from shepherd.errors import SandboxUnavailable
 from shepherd.sandbox.channel import Helper
 from shepherd.sandbox.helper.messages import IdMap, Ready
+from shepherd.sandbox.interpreter import start_helper
 
 
 class Ownership(NamedTuple):
@@ -59,7 +61,7 @@ async def ownership(warn: Callable[[str], None]) -> Ownership:
         return Ownership()
     why = "You have no subordinate ids"
     if ids := subordinate_ids():
-        helper = Helper("ids", {"op": "enter_ids", "ids": ids, "then": ""})
+        helper = Helper(partial(start_helper, "ids"), {"op": "enter_ids", "ids": ids, "then": ""})
         try:
             await helper.channel.expect(Ready)
             return Ownership(subordinate=ids)

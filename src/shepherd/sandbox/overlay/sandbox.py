@@ -1,19 +1,21 @@
-"""One scope's overlay: mount a snapshot's layers, and turn the upper directory into the next layer."""
+"""One scope's overlay: mounting a snapshot's layers, and making layers of what its commands change."""
 
 from __future__ import annotations
 
 import asyncio
 import os
 from collections.abc import Callable
-from contextlib import AsyncExitStack, nullcontext
+from contextlib import AsyncExitStack, nullcontext, suppress
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
-from shepherd.errors import StorageError
-from shepherd.sandbox.capture import Captured, StatCache
+from shepherd.errors import ShepherdError, StorageError
+from shepherd.sandbox.capture import Captured
 from shepherd.sandbox.channel import Channel
 from shepherd.sandbox.config import BackendConfig
-from shepherd.sandbox.helper.messages import Mount
+from shepherd.sandbox.helper.messages import Changes, Mount, Ready
 from shepherd.sandbox.overlay.checkpoint_cache import CheckpointCache
+from shepherd.sandbox.overlay.costs import Usage
 from shepherd.sandbox.overlay.holders import Holders
 from shepherd.sandbox.overlay.layer_cache import Layer
 from shepherd.sandbox.overlay.layers import Layers, Upper
@@ -21,6 +23,7 @@ from shepherd.sandbox.overlay.network import outbound
 from shepherd.sandbox.overlay.spares import SparePool
 from shepherd.sandbox.protocol import BaseCandidates, Finished, Job
 from shepherd.sandbox.shell import Shell
+from shepherd.sandbox.stat_cache import StatCache
 from shepherd.sandbox.supervised import SupervisedSandbox
 from shepherd.sandbox.threads import in_thread
 from shepherd.trace.causes import remedy
@@ -30,6 +33,13 @@ from shepherd.trace.images import Account
 
 if TYPE_CHECKING:
     from shepherd.sandbox.proxy.server import Proxy
+
+_FEW_NAMES, _FEW_BYTES = 64, 1 << 20
+"""An upper directory with no more than this stays mounted, since it is quick to look at and to copy."""
+_BYTES_WORTH_A_NAME, _MANY_NAMES = 1 << 20, 500
+"""Each name costs a look in every step, which a large file that need not be copied up again makes up for.
+From this many on, the helper watches for changes."""
+_IDLE_SECONDS, _MOST_STEPS_WITHOUT_LAYER = 0.005, 32
 
 
 async def hold_layer(
@@ -44,6 +54,7 @@ async def hold_layer(
     try:
         if (found := layers.hold(snapshot)) is not None:
             return found
+        await config.idle.share(snapshot)
         await in_thread(obtain, config.progress)
         return made.pop()
     except OSError as error:
@@ -55,10 +66,45 @@ async def hold_layer(
             layers.release(abandoned)
 
 
-class OverlaySandbox(SupervisedSandbox):
-    """After a command that changed files the overlay is unmounted, and its upper directory becomes a layer.
+async def write_layer(
+    config: BackendConfig, layers: Layers, snapshot: bytes, base_candidates: BaseCandidates
+) -> None:
+    layers.release(await hold_layer(config, layers, snapshot, base_candidates))
 
-    While a background process holds the mount that cannot be done, so the changes are read and left in place.
+
+@dataclass
+class _Overlay:
+    """A mount, as of its last capture."""
+
+    below: Layer
+    """The top lower layer, which is held."""
+    base: bytes
+    snapshot: bytes
+    """What the lower layers show, and what the whole does."""
+    has_layer: bytes
+    """The latest of its snapshots that has been given a layer."""
+    stat_cache: StatCache = field(default_factory=StatCache)
+    usage: Usage = field(default_factory=Usage)
+    is_exact: bool = True
+    """False if it has files that the snapshot could not hold."""
+
+    @property
+    def is_light(self) -> bool:
+        return self.usage.cost.size <= _FEW_BYTES
+
+    @property
+    def is_worth_keeping(self) -> bool:
+        cost, names, copied = self.usage
+        most_names = min(_FEW_NAMES + copied // _BYTES_WORTH_A_NAME, _MANY_NAMES)
+        return self.is_exact and names <= most_names and cost.size - copied <= _FEW_BYTES + copied
+
+
+class OverlaySandbox(SupervisedSandbox):
+    """The overlay stays mounted from one command to the next, which keeps the kernel's caches warm.
+
+    Forks need layers. After a small change, one is written from the store while the sandbox is idle. An upper
+    directory that has grown large is unmounted and becomes a layer itself, unless processes are using it. If it is
+    large only through files that it took from below, such as a database, that waits until a fork asks for it.
     """
 
     top = "view"
@@ -91,21 +137,22 @@ class OverlaySandbox(SupervisedSandbox):
         self._channel: Channel | None = None
         self._network = AsyncExitStack()
         self._upper = ""
-        self._mounted: tuple[Layer, bytes] | None = None
-        """The top lower layer, which is held, and its snapshot."""
-        self._stat_cache: StatCache = {}
+        self._overlay: _Overlay | None = None
+        self._next_shell: ShellState | None = None
+        """The state in which the next command will probably start. None before a supervisor's first command."""
+        self._timer: asyncio.TimerHandle | None = None
+        self._writing: asyncio.Task[None] | None = None
+        self._steps_without_layer = 0
 
     async def run(self, state: State, base_candidates: BaseCandidates, job: Job) -> Finished:
+        self._cancel_timer()
         if job.resume and state.memory:  # Each takes a core for a while, the first time.
             await asyncio.gather(
                 self._holders.pool(state.memory.checkpoint),
-                self._write_layer(state.snapshot, base_candidates),
+                write_layer(self.config, self._layers, state.snapshot, base_candidates),
             )
         with self._proxy.during(job) if self._proxy else nullcontext():
             return await super().run(state, base_candidates, job)
-
-    async def _write_layer(self, snapshot: bytes, base_candidates: BaseCandidates) -> None:
-        self._layers.release(await hold_layer(self.config, self._layers, snapshot, base_candidates))
 
     def unblock_egress(self) -> None:
         if self._proxy:
@@ -120,12 +167,11 @@ class OverlaySandbox(SupervisedSandbox):
     ) -> tuple[Channel, Shell, Mount | None]:
         shell = self._shell_for(snapshot)
         mount: Mount | None = None
-        if self._mounted is None:
+        if self._overlay is None:
             layer = await hold_layer(self.config, self._layers, snapshot, base_candidates)
-            self._mounted, self._stat_cache = (layer, snapshot), {}
-            layers = [f"{self._layers.name}/{each.directory}" for each in layer.stack()]
+            self._overlay = _Overlay(layer, snapshot, snapshot, snapshot)
             mount = {
-                "layers": layers,
+                "layers": self._layers.paths(layer),
                 "project": shell.project,
                 "excluded_paths": self.config.excluded_paths(snapshot),
             }
@@ -156,30 +202,110 @@ class OverlaySandbox(SupervisedSandbox):
     def _has_own_loopback(self) -> bool:
         return self.config.network != "host"
 
-    def _after_command(self, shell: ShellState) -> None:
+    async def _capture(self, mapped: list[str] | None, changes: Changes | None) -> Captured:
+        overlay, channel = self._overlay, self._channel
+        assert overlay is not None and channel is not None
+        upper = Upper(self._upper, overlay.base, overlay.stat_cache, mapped, changes, self._single_user)
+        captured, usage = await in_thread(lambda progress: self._layers.capture(upper, progress))
+        overlay.snapshot = captured.root.ref
+        if usage is not None:
+            overlay.usage, overlay.is_exact = usage, not captured.skipped
+            if self.busy and usage.names > _MANY_NAMES:
+                await channel.send({"op": "watch"})
+        return captured
+
+    async def _after_command(self, job: Job, state: State) -> None:
+        overlay, channel = self._overlay, self._channel
+        assert overlay is not None and channel is not None
+        if not self.busy and not overlay.is_worth_keeping:
+            await self._unmount()
+        elif not self.busy and overlay.is_light and overlay.has_layer != overlay.snapshot:
+            self._write_layer_soon(overlay)
+        # Many forks run a single command, so a shell is started ahead only from the second on.
+        is_first = self._next_shell is None
+        self._next_shell = shell = self._next_shell if self._next_shell and job.stdin else state.shell
+        standby = self._shell_for(state.snapshot).standby(shell) if self._overlay and not is_first else None
+        if standby:
+            await channel.send({"op": "standby", "mount": None, "launch": standby})
         pool, self._pool = self._pool, self._spares
         pool.refill_soon(shell)
 
-    def _capture(self, progress: Progress, mapped: list[str] | None) -> Captured:
-        assert self._mounted is not None
-        upper = Upper(self._upper, *self._mounted, self.busy, self._stat_cache, mapped, self._single_user)
-        captured, self._stat_cache = self._layers.capture(upper, progress)
-        if not self.busy:
-            self._unmounted()
-        return captured
+    def _write_layer_soon(self, overlay: _Overlay) -> None:
+        async def write(snapshot: bytes, nearby: list[bytes]) -> None:
+            with suppress(ShepherdError):  # A fork that needs the layer tries again.
+                await write_layer(self.config, self._layers, snapshot, lambda: nearby)
 
-    def _unmounted(self) -> None:
-        mounted, self._mounted = self._mounted, None
-        if mounted is not None:
-            self._layers.release(mounted[0])
+        def start() -> None:
+            if self._writing is None or self._writing.done():
+                self._writing = asyncio.create_task(
+                    write(overlay.snapshot, [overlay.has_layer, overlay.base])
+                )
+                overlay.has_layer, self._steps_without_layer = overlay.snapshot, 0
+
+        self._steps_without_layer += 1
+        if self._steps_without_layer >= _MOST_STEPS_WITHOUT_LAYER:
+            start()
+        else:
+            self._timer = asyncio.get_running_loop().call_later(_IDLE_SECONDS, start)
+
+    def _cancel_timer(self) -> None:
+        if self._timer is not None:
+            self._timer.cancel()
+
+    def _disk_load(self) -> float:
+        """Upper directories cannot be evicted, so together they may take a quarter of the cache's limit."""
+        return 4 * self._overlay.usage.cost.size / max(self._layers.limit, 1) if self._overlay else 0
+
+    async def share(self, snapshot: bytes) -> None:
+        async def unmount() -> None:
+            try:
+                await self._unmount()
+            except BaseException:
+                self.busy = True
+                await self._stop()
+                raise
+
+        overlay = self._overlay
+        if overlay and overlay.snapshot == snapshot and not overlay.is_light and self in self.config.idle:
+            await asyncio.wait([self._start_chore(unmount)])
+
+    async def _unmount(self) -> None:
+        """Make the upper directory a layer. One that would show what the commit does not hold is left to be removed."""
+        overlay, self._overlay = self._overlay, None
+        if overlay is None or self._channel is None:
+            return
+        try:
+            await self._channel.send({"op": "unmount"})
+            await self._channel.expect(Ready)
+            if overlay.is_exact:
+                arguments = (self._upper, overlay.snapshot, overlay.below, overlay.usage.cost)
+                with suppress(OSError):  # The store has the files, so the layer can be written again.
+                    await in_thread(lambda progress: self._layers.adopt(*arguments, progress))
+        finally:
+            self._layers.release(overlay.below)
 
     async def _leave(self, *, clean: bool) -> None:
-        channel, self._channel = self._channel, None
+        self._cancel_timer()
         try:
-            if channel is not None:
-                await channel.close(wait=not clean)
+            if self._writing is not None:
+                await asyncio.wait([self._writing])
+            if clean and self._overlay and not self._overlay.is_light:
+                with suppress(ShepherdError):
+                    await self._unmount()
         finally:
-            self._unmounted()
+            await self._hang_up(wait=not clean)
+
+    async def _hang_up(self, *, wait: bool) -> None:
+        channel, overlay = self._channel, self._overlay
+        self._channel = self._overlay = self._next_shell = self._writing = None
+        try:
+            if channel is not None and wait:
+                await channel.close(wait=True)
+            elif channel is not None:
+                self._spares.dispose(channel)
+        finally:
+            if overlay is not None:
+                self._layers.release(overlay.below)
             if self._uncounted:
                 self._checkpoints.count(self._uncounted)
                 self._uncounted = ""

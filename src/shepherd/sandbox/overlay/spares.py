@@ -12,14 +12,21 @@ from contextlib import suppress
 
 from shepherd.sandbox.channel import Channel
 from shepherd.sandbox.helper import wire
-from shepherd.sandbox.helper.messages import ForkHolder, ForkSandbox, Launch
+from shepherd.sandbox.helper.messages import ForkHolder, ForkSandbox, Launch, Standby
 from shepherd.trace.commits import ShellState
 
 _log = logging.getLogger(__name__)
 
 _SPARES = 2
+_DISPOSAL_SECONDS = 0.01
 _SOCKET_BYTES = 1 << 15
 """The most that can be sent without waiting for a reader."""
+
+
+def _send_now(channel: Channel, message: Standby) -> None:
+    if len(data := wire.pack(message)) < _SOCKET_BYTES:
+        with suppress(ConnectionError):
+            channel.socket.sendall(data)
 
 
 class SparePool:
@@ -41,8 +48,11 @@ class SparePool:
         self._standby = standby
         self._pass_credentials = pass_credentials
         self._spares: deque[tuple[str, Channel]] = deque()
+        self._disposed: list[Channel] = []
         self._size = size
         self._likely_state = ShellState()
+        self._anticipating = ""
+        """The spare that has been told what to expect. It is told only once, since many forks run nothing."""
         self._timer: asyncio.TimerHandle | None = None
 
     def refill_soon(self, state: ShellState) -> None:
@@ -59,10 +69,18 @@ class SparePool:
         while len(self._spares) < self._size:
             name = os.urandom(6).hex()
             channel = self.request({"op": "fork_sandbox", "name": name})
-            if standby and len(message := wire.pack({"op": "standby", "launch": standby})) < _SOCKET_BYTES:
-                with suppress(ConnectionError):
-                    channel.socket.sendall(message)
+            if standby:
+                _send_now(channel, {"op": "standby", "mount": None, "launch": standby})
             self._spares.append((name, channel))
+
+    @property
+    def can_anticipate(self) -> bool:
+        return bool(self._spares) and self._spares[0][0] != self._anticipating
+
+    def anticipate(self, message: Standby) -> None:
+        """Have the spare that is next to be taken get ready for a command."""
+        self._anticipating, channel = self._spares[0]
+        _send_now(channel, message)
 
     def request(self, message: ForkSandbox | ForkHolder) -> Channel:
         """The channel to a new fork of the zygote."""
@@ -86,7 +104,18 @@ class SparePool:
             self.refill()
         return self._spares.popleft()
 
+    def dispose(self, channel: Channel) -> None:
+        """End a sandbox in which nothing runs, in a moment. At once, that would slow the one which takes its place."""
+        self._disposed.append(channel)
+        if len(self._disposed) == 1:
+            asyncio.get_running_loop().call_later(_DISPOSAL_SECONDS, self._hang_up_disposed)
+
+    def _hang_up_disposed(self) -> None:
+        while self._disposed:
+            self._disposed.pop().hang_up()
+
     def close(self) -> None:
+        self._hang_up_disposed()
         self._size = 0
         if self._timer is not None:
             self._timer.cancel()

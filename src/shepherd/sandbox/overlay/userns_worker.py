@@ -11,17 +11,21 @@ import os
 import sys
 import threading
 from contextlib import closing, suppress
+from functools import lru_cache
 from multiprocessing.connection import Connection
 from typing import Any
 
 from shepherd.errors import SandboxUnavailable
-from shepherd.sandbox.capture import Captured, StatCache
-from shepherd.sandbox.channel import start_python
+from shepherd.sandbox.capture import Captured
+from shepherd.sandbox.channel import explained
 from shepherd.sandbox.helper.ids import enter_user_namespace
 from shepherd.sandbox.helper.messages import IdMap
+from shepherd.sandbox.interpreter import start_python
+from shepherd.sandbox.overlay.costs import Cost, Usage
 from shepherd.sandbox.overlay.layer_cache import Layer
 from shepherd.sandbox.overlay.layers import Layers, Upper
 from shepherd.sandbox.protocol import BaseCandidates
+from shepherd.sandbox.stat_cache import StatCache
 from shepherd.trace.directory.checkout import remove_tree
 from shepherd.trace.directory.scan import Progress
 from shepherd.trace.storage.cache import sweep
@@ -34,9 +38,8 @@ _MAX_WORKERS = 4
 class _Worker:
     def __init__(self, arguments: tuple[object, ...]) -> None:
         start = f"import sys; sys.path[:] = {sys.path!a}; from {__name__} import main; main()"
-        self._process, ours = start_python(
-            ["-B", "-c", start], kept=("LD_LIBRARY_PATH", "SHEPHERD_CACHE_LIMIT")
-        )
+        kept = ("LD_LIBRARY_PATH", "SHEPHERD_CACHE_LIMIT")
+        self._process, ours = explained(lambda: start_python(["-B", "-c", start], kept))
         self._connection = Connection(ours.detach())
         self._connection.send(arguments)
 
@@ -92,7 +95,7 @@ class MappedLayers(Layers):
     def obtain(self, snapshot: bytes, base_candidates: BaseCandidates, progress: Progress) -> Layer:
         with self._building:
             while (found := self.hold(snapshot)) is None:
-                below = next(filter(None, map(self.hold, base_candidates())), None)
+                below = self.hold_base(snapshot, base_candidates)
                 try:
                     self._ask(progress, "obtain", snapshot, [below.snapshot] if below else [])
                 finally:
@@ -100,9 +103,17 @@ class MappedLayers(Layers):
                         self.release(below)
             return found
 
-    def capture(self, upper: Upper, progress: Progress) -> tuple[Captured, StatCache]:
-        captured: tuple[Captured, StatCache] = self._ask(progress, "capture", upper)
+    def capture(self, upper: Upper, progress: Progress) -> tuple[Captured, Usage | None]:
+        """The listings of the stat cache stay with the worker, since they can be many."""
+        captured: tuple[Captured, Usage | None] = self._ask(progress, "capture", upper)
+        upper.stat_cache.captures += 1
         return captured
+
+    def adopt(self, upper: str, snapshot: bytes, below: Layer, cost: Cost, progress: Progress) -> None:
+        self._ask(progress, "adopt", upper, snapshot, below, cost)
+
+    def drop_light(self) -> None:
+        self._ask(lambda *_: None, "drop_light")
 
     def evict(self, limit: int) -> None:
         self._ask(lambda *_: None, "evict", limit)
@@ -143,6 +154,11 @@ def main() -> None:
                 connection.send(reply)
 
 
+@lru_cache(maxsize=64)
+def _stat_cache(name: bytes) -> StatCache:
+    return StatCache(name=name)
+
+
 def _serve(layers: Layers, cache: str, scratch: str, connection: Connection, request: Any) -> Any:
     def progress(*report: object) -> None:
         connection.send(("progress", report))
@@ -151,7 +167,14 @@ def _serve(layers: Layers, cache: str, scratch: str, connection: Connection, req
         case "obtain", snapshot, base_candidates:
             layers.release(layers.obtain(snapshot, lambda: base_candidates, progress))
         case "capture", upper:
-            return layers.capture(upper, progress)
+            own = _stat_cache(upper.stat_cache.name)
+            changes = upper.changes if own.captures == upper.stat_cache.captures else None
+            own.captures = upper.stat_cache.captures
+            return layers.capture(upper._replace(stat_cache=own, changes=changes), progress)
+        case "adopt", upper, snapshot, below, cost:
+            layers.adopt(upper, snapshot, below, cost, progress)
+        case ("drop_light",):
+            layers.drop_light()
         case "evict", limit:
             layers.evict(limit)
         case ("tidy",):

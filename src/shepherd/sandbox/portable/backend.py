@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 import os
 import sys
+from functools import partial
 
 from shepherd.errors import SandboxUnavailable, StorageError
 from shepherd.git.sandbox_config import CONFIG_FILE
@@ -12,7 +13,8 @@ from shepherd.sandbox import hostview
 from shepherd.sandbox.capture import Captured
 from shepherd.sandbox.channel import Channel, Helper
 from shepherd.sandbox.config import BackendConfig
-from shepherd.sandbox.helper.messages import Mount, ReaperPlan
+from shepherd.sandbox.helper.messages import Changes, Mount, ReaperPlan
+from shepherd.sandbox.interpreter import start_helper
 from shepherd.sandbox.portable import denials
 from shepherd.sandbox.portable.slots import Pool, Slot
 from shepherd.sandbox.protocol import BaseCandidates, Job
@@ -20,7 +22,7 @@ from shepherd.sandbox.shell import Shell, host_shell
 from shepherd.sandbox.supervised import SupervisedSandbox
 from shepherd.sandbox.threads import in_thread
 from shepherd.trace.causes import remedy
-from shepherd.trace.directory.scan import Progress
+from shepherd.trace.commits import State
 from shepherd.trace.layout import is_within
 
 _log = logging.getLogger(__name__)
@@ -96,6 +98,9 @@ class PortableBackend:
     async def prepare(self, snapshot: bytes, base_candidates: BaseCandidates) -> None:
         await self.give_back(await self.take(snapshot, terminal=False), clean=True)
 
+    def anticipate(self, state: State) -> None:
+        """Updating a directory costs too much to do on a guess."""
+
     def sandbox(self) -> PortableSandbox:
         return PortableSandbox(self)
 
@@ -168,7 +173,7 @@ class PortableBackend:
             {**places, **{path: path for path in (*system, *self._view.links)}},
             {variable: f"{self._settings}/{name}" for name, variable in copies.items()},
         )
-        return Lease(slot, Helper("reaper", plan), shell, (shown, terminal))
+        return Lease(slot, Helper(partial(start_helper, "reaper"), plan), shell, (shown, terminal))
 
     async def give_back(self, lease: Lease, *, clean: bool) -> None:
         if clean:
@@ -217,9 +222,10 @@ class PortableSandbox(SupervisedSandbox):
             )
         return False
 
-    def _capture(self, progress: Progress, mapped: list[str] | None) -> Captured:
+    async def _capture(self, mapped: list[str] | None, changes: Changes | None) -> Captured:
         assert self._lease is not None
-        return self._lease.slot.capture(progress, mapped)
+        slot = self._lease.slot
+        return await in_thread(lambda progress: slot.capture(progress, mapped))
 
     async def _leave(self, *, clean: bool) -> None:
         lease, self._lease = self._lease, None

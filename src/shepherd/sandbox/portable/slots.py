@@ -13,8 +13,9 @@ from contextlib import contextmanager, suppress
 from itertools import count
 
 from shepherd.errors import StorageError
-from shepherd.sandbox.capture import Capture, Captured, StatCache
+from shepherd.sandbox.capture import Capture, Captured
 from shepherd.sandbox.portable import clones
+from shepherd.sandbox.stat_cache import Listing, StatCache
 from shepherd.trace.directory.checkout import remove_tree, set_attributes, write_leaf
 from shepherd.trace.directory.scan import OPEN_DIR, Progress, Scanner, stamp
 from shepherd.trace.layout import HOME, PROJECT, TMP
@@ -107,27 +108,23 @@ class Slot:
             os.makedirs(part, exist_ok=True)
         self._trees = trees
         self._originals = originals
-        self._stat_cache: StatCache = {}
+        self._stat_cache = StatCache()
         self._links: dict[str, str] = {}
         """The links that stand in for excluded paths: each real path, by the link's path from the top of the slot."""
         self._has_unrecorded_files = False
 
     def capture(self, progress: Progress, mapped: list[str] | None) -> Captured:
-        capture = Capture(
-            self._trees, progress, self._stat_cache, mapped, whole=True, untouched=self._links.keys()
-        )
-        base, self.snapshot = self.snapshot or b"", None
+        trees, base, self.snapshot = self._trees, self.snapshot or b"", None
+        untouched = {
+            path: trees.find(trees.root(base), os.fsencode(path).split(b"/")) for path in self._links
+        }
         try:
-            root = capture.apply(self.path, base)
+            captured = Capture(trees, progress, self._stat_cache, mapped, untouched=untouched).read(self.path)
         except (OSError, StorageError):  # The disk may be full of what the command wrote.
             self._update(None, base, progress)
             raise
-        self.snapshot, self._stat_cache, self._has_unrecorded_files = (
-            root.ref,
-            capture.seen,
-            bool(capture.skipped),
-        )
-        return Captured(root, capture.skipped, capture.linked)
+        self.snapshot, self._has_unrecorded_files = captured.root.ref, bool(captured.skipped)
+        return captured
 
     def show(self, snapshot: bytes, links: dict[str, str], progress: Progress) -> None:
         old = None if self._has_unrecorded_files or self._links else self.snapshot
@@ -139,7 +136,8 @@ class Slot:
 
     def _update(self, old: bytes | None, new: bytes, progress: Progress) -> None:
         started = time.monotonic()
-        updater = _Updater(self._trees, self._originals, self._stat_cache, progress)
+        known, self._stat_cache = self._stat_cache, StatCache()  # It is of no use if the update fails.
+        updater = _Updater(self._trees, self._originals, known, progress)
         updater.update(
             self.lock, None if old is None else self._trees.root(old), self._trees.root(new), top=True
         )
@@ -153,8 +151,8 @@ class Slot:
                 updater.size,
                 (time.monotonic() - started) * 1000,
             )
-        settled = Scanner(self._trees).settled
-        self._stat_cache |= {seen: entry for seen, entry in updater.written.items() if settled(seen)}
+        updater.doubt_recent()
+        self._stat_cache = known
 
     def _link(self, path: str, real: str) -> None:
         above = os.path.dirname(path)
@@ -176,7 +174,7 @@ class _Updater:
         self._stat_cache = stat_cache
         self._progress = progress
         self._scanner = Scanner(trees, store=False, shared=False)
-        self.written: StatCache = {}
+        self._written: list[tuple[Listing, bytes]] = []
         self.files = self.size = 0
         """How many files were written, and their bytes."""
 
@@ -185,8 +183,16 @@ class _Updater:
 
         The directories at the `top` are never replaced, since a helper's Landlock rules are tied to them.
         """
-        changes = self._differences_from_disk(fd, new) if old is None else self._trees.differences(old, new)
+        inode = os.fstat(fd).st_ino
+        known = self._stat_cache.listings.pop(inode, None) or Listing()
+        is_current = old is not None and old.ref == known.entry.ref
+        listing = known if is_current else Listing()
+        if old is None:
+            changes = self._differences_from_disk(fd, new, known, listing)
+        else:
+            changes = self._trees.differences(old, new)
         for name, was, now in changes:
+            listing.forget(name)
             kept = False
             if was and now and was.is_dir and now.is_dir:
                 kept = top or (was.xattrs, was.owner) == (now.xattrs, now.owner)
@@ -199,18 +205,33 @@ class _Updater:
                 with _opened(fd, name) as inner:
                     self.update(inner, content if kept else EMPTY, now)
                     set_attributes(inner, now)
+                listing.directories[name] = now
             elif now:
                 self._originals.write(fd, name, now)
                 self.files += 1
                 self.size += now.size
-                self.written[stamp(os.lstat(name, dir_fd=fd))] = now
-                if len(self.written) % 64 == 0:
-                    self._progress("Preparing files", len(self.written))
+                listing.leaves[name] = stamp(os.lstat(name, dir_fd=fd))
+                self._written.append((listing, name))
+                if self.files % 64 == 0:
+                    self._progress("Preparing files", self.files)
+        if is_current or old is None or not old.ref:
+            listing.entry, listing.stamp = new, None
+            self._stat_cache.listings[inode] = listing
+
+    def doubt_recent(self) -> None:
+        """Call this last. A command could change the files that were written just now, and keep their stamps."""
+        self._scanner.restart_clock()
+        for listing, name in self._written:
+            if not self._scanner.settled(listing.leaves[name]):
+                listing.doubtful.add(name)
 
     def _differences_from_disk(
-        self, fd: int, new: Entry
+        self, fd: int, new: Entry, known: Listing, listing: Listing
     ) -> Iterator[tuple[bytes, Entry | None, Entry | None]]:
-        """As `Trees.differences`, from what is on the disk. Every directory counts as different."""
+        """As `Trees.differences`, from what is on the disk. Every directory counts as different.
+
+        The files that are as wanted go into `listing`.
+        """
         wanted = self._trees.entries(new)
         for text in os.listdir(fd):
             name = os.fsencode(text)
@@ -219,21 +240,22 @@ class _Updater:
                 with _opened(fd, name) as inner:
                     was = self._scanner.directory(inner, EMPTY)
                 yield name, was, now
-            elif now is None or not self._matches(fd, text, status, now):
+            elif now is not None and self._matches(fd, name, status, now, known):
+                listing.leaves[name] = stamp(status)
+                self._written.append((listing, name))
+            else:
                 yield name, None, now
         yield from ((name, None, now) for name, now in wanted.items())
 
-    def _matches(self, fd: int, name: str, status: os.stat_result, entry: Entry) -> bool:
-        seen = stamp(status)
+    def _matches(self, fd: int, name: bytes, status: os.stat_result, entry: Entry, known: Listing) -> bool:
         if status.st_nlink > 1:
             return False
         if (status.st_mode, status.st_mtime_ns, status.st_size) != (entry.mode, entry.mtime, entry.size):
             return False
+        if known.vouches_for(name, stamp(status)):
+            return self._trees.get(known.entry, name) == entry
         with suppress(PermissionError):
-            if (self._stat_cache.get(seen) or self._scanner.leaf(fd, name, status.st_mode, "")) == entry:
-                if self._scanner.settled(seen):
-                    self.written[seen] = entry
-                return True
+            return self._scanner.leaf(fd, os.fsdecode(name), status.st_mode, "") == entry
         return False
 
 

@@ -14,10 +14,19 @@ from msgspec import Struct
 from shepherd.errors import LimitExceeded, StorageError
 from shepherd.trace.causes import remedy
 from shepherd.trace.directory import excluded
-from shepherd.trace.directory.scan import OPEN_DIR, Progress, Scanner, Stamp, check_depth, stamp
+from shepherd.trace.directory.scan import (
+    OPEN_DIR,
+    Mirror,
+    Progress,
+    Scanner,
+    Stamp,
+    check_depth,
+    stamp,
+    stamps_of,
+)
 from shepherd.trace.images import text_file
 from shepherd.trace.layout import EXCLUDED, HOME, PREFIX, PROJECT, TMP, Path
-from shepherd.trace.storage.cache import STAT_CACHE
+from shepherd.trace.storage.durability import STAT_CACHE
 from shepherd.trace.storage.location import STORE_NAME, Location
 from shepherd.trace.storage.objects import digest
 from shepherd.trace.storage.trees import EMPTY, Entry, Trees
@@ -36,6 +45,8 @@ class _Listing(Struct, array_like=True, gc=False):
     subdirectories: dict[bytes, Entry]
     """The entries of the subdirectories, and the placeholders of excluded paths."""
     content: Entry
+    own: Stamp | None = None
+    """The directory's stamp, if it has no other names than these for as long as it keeps that."""
 
 
 class _Cache(Struct, array_like=True):
@@ -68,7 +79,9 @@ def import_project(
     cache_directory: str,
     read: Callable[[Reader], WorkTree],
     progress: Progress | None = None,
+    mirror: Mirror | None = None,
 ) -> Import:
+    """The `mirror` gets the project less its Git directories, unless a stat cache spares reading it all."""
     if not os.path.isdir(project):
         raise StorageError(
             f"The project {project} has been moved or removed.", hint="Open it again where it is now."
@@ -85,6 +98,7 @@ def import_project(
         keep = "UPDATE imports SET writer = max(writer, ?) WHERE snapshot = ?"
         cache = cache if db.execute(keep, (writer, cache.snapshot)).rowcount else _Cache()
     reader = Reader(trees, project, location, progress, cache.listings)
+    reader.mirror = None if cache.listings else mirror
     try:
         with trees.objects.batch():
             top, prefix = read(reader)
@@ -138,7 +152,10 @@ class Reader(Scanner):
 
     def read_project(self) -> Entry:
         self._elsewhere, self._wanted = "", None
-        return self._walk(None, self.project, "")
+        try:
+            return self._walk(None, self.project, "")
+        finally:
+            self.mirror = None
 
     def read(self, directory: str, wanted: Filter) -> Entry:
         """Read a directory other than the project, by its real path."""
@@ -150,14 +167,28 @@ class Reader(Scanner):
         self.current = prefix
         fd = os.open(name, OPEN_DIR, dir_fd=parent)
         try:
-            return self.directory(fd, self._content(fd, prefix))
+            if self.mirror:
+                self.mirror.begin_directory(prefix)
+            entry = self.directory(fd, self._content(fd, prefix))
+            if self.mirror:
+                self.mirror.finish(prefix, entry)
+            return entry
+        except FileNotFoundError:
+            if self.mirror:
+                self.mirror.abandon()
+            raise
         finally:
             os.close(fd)
 
     def _content(self, fd: int, prefix: str) -> Entry:
+        key, own = os.fsencode(prefix), stamp(os.fstat(fd))
+        old, is_filtered = self._old.get(key), bool(self._wanted or self._is_excluded)
         stamps: dict[str, Stamp] = {}
         subdirectories: dict[bytes, Entry] = {}
-        names_here = os.listdir(fd)
+        unchanged = self._unchanged_leaves(fd, old) if old and old.own == own and not is_filtered else None
+        names_here = (
+            os.listdir(fd) if not old or unchanged is None else list(map(os.fsdecode, old.subdirectories))
+        )
         if self._wanted:
             above = prefix.removeprefix(self._elsewhere)
             names_here = [name for name in names_here if self._wanted(above + name)]
@@ -171,6 +202,7 @@ class Reader(Scanner):
                     continue
                 if self._is_excluded and (placeholder := self._placeholder(prefix + name, status.st_mode)):
                     subdirectories[os.fsencode(name)] = placeholder
+                    self._mirror_empty(prefix + name, placeholder)
                 elif not is_dir:
                     stamps[name] = stamp(status)
                 elif name == ".git":
@@ -181,22 +213,38 @@ class Reader(Scanner):
                     self.skipped.append(f"{prefix}{name} (unreadable directory)")
             except FileNotFoundError:
                 continue
-        key = os.fsencode(prefix)
-        names = os.fsencode("/".join(stamps))
-        old = self._old.get(key)
-        now = _Listing(names, msgspec.msgpack.encode(list(stamps.values())), subdirectories, EMPTY)
-        if old is not None and (old.names, old.stamps, old.subdirectories) == (
-            names,
-            now.stamps,
-            subdirectories,
-        ):
-            now = old
+        is_whole = len(names_here) == len(stamps) + len(subdirectories) and ".git" not in stamps
+        if old and unchanged is not None:
+            if subdirectories == old.subdirectories:
+                self.listings[key] = old
+                return old.content
+            stamps |= zip(os.fsdecode(old.names).split("/"), unchanged, strict=False)
+        names, encoded = os.fsencode("/".join(stamps)), msgspec.msgpack.encode(list(stamps.values()))
+        if old and (old.names, old.stamps, old.subdirectories) == (names, encoded, subdirectories):
+            content = old.content
         else:
             entries, trusted = self._leaves(fd, prefix, stamps, old)
-            now.stamps = msgspec.msgpack.encode(trusted)
-            now.content = self.trees.update(EMPTY, {**entries, **subdirectories})
-        self.listings[key] = now
-        return now.content
+            encoded = msgspec.msgpack.encode(trusted)
+            content = self.trees.update(EMPTY, {**entries, **subdirectories})
+        is_known = is_whole and not is_filtered and self.settled(own)
+        self.listings[key] = _Listing(names, encoded, subdirectories, content, own if is_known else None)
+        return content
+
+    def _unchanged_leaves(self, fd: int, old: _Listing) -> list[Stamp] | None:
+        """The stamps of a directory's files, if all are as they were. This is the inner loop of a second import."""
+        try:
+            stamps = stamps_of(fd, old.names.split(b"/") if old.names else ())
+        except FileNotFoundError:
+            return None
+        return stamps if msgspec.msgpack.encode(stamps) == old.stamps else None
+
+    def _mirror_empty(self, path: str, entry: Entry) -> None:
+        if self.mirror:
+            if entry.is_dir:
+                self.mirror.begin_directory(path)
+            else:
+                self.mirror.write(path, 0, b"")
+            self.mirror.finish(path, entry)
 
     def _placeholder(self, path: str, mode: int) -> Entry | None:
         assert self._is_excluded is not None
@@ -231,6 +279,8 @@ class Reader(Scanner):
                 self.current = prefix + name
                 with suppress(FileNotFoundError):
                     entry = self.leaf(fd, name, seen[4], prefix)
+                if self.mirror and entry:
+                    self.mirror.finish(prefix + name, entry)
             entries[raw] = entry
             trusted.append(seen if entry is not None and self.settled(seen) else None)
         return entries, trusted

@@ -6,10 +6,12 @@ import errno
 import os
 import stat
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from operator import attrgetter
+from typing import Protocol
 
 from shepherd.trace.directory.mappings import MmapDetector
-from shepherd.trace.storage.objects import digest, put_stream
+from shepherd.trace.storage.objects import CHUNK, digest, put_stream
 from shepherd.trace.storage.trees import Entry, Trees
 
 Progress = Callable[[str, int], None]
@@ -27,9 +29,15 @@ _BOOKKEEPING = ("user.overlay.", "user.shepherd.")
 """Extended attributes with which overlayfs and Shepherd mark a file. They are no part of its content."""
 
 
-def stamp(status: os.stat_result) -> Stamp:
-    """A value that changes whenever the file does: a program can put `mtime` back, but not `ctime`."""
-    return (status.st_ctime_ns, status.st_mtime_ns, status.st_size, status.st_ino, status.st_mode)
+stamp: Callable[[os.stat_result], Stamp] = attrgetter(
+    "st_ctime_ns", "st_mtime_ns", "st_size", "st_ino", "st_mode"
+)
+"""A value that changes whenever the file does: a program can put `mtime` back, but not `ctime`."""
+
+
+def stamps_of(directory: int, names: Iterable[bytes]) -> list[Stamp]:
+    lstat = os.lstat
+    return [stamp(lstat(name, dir_fd=directory)) for name in names]
 
 
 def check_depth(prefix: str) -> None:
@@ -45,6 +53,21 @@ def _read(fd: int, count: int, expected: int) -> bytes:
     return data
 
 
+class Mirror(Protocol):
+    """Makes a copy of a directory as it is read. Paths start at its top, whose own is empty."""
+
+    def begin_directory(self, path: str) -> None: ...
+
+    def write(self, path: str, offset: int, data: bytes) -> None:
+        """A piece of a file. Each file has one at offset 0."""
+
+    def finish(self, path: str, entry: Entry) -> None:
+        """All of a file, link, FIFO or directory has been read."""
+
+    def abandon(self) -> None:
+        """The copy cannot be completed."""
+
+
 class Scanner:
     """One pass over some files. `skipped` collects what a tree cannot hold, with the reason."""
 
@@ -56,11 +79,15 @@ class Scanner:
         self._put = trees.objects.put if store else digest
         self.skipped: list[str] = []
         self.files_read = 0
+        self.mirror: Mirror | None = None
         self._progress = progress
         self._started = time.time_ns()
         self._user = (os.geteuid(), os.getegid())
         self._mappings = MmapDetector() if shared else None
         self._unreliable: set[Stamp] = set()
+
+    def restart_clock(self) -> None:
+        self._started = time.time_ns()
 
     def settled(self, seen: Stamp) -> bool:
         """Whether any later write must change this stamp, of a file that has been read.
@@ -70,10 +97,12 @@ class Scanner:
         tick = TICK_NS if seen[0] % _SECOND_NS else 2 * _SECOND_NS
         return seen[0] < self._started - tick and seen not in self._unreliable
 
-    def leaf(self, parent: int | None, name: str, mode: int, prefix: str) -> Entry | None:
-        """The entry for anything but a directory."""
+    def leaf(
+        self, parent: int | None, name: str, mode: int, prefix: str, before: Entry | None = None
+    ) -> Entry | None:
+        """The entry for anything but a directory. What it shares with its earlier version is not stored again."""
         if stat.S_ISREG(mode):
-            return self._file(parent, name)
+            return self._file(parent, name, prefix, before if before and before.is_file else None)
         if stat.S_ISLNK(mode) or stat.S_ISFIFO(mode):
             status = os.stat(name, dir_fd=parent, follow_symlinks=False)
             target = os.readlink(os.fsencode(name), dir_fd=parent) if stat.S_ISLNK(mode) else b""
@@ -81,7 +110,13 @@ class Scanner:
         self.skipped.append(f"{prefix}{name} ({'socket' if stat.S_ISSOCK(mode) else 'device'})")
         return None
 
-    def _file(self, parent: int | None, name: str) -> Entry:
+    def _putter(self, before: Entry | None) -> Callable[[bytes], bytes]:
+        if before is None or before.size <= CHUNK:
+            return self._put
+        stored = set(self.trees.objects.piece_ids(before.ref))
+        return lambda piece: key if (key := digest(piece)) in stored else self._put(piece)
+
+    def _file(self, parent: int | None, name: str, prefix: str, before: Entry | None) -> Entry:
         fd = os.open(name, OPEN_FILE, dir_fd=parent)
         try:
             status = os.fstat(fd)
@@ -89,7 +124,17 @@ class Scanner:
                 raise OSError(errno.ESTALE, "it was replaced while being read", name)
             if self._mappings and self._mappings.can_hide_writes(fd, status):
                 self._unreliable.add(stamp(status))
-            ref, size = put_stream(self._put, lambda count: _read(fd, count, status.st_size))
+            offset = 0
+
+            def read(count: int) -> bytes:
+                nonlocal offset
+                data = _read(fd, count, status.st_size)
+                if self.mirror and (data or not offset):
+                    self.mirror.write(prefix + name, offset, data)
+                offset += len(data)
+                return data
+
+            ref, size = put_stream(self._putter(before), read)
             xattrs = _xattrs(fd)
         finally:
             os.close(fd)

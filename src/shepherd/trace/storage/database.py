@@ -14,6 +14,7 @@ from typing import Any
 
 from shepherd.errors import ShepherdError, StorageError, StoreCorrupt, UnknownRef
 from shepherd.trace.causes import outermost_missing, remedy
+from shepherd.trace.storage.deferred import Deferred
 from shepherd.trace.storage.schema import FORMAT, UPGRADES
 
 FILE_NAME = "store.db"
@@ -39,14 +40,14 @@ def check_present(db: sqlite3.Connection, seq: int) -> None:
 class Database:
     """One connection, shared by the threads of a process.
 
-    A transaction is in the write-ahead log when it returns, so it survives the death of the process. A timer
+    A transaction is in the write-ahead log when it returns, so it survives the death of the process. A thread
     forces the log to disk soon afterwards, which bounds what a power cut can take.
     """
 
     def __init__(self, directory: str) -> None:
         self.path = os.path.join(directory, FILE_NAME)
         self.lock = threading.RLock()
-        self._timer: threading.Timer | None = None
+        self._syncer = Deferred(self._sync_late, _SYNC_DELAY)
         self._connection: sqlite3.Connection | None = None
         self._file: os.stat_result | None = None
         """The file that was last opened, to tell it from another that has taken its path."""
@@ -132,14 +133,6 @@ class Database:
     def transaction(self) -> Transaction:
         return Transaction(self)
 
-    def _sync_soon(self) -> None:
-        self._timer = timer = threading.Timer(_SYNC_DELAY, self._sync_late)
-        timer.daemon = True
-        try:
-            timer.start()
-        except RuntimeError:  # The limit on processes allows no more threads.
-            self._sync_late()
-
     @contextmanager
     def reading(self) -> Iterator[None]:
         """Within the block, the store is seen as of one instant. Nothing may be written."""
@@ -172,15 +165,12 @@ class Database:
             raise self._explain(error) from error
 
     def _sync_late(self) -> None:
-        self._timer = None
         with suppress(StorageError):  # Nobody waits here; the next write meets the same fault and reports it.
             self.sync()
 
     def close(self) -> None:
         with self.lock:
-            if (timer := self._timer) is not None:
-                timer.cancel()
-                self._sync_late()
+            self._syncer.finish()
             if self._connection is not None:
                 self._connection.close()
                 self._connection = None
@@ -253,8 +243,7 @@ class Transaction:
         """End a block that succeeded. The lock is still held."""
         if self._is_outermost:
             db.execute("COMMIT")
-            if self._database._timer is None:
-                self._database._sync_soon()
+            self._database._syncer.request()
 
     def _abort(self, error: BaseException) -> None:
         """Roll back, and raise one of Shepherd's errors in place of one of SQLite's."""
