@@ -3,6 +3,8 @@ import os
 import signal
 import warnings
 
+import helpers
+import preloaded
 import pytest
 from helpers import cli, store_of
 from model_server import ModelServer
@@ -27,8 +29,19 @@ def pytest_addoption(parser):
         "--full", action="store_true", help="run the crash, leak, size and property tests at full scale"
     )
     parser.addoption(
+        "--preload", action="store_true", help="fork the command from a process that has its imports"
+    )
+    parser.addoption(
         "--no-skips", action="store_true", help="fail if a test is skipped, as for a missing extra"
     )
+
+
+@pytest.fixture(scope="session", autouse=True)
+def fork_server(request):
+    helpers.fork_server = server = preloaded.Server() if request.config.getoption("--preload") else None
+    yield
+    if server:
+        server.close()
 
 
 def pytest_sessionfinish(session):

@@ -21,6 +21,8 @@ from shepherd.trace.storage.location import Location, find_store
 PYTHON = shlex.quote(sys.executable)
 SHEPHERD = [sys.executable, "-m", "shepherd"]
 call = sp.ScriptedModel.call
+fork_server = None
+"""Set with --preload."""
 
 
 def seeds(short, full):
@@ -30,10 +32,12 @@ def seeds(short, full):
 
 def cli(directory, *args, status=0, env=None, **options):
     """Run the real command. No outcome may come with a traceback."""
-    done = subprocess.run(
-        [*SHEPHERD, *map(str, args)],
+    words, env = list(map(str, args)), {**os.environ, **(env or {})}
+    done = fork_server.run(directory, words, env) if fork_server and not options else None
+    done = done or subprocess.run(
+        [*SHEPHERD, *words],
         cwd=directory,
-        env={**os.environ, **(env or {})},
+        env=env,
         capture_output=True,
         text=True,
         errors="surrogateescape",
