@@ -135,7 +135,7 @@ async def background(table: Table, scratch: Path, args: Namespace) -> None:
         table.within(name, times[name], "the step alone", times["none"])
 
 
-def _memory() -> int:
+def memory_in_use() -> int:
     """The proportional set size of this process and all below it, and the kernel's own memory, in bytes."""
 
     def fields(path: str, *names: str) -> int:
@@ -158,11 +158,11 @@ async def footprint(table: Table, scratch: Path, args: Namespace) -> None:
     async with sp.open(project, branch="main") as root:
         await root.sh("true")
         await asyncio.sleep(2)
-        memory = _memory()
+        memory = memory_in_use()
         for _ in range(count):
             await (await root.fork()).sh("head -c 10240 /dev/urandom > data")
         await asyncio.sleep(2)
-        megabytes = (_memory() - memory) / count / 1e6
+        megabytes = (memory_in_use() - memory) / count / 1e6
     kilobytes = (store_bytes(project) - disk) / count / 1e3
     table.row(
         "Disk for a fork that writes 10 KB", f"{kilobytes:.1f} KB", "", "", "at most 40 KB", kilobytes <= 40

@@ -11,8 +11,10 @@ from pathlib import Path
 
 import agents
 import forks
+import growth
 import images
 import processes
+import project
 import store
 import supervising
 import viewing
@@ -22,6 +24,8 @@ from common import Table
 from shepherd.trace.directory.checkout import remove_tree
 
 GROUPS = {
+    "project": project.everyday,
+    "growth": growth.growing,
     "forks": forks.against_docker,
     "overhead": forks.overhead,
     "background": forks.background,
@@ -50,7 +54,7 @@ def main() -> int:
     )
     parser.add_argument("--peer", type=lambda path: Path(path).absolute(), help="a venv that has shepherd-ai")
     parser.add_argument(
-        "--project", help="a Git repository for the agents to work in, in place of a made-up one"
+        "--project", help="a real Git repository, for the group `project` and for the agents to work in"
     )
     parser.add_argument("--samples", type=int, default=60)
     parser.add_argument("--directory", help="where to work, on the filesystem to be measured")
