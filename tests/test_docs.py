@@ -62,6 +62,7 @@ async def test_a_block_that_needs_a_model_runs(project, monkeypatch, language, t
 @pytest.mark.parametrize(
     ("name", "expected"),
     [
+        ("beam_search", ["model: 4.0", "+2\n+2\n"]),
         ("best_of_n", ["model: True", "+42"]),
         ("guard", ["would delete 3 files", "diff --git a/a.tmp b/a.tmp\ndeleted file mode 100644\n\n"]),
         ("last_green", ["model: True", "+a = 1\n+b = 2\n"]),

@@ -27,8 +27,8 @@ from shepherd.runtime.agent.task import task
 from shepherd.runtime.body import ask, current, now, random, sh, sleep
 from shepherd.runtime.executor import Executor
 from shepherd.runtime.isolated.task import load_task
+from shepherd.runtime.opening import open
 from shepherd.runtime.scope import Scope
-from shepherd.runtime.session import open
 from shepherd.runtime.task import Task
 from shepherd.runtime.tool import Tool, tool
 from shepherd.runtime.wrapped.task import wrap
@@ -38,6 +38,7 @@ from shepherd.trace import events
 from shepherd.trace.commits import Commit
 from shepherd.trace.messages import ImageContent, Message, ToolCall, Usage
 from shepherd.trace.store import Store
+from shepherd.trace.turns import Turn
 
 __all__ = [
     "AgentFailed",
@@ -73,6 +74,7 @@ __all__ = [
     "Task",
     "Tool",
     "ToolCall",
+    "Turn",
     "UnknownRef",
     "Usage",
     "approval",

@@ -29,9 +29,13 @@ class Deny:
 
 @dataclass(frozen=True)
 class Rewrite:
-    """This happens instead: an intent of the same kind, as from `intent.replace(command=...)`."""
+    """This happens instead: an intent of the same kind, as from `intent.replace(command=...)`.
+
+    A `note` tells the agent, in its next model call.
+    """
 
     intent: Intent
+    note: str = ""
 
 
 @dataclass(frozen=True)
@@ -123,7 +127,7 @@ def _decision(by: str, verdict: object, intent: Intent, branch: LiveBranch, inde
         raise InvalidValue(
             f"The interceptor {by} changed which tool or conversation is meant.", hint="Deny it instead."
         )
-    return Decision(by, "rewrite", event=rewritten)
+    return Decision(by, "rewrite", str(verdict.note), rewritten)
 
 
 def _checked(by: str, event: Any, kind: type[events.Event], branch: LiveBranch) -> Any:

@@ -22,6 +22,7 @@ from shepherd.trace.commits import Commit, State
 from shepherd.trace.events import (
     Aborted,
     Event,
+    Injected,
     Intent,
     Intercepted,
     Observed,
@@ -46,6 +47,10 @@ _YIELD_SECONDS = 0.002
 
 def out_of_time() -> LimitExceeded:
     return LimitExceeded("The task has used up its time.", hint="Resume it with a higher timeout.")
+
+
+class Stopped(ShepherdError):
+    """The run came to the intent at which it was to stop."""
 
 
 class Mode(Enum):
@@ -164,6 +169,8 @@ class Run:
         """Empty if the run is a single effect."""
         self.diverged_at: Commit | None = None
         self.reused = 0
+        self.stops_at: Callable[[Intent], bool] = lambda intent: False
+        """Says whether to end with `Stopped`, resumable, in place of performing a new intent."""
         self._wants_reuse = reuse
         self._reusable: Matcher[bytes, Commit] | None = None
         self._catch_up_with = None if mode is Mode.RESUME else journal.commits[-1]
@@ -396,6 +403,11 @@ class Run:
         self, context: TaskContext, intent: AnIntent, state: State | None = None, info: Info | None = None
     ) -> Step[AnIntent]:
         """Commit a new intent, which has its position."""
+        if self.stops_at(intent):
+            if (state or info) and not self._is_stopping:  # What comes with it is the end of the work before.
+                self.commit(intent, state, {**(info or {}), **self.branch.policy.requirements()})
+            self._cancel(Stopped("The run has stopped."))
+            raise asyncio.CancelledError
         commit = self.commit(intent, state, {**(info or {}), **self.branch.policy.requirements()})
         return Step(context, Entry(commit), resumed=False)
 
@@ -409,6 +421,9 @@ class Run:
             )
             if step.decided is not None:
                 self.commit(step.decided)
+                for each in step.decided.decisions:
+                    if each.action == "rewrite" and each.reason:
+                        self.branch.append(Injected(each.reason, each.by))
         if (decided := step.decided) is not None:
             step.intent, last = decided.rewritten or step.intent, decided.decisions[-1]
             if last.action == "deny":

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 import shepherd as sp
 from shepherd.meta.scratch import scratch_fork
-from shepherd.meta.transcripts import last_task, model_calls, transcript
+from shepherd.meta.transcripts import last_task, model_calls, restart_before, transcript
 from shepherd.meta.validation import check_command, check_count
 
 _SYSTEM = """\
@@ -61,16 +61,16 @@ class _Compressor:
 
     async def attempt(self, best: sp.Scope, shortcut: Shortcut) -> tuple[sp.Scope | None, str]:
         """Try a shortcut. Returns the shorter run, or None, with the reason."""
-        log = best.log()
-        calls = model_calls(last_task(log))
+        calls = model_calls(run := last_task(best.log()))
         if not 1 <= shortcut.call < len(calls) or not shortcut.hint.strip():
             return None, f"it needs a hint, and a call from 1 to {len(calls) - 1}"
-        retry, kept = await best.fork(log[calls[shortcut.call - 1].index - 1]), False
+        turns = [turn for turn in best.turns() if turn.before.index >= run[0].index]
+        start = restart_before(calls[shortcut.call - 1], turns) or turns[0].before
+        left = sum(call.index >= start.index for call in calls)
+        retry, kept = await best.fork(start), False
         try:
             await retry.inject(shortcut.hint)
-            with retry.budget(
-                calls=len(calls) - shortcut.call
-            ):  # With one more call, it would be no shorter.
+            with retry.budget(calls=max(left - 1, 1)):  # With one more call, it would be no shorter.
                 await retry.resume(self.task)
             after = len(model_calls(last_task(retry.log())))
             if after >= len(calls):

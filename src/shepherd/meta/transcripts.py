@@ -20,6 +20,11 @@ def model_calls(log: Sequence[sp.Commit]) -> list[sp.Commit]:
     return [commit for commit in log if isinstance(commit.event, sp.events.ModelIntent)]
 
 
+def restart_before(call: sp.Commit, turns: Sequence[sp.Turn]) -> sp.Commit | None:
+    """Where to fork so that this model call is made again: before its turn, or the turn that it is part of."""
+    return next((turn.before for turn in reversed(turns) if turn.before.index <= call.index), None)
+
+
 def last_task(log: Sequence[sp.Commit]) -> list[sp.Commit]:
     """The log from the start of its last top-level task on. It is empty if no task ran."""
     starts = [n for n, c in enumerate(log) if c.event.kind == "task.start" and "." not in c.event.at]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Awaitable, Callable, Coroutine
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -10,10 +11,10 @@ import msgspec
 
 from shepherd.engine import code
 from shepherd.engine.journal import Journal
-from shepherd.engine.run import Approve, Mode, Run, Step, TaskContext, current_context
+from shepherd.engine.run import Approve, Mode, Run, Step, Stopped, TaskContext, current_context
 from shepherd.errors import InvalidValue, ShepherdError
 from shepherd.models import registry
-from shepherd.runtime import conversation, effects
+from shepherd.runtime import conversation, effects, stepping
 from shepherd.runtime.operations import Caller, OperationResult, operate, own_context
 from shepherd.runtime.references import ReferenceCodec
 from shepherd.runtime.resume import awaiting_follow_up, rerun, started_for, unfinished
@@ -24,6 +25,7 @@ from shepherd.trace import codec, events, history
 from shepherd.trace.commits import Commit
 from shepherd.trace.position import Position
 from shepherd.trace.storage.objects import digest
+from shepherd.trace.turns import Turn, turns_of
 from shepherd.workspace.branch import BranchRef, LiveBranch
 
 Work = Callable[[TaskContext], Coroutine[Any, Any, Step[Any]]]
@@ -70,6 +72,27 @@ async def resume(ref: BranchRef, task: Task | None, unknown: str | None) -> Any:
         follow_up=partial(awaiting_follow_up, supplied=task),
     )
     return (await _on_task(ref, "resume", task, action))[0]
+
+
+async def step(ref: BranchRef, task: Task | None) -> Turn:
+    async def action(caller: Caller) -> OperationResult:
+        branch = ref.branch
+        taken = stepping.turns_before(branch, caller.commit.seq if caller else None)
+        drive = partial(_drive, ref, caller=caller, stops_at=stepping.ends_turn(branch, taken))
+        with suppress(Stopped):
+            if task is None or stepping.is_under_way(branch.log(), task.name):
+                await drive(partial(rerun, task), otherwise=unfinished, follow_up=awaiting_follow_up)
+            else:
+                await drive(task.perform)
+        turns, (start, _) = turns_of(branch.log()), history.tasks(branch.log())[-1]
+        if not turns or turns[-1].after.index < start.index:
+            raise ShepherdError(
+                "The task ended without a model call, so it has no turn.", hint="Use run for it."
+            )
+        return OperationResult(branch.head, min(taken + 1, len(turns)))
+
+    done = await _operate_with(ref, "step", task, action)
+    return turns_of(ref.session.store.graph.log(done.head.seq))[int(done.result) - 1]
 
 
 async def replay(
@@ -120,6 +143,7 @@ async def _drive(
     otherwise: Callable[[LiveBranch], Commit] | None = None,
     follow_up: Callable[[LiveBranch], Commit | None] | None = None,
     unknown: str | None = None,
+    stops_at: Callable[[events.Intent], bool] | None = None,
 ) -> OperationResult:
     """Do `work` as a run of its own.
 
@@ -133,8 +157,29 @@ async def _drive(
     if journal and journal.commits[-1].seq == branch.head.seq:
         journal.lead_to(branch.store.graph.successor(branch.head.seq))
     origin, unknown = (caller.commit.seq, unknown or caller.run.unknown) if caller else (None, unknown)
-    step = await Run(branch, journal, origin=origin, unknown=unknown).drive(work)
+    run = Run(branch, journal, origin=origin, unknown=unknown)
+    run.stops_at = stops_at or run.stops_at
+    step = await run.drive(work)
     return OperationResult(step.result, step=step)
+
+
+async def _operate_with(
+    ref: BranchRef,
+    op: str,
+    task: Task | None,
+    action: Callable[[Caller], Awaitable[OperationResult]],
+    more: dict[str, Any] | None = None,
+) -> OperationResult:
+    """An operation whose outcome depends on a task's code and on the scope's model."""
+    args = _described(lambda: {"task": Type(Handle, "The task").record(task)[0]} if task else {})
+    version = ""
+    if current_context():
+        version = (
+            f"{digest(codec.encode(task and task.source())).hex()[:16]}/{registry.name_of(ref.policy.model)}"
+        )
+        if ref.policy.options:
+            version += f"/{codec.encode(ref.policy.options).decode()}"
+    return await operate(ref, op, {**args, **(more or {})}, action, version=version)
 
 
 async def _on_task(
@@ -145,15 +190,7 @@ async def _on_task(
     more: dict[str, Any] | None = None,
 ) -> tuple[Any, Any]:
     """An operation that ends with a task's end. Gives the task's result, and the operation's own."""
-    args = _described(lambda: {"task": Type(Handle, "The task").record(task)[0]} if task else {})
-    version = ""
-    if current_context():
-        version = (
-            f"{digest(codec.encode(task and task.source())).hex()[:16]}/{registry.name_of(ref.policy.model)}"
-        )
-        if ref.policy.options:
-            version += f"/{codec.encode(ref.policy.options).decode()}"
-    done = await operate(ref, op, {**args, **(more or {})}, action, version=version)
+    done = await _operate_with(ref, op, task, action, more)
     value = (
         done.step.value
         if done.step

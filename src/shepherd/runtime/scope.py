@@ -45,6 +45,7 @@ from shepherd.trace.layout import PathLike
 from shepherd.trace.merging.diff import Diff
 from shepherd.trace.messages import Message, Usage
 from shepherd.trace.store import Ref
+from shepherd.trace.turns import Turn, turns_of
 from shepherd.workspace.branch import BranchRef, LiveBranch
 from shepherd.workspace.budget import Budget
 from shepherd.workspace.policy import Interceptor
@@ -124,6 +125,10 @@ class Scope(Handle):
         """The latest conversation, up to the last request or reply."""
         return history.conversation(self.log())[0]
 
+    def turns(self) -> list[Turn]:
+        """The agent's turns so far, inherited ones included. What its tools and subagents ask a model is no turn."""
+        return turns_of(self.log())
+
     @property
     def usage(self) -> Usage:
         """Tokens and cost over the whole log."""
@@ -192,6 +197,13 @@ class Scope(Handle):
         """
         self._refuse_own("resume")
         return await running.resume(self._ref, None if task is None else as_task(task), unknown)
+
+    async def step(self, task: Task | None = None, /, *args: Any, **kwargs: Any) -> Turn:
+        """Start the task, or carry on the one at the head, for one turn. A task that has ended gives its last."""
+        self._refuse_own("step")
+        if task is None and (args or kwargs):
+            raise InvalidValue("step takes arguments only with a task.", hint="Give the task first.")
+        return await running.step(self._ref, None if task is None else as_task(task).bind(*args, **kwargs))
 
     # Branching
 
@@ -300,7 +312,8 @@ class Scope(Handle):
         self._refuse_own("revert")
 
         async def work(branch: LiveBranch) -> UndoReport:
-            return await compensation.undo(branch, forking.own_commit(branch, to))
+            branch.session.anticipate(commit := forking.own_commit(branch, to))
+            return await compensation.undo(branch, commit)
 
         return await report(self._ref, "revert", {"to": forking.ref_to_str(to)}, UndoReport, work)
 

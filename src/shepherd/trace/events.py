@@ -103,7 +103,10 @@ class Injected(Event, frozen=True, tag="inject"):
 
 
 class Decision(Struct, frozen=True, omit_defaults=True):
-    """What one interceptor did: "deny" with a `reason`, or "rewrite" or "answer" with an `event`."""
+    """What one interceptor did: "deny" with a `reason`, or "rewrite" or "answer" with an `event`.
+
+    The `reason` of a rewrite is its note.
+    """
 
     by: str
     action: str

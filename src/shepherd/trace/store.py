@@ -20,9 +20,10 @@ from shepherd.trace.storage import datahome, inuse
 from shepherd.trace.storage.database import FILE_NAME, Database
 from shepherd.trace.storage.ledger import Ledger
 from shepherd.trace.storage.location import STORE_NAME, Location, find_store, project_of_store
+from shepherd.trace.turns import turns_of
 
 Ref = str | Commit
-"""A branch name, a unique prefix of a commit id, `BRANCH@N`, or a commit."""
+"""A branch name, a unique prefix of a commit id, `BRANCH@N`, `BRANCH@tN`, or a commit."""
 
 
 def existing_store(project: str, chosen: PathLike | None = None) -> str:
@@ -72,7 +73,10 @@ class Store:
         return found
 
     def commit(self, ref: Ref) -> Commit:
-        """The commit that a ref names. In `BRANCH@N`, 0 is the first commit and -1 the head."""
+        """The commit that a ref names. In `BRANCH@N`, 0 is the first commit and -1 the head.
+
+        `BRANCH@tN` is the commit just before turn N, of which 1 is the first and -1 the last.
+        """
         if isinstance(ref, Commit):
             return ref if self.graph.owns(ref) else self.commit(ref.id)
         if not isinstance(ref, str):
@@ -88,6 +92,16 @@ class Store:
             if not -last - 1 <= index <= last:
                 raise UnknownRef(f"There is no {ref}: the steps of {step[1]} run from 0 to {last}.")
             return self.graph.ancestor(head, index % (last + 1))
+        if turn := re.fullmatch(r"([^@]+)@t(-?[0-9]{1,18})", ref):
+            turns, number = turns_of(self.log(turn[1])), int(turn[2])
+            if not 0 < abs(number) <= len(turns):
+                known = (
+                    f"the turns of {turn[1]} run from 1 to {len(turns)}"
+                    if turns
+                    else f"{turn[1]} has no turns"
+                )
+                raise UnknownRef(f"There is no {ref}: {known}.")
+            return turns[number - 1 if number > 0 else number].before
         found = self.graph.starting_with(ref.lower()) if re.fullmatch(r"[0-9a-fA-F]{4,64}", ref) else []
         if len(found) > 1:
             options = ", ".join(self.graph.get(seq).id[:12] for seq in found)

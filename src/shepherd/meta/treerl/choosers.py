@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from random import Random
@@ -40,6 +40,13 @@ class Root:
     ask: Callable[[sp.Task], Awaitable[object]]
     """Runs a task under the meta-agent's model, in a scratch fork."""
     random: Random
+    turns: Sequence[sp.Turn] = ()
+    """The scope's turns. Those of the rollout also count the calls inside the agent's subtasks."""
+
+    def before(self, turn: int) -> sp.Commit:
+        """Where to fork so that this turn of the rollout, counted from 0, is sampled again."""
+        step = self.rollout.turns[turn].step
+        return next((each.before for each in self.turns if each.before.index == step), self.log[step - 1])
 
 
 Chooser = Callable[[Root], Awaitable[Choice | None]]
@@ -61,7 +68,7 @@ async def progress(root: Root) -> Choice:
 
     Progress is the verifier's part of that name if it has one, and else its reward.
     """
-    states = [*(root.log[turn.step - 1] for turn in root.rollout.turns), root.rollout.head]
+    states = [*map(root.before, range(len(root.rollout.turns))), root.rollout.head]
     by_tree: dict[str, float] = {}
     for commit in states:
         if commit.tree not in by_tree:

@@ -147,10 +147,12 @@ class Sampler:
             scope, root = await rollout(None, None, None)
             if not branches or root.reward is None or not root.turns:
                 return Tree(case.name, root)
-            view = Root(root, scope.log(), partial(self._score, case, ready), self._ask, random)
+            view = Root(
+                root, scope.log(), partial(self._score, case, ready), self._ask, random, scope.turns()
+            )
             if (choice := await self._choice(view)) is None:
                 return Tree(case.name, root)
-            at = view.log[root.turns[choice.turn].step - 1]
+            at = view.before(choice.turn)
             forced = [choice.action if self.suggest else None, *[None] * (branches - 1)]
             grown = await all_of(rollout(at, choice.turn, action) for action in forced)
             return Tree(case.name, root, choice.turn, [branch for _, branch in grown])

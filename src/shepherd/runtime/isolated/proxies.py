@@ -159,6 +159,10 @@ class Scope(Remote, Handle, kind=scope.Scope):
         data = await guest.ask("run", *self._request("resume", task, **more))
         return task.signature.result.decode(data) if task else guest.unpack(data)
 
+    async def step(self, task: Task | None = None, /, *args: Any, **kwargs: Any) -> Any:
+        given = (None, *args, *kwargs.values()) if task is None else (as_task(task).bind(*args, **kwargs),)
+        return await _forwarder("step", "async")(self, *given)
+
     async def replay(self, task: Task | None = None, **more: Any) -> Any:
         done = await _forwarder("replay", "async")(self, task, **more)
         return replace(done, result=task.signature.result.decode(guest.pack(done.result))) if task else done

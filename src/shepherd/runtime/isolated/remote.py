@@ -23,6 +23,7 @@ from shepherd.trace.events import AnyEvent
 from shepherd.trace.history import Divergence
 from shepherd.trace.merging.diff import Change, Diff
 from shepherd.trace.messages import Message, Usage
+from shepherd.trace.turns import Turn
 from shepherd.workspace.budget import Budget
 
 Access = Literal["value", "method", "async"]
@@ -57,7 +58,7 @@ LENT: dict[type, dict[str, Access]] = {
 """The host's objects that a guest can hold, and all that it can use of each."""
 
 _STRUCTS = (Message, Usage, Change, MergeReport, UndoReport)
-_RECORDS = (Deny, Rewrite, Answer, Replayed, Divergence)
+_RECORDS = (Deny, Rewrite, Answer, Replayed, Divergence, Turn)
 _COPIED: dict[str, Any] = {kind.__name__: kind for kind in (*get_args(AnyEvent), *_STRUCTS, *_RECORDS)}
 
 
