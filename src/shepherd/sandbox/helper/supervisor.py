@@ -80,6 +80,8 @@ class Supervisor:
         """A shell that was started ahead of the next command, in case it is the one wanted."""
         self._request: Run | None = None
         self._relay = False
+        self._earlier: list[int] = []
+        """The processes that were there before the command."""
         self._exiting = 0
         """The shell that is reported as ended while the kernel still takes it apart."""
         self._service_port = 0
@@ -263,9 +265,19 @@ class Supervisor:
             and command
             and command.status is None
             and not self._relay
-            and _is_alone(command.pid)
+            and self._left_nothing(command)
         ):
             command.status, self._exiting = 0, command.pid
+
+    def _left_nothing(self, command: Command) -> bool:
+        """Whether no process but its shell is new. That is quick to tell only in a PID namespace of one's own."""
+        if os.getpid() != 1:
+            return False
+        return {int(name) for name in os.listdir("/proc") if name.isdigit()} <= {
+            1,
+            command.pid,
+            *self._earlier,
+        }
 
     def _reap(self) -> bool:
         """Collect the processes that have ended, and say whether any others remain."""
@@ -290,7 +302,8 @@ class Supervisor:
 
     def _descendants(self) -> list[Process]:
         found = processes.descendants(self._sessions) if self._reap() else []
-        return [each for each in found if self._standby is None or each.pid != self._standby.pid]
+        shells = (self._exiting, self._standby and self._standby.pid)
+        return [each for each in found if each.pid not in shells]
 
     def _enforce_limits(self) -> None:
         """Limits on a whole scope need cgroups, which an ordinary user rarely has, so they are polled."""
@@ -420,12 +433,11 @@ class Supervisor:
             self.on_readable(fd, self._drain)
 
     def _start(self, request: Run) -> Command:
-        earlier = (
-            {each.session for each in self._descendants()} if self._sessions or not self._standby else set()
-        )
+        earlier = self._descendants() if self._sessions or not self._standby else []
         standby, self._standby = self._standby, None
         self._command = command = standby or self._new_shell(request["launch"])
-        command.earlier_sessions = earlier
+        command.earlier_sessions = {each.session for each in earlier}
+        self._earlier = [each.pid for each in earlier]
         command.start(request["command"], request["timeout"])
         if not command.earlier_sessions:
             self._next_limit_check = time.monotonic() + _LIMIT_CHECK_SECONDS
@@ -485,16 +497,16 @@ class Supervisor:
         while timed_out and (victims := own()):
             processes.kill(victims)
             self._step(0.001)
-        descendants = []
+        is_alone = self._exiting and not self._earlier
         if self._exiting:
-            while command.streams and select.select(list(command.streams), [], [], 0)[0]:
+            while any(fd in command.streams for fd, _ in self._poll.poll(0)):
                 self._step(0)
         else:
             self._wait_for(lambda: not command.streams and not _any_running(own()), _LINGER_SECONDS)
             while command.streams and not self._reap():
                 self._step(_LINGER_SECONDS)
-            descendants = self._freeze_settled() if self._reap() else []
-            self._step(0)  # What the processes wrote before they stopped is still this command's output.
+        descendants = self._freeze_settled() if not is_alone and self._reap() else []
+        self._step(0)  # What the processes wrote before they stopped is still this command's output.
         self._command = None
         self._sessions = {each.session for each in descendants}
         known = self._described | {each.key for each in descendants if each.pid in revived["restored"]}
@@ -519,11 +531,6 @@ class Supervisor:
             "mapped": processes.mapped_writable(descendants),
             "changes": self.changes(descendants),
         }
-
-
-def _is_alone(pid: int) -> bool:
-    """Whether there is no other process but this one. That is quick to tell only in a PID namespace of its own."""
-    return os.getpid() == 1 and set(filter(str.isdigit, os.listdir("/proc"))) == {"1", str(pid)}
 
 
 def _any_running(descendants: list[Process]) -> bool:
