@@ -16,12 +16,11 @@ def milliseconds(pattern: str) -> float:
 
 bars = {
     "Fork: Shepherd": milliseconds(r"\| Fork at the head \| "),
-    "Fork: shepherd-ai, no command run": milliseconds(r"no command run: "),
     "Fork: Docker": milliseconds(r"\| Fork at the head \|.*Docker: "),
     "Revert: Shepherd": milliseconds(r"\| Revert \| "),
     "Revert: Docker": milliseconds(r"\| Revert \|.*Docker: "),
 }
-figure = Figure(figsize=(8, 2.4), layout="constrained")
+figure = Figure(figsize=(8, 2.1), layout="constrained")
 axes = figure.subplots()
 colours = ["#0b66c9" if name.endswith("Shepherd") else "#a9b0bb" for name in bars]
 axes.bar_label(axes.barh(list(bars), list(bars.values()), color=colours), fmt="%g ms", padding=4)
