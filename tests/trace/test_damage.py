@@ -222,6 +222,9 @@ def test_files_come_back_from_the_directory_and_the_cache(project):
     spoil(project, key_of(project, "work", "README"))
     assert json_value(project, "fsck", "--repair")["repair"]["whole_branches"] == ["work"]
     cli(project, "exec", "work", "--", "echo only here > made")
+    cli(
+        project, "exec", "work", "--", "true"
+    )  # A small step may get its layer only when that is first needed.
     spoil(project, key_of(project, "work", "made"))
     assert json_value(project, "fsck", "--repair")["repair"]["whole_branches"] == ["work"]
     assert cli(project, "show", "work:made").stdout == "only here\n"
