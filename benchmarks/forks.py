@@ -35,20 +35,27 @@ async def revert_once(times: Times, scope: sp.Scope, to: sp.Commit) -> None:
     assert done.exit_code == 0
 
 
+async def forks_and_reverts(root: sp.Scope, samples: int) -> tuple[Times, Times, Times]:
+    """The times of forks at the head, of forks at past commits, and of reverts."""
+    head, past, back, steps = Times(), Times(), Times(), []
+    for number in range(samples):
+        await root.sh(f"echo {number} > step")
+        steps.append(root.head)
+        await fork_once(head, root)
+    for commit in steps:
+        await fork_once(past, root, commit)
+    for commit in reversed(steps[:-1]):
+        await revert_once(back, root, commit)
+    return head, past, back
+
+
 async def against_docker(table: Table, scratch: Path, args: Namespace) -> None:
     project = make_project(scratch / "project", 100)
     forks, reverts = peers.docker(args.image, project, 20) if args.image else (None, None)
     peer = peers.peer_fork(args.peer, project, scratch, 20) if args.peer else None
-    head, past, back, burst, steps = Times(), Times(), Times(), Times(), []
+    burst = Times()
     async with sp.open(project) as root:
-        for number in range(args.samples):
-            await root.sh(f"echo {number} > step")
-            steps.append(root.head)
-            await fork_once(head, root)
-        for commit in steps:
-            await fork_once(past, root, commit)
-        for commit in reversed(steps[:-1]):
-            await revert_once(back, root, commit)
+        head, past, back = await forks_and_reverts(root, args.samples)
         for _ in range(5):
             await asyncio.sleep(1)
             with burst.sample():

@@ -18,7 +18,7 @@ from unittest import mock
 import peers
 from blake3 import blake3
 from common import Table, Times, run, store_bytes
-from forks import PAUSE, fork_once, revert_once
+from forks import PAUSE, forks_and_reverts
 
 import shepherd as sp
 from shepherd.trace.storage import cache
@@ -87,17 +87,9 @@ async def forks(table: Table, project: Path, args: Namespace) -> None:
     cases = [("", None, 130), *([(" in an image", args.image, 80)] if args.image else [])]
     os.environ["SHEPHERD_BUILDER"] = "docker"
     for where, image, target in cases:
-        head, past, back, commits = Times(), Times(), Times(), []
         async with sp.open(project, image=image) as root:
             quiet()
-            for number in range(args.samples):
-                await root.sh(f"echo {number} > step")
-                commits.append(root.head)
-                await fork_once(head, root)
-            for commit in commits:
-                await fork_once(past, root, commit)
-            for commit in reversed(commits[:-1]):
-                await revert_once(back, root, commit)
+            head, past, back = await forks_and_reverts(root, args.samples)
         table.faster(f"Fork at the head{where}", head, "Docker", theirs[0], target)
         table.faster(f"Fork at a past commit{where}", past, "Docker", theirs[0], target)
         table.faster(f"Revert{where}", back, "Docker", theirs[1], target)
