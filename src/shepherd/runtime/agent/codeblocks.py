@@ -13,7 +13,7 @@ _BLOCK = re.compile(r"^```[\w+-]*[ \t]*\n(.*?\n)```", re.MULTILINE | re.DOTALL)
 _PATH = re.compile(r"[\w./-]{1,200}\.\w{1,10}")
 _MOST_CANDIDATES = 20
 _LEAST_SHARED = 0.6
-"""The block must keep this much of the file's words, so that an excerpt never replaces the whole."""
+"""The block must keep this much of the file's words, so that a short excerpt does not replace the whole."""
 
 
 def write_call(reply: str, earlier: str, read: Callable[[str], bytes]) -> ToolCall | None:
