@@ -125,7 +125,7 @@ async def tools(table: Table, project: Path, outside: Path) -> None:
                 await step(ours, root, command)
                 timed(theirs, "bash", "-c", command, cwd=outside)
             table.within(name, Times(ours[1:]), "outside", Times(theirs[1:]), target)
-            table.within(f"{name}, the first time", Times(ours[:1]), "outside", Times(theirs[1:]))
+            table.within(f"{name}, the first time", Times(ours[:1]), "outside", Times(theirs[:1]))
 
 
 async def moving(table: Table, project: Path, scratch: Path) -> None:

@@ -53,7 +53,8 @@ class Writer:
     def __init__(self, directory: str) -> None:
         self.name = new_name()
         self._path = f"{directory}/{self.name}"
-        os.makedirs(directory, 0o700, exist_ok=True)
+        if not os.path.isdir(directory):
+            os.makedirs(directory, 0o700, exist_ok=True)
         self.fd = os.open(self._path, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600)
         fcntl.flock(self.fd, fcntl.LOCK_EX)
         self.size = 0

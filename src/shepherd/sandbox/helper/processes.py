@@ -36,9 +36,13 @@ class Process:
 
 
 def _read(path: str) -> bytes:
+    """With no file object, which would cost more than the reading does."""
     try:
-        with open(path, "rb", buffering=0) as file:
-            return file.read() or b""
+        fd = os.open(path, os.O_RDONLY)
+        try:
+            return b"".join(iter(lambda: os.read(fd, 1 << 16), b""))
+        finally:
+            os.close(fd)
     except OSError:
         return b""
 
@@ -57,20 +61,27 @@ def _list(path: str) -> list[str]:
         return []
 
 
-def _from_proc() -> list[Process]:
+def ids() -> set[int]:
+    """Those of all the processes that can be seen."""
+    if not HAS_PROC:
+        return {each.pid for each in _from_ps(())}
+    return {int(name) for name in os.listdir("/proc") if name.isdigit()}
+
+
+def _from_proc(ignored: tuple[int, ...]) -> list[Process]:
     found = []
-    for pid in filter(str.isdigit, os.listdir("/proc")):
+    for pid in ids().difference(ignored):
         if fields := _read(f"/proc/{pid}/stat").rpartition(b") ")[2].split():
             parent, session, threads, start_time, pages = (int(fields[n]) for n in (1, 3, 17, 19, 21))
             found.append(
-                Process(int(pid), fields[0].decode(), parent, session, threads, start_time, pages * _PAGE)
+                Process(pid, fields[0].decode(), parent, session, threads, start_time, pages * _PAGE)
             )
     return found
 
 
-def _from_ps() -> list[Process]:
+def _from_ps(ignored: tuple[int, ...]) -> list[Process]:
     with os.popen("/bin/ps -axo pid=,state=,ppid=,rss=") as listing:
-        rows = [line.split() for line in listing]
+        rows = [row for row in map(str.split, listing) if int(row[0]) not in ignored]
     found = []
     for pid, state, parent, kilobytes in rows:
         try:
@@ -82,13 +93,13 @@ def _from_ps() -> list[Process]:
     return found
 
 
-def descendants(sessions: set[int]) -> list[Process]:
-    """The living descendants of this process, oldest first.
+def descendants(sessions: set[int], ignored: tuple[int, ...] = ()) -> list[Process]:
+    """The living descendants of this process, oldest first, less the `ignored` ones, which must have no children.
 
     On Linux orphans stay descendants. Elsewhere they are recognised by their `sessions`, which a daemon can leave.
     """
     children: dict[int, list[Process]] = {}
-    for each in _from_proc() if HAS_PROC else _from_ps():
+    for each in (_from_proc if HAS_PROC else _from_ps)((os.getpid(), *ignored)):
         adopted = not HAS_PROC and each.parent == 1 and each.session in sessions
         children.setdefault(os.getpid() if adopted else each.parent, []).append(each)
     found = children.pop(os.getpid(), [])
@@ -134,7 +145,8 @@ def mapped_writable(processes: list[Process]) -> list[str] | None:
     for each in processes:
         if not (maps := _read(f"/proc/{each.pid}/maps")):
             return None
-        rows = (line.split(None, 5) for line in maps.splitlines() if b"w-s " in line or b"wxs " in line)
+        lines = maps.splitlines() if b"w-s " in maps or b"wxs " in maps else ()
+        rows = (line.split(None, 5) for line in lines if b"w-s " in line or b"wxs " in line)
         names.update(row[5].rpartition(b"/")[2].replace(b"\\012", b"\n") for row in rows if len(row) > 5)
     return [os.fsdecode(name) for name in names]
 
@@ -238,15 +250,20 @@ def listening() -> dict[str, int]:
         return _listening_by_table()
 
 
-def describe(processes: list[Process], known: Container[tuple[int, int]] = ()) -> list[ProcessInfo]:
+def describe(
+    processes: list[Process], known: Container[tuple[int, int]] = (), ports: dict[str, int] | None = None
+) -> list[ProcessInfo]:
     """Describe each process that none of the others started, with all that it takes to start it again.
 
-    Of one that is `known` to the runtime, only the descriptors are looked at.
+    Of one that is `known` to the runtime, only the descriptors are looked at. `ports` is kept by the caller, to
+    remember what `listening` gave: a socket never changes its port, so only other sockets need asking about.
     """
     tops: dict[int, ProcessInfo] = {}
     links = {each.pid: _descriptors(each) for each in processes}
-    has_sockets = any(link.startswith("socket:") for held in links.values() for link in held)
-    ports = listening() if has_sockets else {}
+    ports = {} if ports is None else ports
+    if any(link.startswith("socket:") and link not in ports for held in links.values() for link in held):
+        ports.clear()
+        ports.update(listening())
     by_pid = {each.pid: each for each in processes}
     for each in processes:
         top = each

@@ -19,7 +19,9 @@ if TYPE_CHECKING:
 
 OWN_CALL = 0x53485044
 """The marker that the helper puts in the unused sixth argument, to get its own calls past the filter."""
-_IOCTL_NOTIF_RECV, _IOCTL_NOTIF_SEND = 0xC0502100, 0xC0182101
+_IOCTL_NOTIF_RECV, _IOCTL_NOTIF_SEND, _IOCTL_NOTIF_SET_FLAGS = 0xC0502100, 0xC0182101, 0x40082104
+_FLAG_SYNC_WAKE_UP = 1
+"""Has the helper answer on the caller's core, which is quicker than waking another."""
 _NOTIFICATION = struct.Struct("QIIiIQ6q")
 _RESPONSE = struct.Struct("QqiI")
 _FLAG_CONTINUE = 1
@@ -48,11 +50,14 @@ def install(calls: list[int]) -> int:
         seccomp.finish(seccomp.NOTIFY),
     ]
     try:
-        return seccomp.add_filter(program, _FLAG_NEW_LISTENER | _FLAG_WAIT_KILLABLE_RECV)
+        listener = seccomp.add_filter(program, _FLAG_NEW_LISTENER | _FLAG_WAIT_KILLABLE_RECV)
     except OSError as error:
         if error.errno == errno.EBUSY:
             raise _taken() from None
         return seccomp.add_filter(program, _FLAG_NEW_LISTENER)
+    if linux.KERNEL_VERSION >= [6, 6]:
+        fcntl.ioctl(listener, _IOCTL_NOTIF_SET_FLAGS, _FLAG_SYNC_WAKE_UP)
+    return listener
 
 
 def _taken() -> StepError:

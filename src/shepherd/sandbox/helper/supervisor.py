@@ -92,6 +92,7 @@ class Supervisor:
         self._pending_freezes = 0
         self._never_settles = False
         self._described: set[tuple[int, int]] = set()
+        self._ports: dict[str, int] = {}
         self._egress_block = (
             egress.EgressBlock(own_loopback=config["network"] != "host") if config["block_egress"] else None
         )
@@ -273,11 +274,7 @@ class Supervisor:
         """Whether no process but its shell is new. That is quick to tell only in a PID namespace of one's own."""
         if os.getpid() != 1:
             return False
-        return {int(name) for name in os.listdir("/proc") if name.isdigit()} <= {
-            1,
-            command.pid,
-            *self._earlier,
-        }
+        return processes.ids() <= {1, command.pid, *self._earlier}
 
     def _reap(self) -> bool:
         """Collect the processes that have ended, and say whether any others remain."""
@@ -301,9 +298,10 @@ class Supervisor:
             self.dismiss_standby()
 
     def _descendants(self) -> list[Process]:
-        found = processes.descendants(self._sessions) if self._reap() else []
-        shells = (self._exiting, self._standby and self._standby.pid)
-        return [each for each in found if each.pid not in shells]
+        if not self._reap():
+            return []
+        idle_shells = (self._exiting, self._standby.pid if self._standby else 0)
+        return processes.descendants(self._sessions, idle_shells)
 
     def _enforce_limits(self) -> None:
         """Limits on a whole scope need cgroups, which an ordinary user rarely has, so they are polled."""
@@ -433,12 +431,15 @@ class Supervisor:
             self.on_readable(fd, self._drain)
 
     def _start(self, request: Run) -> Command:
-        earlier = self._descendants() if self._sessions or not self._standby else []
+        """Only the ids of the earlier processes are read first. The rest is read while the command runs."""
+        before = processes.ids() if self._sessions or not self._standby else set()
         standby, self._standby = self._standby, None
         self._command = command = standby or self._new_shell(request["launch"])
+        before.discard(command.pid)
+        command.start(request["command"], request["timeout"])
+        earlier = [each for each in self._descendants() if each.pid in before] if before else []
         command.earlier_sessions = {each.session for each in earlier}
         self._earlier = [each.pid for each in earlier]
-        command.start(request["command"], request["timeout"])
         if not command.earlier_sessions:
             self._next_limit_check = time.monotonic() + _LIMIT_CHECK_SECONDS
         self._follow(command)
@@ -510,7 +511,7 @@ class Supervisor:
         self._command = None
         self._sessions = {each.session for each in descendants}
         known = self._described | {each.key for each in descendants if each.pid in revived["restored"]}
-        described = processes.describe(descendants, known)
+        described = processes.describe(descendants, known, self._ports)
         self._described = {info["key"] for info in described}
         status = 124 if timed_out or command.status is None else command.status
         notes = "".join(f"[{note}]\n" for note in self._notes).encode()

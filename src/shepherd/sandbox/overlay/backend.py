@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import subprocess
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from contextlib import suppress
 from functools import cache, partial
 from typing import TYPE_CHECKING
@@ -12,7 +13,7 @@ from typing import TYPE_CHECKING
 from shepherd.errors import ShepherdError
 from shepherd.sandbox.channel import Helper
 from shepherd.sandbox.config import BackendConfig
-from shepherd.sandbox.helper.messages import Launch, Mount, Ready, ZygotePlan
+from shepherd.sandbox.helper.messages import Launch, Mount, Ready, Standby, ZygotePlan
 from shepherd.sandbox.interpreter import start_zygote
 from shepherd.sandbox.overlay import network
 from shepherd.sandbox.overlay.checkpoint_cache import CheckpointCache
@@ -72,10 +73,18 @@ class OverlayBackend(ABC):
         await write_layer(self.config, self.layers, snapshot, base_candidates)
 
     def anticipate(self, state: State) -> None:
+        self._tell_spare(state, self._spares.anticipate)
+
+    def _speculate(self, state: State) -> None:
+        """A program that forks after one step will likely fork after the next, so mount that and start its shell."""
+        if self._spares.expects_forks:
+            self._tell_spare(state, self._spares.speculate)
+
+    def _tell_spare(self, state: State, tell: Callable[[Standby], None]) -> None:
         """The layers need not stay held: if they are evicted, the command will name others."""
-        if not self._spares.can_anticipate or state.memory or state.shell.processes:
+        if state.memory or state.shell.processes or self.config.excluded_paths(state.snapshot):
             return
-        if self.config.excluded_paths(state.snapshot) or (layer := self.layers.hold(state.snapshot)) is None:
+        if (layer := self.layers.hold(state.snapshot)) is None:
             return
         try:
             shell = self.shell(state.snapshot)
@@ -84,7 +93,7 @@ class OverlayBackend(ABC):
                 "project": shell.project,
                 "excluded_paths": [],
             }
-            self._spares.anticipate({"op": "standby", "mount": mount, "launch": shell.standby(state.shell)})
+            tell({"op": "standby", "mount": mount, "launch": shell.standby(state.shell)})
         finally:
             self.layers.release(layer)
 
@@ -100,6 +109,7 @@ class OverlayBackend(ABC):
             scratch,
             self.single_user,
             self._proxy(),
+            self._speculate,
         )
 
     def _proxy(self) -> Proxy | None:

@@ -103,7 +103,7 @@ class OverlaySandbox(SupervisedSandbox):
     """The overlay stays mounted from one command to the next, which keeps the kernel's caches warm.
 
     Forks need layers. After a small change, one is written from the store while the sandbox is idle. An upper
-    directory that has grown large is unmounted and becomes a layer itself, unless processes are using it. If it is
+    directory that has grown large is then unmounted and becomes a layer itself, unless processes are using it. If it is
     large only through files that it took from below, such as a database, that waits until a fork asks for it.
     """
 
@@ -120,8 +120,12 @@ class OverlaySandbox(SupervisedSandbox):
         scratch: str,
         single_user: Account | None,
         proxy: Proxy | None,
+        on_layer: Callable[[State], None],
     ) -> None:
-        """`shell_for` gives the shell of a snapshot, and `scratch` is where the upper directories lie."""
+        """`shell_for` gives the shell of a snapshot, and `scratch` is where the upper directories lie.
+
+        `on_layer` is told of each state that is given a layer while the sandbox is idle.
+        """
         super().__init__(config)
         self._layers = layers
         self._spares = spares
@@ -134,6 +138,7 @@ class OverlaySandbox(SupervisedSandbox):
         self._scratch = scratch
         self._single_user = single_user
         self._proxy = proxy
+        self._on_layer = on_layer
         self._channel: Channel | None = None
         self._network = AsyncExitStack()
         self._upper = ""
@@ -142,6 +147,7 @@ class OverlaySandbox(SupervisedSandbox):
         """The state in which the next command will probably start. None before a supervisor's first command."""
         self._timer: asyncio.TimerHandle | None = None
         self._writing: asyncio.Task[None] | None = None
+        self._unmounting: asyncio.Task[None] | None = None
         self._steps_without_layer = 0
 
     async def run(self, state: State, base_candidates: BaseCandidates, job: Job) -> Finished:
@@ -175,11 +181,11 @@ class OverlaySandbox(SupervisedSandbox):
                 "project": shell.project,
                 "excluded_paths": self.config.excluded_paths(snapshot),
             }
-        return self._channel or await self._take(self._spares), shell, mount
+        return self._channel or await self._take(self._spares, mount), shell, mount
 
-    async def _take(self, pool: SparePool) -> Channel:
+    async def _take(self, pool: SparePool, mount: Mount | None = None) -> Channel:
         self._pool = pool
-        name, self._channel = pool.take()
+        name, self._channel = pool.take(mount)
         self._upper = os.path.join(self._scratch, name)
         if self.config.network is True:
             await self._network.enter_async_context(outbound(await self._channel.sender()))
@@ -217,23 +223,25 @@ class OverlaySandbox(SupervisedSandbox):
     async def _after_command(self, job: Job, state: State) -> None:
         overlay, channel = self._overlay, self._channel
         assert overlay is not None and channel is not None
-        if not self.busy and not overlay.is_worth_keeping:
-            await self._unmount()
+        is_leaving = not self.busy and not overlay.is_worth_keeping
+        if is_leaving:
+            self._unmounting = self._start_chore(self._unmount_or_stop)
         elif not self.busy and overlay.is_light and overlay.has_layer != overlay.snapshot:
-            self._write_layer_soon(overlay)
+            self._write_layer_soon(overlay, state)
         # Many forks run a single command, so a shell is started ahead only from the second on.
         is_first = self._next_shell is None
         self._next_shell = shell = self._next_shell if self._next_shell and job.stdin else state.shell
-        standby = self._shell_for(state.snapshot).standby(shell) if self._overlay and not is_first else None
+        standby = self._shell_for(state.snapshot).standby(shell) if not (is_leaving or is_first) else None
         if standby:
             await channel.send({"op": "standby", "mount": None, "launch": standby})
         pool, self._pool = self._pool, self._spares
         pool.refill_soon(shell)
 
-    def _write_layer_soon(self, overlay: _Overlay) -> None:
+    def _write_layer_soon(self, overlay: _Overlay, state: State) -> None:
         async def write(snapshot: bytes, nearby: list[bytes]) -> None:
             with suppress(ShepherdError):  # A fork that needs the layer tries again.
                 await write_layer(self.config, self._layers, snapshot, lambda: nearby)
+                self._on_layer(state)
 
         def start() -> None:
             if self._writing is None or self._writing.done():
@@ -254,20 +262,25 @@ class OverlaySandbox(SupervisedSandbox):
 
     def _disk_load(self) -> float:
         """Upper directories cannot be evicted, so together they may take a quarter of the cache's limit."""
-        return 4 * self._overlay.usage.cost.size / max(self._layers.limit, 1) if self._overlay else 0
+        overlay = self._overlay
+        if overlay is None or not overlay.is_worth_keeping:
+            return 0
+        return 4 * overlay.usage.cost.size / max(self._layers.limit, 1)
 
     async def share(self, snapshot: bytes) -> None:
-        async def unmount() -> None:
-            try:
-                await self._unmount()
-            except BaseException:
-                self.busy = True
-                await self._stop()
-                raise
-
         overlay = self._overlay
         if overlay and overlay.snapshot == snapshot and not overlay.is_light and self in self.config.idle:
-            await asyncio.wait([self._start_chore(unmount)])
+            self._unmounting = self._start_chore(self._unmount_or_stop)
+        if self._unmounting is not None:
+            await asyncio.wait([self._unmounting])
+
+    async def _unmount_or_stop(self) -> None:
+        try:
+            await self._unmount()
+        except BaseException:
+            self.busy = True
+            await self._stop()
+            raise
 
     async def _unmount(self) -> None:
         """Make the upper directory a layer. One that would show what the commit does not hold is left to be removed."""

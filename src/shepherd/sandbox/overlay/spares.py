@@ -9,10 +9,11 @@ import socket
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import dataclass
 
 from shepherd.sandbox.channel import Channel
 from shepherd.sandbox.helper import wire
-from shepherd.sandbox.helper.messages import ForkHolder, ForkSandbox, Launch, Standby
+from shepherd.sandbox.helper.messages import ForkHolder, ForkSandbox, Launch, Mount, Standby
 from shepherd.trace.commits import ShellState
 
 _log = logging.getLogger(__name__)
@@ -23,10 +24,18 @@ _SOCKET_BYTES = 1 << 15
 """The most that can be sent without waiting for a reader."""
 
 
-def _send_now(channel: Channel, message: Standby) -> None:
-    if len(data := wire.pack(message)) < _SOCKET_BYTES:
-        with suppress(ConnectionError):
-            channel.socket.sendall(data)
+@dataclass
+class _Spare:
+    name: str
+    channel: Channel
+    mount: Mount | None = None
+    """What it has been told to mount."""
+
+    def expect(self, message: Standby) -> None:
+        if len(data := wire.pack(message)) < _SOCKET_BYTES:
+            with suppress(ConnectionError):
+                self.channel.socket.sendall(data)
+                self.mount = message["mount"]
 
 
 class SparePool:
@@ -47,12 +56,12 @@ class SparePool:
         self._control = zygote.socket
         self._standby = standby
         self._pass_credentials = pass_credentials
-        self._spares: deque[tuple[str, Channel]] = deque()
+        self._spares: deque[_Spare] = deque()
         self._disposed: list[Channel] = []
         self._size = size
         self._likely_state = ShellState()
-        self._anticipating = ""
-        """The spare that has been told what to expect. It is told only once, since many forks run nothing."""
+        self.expects_forks = False
+        """Whether there has been a fork or a revert since the last `speculate`."""
         self._timer: asyncio.TimerHandle | None = None
 
     def refill_soon(self, state: ShellState) -> None:
@@ -68,19 +77,26 @@ class SparePool:
         standby = self._standby(self._likely_state)
         while len(self._spares) < self._size:
             name = os.urandom(6).hex()
-            channel = self.request({"op": "fork_sandbox", "name": name})
+            spare = _Spare(name, self.request({"op": "fork_sandbox", "name": name}))
             if standby:
-                _send_now(channel, {"op": "standby", "mount": None, "launch": standby})
-            self._spares.append((name, channel))
-
-    @property
-    def can_anticipate(self) -> bool:
-        return bool(self._spares) and self._spares[0][0] != self._anticipating
+                spare.expect({"op": "standby", "mount": None, "launch": standby})
+            self._spares.append(spare)
 
     def anticipate(self, message: Standby) -> None:
-        """Have the spare that is next to be taken get ready for a command."""
-        self._anticipating, channel = self._spares[0]
-        _send_now(channel, message)
+        """Have a spare get ready for a command. Each is told only once, since many forks run nothing."""
+        self.expects_forks = True
+        if not self._ready_for(message["mount"]) and (unmounted := self._ready_for(None)):
+            unmounted.expect(message)
+
+    def speculate(self, message: Standby) -> None:
+        """As `anticipate`, for a fork that has not been asked for. One spare is left for other forks."""
+        self.expects_forks = False
+        if len(self._spares) > 1 and not self._ready_for(message["mount"]):
+            guessed = (spare for spare in self._spares if spare.mount is not None)
+            next(guessed, self._spares[-1]).expect(message)
+
+    def _ready_for(self, mount: Mount | None) -> _Spare | None:
+        return next((spare for spare in self._spares if spare.mount == mount), None)
 
     def request(self, message: ForkSandbox | ForkHolder) -> Channel:
         """The channel to a new fork of the zygote."""
@@ -97,12 +113,14 @@ class SparePool:
         """A restore needs every pid free, so a holder's spare has no shell."""
         return SparePool(holder, lambda _: None, pass_credentials=self._pass_credentials, size=1)
 
-    def take(self) -> tuple[str, Channel]:
-        """The name and channel of an unused sandbox."""
+    def take(self, mount: Mount | None = None) -> tuple[str, Channel]:
+        """The name and channel of an unused sandbox: if possible one that has this mount, or else has none."""
         if not self._spares:
             _log.debug("No spare sandbox was ready, so the command waits for a new one.")
             self.refill()
-        return self._spares.popleft()
+        spare = self._ready_for(mount) or self._ready_for(None) or self._spares[0]
+        self._spares.remove(spare)
+        return spare.name, spare.channel
 
     def dispose(self, channel: Channel) -> None:
         """End a sandbox in which nothing runs, in a moment. At once, that would slow the one which takes its place."""
@@ -120,4 +138,4 @@ class SparePool:
         if self._timer is not None:
             self._timer.cancel()
         while self._spares:
-            self._spares.pop()[1].hang_up()
+            self._spares.pop().channel.hang_up()
