@@ -14,6 +14,7 @@ import shepherd as sp
 from shepherd.sandbox import capture, idle
 from shepherd.sandbox.helper import watcher
 from shepherd.sandbox.overlay import first_layer, layer_cache
+from shepherd.sandbox.overlay.spares import SparePool
 from shepherd.trace.directory.checkout import remove_tree
 from shepherd.trace.directory.scan import Scanner
 from shepherd.trace.storage import cache
@@ -237,3 +238,28 @@ async def test_a_large_directory_is_renamed_whole_and_not_stored_again(project, 
         assert stored and not [data for data in stored if data.startswith(b"content")]
         assert await out(await root.fork(), look.format("old")) == before
         assert await root.read("old/d1/f1") == b"content 1\n"
+
+
+@pytest.mark.parametrize("in_image", [False, True])
+async def test_a_sandbox_that_was_mounted_for_the_head_serves_any_fork(
+    project, rootfs, owners, monkeypatch, in_image
+):
+    guesses, speculate = [], SparePool.speculate
+    monkeypatch.setattr(SparePool, "speculate", lambda *args: guesses.append(args) or speculate(*args))
+    async with sp.open(project, image=rootfs if in_image else None) as root:
+        steps = []
+        for number in range(4):
+            await (await root.fork()).sh("true")
+            await out(root, f"echo {number} > step; export STEP={number}")
+            await until(lambda: len(guesses) > number)  # noqa: B023
+            steps.append(root.head)
+            forks = [await root.fork(each) for each in steps]
+            seen = [await out(fork, "echo $STEP $(cat step); echo x > step") for fork in reversed(forks)]
+            assert seen == [f"{each} {each}\n" for each in range(number, -1, -1)]
+
+
+async def test_a_fork_straight_after_a_large_step_gets_its_upper_directory(root, caplog):
+    await out(root, "mkdir many; cd many; seq 300 | xargs touch")
+    caplog.set_level(logging.DEBUG, "shepherd")
+    assert await out(await root.fork(), "ls | wc -l") == "300\n"
+    assert "Wrote the layer" not in caplog.text
