@@ -53,6 +53,9 @@ class StorageError(Interruption):
 class ModelError(Interruption):
     """The model could not be reached, or rejected the request."""
 
+    is_rejection: bool | None = None
+    """Whether the fault lay in the request, and not with the provider or the account. None if that is unknown."""
+
 
 class OutcomeUnknown(Interruption):
     """A tool that cannot be undone was started, and its outcome was never recorded."""
@@ -104,6 +107,12 @@ class UnknownRef(ShepherdError, LookupError):
 
 class NoSuchFile(ShepherdError, FileNotFoundError):
     """The path is not in the commit's tree."""
+
+
+def with_status(error: ModelError, status: int) -> ModelError:
+    """The error, marked with what the HTTP status says of its cause."""
+    error.is_rejection = status in (400, 404, 413, 422)
+    return error
 
 
 def explained(error: BaseException) -> str:

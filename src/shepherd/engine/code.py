@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import codecs
 import importlib
 import importlib.util
 import os
@@ -11,7 +12,7 @@ from types import ModuleType
 from typing import Any, TypeVar
 from weakref import WeakSet
 
-from shepherd.errors import ShepherdError
+from shepherd.errors import InvalidValue, ShepherdError
 
 D = TypeVar("D", bound="Definition")
 
@@ -70,6 +71,11 @@ def _execute(path: str, name: str) -> ModuleType:
     spec = importlib.util.spec_from_file_location(name, path)
     if spec is None or spec.loader is None:
         raise ShepherdError(f"{path} is not a Python file.", hint="Give a path that ends in .py.")
+    with open(path, "rb") as file:
+        if file.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE):
+            raise InvalidValue(
+                f"{path} is saved as UTF-16, which Python cannot run.", hint="Save it as UTF-8."
+            )
     module = importlib.util.module_from_spec(spec)
     sys.modules.setdefault(name, module)
     try:

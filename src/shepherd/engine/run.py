@@ -16,7 +16,15 @@ from shepherd.engine.matchers import ByContent, Matcher, inputs_key
 from shepherd.engine.options import Options
 from shepherd.engine.replayer import Replayer
 from shepherd.engine.scheduler import InContext, Scheduler, TaskNode, current_node
-from shepherd.errors import Denied, Diverged, Interruption, LimitExceeded, ReplayStalled, ShepherdError
+from shepherd.errors import (
+    Denied,
+    Diverged,
+    Interruption,
+    LimitExceeded,
+    ModelError,
+    ReplayStalled,
+    ShepherdError,
+)
 from shepherd.presentation.summary import contrast, summary
 from shepherd.trace.commits import Commit, State
 from shepherd.trace.events import (
@@ -40,12 +48,15 @@ AnIntent = TypeVar("AnIntent", bound=Intent)
 AnOutcome = TypeVar("AnOutcome", bound=Outcome)
 Approve = Callable[[ToolIntent], Awaitable[bool] | bool]
 
-VERSION = 3
-"""Recorded with each task's start. Version 1 recorded no wakes, and `runtime.agent.prompts` has its texts."""
+VERSION = 4
+"""Recorded with each task's start. Version 1 recorded no wakes. The agent's texts and the supervisor go by it too."""
 _YIELD_SECONDS = 0.002
 
 
-def out_of_time() -> LimitExceeded:
+def out_of_time(branch: LiveBranch) -> LimitExceeded | ModelError:
+    """Time that went on waiting for a provider is not the task's doing."""
+    if outage := next(filter(None, (each.outage for each in branch.with_forks())), None):
+        return ModelError(f"The task's time ran out while {outage}.", hint="Resume it later.")
     return LimitExceeded("The task has used up its time.", hint="Resume it with a higher timeout.")
 
 
@@ -456,7 +467,7 @@ class Run:
                     await act(step)
         except Exception as error:
             if limit and limit.expired():
-                raise out_of_time() from None
+                raise out_of_time(self.branch) from None
             if failures.interrupts(error):
                 raise
             step.fail(error)

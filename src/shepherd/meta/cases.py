@@ -14,9 +14,6 @@ import shepherd as sp
 from shepherd.meta.scratch import scratch_fork
 from shepherd.meta.transcripts import shortened
 
-NOT_ITS_FAULT = (sp.SandboxUnavailable, sp.StorageError, sp.StoreCorrupt)
-"""Failures of the sandbox or the store. They say nothing about the agent, so they never become a score."""
-
 
 @dataclass(frozen=True)
 class Score:

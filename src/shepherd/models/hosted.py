@@ -8,7 +8,7 @@ from collections.abc import AsyncIterator, Callable
 from dataclasses import replace
 from typing import Any, ClassVar, Self
 
-from shepherd.errors import ModelError, ShepherdError
+from shepherd.errors import ModelError, ShepherdError, with_status
 from shepherd.models import sdks, streams, user_models
 from shepherd.models.adapting import adapted
 from shepherd.models.caching import Warmup
@@ -96,7 +96,7 @@ class Hosted:
                         self._show_wait(request, fault, detail, seconds, backoff)
                         await sleep(seconds)
                     else:
-                        raise self._explained(fault, detail, backoff) from None
+                        raise with_status(self._explained(fault, detail, backoff), fault.status) from None
                 else:
                     self.profile = profile
                     return self._with_omissions(reply, request)
@@ -170,6 +170,8 @@ class Hosted:
     def _show_wait(
         self, request: Request, fault: Fault, detail: str, seconds: float, backoff: Backoff
     ) -> None:
+        if request.on_outage:
+            request.on_outage(f"{self.name} {_problem(fault, detail)}")
         if request.on_notice:
             request.on_notice(
                 f"{self.name} {_problem(fault, detail)}. Trying again in {seconds:.1f} s"

@@ -31,6 +31,8 @@ class Request:
     """More fields for the request's body. None removes one."""
     on_notice: Callable[[str], None] | None = field(default=None, compare=False)
     """To be called with what the user should know of the call, such as that it waits for a rate limit."""
+    on_outage: Callable[[str], None] | None = field(default=None, compare=False)
+    """To be called with the cause when an attempt has failed, and the model waits to make another."""
 
     @property
     def turn(self) -> int:

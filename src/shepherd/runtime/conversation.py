@@ -174,12 +174,14 @@ async def complete(
         notes=intent.notes,
         on_text=partial(branch.session.observer.text, branch.name),
         on_notice=branch.session.observer.notice,
+        on_outage=partial(setattr, branch, "outage"),
         **{**settings, "extra": checked_extra(settings.get("extra", {}))},
     )
     with branch.policy.spending(name) as spent:
         try:
             reply = as_reply(await through(branch.session.models.get(model)).complete(request), request.turn)
             spent.append(usage := priced(name, replace(reply.usage, calls=1)))
+            branch.outage = ""
         except Exception as error:
             raise failures.interrupting(error) from error.__cause__
     try:

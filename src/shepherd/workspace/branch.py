@@ -79,6 +79,8 @@ class LiveBranch:
         """Held from reading the head's state until the commit that follows from it."""
         self.closed = ""
         """Why the branch can no longer be written through this object, if so."""
+        self.outage = ""
+        """What is wrong at the provider, from a model call's failed attempt until a call is answered."""
         self._feeds: WeakSet[Feed] = WeakSet()
         self._sandbox: Sandbox | None = None
         self._backend: Backend | None = None

@@ -2,35 +2,83 @@
 
 from __future__ import annotations
 
+import asyncio
 import time
-from collections.abc import Callable, Collection, Iterable, Sequence
-from contextlib import AsyncExitStack
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from contextlib import AsyncExitStack, nullcontext, suppress
 from dataclasses import dataclass, field, replace
+from fnmatch import fnmatchcase
 
 import shepherd as sp
-from shepherd.meta.cases import NOT_ITS_FAULT, Case, described, for_branch, log_of
+from shepherd.meta.cases import Case, described, for_branch, log_of
 from shepherd.meta.concurrency import all_of
+from shepherd.meta.mishaps import NOT_ITS_FAULT, Unscorable, mishap_in
+from shepherd.meta.optimizer.files import write_all
 from shepherd.meta.optimizer.records import Candidate, Run, Split
 from shepherd.meta.optimizer.rows import Splits
 from shepherd.meta.optimizer.state import SearchState
-from shepherd.meta.transcripts import last_task, model_calls, shortened
+from shepherd.meta.scratch import scratch_fork
+from shepherd.meta.transcripts import last_task, shortened
+from shepherd.meta.validation import key_of
 
 MAX_CALLS = 1000
 """A run that makes this many model calls is taken to be looping."""
 _EFFECTS = ("model.outcome", "shell.outcome", "tool.outcome")
+_BAD_RESULT = (ValueError, TypeError, KeyError, IndexError, AttributeError, ArithmeticError, AssertionError)
+"""What a metric raises when the result is not of the form that it expects. That is the candidate's fault."""
+_AGAIN = "Mend the cause, and run this again: nothing finished is done twice."
+
+
+class UnscorableRun(Unscorable):
+    """The verifier or the metric could not do its work on this example."""
+
+    candidate, example = 0, ""
+
+
+def _intents(log: Sequence[sp.Commit]) -> list[sp.events.ModelIntent]:
+    return [commit.event for commit in log if isinstance(commit.event, sp.events.ModelIntent)]
 
 
 def _requests(log: Sequence[sp.Commit]) -> list[str]:
-    intents = (commit.event for commit in model_calls(log))
-    return [f"{each.model} {each.settings}" for each in intents if isinstance(each, sp.events.ModelIntent)]
+    return [f"{each.model} {each.settings}" for each in _intents(log)]
+
+
+@sp.task
+async def name_model() -> None:
+    await sp.ask("")
+
+
+@dataclass(frozen=True)
+class ModelGuard:
+    """An interceptor that keeps a candidate to the models that match these patterns."""
+
+    allowed: tuple[str, ...]
+
+    def __call__(self, intent: sp.events.Intent) -> sp.Deny | None:
+        if isinstance(intent, sp.events.ModelIntent) and not any(
+            intent.model == each or fnmatchcase(intent.model, each) for each in self.allowed
+        ):
+            return sp.Deny(
+                f"A candidate may not change the model, unless --allow-model {intent.model} is given."
+            )
+        return None
 
 
 async def attempt(
-    scope: sp.Scope, run: Run, case: Case, workflow: sp.Task, record: sp.Commit | None, known: Collection[str]
+    scope: sp.Scope,
+    run: Run,
+    case: Case,
+    workflow: sp.Task,
+    record: sp.Commit | None,
+    known: Collection[str],
+    guard: ModelGuard | None,
 ) -> Run:
     """Run one example, on whichever node, and score it. `known` holds the models and settings of the record."""
     started, start, error = time.monotonic(), scope.head.index, ""
-    with scope.budget(calls=MAX_CALLS) as budget:
+    with (
+        scope.budget(calls=MAX_CALLS) as budget,
+        scope.intercept(guard, name="models") if guard else nullcontext(),
+    ):
         try:
             task = case.task(workflow)
             await (scope.replay(task, reuse=True, of=record) if record else scope.run(task))
@@ -38,7 +86,8 @@ async def attempt(
             raise
         except Exception as problem:
             asked = _requests(scope.log(start))[-1:]
-            if isinstance(problem, sp.ModelError) and asked and (not run.candidate or asked[0] in known):
+            is_usual = bool(asked) and (not run.candidate or asked[0] in known)
+            if isinstance(problem, sp.ModelError) and (is_usual or problem.is_rejection is False):
                 raise  # An outage, as opposed to a model or setting of the candidate's own choosing.
             error = described(problem)
             if isinstance(problem, sp.LimitExceeded):
@@ -46,16 +95,32 @@ async def attempt(
                 if "budget" in error and not budget.exceeded:
                     raise  # The caller's budget ran out, which says nothing about the candidate.
     seconds = time.monotonic() - started
+    if mishap := mishap_in(scope.log(start)):
+        raise Unscorable(
+            f"{run.branch} went on after a failure that was not its own ({mishap}).", hint=_AGAIN
+        )
     effects = [commit for commit in scope.log(start) if commit.event.kind in _EFFECTS]
     reused = sum(bool(record and each.seq <= record.seq) or "reused" in each.info for each in effects)
     run = replace(run, effects=len(effects), reused=reused, usage=budget.spent, seconds=seconds, error=error)
     try:
         score = await case.verify(scope)
-    except NOT_ITS_FAULT:
+    except (*NOT_ITS_FAULT, sp.ModelError):
         raise
-    except Exception as problem:
+    except _BAD_RESULT as problem:
         return replace(run, error=error or f"It could not be scored. {described(problem)}")
+    except Exception as problem:
+        unscorable = UnscorableRun(f"{run.branch} could not be scored. {described(problem)}\n", hint=_AGAIN)
+        unscorable.candidate, unscorable.example = run.candidate, run.example
+        raise unscorable from problem
     return replace(run, score=score.reward, feedback=shortened(score.output, 2000))
+
+
+async def _default_model(scope: sp.Scope) -> str:
+    """The name under which the scope's own model is recorded, from a call that is not made."""
+    async with scratch_fork(scope) as scratch:
+        with scratch.intercept(ModelGuard(())), suppress(sp.Denied):
+            await scratch.run(name_model)
+        return _intents(scratch.log())[-1].model
 
 
 @dataclass
@@ -70,7 +135,12 @@ class Runner:
     timeout: float
     on_run: Callable[[Run], None]
     exits: AsyncExitStack
+    models: Sequence[str]
+    """The models that a candidate may use besides the baseline's."""
     _ready: dict[str, tuple[Case, sp.Scope]] = field(default_factory=dict)
+    _edited: dict[tuple[str, str], sp.Scope] = field(default_factory=dict)
+    _guard: ModelGuard | None = None
+    _preparing: asyncio.Lock = field(default_factory=asyncio.Lock)
 
     async def run(
         self, candidate: Candidate, split: Split, names: Iterable[str], go_on: Callable[[], bool]
@@ -79,6 +149,8 @@ class Runner:
         runs, names, workflow = self.state.runs, list(names), self.load(candidate.source)
         todo = [name for name in names if (candidate.number, name) not in runs]
         waiting = iter(todo)
+        if todo and candidate.number and self._guard is None:
+            self._guard = ModelGuard((*await self.baseline_models(), *self.models))
 
         async def work() -> None:
             for name in waiting:
@@ -90,6 +162,21 @@ class Runner:
 
         await all_of(work() for _ in range(min(self.executor.jobs, len(todo))))
         return {name: runs[candidate.number, name] for name in names if (candidate.number, name) in runs}
+
+    async def baseline_models(self) -> list[str]:
+        """Those that its training runs called, or if they called none, the scope's."""
+        runs = [run for run in self.state.runs.values() if (run.candidate, run.split) == (0, "train")]
+        logs = [last_task(await log_of(self.workspace, run.branch)) for run in runs]
+        names = {intent.model for log in logs for intent in _intents(log)}
+        return sorted(names or [await _default_model(self.workspace)])
+
+    async def _with_files(self, ready: sp.Scope, files: Mapping[str, str]) -> sp.Scope:
+        """Examples that start alike share one fork for each version of the files."""
+        async with self._preparing:
+            if (key := (ready.name, key_of(sorted(files.items())))) not in self._edited:
+                self._edited[key] = await self.exits.enter_async_context(scratch_fork(ready))
+                await write_all(self._edited[key], files)
+        return self._edited[key]
 
     def nearest(self, candidate: Candidate, name: str) -> Run | None:
         """The candidate's own run of an example, or else that of its nearest ancestor that has one."""
@@ -106,16 +193,19 @@ class Runner:
         earlier = self.nearest(candidate, name)
         record = last_task(await log_of(ready, earlier.branch)) if earlier else []
         known = set(_requests(record))
+        if earlier and self.state.candidates[earlier.candidate].files != candidate.files:
+            record = []  # Any step may have read the files.
+        if candidate.files:
+            ready = await self._with_files(ready, candidate.files)
         if cut_short := await log_of(ready, branch):
             branch += "-*"
-            if not record or cut_short[-1].seq > record[-1].seq:
+            if (not record or cut_short[-1].seq > record[-1].seq) and not mishap_in(last_task(cut_short)):
                 record = last_task(cut_short)  # An interrupted run is replayed, so nothing is paid twice.
         scope = await ready.fork(record[0] if record else None, name=branch)
         try:
             run, limit = Run(candidate.number, split, name, scope.name), case.timeout or self.timeout
             head = record[-1] if record else None
-            return await self.executor.run(
-                scope, attempt, run, case, workflow.options(timeout=limit), head, known
-            )
+            task, guard = workflow.options(timeout=limit), self._guard if candidate.number else None
+            return await self.executor.run(scope, attempt, run, case, task, head, known, guard)
         finally:
             await scope.close()

@@ -11,7 +11,7 @@ from statistics import fmean
 
 import shepherd as sp
 from shepherd.meta.cases import Score
-from shepherd.meta.transcripts import last_task, model_calls, transcript
+from shepherd.meta.transcripts import ask_about, last_task, model_calls, transcript
 from shepherd.meta.treerl.rollout import Rollout
 
 _SYSTEM = """\
@@ -89,7 +89,8 @@ class _Advice:
 
 @sp.task
 async def advise(attempt: str, reward: float) -> _Advice:
-    return await sp.ask(f"{attempt}\n\nReward: {json.dumps(reward)}", _Advice, system=_SYSTEM)
+    advice: _Advice = await ask_about(attempt, f"\n\nReward: {json.dumps(reward)}", _Advice, _SYSTEM)
+    return advice
 
 
 async def model(root: Root) -> Choice | None:

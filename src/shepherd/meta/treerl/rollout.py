@@ -8,7 +8,8 @@ from dataclasses import dataclass
 from typing import Final
 
 import shepherd as sp
-from shepherd.meta.cases import NOT_ITS_FAULT, Case, described
+from shepherd.meta.cases import Case, described
+from shepherd.meta.mishaps import NOT_ITS_FAULT, Unscorable, mishap_in
 from shepherd.meta.transcripts import last_task
 
 TOKEN_IDS: Final = "completion_token_ids"
@@ -89,6 +90,8 @@ async def roll(
             # A rollout that is out of turns or time is scored on what it did. One that is out of context is not.
             if _awaits_reply(scope.log()):
                 raise
+        if mishap := mishap_in(last_task(scope.log())):
+            raise Unscorable(f"It went on after a failure that was not its own ({mishap}).")
         score = (await case.verify(scope)).reward
         if not math.isfinite(score):
             raise ValueError(f"the verifier gave {score}")

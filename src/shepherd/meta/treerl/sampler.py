@@ -11,8 +11,9 @@ from functools import partial
 from random import Random
 
 import shepherd as sp
-from shepherd.meta.cases import NOT_ITS_FAULT, Case, Score, described, for_branch
+from shepherd.meta.cases import Case, Score, described, for_branch
 from shepherd.meta.concurrency import all_of
+from shepherd.meta.mishaps import NOT_ITS_FAULT
 from shepherd.meta.scratch import scratch_fork
 from shepherd.meta.treerl.batch import Batch, Tree
 from shepherd.meta.treerl.choosers import CHOOSERS, Choice, Chooser, Root

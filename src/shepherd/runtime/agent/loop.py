@@ -141,7 +141,7 @@ class Agent:
         """`was_live` says that the latest call was made by this run, and not before a resume."""
         check_limits({"max_turns": MAX_TURNS, **self._options}, self._turns, self._talk.usage)
         if (left := self._turn().seconds) is not None and left <= 0:
-            raise out_of_time()
+            raise out_of_time(self._context.run.branch)
         if self._cuts > _MAX_IN_A_ROW and not self._talk.settings_changed:
             raise LimitExceeded(
                 f"{self._cuts} replies in a row were cut off.", hint="Resume with a higher max_output_tokens."

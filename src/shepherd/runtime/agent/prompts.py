@@ -110,6 +110,7 @@ When the task is done, say briefly what you did.""",
     knows_file_types=True,
     runs_text_calls=True,
 )
+_VERSIONS[4] = _VERSIONS[3]
 
 
 def prompts_of(version: int) -> Prompts:

@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import asyncio
+import gc
 import inspect
 import linecache
 import os
+import random
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 from contextvars import Context
 from types import ModuleType
 from typing import Any
@@ -41,10 +44,11 @@ class Guest(Peer):
         self._callbacks: list[Callable[..., object]] = []
         self._lent: dict[int, proxies.Remote] = {}
 
-    async def work(self) -> None:
+    async def work(self, ready: str) -> None:
         self._scheduler = GuestScheduler(self.send, lambda message: self.receive(message, Context()))
         with hooks.installed():
             asyncio.get_running_loop().add_reader(self._input, self._read)
+            write_all(2, ready.encode())
             await asyncio.Event().wait()
 
     def _read(self, *, blocking: bool = False) -> None:
@@ -164,15 +168,20 @@ def _own_name() -> str:
 def _load(source: str, name: str) -> proxies.Task:
     sys.modules[MODULE] = module = ModuleType(MODULE)
     linecache.cache["<source>"] = (len(source), None, source.splitlines(keepends=True), "<source>")
-    sys.path.append(os.getcwd())
+    random.seed()  # Forks of one image would all draw the same.
     exec(compile(source, "<source>", "exec", dont_inherit=True), vars(module))
     if not isinstance(task := vars(module).get(name), proxies.Task):
         raise ShepherdError(f"{name} in the loaded source is not a task.", hint="Decorate it with @sp.task.")
     return task
 
 
-def main() -> None:
+def main(imports: str = "", ready: str = "") -> None:
+    """For a process that is to be forked: it runs the `imports`, and then writes `ready` to its standard error."""
     proxies.guest = guest = Guest()
     vars(shepherd).update({name: getattr(proxies, name) for name in proxies.REPLACED})
     guest.pack(None)  # Its import is done while a process that was started ahead waits for its task.
-    asyncio.run(guest.work())
+    sys.path.append(os.getcwd())
+    with suppress(Exception):  # Loading the source will meet the same error, and report it.
+        exec(imports, {})
+    gc.freeze()  # A collection in a fork would copy every page that it shares.
+    asyncio.run(guest.work(ready))

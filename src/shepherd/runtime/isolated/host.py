@@ -37,12 +37,14 @@ class Host(Peer):
         step: Step[TaskStart],
         timeout: float | None,
         define: Callable[[Host, dict[str, Any]], Task | Tool[Any, Any]],
+        imports: str,
     ) -> None:
-        """`define` makes the stand-in for one of the guest's own tasks or tools."""
+        """`define` makes the stand-in for one of the guest's own tasks or tools. `imports` may be run ahead."""
         super().__init__(lambda data: self._process.write(data))
         self._step = step
         self._timeout = timeout
         self._define = define
+        self._imports = imports
         self._objects: list[object] = []
         self._numbered: dict[object, int] = {}
         self._mirror = Mirror(self.send)
@@ -52,11 +54,11 @@ class Host(Peer):
         branch, scheduler = self._step.branch, self._step.run.scheduler
         with scheduler.busy():
             guests = branch.session.shared(Guests)
-            self._process: GuestProcess = await guests.take(self._step.commit, branch.policy)
+            self._process: GuestProcess = await guests.take(self._step.commit, branch.policy, self._imports)
         self._process.on_output = self._read
         self._process.ended.add_done_callback(lambda task: task.cancelled() or self.end(task.result()))
         self._alarm = self._timeout and asyncio.get_running_loop().call_later(
-            self._timeout, self.end, out_of_time(), context=Context()
+            self._timeout, lambda: self.end(out_of_time(branch)), context=Context()
         )
         return self
 

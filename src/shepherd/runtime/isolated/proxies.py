@@ -33,6 +33,7 @@ REPLACED = (
     "sleep",
     "task",
     "tool",
+    "wrap",
 )
 
 
@@ -195,6 +196,13 @@ async def sleep(seconds: float) -> None:
 async def ask(prompt: str, /, returns: Any = str, **given: object) -> Any:
     kind = Type(returns, "The reply")
     return kind.decode(await guest.ask("ask", prompt, schema_of(kind), guest.pack(given)))
+
+
+def wrap(command: object) -> Any:
+    raise InvalidValue(
+        "A loaded task cannot wrap a program, which would get the user's logins.",
+        hint="Pass the wrapped task in as an argument. To optimise its files, give `optimize` that task itself.",
+    )
 
 
 def now() -> datetime:

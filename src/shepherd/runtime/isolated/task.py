@@ -10,6 +10,7 @@ import msgspec
 from shepherd.engine.run import Step, TaskContext
 from shepherd.errors import InvalidValue
 from shepherd.runtime.isolated.host import Host
+from shepherd.runtime.isolated.process import leading_imports
 from shepherd.runtime.isolated.signatures import Shape, shape_in
 from shepherd.runtime.references import ReferenceCodec
 from shepherd.runtime.task import Task
@@ -43,7 +44,9 @@ class LoadedTask(Task):
     async def _body(self, step: Step[TaskStart], context: TaskContext, arguments: dict[str, Any]) -> object:
         if self._inside and not self._inside[0].ended:
             return await self._inside[0].run(self._inside[1], arguments)
-        async with Host(step, context.options.get("timeout"), self._define) as host:
+        async with Host(
+            step, context.options.get("timeout"), self._define, leading_imports(self._source)
+        ) as host:
             number, declared = await host.load(self._source, self.name)
             context.options = {**context.options, **declared, **self.settings}
             return await host.run(number, arguments, patience=0)

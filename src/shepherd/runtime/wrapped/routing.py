@@ -11,7 +11,7 @@ from aiohttp import web
 from shepherd.engine import failures
 from shepherd.engine.options import Options, checked_extra
 from shepherd.engine.run import Step
-from shepherd.errors import Denied, ModelError
+from shepherd.errors import Denied, ModelError, with_status
 from shepherd.models import registry
 from shepherd.models.dialects.base import Dialect
 from shepherd.models.dialects.table import DIALECTS
@@ -214,7 +214,7 @@ class ModelRouter:
                 "body": body_text,
                 "type": answer.headers.get("content-type", ""),
             }
-        error = failures.describe(ModelError(answer.problem))
+        error = failures.describe(with_status(ModelError(answer.problem), answer.status))
         stop = "cut" if answer.cut else ""
         step.finish(events.ModelOutcome(Message("assistant", answer.text), stop, error=error), info=info)
         return answer
