@@ -171,7 +171,7 @@ async def test_a_model_that_fails_or_talks_nonsense_stops_nobody(project, decide
 
 
 async def test_restarts_and_the_models_spending_are_bounded(project):
-    jobs, seen = {name: SAME_LINE[name] for name in "ab"}, []
+    jobs, seen = RENAME, []
     model = scripted_supervisor(lambda state: [{"worker": "b", "action": "discard"}], seen)
     report, _ = await run(project, jobs, model=model, max_restarts=2)
     assert acts(report) == [("discard", "b")] * 2 and "restarted 2 times" in report.problems[0]
@@ -179,6 +179,60 @@ async def test_restarts_and_the_models_spending_are_bounded(project):
     report, _ = await run(project, jobs, model=model, max_cost=0.2)
     assert len(seen) == 1 and "budget was used up" in report.problems[0]
     assert acts(report) == [("discard", "b"), ("handoff", "b")] and report.merged
+
+
+@pytest.mark.parametrize(
+    "advice",
+    [
+        [{"worker": "a", "action": "discard"}, {"worker": "b", "action": "discard"}],
+        [{"worker": "b", "action": "handoff"}],
+        [
+            {"worker": "a", "action": "handoff", "source": "b"},
+            {"worker": "b", "action": "handoff", "source": "a"},
+        ],
+        [{"worker": "b", "action": "none"}],
+    ],
+)
+async def test_a_weak_model_loses_no_work_over_a_conflict(project, advice):
+    jobs, seen = {name: SAME_LINE[name] for name in "ab"}, []
+    report, head = await run(project, jobs, model=scripted_supervisor(lambda state: advice, seen))
+    assert acts(report) == [("handoff", "b")] and head.read("README") == b"hello a b\n"
+    state, _ = seen[0]
+    assert state["suggested"] == [{"worker": "b", "action": "handoff", "source": "a"}]
+    assert (state["workers"][0]["turns"], state["workers"][0]["last_said"]) == (2, "Done.")
+
+
+async def test_a_worker_that_nothing_is_found_against_gets_a_note_in_place_of_a_discard(project):
+    advice = iter([[{"worker": "a", "action": "discard", "reason": "Off course."}]])
+    jobs = {"a": {"": ["echo a > a; sleep 0.3", *["sleep 0.1"] * 200], "Off course.": []}, "b": {"": []}}
+    policy = Policy(NAMED["model"].decide, tick=0.2)
+    report, head = await run(
+        project, jobs, False, policy=policy, model=scripted_supervisor(lambda _: next(advice, []))
+    )
+    assert acts(report) == [("inject", "a")] and head.read("a") == b"a\n"
+
+
+async def test_the_model_is_asked_again_after_an_outage_and_reads_each_workers_own_text(project, monkeypatch):
+    monkeypatch.setattr("shepherd.meta.supervisor.loop._OUTAGE_SECONDS", 0.01)
+    seen, answered = [], asyncio.Event()
+
+    def decide(state):
+        if len(seen) <= 5:
+            raise sp.ModelError("It answered 429.")
+        answered.set()
+        return []
+
+    async def worker(request):
+        await answered.wait()
+        return "Done."
+
+    preamble = "Words that every worker is given. " * 20
+    workers = {name: implement.bind(f"{preamble}\n\nAdd {name}.") for name in "ab"}
+    async with sp.open(project, model=sp.ScriptedModel(worker)) as root:
+        policy = Policy(NAMED["model"].decide, tick=0.05)
+        report = await supervise(root, workers, policy=policy, model=scripted_supervisor(decide, seen))
+    assert report.merged and len(report.problems) == 1 and "429" in report.problems[0]
+    assert [each["task"] for each in seen[-1][0]["workers"]] == ["Add a.", "Add b."]
 
 
 async def test_the_effects_of_an_abandoned_attempt_are_compensated(project):

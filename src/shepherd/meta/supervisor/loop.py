@@ -12,8 +12,9 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import shepherd as sp
+from shepherd.engine.run import current_context
 from shepherd.meta.supervisor.findings import Findings
-from shepherd.meta.supervisor.policies import Policy, rules
+from shepherd.meta.supervisor.policies import Policy, ask_model, by_rules, rules
 from shepherd.meta.supervisor.pool import Ended, Stepped, WorkerPool, explained, spent
 from shepherd.meta.supervisor.records import (
     Action,
@@ -23,15 +24,20 @@ from shepherd.meta.supervisor.records import (
     SupervisionReport,
     WorkerReport,
 )
+from shepherd.meta.supervisor.review import Progress, review
 from shepherd.meta.supervisor.trials import HeadsSnapshot, Trials
-from shepherd.meta.supervisor.worker import Attempt
+from shepherd.meta.supervisor.worker import Attempt, own_texts
 
 _SETTLE_SECONDS = 0.25
 """Steps come in bursts. A check waits this long first, so that it covers a whole burst and slows no trial merge."""
 _CHECK_COOLDOWN_FACTOR = 2
 """After a check, this many times its duration goes by before the next, so that checks leave the cores to the work."""
 _MAX_FAILURES = 3
-"""A policy that fails this many times in a row is not asked again."""
+"""A policy that fails this many times in a row is not asked again. An outage does not count."""
+_OUTAGE_SECONDS = 15.0
+"""How long after an outage the policy is asked again."""
+_REVIEWS_SINCE = 4
+"""The version of a recorded task from which there are `review`, retries after an outage and `own_texts`."""
 
 
 @dataclass(frozen=True)
@@ -61,6 +67,7 @@ class _Checked(NamedTuple):
 class _Decided(NamedTuple):
     actions: list[Action]
     error: str | None
+    is_outage: bool = False
 
 
 class _CooldownOver(NamedTuple):
@@ -74,7 +81,13 @@ class Supervisor:
         self._policy, self._config, self._base = policy, terms, base
         self._events: asyncio.Queue[object] = asyncio.Queue()
         self._background: list[asyncio.Task[None]] = []
-        self._pool = WorkerPool(tasks, base, self._spawn, self._events.put_nowait)
+        self._is_current = (context := current_context()) is not None and context.version >= _REVIEWS_SINCE
+        self._pool = WorkerPool(
+            tasks, base, self._spawn, self._events.put_nowait, restates_task=self._is_current
+        )
+        self._reviews = self._is_current and policy.trial_merges and policy.decide.ref == ask_model.ref
+        for name, text in own_texts(tasks).items() if self._is_current else ():
+            self._pool.workers[name].purpose = text
         self._busy: dict[str, asyncio.Task[None]] = {}
         """The "check" or "policy" that is running, or in its cooldown."""
         self._actions: list[Action] = []
@@ -122,8 +135,11 @@ class Supervisor:
             await scratch.discard()
         return await self._finish(result, check)
 
+    def _is_anyone_running(self) -> bool:
+        return any(attempt.status == "running" for attempt in self._pool.attempts)
+
     async def _until_all_end(self) -> None:
-        while any(attempt.status == "running" for attempt in self._pool.attempts):
+        while self._is_anyone_running():
             self._start_background_work()
             await self._handle(await self._events.get())
         if not (self._deciding and self._findings.blocking):
@@ -131,7 +147,7 @@ class Supervisor:
         self._cancel("check")
         while self._deciding:
             await self._handle(await self._events.get())
-        if any(attempt.status == "running" for attempt in self._pool.attempts):
+        if self._is_anyone_running():
             await self._until_all_end()
 
     def _cancel(self, what: str) -> None:
@@ -148,9 +164,9 @@ class Supervisor:
                 await self._ended(attempt, error)
             case _Checked(generation, snapshots, finding) if generation == self._findings.generation:
                 await self._findings.checked(snapshots, finding)
-            case _Decided(actions, error) if self._deciding:
+            case _Decided() if self._deciding:
                 self._deciding = False
-                await self._enact(actions, error)
+                await self._enact(event)
             case _CooldownOver(what):
                 self._busy.pop(what, None)
             case float(seconds):
@@ -260,24 +276,34 @@ class Supervisor:
         return rules if final else None
 
     async def _decide(self, decide: sp.Task, situation: Situation) -> _Decided:
+        if self._reviews and decide is not rules:
+            progress = {each.worker.name: Progress.of(each.scope.turns()) for each in self._pool.attempts}
+            decide = review.bind(progress=progress).options(**decide.settings)
         try:
             actions = await decide(situation)
         except Exception as error:
-            return _Decided([], explained(error))
+            is_outage = isinstance(error, sp.ModelError) and not error.is_rejection
+            return _Decided([], explained(error), is_outage and self._is_current)
         if isinstance(actions, list) and all(isinstance(each, Action) for each in actions):
             return _Decided(actions, None)
         return _Decided([], "its task has to be declared as returning list[Action]")
 
     async def _consult(self, decide: sp.Task, situation: Situation) -> None:
-        self._events.put_nowait(await self._decide(decide, situation))
-        if self._policy.cooldown:
-            await wait(self._policy.cooldown)
+        self._events.put_nowait(decided := await self._decide(decide, situation))
+        if seconds := max(self._policy.cooldown, _OUTAGE_SECONDS if decided.is_outage else 0):
+            await wait(seconds)
         self._events.put_nowait(_CooldownOver("policy"))
 
-    async def _enact(self, actions: list[Action], error: str | None) -> bool:
+    async def _enact(self, decided: _Decided) -> bool:
         """Take the policy's actions. Returns False if it failed, or gave only actions that cannot be taken."""
+        actions, error, is_outage = decided
         if error is not None:
-            self._problems.append(f"The supervising policy failed, and the workers carried on: {error}")
+            problem = f"The supervising policy failed, and the workers carried on: {error}"
+            if not (is_outage and problem in self._problems):
+                self._problems.append(problem)
+        if is_outage:
+            self._tick_is_due = True
+            return False
         taken: set[str] = set()
         for action in actions:
             objection = self._pool.objection(action, self._config.max_restarts)
@@ -315,10 +341,12 @@ class Supervisor:
         self._cancel("policy")
         if self._policy.trial_merges and (self._findings.blocking or self._findings.fresh):
             situation, decide = self._situation(), self._decider(final=True) or rules
-            if not await self._enact(*await self._decide(decide, situation)) and decide is not rules:
+            is_usable = await self._enact(await self._decide(decide, situation))
+            gave_up = self._reviews and not self._is_anyone_running() and bool(by_rules(situation))
+            if (gave_up or not is_usable) and decide is not rules:
                 self._problems.append("Rules decided in the policy's place at the end.")
-                await self._enact(*await self._decide(rules, situation))
-        return any(attempt.status == "running" for attempt in self._pool.attempts)
+                await self._enact(await self._decide(rules, situation))
+        return self._is_anyone_running()
 
     async def _finish(self, result: sp.Commit | None, check: Check | None) -> SupervisionReport:
         here, usage = sp.current(), self._pool.usage

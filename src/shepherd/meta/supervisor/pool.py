@@ -48,7 +48,11 @@ class WorkerPool:
         base: sp.Commit,
         spawn: Callable[[Coroutine[Any, Any, None]], asyncio.Task[None]],
         post: Callable[[Stepped | Ended], None],
+        *,
+        restates_task: bool,
     ) -> None:
+        """With `restates_task`, a handoff's note ends with the worker's own task, which a weak model would forget."""
+        self._restates_task = restates_task
         self.workers = {name: Worker(name, task) for name, task in tasks.items()}
         self.usage = sp.Usage()
         """What the attempts that have been replaced spent."""
@@ -147,6 +151,8 @@ class WorkerPool:
                 0,
                 f"The files hold other agents' work. Do your task on top of it, and keep it working:{others}",
             )
+            if self._restates_task:
+                notes.append(f"The files do not have your own work yet. Add it now: {worker.purpose}")
         if note := "\n\n".join(filter(None, notes)).strip():
             await scope.inject(note)
         await self._retire(worker, keep=True)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import json
 from collections import deque
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import shepherd as sp
@@ -27,6 +28,19 @@ _LONGEST_CYCLE = 3
 def clipped(text: str, length: int) -> str:
     line = " ".join(text[: length * 4].split())
     return line if len(line) <= length else line[: length - 1] + "…"
+
+
+def own_texts(tasks: Mapping[str, sp.Task]) -> dict[str, str]:
+    """What each task was given as text, less the lines that all were given, which tell nothing about it."""
+    lines = {
+        name: [
+            line for value in task.arguments.values() if isinstance(value, str) for line in value.splitlines()
+        ]
+        for name, task in tasks.items()
+    }
+    shared = set.intersection(*map(set, lines.values()))
+    own = {name: " ".join(line for line in given if line not in shared) for name, given in lines.items()}
+    return {name: clipped(text, _TASK_CHARACTERS) for name, text in own.items()}
 
 
 class _Call(NamedTuple):
