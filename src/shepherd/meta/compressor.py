@@ -3,10 +3,14 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from typing import Any
 
 import shepherd as sp
+from shepherd.meta import provenance
+from shepherd.meta.cases import Case
+from shepherd.meta.mishaps import NOT_ITS_FAULT, Unscorable, why_cut_short
 from shepherd.meta.scratch import scratch_fork
-from shepherd.meta.transcripts import last_task, model_calls, restart_before, transcript
+from shepherd.meta.transcripts import ask_about, last_task, model_calls, restart_before, transcript
 from shepherd.meta.validation import check_command, check_count
 
 _SYSTEM = """\
@@ -39,23 +43,30 @@ class CompressionReport:
     attempts: list[Attempt] = field(default_factory=list)
     usage: sp.Usage = field(default_factory=sp.Usage)
     """What the advisor and the new runs spent."""
+    provenance: dict[str, Any] = field(default_factory=dict)
+    """The `versions`, the `run` by its head, the `advisor` and the `check`."""
 
 
 @sp.task
 async def advise(run: str, failed: list[str]) -> Shortcut | None:
     earlier = "".join(f"\n\nThis was tried and did not help: {each}" for each in failed)
-    answer: Shortcut | None = await sp.ask(run + earlier, Shortcut | None, system=_SYSTEM)  # type: ignore[arg-type]
+    answer: Shortcut | None = await ask_about(run, earlier, Shortcut | None, _SYSTEM)
     return answer
 
 
-async def _passes(scope: sp.Scope, check: str, timeout: float) -> bool:
+async def _passes(scope: sp.Scope, check: str | Case, timeout: float) -> bool:
+    if not isinstance(check, str):
+        return (await check.verify(scope)).reward >= 1
     async with scratch_fork(scope, scope.head) as scratch:
-        return (await scratch.sh(f'cd "$SHEPHERD_PROJECT"\n{check}', timeout=timeout)).exit_code == 0
+        done = await scratch.sh(f'cd "$SHEPHERD_PROJECT"\n{check}', timeout=timeout)
+    if done.exit_code and (cause := why_cut_short(done)):
+        raise Unscorable(f"The check was cut short: {cause}.", hint="Run this again.")
+    return done.exit_code == 0
 
 
 @dataclass
 class _Compressor:
-    check: str
+    check: str | Case
     timeout: float
     task: sp.Task | None
 
@@ -82,10 +93,8 @@ class _Compressor:
         except sp.LimitExceeded:
             return None, "it was no shorter"
         except Exception as error:
-            if (
-                retry.head.event.kind != "task.end"
-            ):  # The task was interrupted, which says nothing about the hint.
-                raise
+            if retry.head.event.kind != "task.end" or isinstance(error, (Unscorable, *NOT_ITS_FAULT)):
+                raise  # The task or its check was interrupted, which says nothing about the hint.
             return None, f"the task failed with {type(error).__name__}: {error}"
         finally:
             if not kept:
@@ -94,7 +103,7 @@ class _Compressor:
 
 async def compress(
     scope: sp.Scope,
-    check: str,
+    check: str | Case,
     *,
     model: str | sp.Model | None = None,
     advisor: sp.Task | None = None,
@@ -105,10 +114,12 @@ async def compress(
 ) -> CompressionReport:
     """Look for a run of the scope's last task that passes `check` with fewer model calls. The scope is not changed.
 
+    `check` is a command, or an example of a suite, whose own tests then have to give 1.
     `model` is the advisor's; the agent keeps the scope's. An `advisor` of your own takes the transcript and a list of
     failed attempts, and gives a `Shortcut` or None. `task` supplies the agent's code, as for `resume`.
     """
-    check_command(check)
+    if not hasattr(check, "verify"):
+        check_command(check)
     check_count("attempts", attempts)
     run = last_task(scope.log())
     if not any(c.event.kind == "task.end" and c.event.at == run[0].event.at for c in run):
@@ -139,4 +150,7 @@ async def compress(
         branch = kept.name
         await kept.close()
         await best.discard()
-    return CompressionReport(before, after, branch, tried, budget.spent)
+    given = provenance.plain({"run": scope.head.id, "advisor": advisor or model, "check": check})
+    return CompressionReport(
+        before, after, branch, tried, budget.spent, {"versions": provenance.versions(), **given}
+    )

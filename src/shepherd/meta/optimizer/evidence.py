@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Awaitable, Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from random import Random
 
 import shepherd as sp
 from shepherd.meta.cases import log_of
+from shepherd.meta.optimizer.files import Editable
 from shepherd.meta.optimizer.records import Candidate, Edit, Run
 from shepherd.meta.transcripts import last_task
 
@@ -25,6 +26,10 @@ class Evidence:
     """A branch for this proposal's own work. It has the project without its data, and the proposer's model."""
     random: Random
     """A generator that is seeded by the search's seed and the new candidate's number."""
+    editable: Editable = field(default_factory=lambda: Editable(()))
+    """Its `paths` are the other files, and the directories of them, that an edit may change."""
+    flaw: Callable[[Edit], str] = lambda edit: ""
+    """Says why an edit could not be tried, or nothing."""
 
     async def trace(self, run: Run) -> list[sp.Commit]:
         """The commits of a run, from the start of the workflow."""

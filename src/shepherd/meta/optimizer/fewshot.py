@@ -60,7 +60,7 @@ async def few_shot(evidence: Evidence) -> Edit | None:
             hint="Use another.",
         )
     failing = [name for name, run in own.items() if run.score < PASSING]
-    if not passing or not failing:
+    if not passing or (not failing and (parent.dev or 0) >= PASSING):
         return None
     for _ in range(_TRIES):
         chosen = random.sample(passing, random.randint(1, min(SHOTS, len(passing))))

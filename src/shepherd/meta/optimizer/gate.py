@@ -26,7 +26,11 @@ def named_sets(
 
 
 def objection(fix: Sequence[str], before: Mapping[str, Run], after: Mapping[str, Run]) -> str:
-    """Why the edit does not pass, or nothing. An example that the parent passes already can only be guarded."""
+    """Why the edit does not pass, or nothing. An example that the parent passes already can only be guarded.
+
+    With no `fix` set, the training split has nothing left to mend, and an edit that does no harm is left to dev.
+    """
+    has_aim = bool(fix)
     change = {name: after[name].score - run.score for name, run in before.items()}
     fix = [name for name in fix if before[name].score < PASSING or change[name] > 0]
     if harmed := [name for name in change if name not in fix and change[name] < -_TOLERANCE - 1e-9]:
@@ -34,7 +38,7 @@ def objection(fix: Sequence[str], before: Mapping[str, Run], after: Mapping[str,
         return f"The guard example {first} fell from {before[first].score:g} to {after[first].score:g}."
     if sum(change.values()) < -1e-9:
         return f"The total fell by {-sum(change.values()):g}."
-    if not fix:
+    if has_aim and not fix:
         return "The parent passes the whole fix set already."
     if (improved := sum(change[name] > 0 for name in fix)) * 3 < len(fix) * 2:
         return f"Only {improved} of the {len(fix)} examples to fix improved."

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import difflib
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -22,6 +23,8 @@ class Edit:
     hypothesis: str
     fix: tuple[str, ...] = ()
     guard: tuple[str, ...] = ()
+    files: Mapping[str, str] = field(default_factory=dict)
+    """The new texts of other files, by their paths in the project. The rest stay as the parent has them."""
 
 
 @dataclass(frozen=True)
@@ -41,6 +44,8 @@ class Candidate:
     """How long the search had run when this candidate's status was decided."""
     usage: sp.Usage = field(default_factory=sp.Usage)
     """What it cost to propose this candidate."""
+    files: dict[str, str] = field(default_factory=dict)
+    """The texts of the other files that may be edited."""
 
 
 @dataclass(frozen=True)
@@ -62,10 +67,18 @@ class Run:
     seconds: float = 0
 
 
-def patch(old: str, new: str, path: str) -> str:
-    """A unified diff, which `git apply` and `patch -p1` take."""
-    before, after = ([line + "\n" for line in text.split("\n")] for text in (old, new))
+def changes(old: Candidate, new: Candidate, path: str) -> str:
+    """The diff of all their files. `path` is the workflow's."""
+    others = (patch(old.files.get(name), text, name) for name, text in sorted(new.files.items()))
+    return patch(old.source, new.source, path) + "".join(others)
+
+
+def patch(old: str | None, new: str, path: str) -> str:
+    """A unified diff, which `git apply` and `patch -p1` take. A new file has no `old` text."""
+    before, after = ([line + "\n" for line in text.split("\n")] for text in (old or "", new))
     for lines in (before, after):
         if (last := lines.pop()) != "\n":
             lines.append(f"{last}\\ No newline at end of file\n")
-    return "".join(difflib.unified_diff(before, after, f"a/{path}", f"b/{path}"))
+    return "".join(
+        difflib.unified_diff(before, after, "/dev/null" if old is None else f"a/{path}", f"b/{path}")
+    )

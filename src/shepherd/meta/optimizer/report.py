@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from statistics import fmean
+from typing import Any
 
 import shepherd as sp
-from shepherd.meta.intervals import interval
-from shepherd.meta.optimizer.records import Candidate, Run, Split, patch
+from shepherd.meta.intervals import Comparison, compare, interval
+from shepherd.meta.optimizer.records import Candidate, Run, Split, changes
 
 _ENDINGS = {"proposer": "the proposer had no more edits"}
 
@@ -20,13 +21,16 @@ class Estimate:
     interval: tuple[float, float] | None
     """The 95% confidence interval of the mean."""
     count: int
+    errors: int = 0
+    """How many of those runs crashed or looped by the candidate's own fault, and were scored on what they left."""
 
     @classmethod
     def of(cls, scores: Sequence[float], *, signed: bool = False) -> Estimate:
         return cls(fmean(scores), interval([[score] for score in scores], signed=signed), len(scores))
 
     def __str__(self) -> str:
-        return f"{self.mean:.3f}" + (" ({:.2f} to {:.2f})".format(*self.interval) if self.interval else "")
+        bounds = " ({:.2f} to {:.2f})".format(*self.interval) if self.interval else ""
+        return f"{self.mean:.3f}{bounds}" + (f" with {self.errors} crashed" if self.errors else "")
 
 
 def _cell(text: str) -> str:
@@ -46,6 +50,12 @@ class OptimizationReport:
     seconds: float
     stopped: str
     """What ended the search: "candidates", "cost", "time" or "proposer"."""
+    provenance: dict[str, Any] = field(default_factory=dict)
+    """What it takes to repeat it: `versions`, `workflow`, `models`, `settings`, and in `data` each split's digest."""
+
+    def _estimate(self, candidate: int, split: Split) -> Estimate:
+        runs = [run for run in self.runs if (run.candidate, run.split) == (candidate, split)]
+        return replace(Estimate.of([run.score for run in runs]), errors=sum(bool(run.error) for run in runs))
 
     def _scores(self, candidate: int, split: Split) -> dict[str, float]:
         return {
@@ -54,11 +64,11 @@ class OptimizationReport:
 
     @property
     def test(self) -> Estimate:
-        return Estimate.of(list(self._scores(self.best.number, "test").values()))
+        return self._estimate(self.best.number, "test")
 
     @property
     def baseline_test(self) -> Estimate:
-        return Estimate.of(list(self._scores(0, "test").values()))
+        return self._estimate(0, "test")
 
     @property
     def gain(self) -> Estimate:
@@ -66,9 +76,18 @@ class OptimizationReport:
         before, after = (self._scores(number, "test") for number in (0, self.best.number))
         return Estimate.of([after[name] - score for name, score in before.items()], signed=True)
 
+    def compare(self, other: OptimizationReport) -> Comparison:
+        """How much higher its best candidate scores than the other's, paired by test example."""
+        ours, theirs = (each._scores(each.best.number, "test") for each in (self, other))
+        if not (shared := sorted(ours.keys() & theirs.keys())):
+            raise sp.InvalidValue(
+                "The searches have no test example in common.", hint="Give both the same split."
+            )
+        return compare([[ours[name] - theirs[name]] for name in shared], len(ours.keys() ^ theirs.keys()))
+
     @property
     def diff(self) -> str:
-        return patch(self.candidates[0].source, self.best.source, self.path)
+        return changes(self.candidates[0], self.best, self.path)
 
     @property
     def lineage(self) -> list[int]:
@@ -107,7 +126,7 @@ class OptimizationReport:
     def markdown(self) -> str:
         rows = ["| # | Parent | Status | Dev | Seconds | Reused | Hypothesis | Reason |", "|---" * 8 + "|"]
         for each in self.candidates:
-            dev = "" if each.dev is None else Estimate.of(list(self._scores(each.number, "dev").values()))
+            dev = "" if each.dev is None else self._estimate(each.number, "dev")
             cells = (
                 each.number,
                 "" if each.parent is None else each.parent,

@@ -10,10 +10,12 @@ from statistics import fmean
 from typing import Any
 
 import shepherd as sp
+from shepherd.meta.mishaps import NOT_ITS_FAULT
 from shepherd.meta.optimizer import gate
 from shepherd.meta.optimizer.evidence import Evidence, Proposer
-from shepherd.meta.optimizer.records import Candidate, Edit, Run, Split
-from shepherd.meta.optimizer.runner import Runner
+from shepherd.meta.optimizer.files import Editable
+from shepherd.meta.optimizer.records import PASSING, Candidate, Edit, Run, Split
+from shepherd.meta.optimizer.runner import Runner, UnscorableRun
 from shepherd.meta.optimizer.state import SearchState
 from shepherd.meta.validation import check_count
 
@@ -52,6 +54,7 @@ class Search:
     budget: SearchBudget
     seed: int
     on_candidate: Callable[[Candidate], None]
+    editable: Editable
 
     @property
     def _state(self) -> SearchState:
@@ -69,7 +72,7 @@ class Search:
                 if state.candidates[-1].status != "unfinished" and not await self._propose():
                     return "proposer"
                 if (candidate := state.candidates[-1]).status == "unfinished":
-                    await self._judge(candidate)
+                    await self._judge_twice(candidate)
         except _BudgetSpent:
             if state.candidates[0].status == "unfinished":
                 raise sp.LimitExceeded(
@@ -129,10 +132,11 @@ class Search:
         random, start, problem = Random(f"{self.seed}/{number}"), scope.head, ""
         try:
             with scope.budget(calls=2**62) as budget:  # This budget only counts what is spent.
-                edit = await self.proposer(
-                    Evidence(tuple(state.candidates), state.best, runs, self.task, scope, random)
-                )
-        except (sp.LimitExceeded, sp.InvalidValue) as error:
+                known = (tuple(state.candidates), state.best, runs, self.task)
+                edit = await self.proposer(Evidence(*known, scope, random, self.editable, self._flaw))
+        except (*NOT_ITS_FAULT, sp.ModelError):
+            raise
+        except sp.ShepherdError as error:  # A limit, a refusal or no valid result. The next proposal is told.
             if scope.head == start:  # The proposer ran no agent, so the fault is in its own code.
                 raise
             edit, problem = Edit(state.best.number, state.best.source, ""), f"The proposer failed. {error}"
@@ -145,7 +149,8 @@ class Search:
                 f"The proposer gave {edit!r:.80}.", hint="Return an Edit, or None to end the search."
             )
         parent = edit.parent if edit.parent in range(number) else None
-        made = Candidate(number, parent, edit.source, edit.hypothesis, usage=budget.spent)
+        files = {**state.candidates[parent or 0].files, **edit.files}
+        made = Candidate(number, parent, edit.source, edit.hypothesis, usage=budget.spent, files=files)
         problem = problem or self._flaw(edit)
         if problem:
             self._settle(made, status="failed", reason=problem)
@@ -153,6 +158,11 @@ class Search:
         nearest = (self.runner.nearest(state.candidates[edit.parent], n) for n in self.runner.splits["train"])
         scores = {run.example: run.score for run in nearest if run}
         fix, guard = gate.named_sets(edit.fix, edit.guard, scores, random)
+        if min(scores.values()) >= PASSING:
+            fix, guard = (), (*fix, *guard)
+        elif not fix:  # The edit's guards are all that fail.
+            fix = tuple(name for name in guard if scores[name] < PASSING)
+            guard = tuple(name for name in guard if name not in fix)
         state.save(replace(made, fix=fix, guard=guard))
         return True
 
@@ -162,13 +172,29 @@ class Search:
             return f"Its parent, {edit.parent}, is not a promoted candidate."
         if unknown := [n for n in (*edit.fix, *edit.guard) if n not in self.runner.splits["train"]]:
             return f"{unknown[0]!r:.60} is not a training example."
-        if edit.source == candidates[edit.parent].source:
+        if others := [path for path in edit.files if not self.editable.allows(path)]:
+            return f"{others[0]!r:.80} is not among the files that may be edited."
+        parent = candidates[edit.parent]
+        if edit.source == parent.source and edit.files.items() <= parent.files.items():
             return "It changes nothing."
         try:
             self.runner.load(edit.source)
         except sp.InvalidValue as error:
             return str(error)
         return ""
+
+    async def _judge_twice(self, candidate: Candidate) -> None:
+        """A run with no score stops the search. If that comes again when it is carried on, the candidate caused it."""
+        try:
+            await self._judge(replace(candidate, reason=""))
+        except UnscorableRun as error:
+            reason = f"On {error.example}, it could not be scored."
+            if error.candidate != candidate.number:
+                raise
+            if candidate.reason != reason:
+                self._state.save(replace(candidate, reason=reason))
+                raise
+            self._settle(candidate, status="failed", reason=f"{reason} {error.cause}")
 
     async def _judge(self, candidate: Candidate) -> None:
         assert candidate.parent is not None

@@ -36,7 +36,7 @@ class Site:
         return self.function == task, present
 
 
-def _named(node: ast.expr, name: str) -> bool:
+def named(node: ast.expr, name: str) -> bool:
     node = node.func if isinstance(node, ast.Call) else node
     return getattr(node, "attr", getattr(node, "id", "")) == name
 
@@ -48,14 +48,24 @@ def _does_nothing(statement: ast.stmt) -> bool:
     return isinstance(statement, ast.Pass)
 
 
+def is_agent(node: ast.AsyncFunctionDef | ast.FunctionDef | ast.ClassDef) -> bool:
+    is_task = any(named(each, "task") for each in node.decorator_list)
+    return is_task and bool(ast.get_docstring(node)) and all(map(_does_nothing, node.body))
+
+
+def span(data: bytes, node: ast.expr | ast.keyword) -> tuple[int, int]:
+    """Where a node starts and ends in its source, which is given as UTF-8."""
+    lines = data.splitlines(keepends=True)
+    start = sum(map(len, lines[: node.lineno - 1])) + node.col_offset
+    return start, sum(map(len, lines[: (node.end_lineno or 1) - 1])) + (node.end_col_offset or 0)
+
+
 def _sites(node: ast.AST, function: str) -> Iterator[Site]:
     if isinstance(node, ast.AsyncFunctionDef | ast.FunctionDef):
         function = node.name
-        if ast.get_docstring(node) and all(map(_does_nothing, node.body)):
-            yield from (
-                Site(each, function, (), True) for each in node.decorator_list if _named(each, "task")
-            )
-    elif isinstance(node, ast.Call) and _named(node, "ask") and node.args:
+        if is_agent(node):
+            yield from (Site(each, function, (), True) for each in node.decorator_list if named(each, "task"))
+    elif isinstance(node, ast.Call) and named(node, "ask") and node.args:
         parts = (each.value for each in ast.walk(node.args[0]) if isinstance(each, ast.Constant))
         yield Site(node, function, tuple(part for part in parts if isinstance(part, str)))
     if not isinstance(node, ast.JoinedStr):  # A list of strings cannot be written inside an f-string.
@@ -77,24 +87,19 @@ def with_examples(source: str, examples: Mapping[Site, Pairs]) -> str:
     data = source.encode()
     lines, newline = data.splitlines(keepends=True), "\r\n" if "\r\n" in source else "\n"
 
-    def offset(line: int | None, column: int | None) -> int:
-        return sum(map(len, lines[: (line or 1) - 1])) + (column or 0)
-
     changes = []
     for site, pairs in examples.items():
         line, node = lines[site.node.lineno - 1], site.node
         indent = newline + line[: len(line) - len(line.lstrip())].decode()
         listed = "examples=[" + "".join(f"{indent}    {pair!r}," for pair in pairs) + f"{indent}]"
-        end = offset(node.end_lineno, node.end_col_offset)
+        start, end = span(data, node)
         if old := site._keyword:
-            changes.append(
-                (offset(old.lineno, old.col_offset), offset(old.end_lineno, old.end_col_offset), listed)
-            )
+            changes.append((*span(data, old), listed))
         elif not isinstance(node, ast.Call):
             changes.append((end, end, f"({listed})"))
         else:  # Before the closing bracket, whatever brackets, commas and comments stand there.
             try:
-                ast.parse(b"(" + data[offset(node.lineno, node.col_offset) : end - 1] + b", _=0))")
+                ast.parse(b"(" + data[start : end - 1] + b", _=0))")
                 listed = f", {listed}"
             except SyntaxError:
                 pass

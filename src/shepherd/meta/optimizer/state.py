@@ -42,9 +42,13 @@ class SearchState:
 
     @property
     def best(self) -> Candidate:
-        """The earliest promoted candidate with the highest dev score."""
-        promoted = (each for each in self.candidates if each.status == "promoted")
-        return max(promoted, key=lambda each: each.dev or 0)
+        """The promoted candidate with the highest dev score. A tie goes to a child that mended training examples."""
+        best = self.candidates[0]
+        for each in (each for each in self.candidates if each.status == "promoted"):
+            is_better_child = each.parent == best.number and bool(each.fix)
+            if (each.dev or 0) > (best.dev or 0) or (each.dev == best.dev and is_better_child):
+                best = each
+        return best
 
     def save(self, record: Candidate | Run) -> None:
         if isinstance(record, Run):
