@@ -6,10 +6,11 @@ import os
 import signal
 import subprocess
 import sys
+import warnings
 from contextlib import suppress
 from pathlib import Path
 
-from helpers import SHEPHERD, wait_until
+from helpers import SHEPHERD, json_value, until, wait_until
 
 import shepherd as sp
 
@@ -80,6 +81,60 @@ async def meta_agents():
     return [len(remote), local == remote, report.baseline_test.mean, report.test.mean, report.reuse()]
 
 
+class Odd(Exception):
+    def __init__(self, one, two):
+        super().__init__(f"{one} and {two}")
+
+
+async def mishaps(marks):
+    """What becomes of jobs on one node: beside a killer, with the head's settings, with an odd error, and stopped."""
+    from shepherd.bridges.ray import RayExecutor
+    from shepherd.bridges.ray import executor as module
+
+    async def sound(scope, name):
+        with open(marks / name, "a") as starts:
+            starts.write("x")
+        await scope.sh("sleep 0.5")
+        return os.environ.get("OPENAI_BASE_URL"), os.environ.get("OPENAI_API_KEY")
+
+    async def killer(scope):
+        while not (marks / "sound").exists():
+            await asyncio.sleep(0.01)
+        os.kill(os.getpid(), signal.SIGKILL)
+
+    async def odd(scope):
+        raise Odd("this", "that")
+
+    async def endless(scope):
+        await scope.write("kept", "yes")
+        (marks / "begun").touch()
+        await asyncio.sleep(600)
+
+    module._TRIES = 1
+    os.environ.update(OPENAI_BASE_URL="http://127.0.0.1:9/v1", OPENAI_API_KEY="the head's")
+    async with RayExecutor(ADDRESS, jobs=2) as executor, sp.open(".") as root:
+        jobs = [executor.run(await root.fork(), *work) for work in ((sound, "sound"), (killer,), (odd,))]
+        settings, *errors = await asyncio.gather(*jobs, return_exceptions=True)
+        running = asyncio.create_task(executor.run(root, endless))
+        await until((marks / "begun").exists)
+        running.cancel()
+        await asyncio.wait([running])
+        stopped = [running.cancelled(), (await root.read("kept")).decode()]
+    return [settings, (marks / "sound").read_text(), [f"{type(e).__name__}: {e}" for e in errors], stopped]
+
+
+async def beside_a_faulty_node():
+    from shepherd.bridges.ray import RayExecutor
+
+    async def where(scope):
+        return os.environ["NODE"]
+
+    with warnings.catch_warnings(record=True) as caught:
+        async with RayExecutor(ADDRESS) as executor, sp.open(".") as root:
+            nodes = await asyncio.gather(*[executor.run(await root.fork(), where) for _ in range(6)])
+    return nodes, [str(each.message) for each in caught if each.category is UserWarning]
+
+
 def main(project, image, scratch):
     def evaluate(name, *words):
         common = ["--agent", "agent.py:agent", "--image", image, "-k2", "--json", "--name", name]
@@ -98,12 +153,20 @@ def main(project, image, scratch):
         "ray": json.load(evaluate("ray", "--ray", ADDRESS).stdout),
     }
     meta = asyncio.run(meta_agents())
+    (marks / "second").rename(marks / "away")
+    (marks / "second").touch()  # Its worker cannot make a store there.
+    found["faulty"] = asyncio.run(beside_a_faulty_node())
+    (marks / "second").unlink()
+    (marks / "away").rename(marks / "second")
     (marks / "hang").touch()
     running = evaluate("killed", "--ray", ADDRESS)
     wait_until((marks / "hung").exists, 120)
     kill_with_descendants(second.pid)
     found["killed"] = json.load(running.stdout)
-    print(json.dumps({**found, "transfers": asyncio.run(transfers(image)), "meta": meta}))
+    found["transfers"] = asyncio.run(transfers(image))
+    found["left"] = json_value(project, "ls")[-1]["name"]
+    found["mishaps"] = asyncio.run(mishaps(marks))
+    print(json.dumps({**found, "meta": meta}))
 
 
 if __name__ == "__main__":

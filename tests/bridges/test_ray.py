@@ -6,7 +6,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
-from helpers import cli, in_namespaces, json_value, write
+from helpers import cli, in_namespaces, write
 from roots import make_task
 
 pytestmark = pytest.mark.skipif(not find_spec("ray"), reason="needs the ray extra")
@@ -59,7 +59,12 @@ def test_a_cluster_scores_as_one_machine_does_even_if_a_node_dies(project, rootf
     # The worker has had the image, some megabytes, since the first evaluation; and then all that it made itself.
     first, second, kept = found["transfers"]
     assert 0 < first < 20_000 and second == first and kept == "fail\n"
-    assert cli(project, "show", f"{json_value(project, 'ls')[-1]['name']}:/step").stdout == "forked\n"
+    assert cli(project, "show", f"{found['left']}:/step").stdout == "forked\n"
+    nodes, [warning] = found["faulty"]
+    assert nodes == ["first"] * 6 and "(127.0.0.1) cannot work (NotADirectoryError" in warning
+    settings, starts, (killer, odd), stopped = found["mishaps"]
+    assert (settings, starts, stopped) == (["http://127.0.0.1:9/v1", None], "xx", [True, "yes"])
+    assert "lost its worker 1 times" in killer and odd == "Odd: this and that"
     cli(project, "fork", "killed/21/1@-3", "again")
     assert (
         cli(project, "resume", "again", "-q", env={"MARKS": str(tmp_path), "NODE": "first"}).stdout

@@ -4,32 +4,41 @@ from __future__ import annotations
 
 import asyncio
 import logging
+import os
 import socket
 import time
+from collections.abc import Collection
 from contextlib import suppress
 from typing import Any, Self
 from urllib.parse import urlsplit
 
 import ray
+from ray.autoscaler.sdk import request_resources
 from ray.exceptions import RayError, RayTaskError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from shepherd.bridges.ray import payload
 from shepherd.bridges.ray.payload import Payload
+from shepherd.bridges.ray.settings import ModelSettings
 from shepherd.bridges.ray.worker import Done, Worker
 from shepherd.engine.run import current_context
-from shepherd.errors import ShepherdError
+from shepherd.errors import SandboxUnavailable, ShepherdError, explained
 from shepherd.runtime.executor import Executor
 from shepherd.runtime.scope import Scope, ref_of
 from shepherd.sandbox.threads import in_thread
 from shepherd.trace.exchange import transfer
 from shepherd.trace.exchange.transfer import SyncEndpoint
-from shepherd.workspace.branch import OpenBranches
+from shepherd.workspace.branch import LiveBranch, OpenBranches
 
 _TRIES = 4
-_AVOID_LOST_NODE_SECONDS = 60
-"""Ray goes on listing a node for a while after it has died."""
+_STOP_SECONDS = 30
+_AVOID_NODE_SECONDS = 60
+"""For one that is faulty or lost. Ray goes on listing a node for a while after it has died."""
 _WAIT_FOR_NODE_SECONDS = 120
+
+
+class _NodeFault(Exception):
+    """A node's worker could not start, or could not take a job in."""
 
 
 async def _result(reference: Any) -> Any:
@@ -37,26 +46,38 @@ async def _result(reference: Any) -> Any:
         return await reference
     except RayTaskError as error:
         raise error.cause from None
-    except asyncio.CancelledError:
-        with suppress(Exception):
-            ray.cancel(reference)
-        raise
 
 
-class _Node:
-    """One node's worker for one session."""
+class _Worker:
+    """An actor on one node, for one session."""
 
-    def __init__(self, id: str, session: OpenBranches) -> None:
-        self.id = id
+    def __init__(self, node: str, session: OpenBranches) -> None:
+        self.node = node
         self.running = 0
+        self.is_shared = False
+        """Whether it has had several jobs at once, so that its death cannot be laid to one of them."""
         self.receiving = asyncio.Lock()
         """Held while a job is sent, so that jobs that start together do not each send their shared image."""
-        placed = NodeAffinitySchedulingStrategy(id, soft=False)
+        placed = NodeAffinitySchedulingStrategy(node, soft=False)
         self.actor = ray.remote(Worker).options(num_cpus=0, scheduling_strategy=placed).remote()
-        self.started = self.actor.start.remote(session.store.graph.layout.project, session.settings)
+        project = session.store.graph.layout.project
+        self.started = self.actor.start.remote(project, session.settings, ModelSettings.here())
 
     async def port(self, method: str, *args: Any) -> Any:
         return await _result(self.actor.port.remote(method, *args))
+
+    async def close(self) -> None:
+        with suppress(Exception):
+            await asyncio.wait_for(_result(self.actor.close.remote()), _STOP_SECONDS)
+        ray.kill(self.actor)
+
+
+class _Job:
+    def __init__(self, packed: Payload) -> None:
+        self.id, self.packed = os.urandom(8).hex(), packed
+        self.is_stopping = False
+        self.worker: _Worker | None = None
+        """Where it runs, once it does."""
 
 
 class RayExecutor(Executor):
@@ -69,16 +90,21 @@ class RayExecutor(Executor):
         super().__init__(jobs)
         self.bytes_sent = self.retries = 0
         self._address = address
-        self._connected = False
-        self._nodes: dict[tuple[OpenBranches, str], _Node] = {}
+        self._connected = self._has_asked = False
+        self._workers: dict[tuple[OpenBranches, str], _Worker] = {}
         self._ports: dict[OpenBranches, SyncEndpoint] = {}
         self._avoid_until: dict[str, float] = {}
+        self._hosts: dict[str, str] = {}
 
     async def __aenter__(self) -> Self:
         if not ray.is_initialized():
             await asyncio.to_thread(self._connect)
             self._connected = True
-        self._resize(max(1, int(sum((await self._cores()).values()))))
+        cores = int(sum((await self._cores()).values()))
+        self._resize(max(1, cores))
+        if self.jobs > cores:  # Workers reserve nothing, so an autoscaler has to be told.
+            self._has_asked = True
+            await asyncio.to_thread(request_resources, num_cpus=self.jobs)
         return self
 
     def _connect(self) -> None:
@@ -94,24 +120,28 @@ class RayExecutor(Executor):
             ) from error
 
     async def __aexit__(self, *exception: object) -> None:
-        nodes, self._nodes = list(self._nodes.values()), {}
-        for node in nodes:
-            with suppress(Exception):
-                await asyncio.wait_for(_result(node.actor.close.remote()), 30)
-            ray.kill(node.actor)
+        while self._workers:
+            await self._workers.popitem()[1].close()
+        if self._has_asked:
+            self._has_asked = False
+            await asyncio.to_thread(request_resources, num_cpus=0)
         if self._connected:
             self._connected = False
             await asyncio.to_thread(ray.shutdown)
 
     async def _cores(self) -> dict[str, float]:
         listed = await asyncio.to_thread(ray.nodes)
+        self._hosts = {
+            each["NodeID"]: f"{each['NodeID'][:8]} ({each['NodeManagerAddress']})" for each in listed
+        }
         return {
             each["NodeID"]: cores
             for each in listed
             if each["Alive"] and (cores := each["Resources"].get("CPU"))
         }
 
-    async def _least_busy(self, session: OpenBranches) -> _Node:
+    async def _least_busy(self, session: OpenBranches, tried: Collection[str]) -> str | None:
+        """None if every node has been `tried`."""
         deadline = time.monotonic() + _WAIT_FOR_NODE_SECONDS
         while not (cores := await self._cores()):
             if time.monotonic() > deadline:
@@ -121,17 +151,16 @@ class RayExecutor(Executor):
             await asyncio.sleep(1)
 
         def load(id: str) -> tuple[bool, float]:
-            node = self._nodes.get((session, id))
-            return time.monotonic() < self._avoid_until.get(id, 0), node.running / cores[id] if node else 0
+            worker = self._workers.get((session, id))
+            return time.monotonic() < self._avoid_until.get(id, 0), worker.running / cores[
+                id
+            ] if worker else 0
 
-        chosen = min(cores, key=load)
-        if (session, chosen) not in self._nodes:
-            self._nodes[session, chosen] = _Node(chosen, session)
-        return self._nodes[session, chosen]
+        return min((id for id in cores if id not in tried), key=load, default=None)
 
     async def _run(self, scope: Scope, work: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         branch = ref_of(scope).branch
-        controls, session, head = branch.policy, branch.session, branch.head
+        controls, head = branch.policy, branch.head
         if not ray.is_initialized():
             raise ShepherdError(
                 "The executor is not connected.", hint="Use it as in `async with RayExecutor(...)`."
@@ -145,19 +174,22 @@ class RayExecutor(Executor):
                 "Interceptors, budgets and a calling task cannot follow work to another node.",
                 hint="Set them up in the work.",
             )
-        job = payload.pack(
-            (
-                head,
-                (controls.named, controls.model),
-                controls.offline,
-                controls.allow,
-                controls.options,
-                work,
-                args,
-                kwargs,
-            ),
-            modules=True,
-        )
+        policy = ((controls.named, controls.model), controls.offline, controls.allow, controls.options)
+        job = _Job(payload.pack((head, *policy, work, args, kwargs), modules=True))
+        running = asyncio.create_task(self._run_and_follow(branch, job))
+        try:
+            return await asyncio.shield(running)
+        except asyncio.CancelledError:  # The steps that it has taken are fetched first.
+            job.is_stopping = True
+            if job.worker is not None:
+                job.worker.actor.stop.remote(job.id)
+                await asyncio.wait([running], timeout=_STOP_SECONDS)
+            running.cancel()
+            await asyncio.gather(running, return_exceptions=True)
+            raise
+
+    async def _run_and_follow(self, branch: LiveBranch, job: _Job) -> Any:
+        session, head = branch.session, branch.head
         port = self._ports.setdefault(session, SyncEndpoint(session.store.graph))
         done = await self._run_with_retries(session, port, job)
         for message in done.warnings:
@@ -169,46 +201,87 @@ class RayExecutor(Executor):
             )
         await branch.follow(port.commit(done.head))
         for start, end in done.forks:
-            fork = session.create(None, port.commit(start), controls.fork(None), parent=branch.name)
+            fork = session.create(None, port.commit(start), branch.policy.fork(None), parent=branch.name)
             await fork.follow(port.commit(end))
             await fork.close()
-        result, error = payload.unpack(done.outcome, port.commit, job.files)
+        result, error = payload.unpack(done.outcome, port.commit, job.packed.files)
         if error is not None:
             raise error
         return result
 
-    async def _run_with_retries(self, session: OpenBranches, port: SyncEndpoint, job: Payload) -> Done:
-        """Run a job again if its node is lost. Only a try that completes moves the branch, so work counts once."""
-        for _ in range(_TRIES):
-            node = await self._least_busy(session)
-            node.running += 1
-            try:
-                return await self._run_on(node, port, job)
-            except RayError as error:
-                cause = error
-                self.retries += 1
-                key = (session, node.id)
-                if self._nodes.get(key) is node:
-                    self._avoid_until[node.id] = time.monotonic() + _AVOID_LOST_NODE_SECONDS
-                    ray.kill(self._nodes.pop(key).actor)
-                    session.observer.warn(f"The worker on node {node.id[:8]} was lost. Its work runs again.")
-            finally:
-                node.running -= 1
-        raise ShepherdError(
-            f"The work was lost {_TRIES} times.",
-            hint=f"Check that every node has this release of Shepherd. Ray said: {cause}",
-        )
+    async def _run_with_retries(self, session: OpenBranches, port: SyncEndpoint, job: _Job) -> Done:
+        """Try another node after a fault, and again after a loss. Only one try moves the branch, so work counts once.
 
-    async def _run_on(self, node: _Node, port: SyncEndpoint, job: Payload) -> Done:
+        A job whose worker has died gets a worker of its own from then on, since it may be the killer.
+        """
+        faults: dict[str, str] = {}
+        losses, is_suspect, last = 0, False, None
+        while (node := await self._least_busy(session, faults)) is not None:
+            worker = _Worker(node, session) if is_suspect else self._shared_worker(session, node)
+            worker.running += 1
+            worker.is_shared |= worker.running > 1
+            try:
+                last = await self._run_on(worker, port, job)
+                if not last.fault or job.is_stopping:
+                    self._blame(session, faults)
+                    return last
+                faults[node] = last.fault
+            except _NodeFault as fault:
+                faults[node] = str(fault)
+                self._give_up(session, worker, f"cannot work ({fault})")
+            except RayError as error:
+                self.retries, losses, is_suspect = self.retries + 1, losses + (not worker.is_shared), True
+                self._give_up(session, worker, "was lost. Its work runs again")
+                if losses == _TRIES or job.is_stopping:
+                    raise ShepherdError(
+                        f"The work lost its worker {losses} times, the last on node {self._hosts[node]}.",
+                        hint="Check that it does not run out of memory or end its own process, and that every node "
+                        f"has this release of Shepherd. Ray said: {error}",
+                    ) from None
+            finally:
+                worker.running, job.worker = worker.running - 1, None
+                worker.is_shared &= worker.running > 0
+                if self._workers.get((session, node)) is not worker and not worker.running:
+                    await worker.close()
+        if last is not None:  # It fails alike everywhere, so the cause is no node's.
+            return last
+        causes = "".join(f"\n{self._hosts[node]}: {cause}" for node, cause in faults.items())
+        raise SandboxUnavailable(f"No node can run the work.{causes}\n", hint="Mend one, and run this again.")
+
+    def _shared_worker(self, session: OpenBranches, node: str) -> _Worker:
+        if (session, node) not in self._workers:
+            self._workers[session, node] = _Worker(node, session)
+        return self._workers[session, node]
+
+    def _blame(self, session: OpenBranches, faults: dict[str, str]) -> None:
+        """Avoid the nodes that failed at work which another has done."""
+        for node, cause in faults.items():
+            if time.monotonic() >= self._avoid_until.get(node, 0):
+                session.observer.notice(f"Node {self._hosts[node]} is avoided for a while: {cause}")
+            self._avoid_until[node] = time.monotonic() + _AVOID_NODE_SECONDS
+
+    def _give_up(self, session: OpenBranches, worker: _Worker, what: str) -> None:
+        self._avoid_until[worker.node] = time.monotonic() + _AVOID_NODE_SECONDS
+        if self._workers.get((session, worker.node)) is worker:
+            del self._workers[session, worker.node]
+            session.observer.warn(f"The worker on node {self._hosts[worker.node]} {what}.")
+
+    async def _run_on(self, worker: _Worker, port: SyncEndpoint, job: _Job) -> Done:
         async def here(method: str, *args: Any) -> Any:
             return await in_thread(lambda _: getattr(port, method)(*args))
 
-        async with node.receiving:
-            await asyncio.shield(_result(node.started))
-            files = await _result(node.actor.install.remote(job))
-            sent = await transfer.send(here, node.port, job.commits, files)
+        async with worker.receiving:
+            try:
+                await asyncio.shield(_result(worker.started))
+                files = await _result(worker.actor.install.remote(job.packed))
+                sent = await transfer.send(here, worker.port, job.packed.commits, files)
+            except RayError:
+                raise
+            except Exception as error:
+                raise _NodeFault(explained(error)) from error
             self.bytes_sent += sent
-        done: Done = await _result(node.actor.run.remote(job._replace(modules={}), files))
+        job.worker = worker
+        done: Done = await _result(worker.actor.run.remote(job.id, job.packed._replace(modules={}), files))
         made = [done.head, *done.outcome.commits, *(name for fork in done.forks for name in fork)]
-        await transfer.send(node.port, here, made, job.files)
+        await transfer.send(worker.port, here, made, job.packed.files)
         return done
