@@ -201,3 +201,30 @@ async def test_a_reference_is_taken_from_the_builder_and_then_from_the_store(
     ):
         async with sp.open(project, image="absent:1"):
             pass
+
+
+@pytest.mark.parametrize(
+    ("reference", "full"),
+    [("ann/task:1", "docker.io/ann/task:1"), ("python:3.13", "docker.io/library/python:3.13")],
+)
+async def test_a_short_name_is_looked_for_where_docker_would(
+    project, rootfs, tmp_path, monkeypatch, reference, full
+):
+    """A stand-in for buildah as Debian sets it up, with no registries to search."""
+    archive = make_archive(tmp_path / "image.tar", [layer(root=rootfs)])
+    script = f"""\
+        #!/bin/bash
+        case $1 in
+            pull) [ "$3" = {full} ] && touch {tmp_path}/pulled || {{ echo did not resolve to an alias; exit 125; }};;
+            inspect) [ "$5" = {full} ] && [ -e {tmp_path}/pulled ] && echo 1234;;
+            push) cp {archive} "${{3#docker-archive:}}";;
+        esac
+        """
+    write(tmp_path / "bin/buildah", script).chmod(0o755)
+    monkeypatch.setenv("PATH", f"{tmp_path}/bin:{os.environ['PATH']}")
+    monkeypatch.setenv("SHEPHERD_BUILDER", "buildah")
+    async with sp.open(project, image=reference) as root:
+        assert await out(root, "id -u") == "0\n"
+    with pytest.raises(sp.ImageError, match="did not resolve"):
+        async with sp.open(project, image="registry.test/ann/task:1"):
+            pass

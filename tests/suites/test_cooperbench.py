@@ -7,6 +7,7 @@ import subprocess
 
 import pytest
 from helpers import call, cli, git, json_value, make_repository, write
+from model_server import fault
 from roots import add_programs
 
 import shepherd as sp
@@ -155,3 +156,21 @@ async def test_a_broken_environment_and_an_outage_are_errors(project, data, tmp_
 def test_test_files_are_left_out_as_each_rule_says(path, older, newer):
     patch = f"diff --git a/{path} b/{path}\n+line\n"
     assert [without_tests(patch, rule) for rule in ("0.0.14", "0.0.29")] == [patch * older, patch * newer]
+
+
+async def test_tests_that_fail_for_want_of_a_compiler_are_an_error(project, data, tmp_path):
+    broken = shutil.copytree(data / "image", tmp_path / "broken", symlinks=True)
+    write(broken / "usr/local/bin/runner.sh", "gcc -c x.c; echo 1 error; exit 1")
+    suite = CooperSuite(data, "parallel", pairs="conflicting", image=broken)
+    [trial] = (await evaluate(suite, "oracle", path=project)).trials
+    assert trial.reward is None and "gcc: command not found" in trial.error
+
+
+async def test_a_supervisor_whose_provider_only_refuses_makes_the_trial_an_error(project, data, server):
+    server.script = lambda body: fault(429)
+    suite = CooperSuite(data, pairs="conflicting", image=data / "image", supervisor="openai:test")
+    [trial] = (await evaluate(suite, model=sp.ScriptedModel(engineer), path=project)).trials
+    assert trial.reward is None and "429" in trial.error
+    server.script = lambda body: "[]"
+    [again] = (await evaluate(suite, model=sp.ScriptedModel(engineer), path=project)).trials
+    assert again.reward == 1 and '\\"task\\": \\"Add f1.\\"' in json.dumps(server.requests[-1])

@@ -189,7 +189,8 @@ async def test_a_changed_task_runs_again_and_its_old_trial_is_kept(project, task
     first = await score("oracle")
     write(tasks / "two/solution/solve.sh", "#!/bin/bash\necho 41 > answer")
     second = await score("oracle")
-    assert second.trials[0] == first.trials[0] and second.rewards == [1, 0]
+    assert second.trials[0] == first.trials[0] and second.rewards == [1]
+    assert "reference solution scores 0" in second.trials[1].error
     with sp.Store(project) as store:
         assert len(store.branches()) == 3
 

@@ -118,6 +118,12 @@ async def test_a_fork_at_any_call_carries_on_live_or_from_the_session_file(
     assert {"main-0", "main-2", "sub-0"} <= set(packages.ran) and b"tiny" in await root.read("package.json")
     parent = Parent(root, script, server, packages)
     assert script.agent.stopped in "".join(parent.prompts[-1])
+    turns = root.turns()  # The subagent's calls are none of them.
+    assert len(turns) == len(parent.prompts) and (turns[-1].message.content, turns[-1].done) == (
+        "Done.",
+        True,
+    )
+    assert any("package.json" in turn.diff.paths for turn in turns)
     for call in parent.calls:
         fork = await root.fork(call)
         has_server = "main-1" in finished_commands(fork)

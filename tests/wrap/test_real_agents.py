@@ -5,10 +5,11 @@ import sys
 from pathlib import Path
 
 import pytest
-from helpers import call, cli, commits, json_lines
+from helpers import call, cli, commits, json_lines, write
 from model_server import turn
 
 import shepherd as sp
+from shepherd.meta import optimize
 
 SUBMIT = "echo COMPLETE_TASK_AND_SUBMIT_FINAL_OUTPUT"
 MINI = [
@@ -93,3 +94,44 @@ async def test_the_native_adapter_runs_nothing_again(project, monkeypatch, tmp_p
         assert list(filter(None, seen)) == ["echo forked > result", f"{SUBMIT}; cat result"]
         assert len(asked) == 7 and asked[5].messages[:-1] == asked[3].messages
         assert (await fork.diff(root)).paths == ["result"]
+
+
+DSPY = '''
+import os
+import dspy
+
+class Shout(dspy.Signature):
+    """Answer."""
+    word: str = dspy.InputField()
+    loud: str = dspy.OutputField()
+
+dspy.configure(lm=dspy.LM("openai/test", cache=False))
+print(dspy.Predict(Shout)(word=os.environ["SHEPHERD_TASK"]).loud)
+'''
+
+
+async def test_the_signature_of_a_dspy_program_is_optimised(project, server):
+    if not any(Path(sys.prefix).glob("lib/*/site-packages/dspy")):
+        pytest.skip("needs dspy")
+
+    def script(body):
+        text = json.dumps(body)
+        word = next(each for each in splits if f"{each}-word" in text)
+        return (
+            f"[[ ## loud ## ]]\n{word.upper() if 'Use capitals.' in text else word}\n\n[[ ## completed ## ]]"
+        )
+
+    splits = {name: [{"task": f"{name}-word", "loud": name.upper()}] for name in ("train", "dev", "test")}
+    server.script = script
+    write(project / "program.py", DSPY)
+    async with sp.open(project, env={"LITELLM_LOCAL_MODEL_COST_MAP": "True"}) as root:
+        report = await optimize(
+            root,
+            sp.wrap([sys.executable, "program.py"]),
+            **splits,
+            files=["program.py"],
+            metric=lambda result, row: result.strip() == row["loud"],
+            proposer="rewrite",
+            model=sp.ScriptedModel(["```\nUse capitals.\n```"]),
+        )
+    assert (report.baseline_test.mean, report.test.mean) == (0, 1) and "+    'Use capitals.'" in report.diff

@@ -26,6 +26,7 @@ from shepherd.sandbox.images.directory import DirectoryReader
 from shepherd.sandbox.images.source import Image, parse_map
 from shepherd.sandbox.shell import split_secrets
 from shepherd.sandbox.threads import in_thread
+from shepherd.suites.entry_point import start_entry_point
 from shepherd.suites.harbor import LOG_DIRECTORIES, ImageChoice
 from shepherd.trace.events import ShellOutcome
 from shepherd.trace.storage.trees import Entry, Trees
@@ -97,6 +98,7 @@ class ShepherdEnvironment(BaseEnvironment):  # type: ignore[misc]
             self._live = await session.open(name, None, self._image(force_build), project=False)
             await self._apply_network_policy(self.network_policy)
             await copying.copy_in(scope_of(self._live), LOG_DIRECTORIES, keep=True)
+            await start_entry_point(scope_of(self._live))
             await self._upload_environment_dir_after_start()
         except BaseException:
             await self.stop(delete=False)

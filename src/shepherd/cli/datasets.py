@@ -7,7 +7,7 @@ from argparse import Namespace
 from types import UnionType
 from typing import Any, Literal, Union, get_args, get_origin
 
-from shepherd.cli.tasks import from_file, load_task_file
+from shepherd.cli.tasks import agent_named, from_file, load_task_file
 from shepherd.errors import InvalidValue
 from shepherd.meta.optimizer.metrics import ANSWER, METRICS
 from shepherd.meta.optimizer.rows import as_row, as_splits, chosen_metric
@@ -43,10 +43,12 @@ def workflow_of(args: Namespace) -> Task:
     if args.workflow in _SUITES:
         args.metric = args.metric or args.workflow
         return _suite(args, args.workflow, args.data).workflow()
+    if args.workflow in ("agent", "claude", "codex") or args.workflow.startswith("wrap:"):
+        return agent_named(None if args.workflow == "agent" else args.workflow)
     if ".py:" not in args.workflow:
         raise InvalidValue(
             f"{args.workflow!r} names no workflow.",
-            hint=f"Write FILE.py:TASK, or one of {', '.join(_SUITES)}.",
+            hint=f"Write FILE.py:TASK, wrap:COMMAND, or one of claude, codex, agent, {', '.join(_SUITES)}.",
         )
     return load_task_file(args.workflow)
 
@@ -61,11 +63,12 @@ def _cases(args: Namespace, workflow: Task, file: str) -> list[Any]:
         known = ", ".join([*METRICS, *_SUITES, "harbor"])
         raise InvalidValue(f"There is no metric {name!r}.", hint=f"Give one of {known}, or FILE.py:FUNCTION.")
     metric, signature = chosen_metric(METRICS.get(name) or from_file(name)), workflow.signature
-    kinds = signature.parameters
+    kinds = {each: kind for each, kind in signature.parameters.items() if each not in workflow.arguments}
+    required = [each for each in kinds if each in signature.required or len(kinds) == 1]
     rows = read_rows(
         file,
-        [*signature.required, ANSWER] if name in METRICS else list(signature.required),
-        optional=[each for each in kinds if each not in signature.required],
+        [*required, ANSWER] if name in METRICS else required,
+        optional=[each for each in kinds if each not in required],
         structured=[each for each, kind in kinds.items() if not _takes_text(kind)],
         columns=_columns(args),
     )

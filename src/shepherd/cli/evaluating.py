@@ -3,13 +3,19 @@
 from __future__ import annotations
 
 import asyncio
+import json
 from argparse import Namespace
 from collections.abc import Callable, Sequence
+from dataclasses import asdict
 from fnmatch import fnmatchcase
 from itertools import count
+from pathlib import Path
 from typing import Any, get_args
 
-from shepherd.cli import terminal, views
+import msgspec
+from msgspec import Struct
+
+from shepherd.cli import estimates, terminal, views
 from shepherd.cli.printers import Reporter
 from shepherd.cli.sessions import command, executor_for, session_for
 from shepherd.cli.tasks import agent_of, named_task
@@ -29,6 +35,7 @@ from shepherd.suites.report import Report, Trial
 from shepherd.suites.trial import Agent
 
 _COOPERBENCH = ("setting", "pairs", "rule", "supervisor", "policy", "check")
+_HOW_TO_SAVE = "Save one with `shepherd eval ... --json > FILE`."
 _ACTIONS = ("inject", "handoff", "discard")
 
 
@@ -82,6 +89,10 @@ def _progress(reporter: Reporter, total: int) -> Callable[[Trial, bool], None]:
 @command
 async def eval(args: Namespace) -> int:
     agent, suites = _agent(args), _suites(args)
+    earlier = _read_reports(args.against) if args.against else {}
+    if args.estimate:
+        estimates.show(args, estimates.for_eval(args, agent, suites))
+        return 0
     reporter, reports = Reporter(), {}
     async with (
         session_for(args, reporter, create=True) as session,
@@ -101,12 +112,47 @@ async def eval(args: Namespace) -> int:
                 reporter.clear()
                 warn("Nothing recorded is lost. Run the same command to carry on.")
                 raise
+    pairs = {each: earlier.get(each) or next(iter(earlier.values())) for each in reports if earlier}
+    comparisons = {each: reports[each].compare(other) for each, other in pairs.items()}
     if args.json:
         data = {setting: _json_report(setting, report) for setting, report in reports.items()}
+        for setting, comparison in comparisons.items():
+            data[setting]["against"] = {"name": pairs[setting].name, **asdict(comparison)}
         say_json({"settings": data} if len(data) > 1 else data.popitem()[1])
     else:
         _show(reports)
+        for setting, comparison in comparisons.items():
+            say(f"\n{reports[setting].name} less {pairs[setting].name}: {comparison}.")
     return 0 if all(report.rewards for report in reports.values()) else 1
+
+
+class _SavedTrial(Struct):
+    example: str
+    attempt: int
+    reward: float | None
+
+
+class _Saved(Struct):
+    """What `--json` prints: one result, or one for each setting."""
+
+    name: str = ""
+    results: list[_SavedTrial] = []
+    settings: dict[str, _Saved] = {}
+
+
+def _read_reports(file: str) -> dict[str, Report]:
+    try:
+        saved = msgspec.convert(json.loads(Path(file).read_bytes()), _Saved)
+    except (OSError, ValueError) as error:
+        raise InvalidValue(f"Cannot read the result {file}: {error}.", hint=_HOW_TO_SAVE) from None
+    if not (saved.results or saved.settings):
+        raise InvalidValue(f"{file} holds no trials.", hint=_HOW_TO_SAVE)
+    return {
+        setting: Report(
+            each.name, [Trial(one.example, one.attempt, reward=one.reward) for one in each.results]
+        )
+        for setting, each in (saved.settings or {"": saved}).items()
+    }
 
 
 def _action_shares(report: Report) -> dict[str, float]:
@@ -126,6 +172,7 @@ def _json_report(setting: str, report: Report) -> dict[str, Any]:
     return {
         **_summary(report),
         **(pairs if setting else {}),
+        "provenance": report.provenance,
         "examples": [_summary(each) for each in report.by_example().values()],
         "results": [{**vars(trial), "usage": overview.usage_data(trial.usage)} for trial in report.trials],
     }

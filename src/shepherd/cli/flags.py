@@ -164,4 +164,5 @@ EXECUTOR = (
     value("-j --jobs", "N", "runs at a time (default: one for each core)", type=count),
     value("--ray", "ADDRESS", "do the runs on this Ray cluster"),
 )
+ESTIMATE = flag("--estimate", "only print a guess at what the models would cost")
 CHECK = value("--check", "CMD", "a command that exits with 0 when all is well", required=True)

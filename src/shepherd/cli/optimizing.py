@@ -15,6 +15,7 @@ from typing import Any
 import msgspec
 
 from shepherd import meta
+from shepherd.cli import estimates
 from shepherd.cli.datasets import splits_of, workflow_of
 from shepherd.cli.printers import Reporter
 from shepherd.cli.project import project_directory
@@ -23,14 +24,19 @@ from shepherd.cli.tasks import from_file, load_task_file, task_options
 from shepherd.cli.terminal import say, say_json, warn
 from shepherd.errors import InvalidValue
 from shepherd.meta import Candidate, OptimizationReport, Run
-from shepherd.meta.optimizer.start import PROPOSERS
+from shepherd.meta.cases import Case
+from shepherd.meta.optimizer.start import PROPOSERS, source_of
 from shepherd.meta.optimizer.workspace import in_project
+from shepherd.models import registry
 from shepherd.presentation import overview
 from shepherd.presentation.text import one_line
 from shepherd.runtime.scope import scope_of
 from shepherd.runtime.task import Task
+from shepherd.suites.example import usable
+from shepherd.suites.harbor import HarborSuite
 from shepherd.trace.branches import check_name
 from shepherd.trace.storage.objects import digest
+from shepherd.workspace.branch import LiveBranch
 
 
 def _progress(reporter: Reporter) -> Callable[[Candidate | Run], None]:
@@ -60,7 +66,10 @@ def _json_report(branch: str, report: OptimizationReport) -> dict[str, Any]:
         "path": report.path,
         "best": report.best.number,
         **{name: asdict(getattr(report, name)) for name in ("test", "baseline_test", "gain")},
-        **{name: getattr(report, name) for name in ("diff", "lineage", "curve", "seconds", "stopped")},
+        **{
+            name: getattr(report, name)
+            for name in ("diff", "lineage", "curve", "seconds", "stopped", "provenance")
+        },
         "reuse": report.reuse(),
         "usage": overview.usage_data(report.usage),
         "candidates": msgspec.to_builtins(report.candidates),
@@ -70,10 +79,12 @@ def _json_report(branch: str, report: OptimizationReport) -> dict[str, Any]:
 
 def _branch_name(workflow: Task, *settings: object) -> str:
     """A name that changes only with the settings, the workflow's file or the modules imported from beside it."""
-    beside = os.path.dirname(workflow.file)
+    beside = os.path.dirname(workflow.file) if source_of(workflow)[0] else ""
     files = {getattr(module, "__dict__", {}).get("__file__") for module in list(sys.modules.values())}
     own = sorted(file for file in files if file and beside and os.path.dirname(file) == beside)
-    code = [Path(file).read_bytes() for file in own] or workflow.source()
+    code = [Path(file).read_bytes() for file in own] or (
+        workflow.source() if beside or not workflow.file else workflow.arguments
+    )
     return f"optimize-{workflow.name}-{digest(ascii((code, settings)).encode()).hex()[:6]}"
 
 
@@ -93,8 +104,12 @@ async def optimize(args: Namespace) -> None:
             hint=f"Give {', '.join(PROPOSERS)} or FILE.py:FUNCTION.",
         )
     proposer = PROPOSERS.get(args.proposer) or from_file(args.proposer)
-    model = args.model or os.environ.get("SHEPHERD_MODEL")
-    name = args.name or _branch_name(workflow, model, options)
+    source, _ = source_of(workflow)
+    if args.estimate:
+        estimates.show(args, estimates.for_optimize(args, source, splits))
+        return
+    model, files = args.model or os.environ.get("SHEPHERD_MODEL"), list(map(os.path.abspath, args.edit))
+    name = args.name or _branch_name(workflow, model, options, *files)
     check_name(name)
     reporter = Reporter()
     async with (
@@ -131,12 +146,14 @@ async def optimize(args: Namespace) -> None:
                 path=path,
                 hide=[os.path.abspath(file) for file in (args.data, args.dev, args.test) if file],
                 on_progress=_progress(reporter),
+                files=files,
+                models=args.allow_model,
             )
         except asyncio.CancelledError:
             reporter.clear()
             warn("Nothing recorded is lost. Run the same command to carry on.")
             raise
-        applies = not workflow.file or in_project(scope, workflow.file)
+        applies = not (workflow.file and source) or in_project(scope, workflow.file)
     if args.json:
         say_json(_json_report(name, report))
         return
@@ -146,10 +163,19 @@ async def optimize(args: Namespace) -> None:
         return
     say(report.diff)
     say(
-        f"`shepherd apply {name}` writes this to {report.path}."
+        f"`shepherd apply {name}` writes this to {report.path if report.path and not files else 'your files'}."
         if applies
         else "Apply this with `patch -p1`."
     )
+
+
+def _check(given: str, branch: LiveBranch) -> str | Case:
+    """A command, or the Harbor task in that directory. Only its tests are needed, since the branch has its image."""
+    if not os.path.isfile(os.path.join(given, "task.toml")):
+        return given
+    (example,) = usable(HarborSuite(given, image=given).examples())
+    branch.policy.offline = example.offline
+    return example
 
 
 @command
@@ -158,9 +184,14 @@ async def compress(args: Namespace) -> None:
     async with session_for(args) as session:
         source = session.branch_at(args.ref, model=args.model)
         try:
+            if args.estimate:
+                model = registry.name_of(source.policy.model)
+                estimates.show(args, estimates.for_compress(args, model, scope_of(source).usage))
+                return
+            check = _check(args.check, source)
             report = await meta.compress(
                 scope_of(source),
-                args.check,
+                check,
                 model=args.advisor,
                 attempts=args.attempts,
                 task=task,

@@ -128,6 +128,11 @@ def _finish(args: Namespace, session: Session, branch: LiveBranch) -> None:
 @command
 async def run(args: Namespace) -> None:
     task = task_to_run(args)
+    if args.estimate:
+        from shepherd.cli import estimates  # Only now, as it imports the meta-agents.
+
+        estimates.show(args, [estimates.Item("agent", args.model, 1, estimates.agent_run(args.max_turns))])
+        return
     if args.mcp:
         if not task.is_agent:
             raise InvalidValue(

@@ -81,26 +81,27 @@ def task_options(args: Namespace) -> Any:
     return {name: value for name in _OPTIONS if (value := getattr(args, name, None)) is not None}
 
 
-def agent_of(args: Namespace) -> Task:
-    """The agent that --agent names, with the options of the other flags."""
-    if args.agent is None:
-        agent = prompted_agent()
-    elif args.agent in _UNATTENDED:
-        agent = wrap(_UNATTENDED[args.agent])
-    elif args.agent.startswith("wrap:"):
-        agent = wrap(args.agent.removeprefix("wrap:"))
-    elif args.agent == "mini-swe-agent":
+def agent_named(name: str | None) -> Task:
+    if name is None:
+        return prompted_agent()
+    if name in _UNATTENDED:
+        return wrap(_UNATTENDED[name])
+    if name.startswith("wrap:"):
+        return wrap(name.removeprefix("wrap:"))
+    if name == "mini-swe-agent":
         from shepherd.bridges.mini import mini_swe_agent
 
-        agent = mini_swe_agent
-    elif _TASK_IN_FILE.fullmatch(args.agent):
-        agent = load_task_file(args.agent)
-    else:
-        raise InvalidValue(
-            f"{args.agent!r} names no agent.",
-            hint="Write claude, codex, mini-swe-agent, FILE.py:TASK or wrap:COMMAND.",
-        )
-    return agent.options(**task_options(args))
+        return mini_swe_agent
+    if _TASK_IN_FILE.fullmatch(name):
+        return load_task_file(name)
+    raise InvalidValue(
+        f"{name!r} names no agent.", hint="Write claude, codex, mini-swe-agent, FILE.py:TASK or wrap:COMMAND."
+    )
+
+
+def agent_of(args: Namespace) -> Task:
+    """The agent that --agent names, with the options of the other flags."""
+    return agent_named(args.agent).options(**task_options(args))
 
 
 def task_to_run(args: Namespace) -> Task:

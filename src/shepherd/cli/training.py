@@ -11,6 +11,7 @@ from dataclasses import fields
 from typing import Any
 
 from shepherd import training
+from shepherd.cli import estimates
 from shepherd.cli.sessions import command, sandbox_settings
 from shepherd.cli.tasks import load_task_file, task_options
 from shepherd.cli.terminal import say, say_json, warn
@@ -77,6 +78,11 @@ async def train(args: Namespace) -> None:
     tasks = _tasks(args, args.tasks, _TRAINING_TASKS, "train")
     test = args.test or (args.tasks if _GENERATED.fullmatch(args.tasks) else None)
     held_out = _tasks(args, test, args.test_count or 32, "test")[: args.test_count] if test else []
+
+    if args.estimate:
+        roots = (settings.steps or 100) * settings.tasks_per_step * settings.roots
+        estimates.show(args, estimates.for_train(settings.advisor if settings.branches else None, roots))
+        return
 
     def on_step(figures: dict[str, Any]) -> None:
         if args.json:

@@ -1,5 +1,6 @@
 """Benchmarks and data sets behind one interface, and evaluating an agent on them."""
 
+from shepherd.meta.intervals import Comparison
 from shepherd.suites.cooperbench.suite import CooperSuite
 from shepherd.suites.data.hover import HoVerSuite
 from shepherd.suites.data.ifbench import IFBenchSuite
@@ -14,6 +15,7 @@ from shepherd.suites.tables import read_rows
 from shepherd.suites.terminal import TerminalSuite
 
 __all__ = [
+    "Comparison",
     "CooperSuite",
     "Example",
     "HarborSuite",

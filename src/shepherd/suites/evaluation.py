@@ -13,6 +13,7 @@ import msgspec
 
 from shepherd.engine.code import Definition
 from shepherd.errors import BranchBusy, InvalidValue, explained
+from shepherd.meta import provenance
 from shepherd.meta.cases import for_branch
 from shepherd.meta.concurrency import all_of
 from shepherd.meta.validation import check_count, key_of
@@ -98,6 +99,19 @@ class Evaluation:
         label = agent if isinstance(agent, str) else agent.name
         self.name = f"eval-{label}-{self._config_digest[:6]}" if name is None else name
         check_name(self.name)
+        self._provenance: dict[str, Any] = {
+            "versions": provenance.versions(),
+            "agent": agent if isinstance(agent, str) else provenance.of_task(agent),
+            "model": registry.name_of(model) or None,
+            "settings": {
+                "network": settings["network"],
+                "allow": list(settings["allow"] or ()),
+                "processes": settings["processes"],
+                "limits": repr(settings["limits"]),
+                "env": dict(session.env),
+            },
+            "data": {},
+        }
         self._stored: dict[str, asyncio.Task[Example]] = {}
         self._importing = asyncio.Semaphore(_IMPORTS_AT_ONCE)
 
@@ -106,6 +120,8 @@ class Evaluation:
         todo = [(example, attempt) for attempt in range(1, attempts + 1) for example in self._examples]
         trials: dict[tuple[str, int], Trial] = {}
         waiting = iter(todo)
+        self._provenance["settings"]["attempts"] = attempts
+        self._warn_if_offline()
 
         async def work() -> None:
             for example, attempt in waiting:
@@ -121,7 +137,20 @@ class Evaluation:
         in_order = (
             (example.name, attempt) for example in self._examples for attempt in range(1, attempts + 1)
         )
-        return Report(self.name, [trials[key] for key in in_order])
+        return Report(self.name, [trials[key] for key in in_order], self._provenance)
+
+    def _warn_if_offline(self) -> None:
+        session, expecting = self._session, [each for each in self._examples if each.expects_network]
+        if expecting and not (session.settings["network"] or session.settings["allow"]):
+            tell = (
+                session.observer.warn
+                if any(each._downloads for each in expecting)
+                else session.observer.notice
+            )
+            tell(
+                f"The network is off, and {len(expecting)} of the {len(self._examples)} tasks expect it, such as "
+                f"{expecting[0].name}. If they download anything, give --allow HOST or --network."
+            )
 
     async def _store(self, example: Example) -> Example:
         async with self._importing:
@@ -163,10 +192,13 @@ class Evaluation:
         session, graph = self._session, self._session.store.graph
         first = await session.first_commit(example.image, project=example.image is None)
         digest = _digest(self._config_digest, example, first)
+        self._provenance["data"][example.name] = _digest(example, first)
         stem = f"{self.name}/{for_branch(example.name, 120)}/{attempt}"
         for name in (stem if number == 1 else f"{stem}.{number}" for number in count(1)):
             if (row := session.store.refs.get(name)) is None:
-                graph.annotate(first.seq, {_CONFIG_LABEL: digest})
+                graph.annotate(
+                    first.seq, {_CONFIG_LABEL: digest, "trial.versions": self._provenance["versions"]}
+                )
                 return session.create(name, first, ScopePolicy(self._model))
             has_same_config = graph.annotations(row.start).get(_CONFIG_LABEL) == digest
             if has_same_config and SPOILT not in graph.annotations(row.head):

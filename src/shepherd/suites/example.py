@@ -10,8 +10,8 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Protocol
 
-from shepherd.errors import ShepherdError
 from shepherd.meta.cases import Score as Score
+from shepherd.meta.mishaps import Unscorable
 from shepherd.meta.scratch import scratch_fork
 from shepherd.runtime.scope import Scope, ref_of
 from shepherd.runtime.task import Task
@@ -24,7 +24,7 @@ from shepherd.workspace.branch import OpenBranches
 CANARY = re.compile(rb"canary[ _-]?(?:GUID|string)|never appear in training corpora", re.IGNORECASE)
 
 
-class SuiteError(ShepherdError):
+class SuiteError(Unscorable):
     """An example is malformed, its environment is broken, or its verifier gave no reward."""
 
 
@@ -51,6 +51,20 @@ class Example(ABC):
     def canary(self) -> str | None:
         """Where it carries the mark with which a benchmark asks not to be trained on, if it does."""
         return "its instruction" if CANARY.search(self.instruction.encode(errors="replace")) else None
+
+    @property
+    def expects_network(self) -> bool:
+        """Whether it was written for a machine that has the network."""
+        return False
+
+    @property
+    def _downloads(self) -> bool:
+        """Whether its own scripts are seen to use the network."""
+        return False
+
+    def _excuses(self, score: Score) -> bool:
+        """Whether its reference solution may get this score, which is below 1, where nothing is broken."""
+        return False
 
     async def setup(self, scope: Scope) -> None:  # noqa: B027 - optional
         """Make a new branch of the image ready for the agent. After an interruption it may be called again."""

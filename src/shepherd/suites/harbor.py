@@ -18,9 +18,11 @@ from statistics import fmean
 from msgspec.structs import replace
 
 from shepherd.errors import NoSuchFile, ShepherdError
+from shepherd.meta.mishaps import why_cut_short, why_offline
 from shepherd.runtime import copying
 from shepherd.runtime.scope import Scope, ref_of
 from shepherd.sandbox.images.source import Image
+from shepherd.suites.entry_point import start_entry_point
 from shepherd.suites.example import CANARY, Example, Score, SuiteError, Unusable, read_text
 from shepherd.suites.harbor_format import Config, Healthcheck, exports, read_config
 from shepherd.trace.commits import Commit
@@ -34,6 +36,13 @@ _WORKDIR = re.compile(r"^[ \t]*WORKDIR[ \t]+(/[\w./-]*)[ \t\r]*$", re.I | re.M)
 _OPEN_TO_ALL = replace(EMPTY, mode=stat.S_IFDIR | 0o777)
 _OUTPUT_CHARACTERS = 4000
 _CANARY_WITHIN = 1 << 20
+_DOWNLOADS = re.compile(
+    rb"^[^#\n]*\b(?:(?:curl|wget) [^\n]*https://|(?:apt|apt-get|pip3?|npm) install|uvx )", re.M
+)
+_MISSING = re.compile(
+    r": (?:command )?not found$|No module named|No such file or directory: '[\w+.-]+'$", re.M
+)
+"""A sign that the tests lack a program or a package. That may also be the agent's fault."""
 LOG_DIRECTORIES = {f"/logs/{name}": _OPEN_TO_ALL for name in ("agent", "verifier", "artifacts")}
 
 
@@ -159,6 +168,16 @@ class HarborTask(Example):
                         return str(path)
         return None
 
+    @property
+    def expects_network(self) -> bool:
+        return not (self.offline and self.config.offline(self.config.verifier))
+
+    @property
+    def _downloads(self) -> bool:
+        return isinstance(tests := self.files["tests"], str) and bool(
+            _DOWNLOADS.search(Path(tests, "test.sh").read_bytes())
+        )
+
     async def setup(self, scope: Scope) -> None:
         environment, trees = self.config.environment, ref_of(scope).session.store.graph.trees
         if (settings := settings_of(trees, scope.head.root)) is None:
@@ -173,6 +192,7 @@ class HarborTask(Example):
         await copying.copy_in(scope, {**LOG_DIRECTORIES, **files}, keep=True)
         if (started := await scope.sh(exports(environment.env) or "true")).exit_code:
             raise SuiteError(f"The environment of {self.name} does not start: {_tail(started)}")
+        await start_entry_point(scope)
         if environment.healthcheck:
             await self._await_health(scope, environment.healthcheck)
 
@@ -209,6 +229,28 @@ class HarborTask(Example):
         await scope.sh(exports(variables) + "/solution/solve.sh", timeout=self.timeout, user="")
 
     async def check(self, scratch: Scope) -> Score:
+        """If the tests fail for want of a program, that counts only where the reference solution passes them."""
+        score = await self._test(scratch)
+        if score.reward < 1 and "solution" in self.files and _MISSING.search(score.output):
+            if not self._controls:
+                await scratch.revert(ref_of(scratch).branch.first)
+                ref_of(scratch).policy.offline = self.offline
+                await self.setup(scratch)
+                await self.solve(scratch)
+                self._controls.append(await self._test(scratch))
+            if (control := self._controls[0]).reward < 1:
+                raise SuiteError(
+                    f"The reference solution of {self.name} fails too, so its environment is broken. "
+                    f"The output ends:\n{control.output.strip()[-600:]}"
+                )
+        return score
+
+    @cached_property
+    def _controls(self) -> list[Score]:
+        """The reference solution's score, once that has been needed."""
+        return []
+
+    async def _test(self, scratch: Scope) -> Score:
         """The tests get a shell of their own, and whatever the agent left in /tests or as a reward is removed."""
         graph, verifier = ref_of(scratch).session.store.graph, self.config.verifier
         first = ref_of(scratch).branch.first
@@ -221,6 +263,7 @@ class HarborTask(Example):
             image = settings_of(graph.trees, graph.get(first.other_seq).root)
             user = f"{image.account.uid}:{image.account.gid}" if image else None
         command = exports({**self.config.environment.env, **verifier.env}) + "/tests/test.sh"
+        start = scratch.head.index
         done = await scratch.sh(command, timeout=timeout, user="" if user is None else str(user))
         if done.timed_out:
             raise SuiteError(f"The tests of {self.name} did not end in {timeout:g} s. {_tail(done)}")
@@ -229,6 +272,17 @@ class HarborTask(Example):
         except (ValueError, ShepherdError) as problem:
             raise SuiteError(f"The tests of {self.name} gave no reward: {problem}. {_tail(done)}") from None
         reward = parts.get("reward", fmean(parts.values()))
+        if reward < 1 and (cause := why_cut_short(done)):
+            raise SuiteError(f"The tests of {self.name} were cut short: {cause}.", hint="Run this again.")
+        if (
+            reward < 1
+            and not self.config.offline(verifier)
+            and (cause := why_offline(done, scratch.log(start)))
+        ):
+            raise SuiteError(
+                f"The tests of {self.name} failed after a connection was refused: {cause}.",
+                hint="Allow it with --allow HOST or --network.",
+            )
         return Score(
             reward, parts if len(parts) > 1 else {}, (done.stdout + done.stderr)[-_OUTPUT_CHARACTERS:]
         )

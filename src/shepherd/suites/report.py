@@ -7,7 +7,8 @@ from dataclasses import dataclass, field
 from statistics import fmean
 from typing import Any
 
-from shepherd.meta.intervals import interval
+from shepherd.errors import InvalidValue
+from shepherd.meta.intervals import Comparison, compare, interval
 from shepherd.trace.messages import Usage
 
 
@@ -32,6 +33,8 @@ class Trial:
 class Report:
     name: str
     trials: Sequence[Trial]
+    provenance: dict[str, Any] = field(default_factory=dict)
+    """What it takes to repeat it: `versions`, `agent`, `model`, `settings`, and in `data` a digest of each example."""
 
     def by_example(self) -> dict[str, Report]:
         groups: dict[str, list[Trial]] = {}
@@ -65,3 +68,17 @@ class Report:
         """A 95% confidence interval of the mean. Attempts at one example count as far as they vary independently."""
         groups = [rewards for each in self.by_example().values() if (rewards := each.rewards)]
         return interval(groups if len(groups) > 1 else [[reward] for reward in self.rewards])
+
+    def compare(self, other: Report) -> Comparison:
+        """How much higher its mean is than the other's, paired by example. Errors are left out, and counted."""
+        ours, theirs = (
+            {name: each.mean_reward for name, each in report.by_example().items()} for report in (self, other)
+        )
+        pairs = [(ours[name], theirs.get(name)) for name in ours]
+        differences = [[one - two] for one, two in pairs if one is not None and two is not None]
+        if not differences:
+            raise InvalidValue(
+                f"{self.name} and {other.name} have no scored example in common.",
+                hint="Compare two evaluations of one suite.",
+            )
+        return compare(differences, len(ours.keys() | theirs.keys()) - len(differences))

@@ -5,7 +5,6 @@ from __future__ import annotations
 import csv
 import io
 import json
-import math
 import os
 import re
 import warnings
@@ -65,29 +64,19 @@ def _json_values(path: Path, text: str) -> Iterator[tuple[str, Any]]:
         line += text.count("\n", start, end)
 
 
-def _nested_rows(document: dict[str, Any]) -> list[tuple[str, Any]]:
-    """The rows in the lists of an object. With several lists, as in {"train": [], "test": []}, each is a split."""
-    lists = {key: value for key, value in document.items() if isinstance(value, list)}
-    rows = []
-    for key, items in lists.items():
-        for number, item in enumerate(items, 1):
-            if len(lists) > 1 and isinstance(item, dict):
-                item = {**item, "split": key}
-            rows.append((f"{key} item {number}", item))
-    return rows
-
-
 def _json_rows(path: Path, text: str, wanted: Collection[str]) -> Cells:
+    """The rows may be in an object's lists. With several, as in {"train": [], "test": []}, each is a split."""
     for place, value in _json_values(path, text):
-        rows = [(place, value)]
-        if isinstance(value, list):
-            rows = [(f"item {number}", each) for number, each in enumerate(value, 1)]
-        elif isinstance(value, dict) and not set(map(_normalized, value)) & set(wanted):
-            rows = _nested_rows(value) or rows
-        for where, row in rows:
+        lists = {"": value} if isinstance(value, list) else {}
+        if isinstance(value, dict) and not set(map(_normalized, value)) & set(wanted):
+            lists = {key: each for key, each in value.items() if isinstance(each, list)}
+        rows = [
+            (f"{key} item {n}".lstrip(), key, row) for key in lists for n, row in enumerate(lists[key], 1)
+        ]
+        for where, key, row in rows if rows or value == [] else [(place, "", value)]:
             if not isinstance(row, dict):
                 raise SuiteError(f"{path}, {where} is {json.dumps(row):.40}. Each row has to be an object.")
-            yield where, row
+            yield where, {**row, "split": key} if rows and len(lists) > 1 else row
 
 
 def _trim_unquoted(text: str, delimiter: str) -> str:
@@ -95,78 +84,58 @@ def _trim_unquoted(text: str, delimiter: str) -> str:
     separator = re.escape(delimiter)
     cell = rf'(?:[^\S\n{separator}]*+(?P<quoted>"(?:[^"]++|"")*+"))?(?P<rest>[^\n{separator}]*)'
 
-    def trimmed(match: re.Match[str]) -> str:
-        if match["quoted"]:
-            return match["quoted"] + match["rest"].rstrip()
-        return match["rest"].strip()
-
-    return re.sub(cell, trimmed, text)
+    return re.sub(
+        cell, lambda m: m["quoted"] + m["rest"].rstrip() if m["quoted"] else m["rest"].strip(), text
+    )
 
 
-def _is_blank(cells: Sequence[str]) -> bool:
-    return not any(cell.strip() for cell in cells)
-
-
-def _numbered_rows(path: Path, text: str, delimiter: str, *, strict: bool) -> Iterator[tuple[int, list[str]]]:
+def _numbered_rows(path: Path, text: str, delimiter: str, **dialect: Any) -> Iterator[tuple[int, list[str]]]:
     """The rows that are not blank, numbered as a spreadsheet would number them."""
-    number = 0
+    number, reader = 0, csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True, **dialect)
     try:
-        reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True, strict=strict)
         for number, cells in enumerate(reader, 1):
-            if not _is_blank(cells):
+            if "".join(cells).strip():
                 yield number, cells
     except csv.Error as error:
-        raise SuiteError(
-            f"{path}, row {number + 1} has a misplaced quotation mark ({error}).", hint="Correct it."
-        ) from None
+        cause = f"{path}, row {number + 1} has a misplaced quotation mark ({error})."
+        raise SuiteError(cause, hint="Correct it.") from None
 
 
-def _find_header(path: Path, text: str, wanted: Collection[str]) -> tuple[int, str]:
-    """The header's row number and the delimiter. The header is the first row that names the most wanted columns."""
-    best_rank, best = (0, -math.inf, 0), (0, ",")
-    for delimiter in ",;\t|":
-        for number, cells in islice(_numbered_rows(path, text, delimiter, strict=False), _HEADER_WITHIN):
-            rank = (len(set(wanted) & set(map(_normalized, cells))), -number, len(cells))
-            if rank > best_rank:
-                best_rank, best = rank, (number, delimiter)
-    return best
-
-
-def _csv_rows(path: Path, text: str, wanted: Collection[str]) -> Cells:
-    """Rows above the header are a title. A cell in quotation marks keeps its spaces, and any other is trimmed."""
+def _table(path: Path, text: str, wanted: Collection[str]) -> tuple[str, list[tuple[int, list[str]]]]:
+    """The delimiter, and the rows from the header on: the first row that names the most wanted columns."""
     csv.field_size_limit(max(csv.field_size_limit(), len(text)))
-    header_number, delimiter = _find_header(path, text, wanted)
-    header: list[str] = []
+    ranks = {
+        (number, delimiter): (len(set(wanted) & set(map(_normalized, cells))), -number, len(cells))
+        for delimiter in ",;\t|"
+        for number, cells in islice(_numbered_rows(path, text, delimiter), _HEADER_WITHIN)
+    }
+    header, delimiter = max(ranks, key=ranks.__getitem__, default=(0, ","))
+    text = _trim_unquoted(text, delimiter)
     try:
-        rows = list(_numbered_rows(path, _trim_unquoted(text, delimiter), delimiter, strict=True))
+        rows = list(_numbered_rows(path, text, delimiter, strict=True))
     except SuiteError:
         if delimiter != "\t":
             raise
-        # Plain TSV quotes nothing, so there a quotation mark is text.
-        lines = enumerate(text.split("\n"), 1)
-        rows = [(number, list(map(str.strip, line.split("\t")))) for number, line in lines if line.strip()]
-    for number, cells in rows:
+        rows = list(
+            _numbered_rows(path, text, delimiter, quoting=csv.QUOTE_NONE)
+        )  # Plain TSV quotes nothing.
+    return delimiter, [row for row in rows if row[0] >= header]
+
+
+def _csv_rows(path: Path, text: str, wanted: Collection[str]) -> Cells:
+    delimiter, rows = _table(path, text, wanted)
+    first, header = (rows[0][0], list(map(str.strip, rows[0][1]))) if rows else (0, [])
+    if twice := [name for name in wanted if list(map(_normalized, header)).count(name) > 1]:
+        raise SuiteError(f"{path}, row {first} has two columns called {twice[0]}.", hint="Rename one.")
+    for number, cells in rows[1:]:
         where = f"{path}, row {number}"
-        if number < header_number:
+        if list(map(str.strip, cells)) == header:  # Files that were joined with `cat` have such rows.
+            advice = f"If it is data, change the letter case of a heading in row {first}."
+            warnings.warn(f"{where} repeats the header, so it is left out. {advice}", stacklevel=1)
             continue
-        if number == header_number:
-            header = [cell.strip() for cell in cells]
-            names = [_normalized(heading) for heading in header]
-            if twice := [name for name in wanted if names.count(name) > 1]:
-                raise SuiteError(f"{where} has two columns called {twice[0]}.", hint="Rename one.")
-            continue
-        if [cell.strip() for cell in cells] == header:  # Files that were joined with `cat` have such rows.
-            warnings.warn(
-                f"{where} repeats the header, so it is left out. If it is data, change the letter case of a "
-                f"heading in row {header_number}.",
-                stacklevel=1,
-            )
-            continue
-        if not _is_blank(cells[len(header) :]):
-            raise SuiteError(
-                f"{where} has more cells than the header's {len(header)}.",
-                hint=f"Put quotation marks around text that holds {delimiter!r}.",
-            )
+        if "".join(cells[len(header) :]).strip():
+            advice = f"Put quotation marks around text that holds {delimiter!r}."
+            raise SuiteError(f"{where} has more cells than the header's {len(header)}.", hint=advice)
         row = {heading: cell for heading, cell in zip_longest(header, cells, fillvalue="") if heading}
         for heading, cell in row.items():
             if delimiter == ";" and _normalized(heading) in wanted and _DECIMAL_COMMA.fullmatch(cell.strip()):

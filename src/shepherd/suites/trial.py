@@ -6,7 +6,9 @@ import asyncio
 import time
 from typing import Any, Literal
 
-from shepherd.errors import AgentFailed, LimitExceeded
+from shepherd.engine.run import out_of_time
+from shepherd.errors import AgentFailed, LimitExceeded, ModelError
+from shepherd.meta.mishaps import mishap_in
 from shepherd.runtime.scope import Scope, ref_of
 from shepherd.runtime.task import Task
 from shepherd.suites.example import Example, Spoilt
@@ -40,7 +42,16 @@ async def run_trial(scope: Scope, example: Example, agent: Agent) -> None:
         "verified"
     )  # Its processes come back in the fork, and may need their ports.
     try:
+        if mishap := next(
+            filter(None, (mishap_in(each.log()) for each in ref_of(scope).branch.with_forks())), None
+        ):
+            raise Spoilt(f"The agent went on after a failure that was not its own ({mishap}).")
         score = await example.verify(scope)
+        if agent == "oracle" and score.reward < 1 and not example._excuses(score):
+            raise Spoilt(
+                f"The reference solution scores {score.reward:g}, so the task or its environment is broken. "
+                f"The tests' output ends:\n{score.output.strip()[-600:]}"
+            )
     except Spoilt:
         scope.annotate(**{SPOILT: True})
         raise
@@ -73,6 +84,8 @@ async def _attempt(scope: Scope, example: Example, agent: Agent, ready: int) -> 
     except TimeoutError:
         if not limit.expired():
             raise
+        if isinstance(outage := out_of_time(ref_of(scope).branch), ModelError):
+            raise outage from None
         return f"It ran out of its {example.timeout:g} s."
     except LimitExceeded as error:
         return error.cause

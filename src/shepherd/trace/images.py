@@ -45,10 +45,12 @@ class Settings(Struct, frozen=True, omit_defaults=True):
     """Whether a directory of the user's was put at `workdir`."""
     giver: Owner = None
     """Who owned that directory, if its files were handed to `account`."""
+    entry_point: tuple[str, ...] = ()
+    """Only Harbor's tasks have it started."""
 
     def __post_init__(self) -> None:
         ids = (self.account.uid, self.account.gid, *self.account.groups)
-        texts = (self.workdir, self.account.home, *self.env, *self.env.values())
+        texts = (self.workdir, self.account.home, *self.env, *self.env.values(), *self.entry_point)
         if self.workdir != "/" + os.path.normpath(self.workdir).lstrip("/") or "/../" in f"{self.workdir}/":
             raise InvalidValue(
                 f"The working directory cannot be {self.workdir!r}.", hint="Give an absolute path."

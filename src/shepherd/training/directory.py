@@ -15,8 +15,9 @@ Figures = dict[str, Any]
 
 
 class RunDirectory:
-    def __init__(self, path: Path, config: dict[str, Any]) -> None:
-        """`config` holds the settings that must stay the same for the run to be carried on."""
+    def __init__(self, path: Path, config: dict[str, Any], provenance: dict[str, Any] | None = None) -> None:
+        """`config` holds the settings that must stay the same for the run to be carried on. `provenance` may change."""
+        self._provenance = provenance or {}
         self.path = path
         self.latest = path / "latest"
         self.work = path / "rollouts"
@@ -52,7 +53,9 @@ class RunDirectory:
             folder = folder.with_name(f"{folder.name}.1")
         shutil.rmtree(folder, ignore_errors=True)
         save(folder)
-        (folder / "run.json").write_text(json.dumps({"terms": self._config, "history": self.history}))
+        (folder / "run.json").write_text(
+            json.dumps({"terms": self._config, "provenance": self._provenance, "history": self.history})
+        )
         for file in (*folder.iterdir(), folder):
             descriptor = os.open(file, os.O_RDONLY)
             os.fsync(descriptor)

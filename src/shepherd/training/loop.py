@@ -13,9 +13,11 @@ from typing import TYPE_CHECKING, Any
 
 from shepherd.errors import InvalidValue
 from shepherd.extras import needed
+from shepherd.meta import provenance
 from shepherd.meta.cases import Case
 from shepherd.meta.treerl import Sampler
 from shepherd.meta.treerl.sampler import refuse_canaries
+from shepherd.meta.validation import key_of
 from shepherd.runtime.executor import Executor
 from shepherd.runtime.opening import open as open_scope
 from shepherd.runtime.task import Task, as_task
@@ -133,9 +135,10 @@ async def train(
         needed("pyarrow", "train")
     from shepherd.training.learner import Learner
 
-    run = RunDirectory(
-        Path(os.fsdecode(out)), _fixed_config(name, agent, settings, tasks=tasks, held_out=held_out)
-    )
+    data = {"tasks": key_of(list(tasks)), "held_out": key_of(list(held_out))}
+    made_with = {"versions": provenance.versions(), "agent": provenance.of_task(agent), "data": data}
+    config = _fixed_config(name, agent, settings, tasks=tasks, held_out=held_out)
+    run = RunDirectory(Path(os.fsdecode(out)), config, made_with)
     learner = await asyncio.to_thread(Learner, name, settings)
     try:
         # The branch is the run's lock too: a second process finds it busy.

@@ -34,6 +34,7 @@ class Config(Struct, rename="pascal"):
     env: list[str] | None = None
     user: str | None = None
     working_dir: str | None = None
+    entrypoint: list[str] | None = None
 
 
 class _RootFs(Struct):
@@ -219,6 +220,7 @@ def write(trees: Trees, root: Entry, settings: Settings, tag: str, path: str, pr
             "Env": [f"{name}={value}" for name, value in settings.env.items()],
             "User": f"{owner[0]}:{owner[1]}" if owner else "",
             "WorkingDir": "" if settings.workdir == "/" else settings.workdir,
+            "Entrypoint": settings.entry_point or None,
         }
         description = {
             "architecture": _ARCHITECTURE,

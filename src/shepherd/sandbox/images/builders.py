@@ -8,7 +8,8 @@ import signal
 import subprocess
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 
 from shepherd.errors import ImageError
 from shepherd.trace.directory.scan import Progress
@@ -64,8 +65,27 @@ class Builder:
         except Failed:
             return None
 
-    def pull(self, reference: str) -> None:
+    def spellings(self, reference: str) -> list[str]:
+        """Docker looks for a short name in its own registry. The others do so only if they are set up to."""
+        first, slash, _ = reference.partition("/")
+        has_registry = slash and ("." in first or ":" in first or first == "localhost")
+        if self.name == "docker" or has_registry:
+            return [reference]
+        return [reference, f"docker.io/{reference}" if slash else f"docker.io/library/{reference}"]
+
+    def obtain(self, reference: str) -> str:
+        """Pull an image unless the builder has it. Returns the name under which it does."""
+        if held := next(filter(self.identify, self.spellings(reference)), None):
+            return held
+        *shorter, last = self.spellings(reference)
+        for spelling in shorter:
+            with suppress(Failed):
+                return self._pull(spelling)
+        return self._pull(last)
+
+    def _pull(self, reference: str) -> str:
         self._run(f"Pulling {reference}", "pull", "--", reference)
+        return reference
 
     def load(self, archive: str) -> None:
         words = ("pull", f"docker-archive:{archive}") if self.name == "buildah" else ("load", "-i", archive)
@@ -124,3 +144,14 @@ def working(progress: Progress) -> Iterator[Builder]:
             yield builder
     if not found:
         raise Failed("\n".join(["That needs buildah, podman or docker, and none works here.", *problems]))
+
+
+def holding(references: Sequence[str], progress: Progress) -> tuple[Builder, dict[str, str]]:
+    """The first builder that has these images or can pull them, and its name for each."""
+    failures = []
+    for builder in working(progress):
+        try:
+            return builder, {each: builder.obtain(each) for each in references}
+        except Failed as failure:
+            failures.append(str(failure))
+    raise Failed("\n".join(failures))

@@ -176,7 +176,8 @@ class Library:
         env = {name: value for name, _, value in (each.partition("=") for each in config.env or ()) if name}
         account = images.account(self._trees, commit.root if commit else EMPTY, config.user or "")
         workdir = "/" + os.path.normpath(f"/{config.working_dir or ''}").lstrip("/")
-        return self._record(commit, label, root, Settings(workdir, account, env))
+        settings = Settings(workdir, account, env, entry_point=tuple(config.entrypoint or ()))
+        return self._record(commit, label, root, settings)
 
     def _layer(self, below: Commit | None, key: str, claimed: str, opener: archive.Opener) -> Commit:
         def make() -> Commit:
@@ -218,7 +219,9 @@ class Library:
         try:
             with self._reading(name):
                 for builder in builders.installed(self._progress):
-                    if id := builder.identify(name):
+                    if id := next(
+                        filter(None, (builder.identify(each) for each in builder.spellings(name))), None
+                    ):
                         return self._remember(key, self._fetch(builder, id, name))
                 return self._once(key, lambda: self._pull(name))
         except Failed as failure:
@@ -228,14 +231,8 @@ class Library:
             ) from None
 
     def _pull(self, name: str) -> Commit:
-        failures = []
-        for builder in builders.working(self._progress):
-            try:
-                builder.pull(name)
-                return self._fetch(builder, builder.identify(name) or name, name)
-            except Failed as failure:
-                failures.append(str(failure))
-        raise Failed("\n".join(failures))
+        builder, held = builders.holding([name], self._progress)
+        return self._fetch(builder, builder.identify(held[name]) or held[name], name)
 
     def _dockerfile(self, path: str, map: Mapping[str, PathLike]) -> Commit:
         with open(path, encoding="utf-8-sig", errors="surrogateescape") as file:
@@ -247,8 +244,9 @@ class Library:
         inputs = ascii([text, fingerprint(context, self._private), [each.tree for each in bases.values()]])
 
         def make() -> Commit:
-            builder = next(builders.working(self._progress))
-            tags = {name: self._load_into(builder, base) for name, base in bases.items()}
+            remote = [name for name in names if name not in bases and _REFERENCE.fullmatch(name)]
+            builder, tags = builders.holding(remote, self._progress)
+            tags |= {name: self._load_into(builder, base) for name, base in bases.items()}
             with self._scratch() as scratch:
                 mapped = os.path.join(scratch, "Dockerfile")
                 with open(mapped, "wb") as file:

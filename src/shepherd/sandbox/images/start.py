@@ -46,7 +46,9 @@ def first_snapshot(trees: Trees, top: Entry, label: str, image: Image, project: 
             hint="Give another with sp.Image(workdir=).",
         )
     content = project_of(trees, project) if project else EMPTY
-    settings = Settings(workdir, account, given.env, project is not None, account.owner and content.owner)
+    settings = Settings(
+        workdir, account, given.env, project is not None, account.owner and content.owner, given.entry_point
+    )
     top = _completed(trees, top)
     if project is not None:
         content = images.reowned(trees, content, settings.giver, account.owner)

@@ -6,6 +6,7 @@ import re
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from shepherd.meta.mishaps import why_cut_short
 from shepherd.runtime.scope import Scope
 from shepherd.suites.example import Score, SuiteError
 
@@ -22,7 +23,7 @@ _PASSES = (
     r"Tests:\s*(?:\d+\s*failed,\s*)?(\d+)\s*passed",  # Jest
     r"(\d+) passed",  # pytest and Cargo
 )
-_GO_PASSES, _ANY_FAILURE = r"--- PASS:|^ok\s+\S", r"\d+ (failed|error)|--- FAIL:|^FAIL\s+\S"
+_GO_PASSES = r"--- PASS:|^ok\s+\S"
 _GIT = "git -c user.name=Shepherd -c user.email=shepherd@localhost"
 _SECONDS = 600
 
@@ -36,16 +37,14 @@ def without_tests(patch: str, rule: Rule) -> str:
 @dataclass(frozen=True)
 class _TestRun:
     passed: bool
-    ran: bool
-    """Whether the output tells of any test, passed or failed."""
     output: str
 
 
 class Scorer:
     """Scores the patches of one pair in `scope`, which is a fresh fork of the task's image."""
 
-    def __init__(self, scope: Scope, rule: Rule, tests: tuple[str, str], gold: str) -> None:
-        """`gold` is the reference patch of the first feature."""
+    def __init__(self, scope: Scope, rule: Rule, tests: tuple[str, str], gold: tuple[str, str]) -> None:
+        """`gold` has the reference patch of each feature."""
         self._scope, self._rule, self._tests, self._gold = scope, rule, tests, gold
         self._base = ""
 
@@ -61,20 +60,20 @@ class Scorer:
             )
         self._base = found.stdout.strip()
         patches = [without_tests(each, self._rule) for each in patches]
-        files = {"patch": patches, "tests": self._tests, "gold": [self._gold]}
+        files = {"patch": patches, "tests": self._tests, "gold": self._gold}
         for name, texts in files.items():
             for number, text in enumerate(texts, 1):
                 await self._scope.write(f"/patches/{name}{number}.patch", text)
         details: dict[str, Any] = {"rule": self._rule}
         tested = "patch1" if len(patches) == 1 else await self._merge(patches, details)
         runs = [await self._test(number, tested) for number in (1, 2)] if tested else []
-        if runs and not any(run.ran for run in runs):
-            control = await self._test(1, "gold1")
-            if not control.passed:
-                raise SuiteError(
-                    "No test ran, and the reference patch fails too, so the environment is broken. The runners "
-                    f"install packages: allow that with --network. The output ends:\n{control.output[-600:]}"
-                )
+        # A failure counts only where the reference patch passes the same tests.
+        failed = next((number for number, run in enumerate(runs, 1) if not run.passed), None)
+        if failed and not (control := await self._test(failed, f"gold{failed}")).passed:
+            raise SuiteError(
+                "The reference patch fails too, so the environment is broken. The runners install packages: allow "
+                f"that with --network. The output ends:\n{control.output[-600:]}"
+            )
         passed = [run.passed for run in runs] or [False, False]
         details |= {"feature1": passed[0], "feature2": passed[1]}
         return Score(
@@ -121,7 +120,7 @@ class Scorer:
         output = done.stdout + done.stderr
         counts = (int(match[1]) for pattern in _PASSES if (match := re.search(pattern, output)))
         any_passed = bool(next(counts, None) or re.search(_GO_PASSES, output, re.M))
-        any_failed = done.timed_out or bool(re.search(_ANY_FAILURE, output, re.M))
-        return _TestRun(
-            passed=any_passed and done.exit_code == 0, ran=any_passed or any_failed, output=output
-        )
+        passed = any_passed and done.exit_code == 0
+        if not passed and (cause := why_cut_short(done)):
+            raise SuiteError(f"The tests were cut short: {cause}.", hint="Run this again.")
+        return _TestRun(passed, output)

@@ -23,6 +23,7 @@ from shepherd.suites.cooperbench.scoring import Rule, Scorer
 from shepherd.suites.cooperbench.settings import Setting, Submission, do_pair, patch_of, submit
 from shepherd.suites.example import Example, Score, Spoilt, SuiteError, Unusable, read_text
 from shepherd.trace import history
+from shepherd.trace.events import Aborted, ModelIntent
 from shepherd.trace.layout import PathLike
 
 Pair = tuple[str, int, int, int]
@@ -66,6 +67,14 @@ class FeaturePair(Example):
     def task(self, agent: Task) -> Task:
         return do_pair.bind(agent, list(self.features), self.setting, self.policy, self.command)
 
+    @property
+    def expects_network(self) -> bool:
+        return True
+
+    def _excuses(self, score: Score) -> bool:
+        """Each gold patch was written without the other, so a conflict between the two is a result."""
+        return score.details.get("merge") == "conflicts"
+
     async def solve(self, scope: Scope) -> None:
         await scope.run(submit, list(self.gold) if self.combined is None else [self.combined])
 
@@ -81,8 +90,12 @@ class FeaturePair(Example):
         submission = Submission(**done) if done else Submission([patch_of(log[-1], log[0])])
         if submission.outage:
             raise Spoilt(f"A worker was cut off ({submission.outage})")
+        calls = {commit.event.at for commit in log if isinstance(commit.event, ModelIntent)}
+        for event in (commit.event for commit in log):  # The workers' calls are on branches of their own.
+            if isinstance(event, Aborted) and event.error and event.at in calls:
+                raise Spoilt(f"The supervisor's model did not answer ({event.error}).")
         await scratch.revert(log[0])
-        score = await Scorer(scratch, self.rule, self.tests, self.gold[0]).score(submission.patches)
+        score = await Scorer(scratch, self.rule, self.tests, self.gold).score(submission.patches)
         return replace(
             score, details={**score.details, "actions": submission.actions, "problems": submission.problems}
         )
