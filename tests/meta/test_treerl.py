@@ -10,6 +10,7 @@ from model_server import ModelServer
 from roots import make_task
 
 import shepherd as sp
+from shepherd.errors import with_status
 from shepherd.meta.treerl import Choice, Sampler, advantages
 from shepherd.suites import Example, HarborSuite, Score, TerminalSuite, evaluate
 
@@ -241,3 +242,25 @@ async def test_a_generated_task_tells_each_step_once_the_one_before_is_done(proj
         batch = await Sampler(root, suite.agent(), roots=1, branches=1).sample(suite.examples())
     assert told[:4] == [steps[0], steps[1], steps[1], steps[2]]
     assert [each.reward for each in batch.rollouts] == [1, 1]
+
+
+async def test_an_outage_of_the_policy_is_waited_out_and_never_thins_a_batch(project, monkeypatch):
+    def flaky(request, draw):
+        if request.turn == 1 and (down := failures.pop() if failures else None):
+            raise down
+        return coin(request, draw)
+
+    async def rewards(policy):
+        async with sp.open(project, model=Policy(policy)) as root:
+            return [
+                each.reward
+                for each in (await Sampler(root, agent, roots=4, branches=0).sample(TALLY)).rollouts
+            ]
+
+    monkeypatch.setattr("shepherd.meta.treerl.rollout._PAUSE_SECONDS", 0.01)
+    failures = [with_status(sp.ModelError("It answered 502."), 502), ConnectionResetError()] * 4
+    assert await rewards(flaky) == await rewards(coin) and not failures
+    monkeypatch.setattr("shepherd.meta.treerl.rollout._OUTAGE_SECONDS", 0.1)
+    failures = [ConnectionRefusedError("Refused.")] * 10_000
+    with pytest.raises(sp.ModelError, match=r"stayed down for 0\.1 s\. Refused"):
+        await rewards(flaky)

@@ -1,14 +1,18 @@
 """Training a tiny model, here and through other trainers. Skipped without the extras."""
 
 import json
+from unittest.mock import Mock
 
 import pytest
-from model_server import ModelServer, Raw
+from model_server import ModelServer, Raw, fault
+from roots import make_task
 from tiny import chat, letters, make_model
 
 import shepherd as sp
 from shepherd.cli.main import main
 from shepherd.meta.treerl import Choice, Sampler
+from shepherd.runtime.agent.task import prompted_agent
+from shepherd.suites import HarborSuite
 from shepherd.training import Settings, to_tinker, train
 
 torch = pytest.importorskip("torch")
@@ -33,6 +37,18 @@ def weights(run):
     )
 
 
+def scalars(folder):
+    """The step, tag and value of each. A record is its length and a checksum, an event, and another checksum."""
+    from tensorboardX.proto.event_pb2 import Event
+
+    for file in folder.iterdir():
+        data = file.read_bytes()
+        while data:
+            end = 12 + int.from_bytes(data[:8], "little")
+            event, data = Event.FromString(data[12:end]), data[end + 4 :]
+            yield from ((event.step, each.tag, each.simple_value) for each in event.summary.value)
+
+
 async def test_it_learns_is_carried_on_as_if_never_stopped_and_loads_as_a_model(folder, tmp_path):
     async def run(name, steps, **more):
         settings = Settings(steps=steps, roots=8, branches=1, choose="uniform", learning_rate=0.05, **more)
@@ -49,10 +65,13 @@ async def test_it_learns_is_carried_on_as_if_never_stopped_and_loads_as_a_model(
     assert [each["step"] for each in history] == list(range(13))
     assert sum(each["reward"] for each in history[-3:]) > sum(each["reward"] for each in history[1:4]) + 0.3
     assert sorted(each.name for each in (tmp_path / "parts").iterdir()) == [
-        ".gitignore", "curves.png", "latest", "metrics.jsonl", "rollouts", "step-12"
+        ".gitignore", "curves.png", "latest", "metrics.jsonl", "rollouts", "step-12", "tensorboard"
     ]  # fmt: skip
     async with sp.open(tmp_path / "parts/rollouts", model=f"hf:{tmp_path}/parts/latest") as scope:
         assert (await Sampler(scope, twice).evaluate(letters("c"))).mean_reward == history[-1]["held_out"]
+
+    rewards = {step: value for step, tag, value in scalars(tmp_path / "parts/tensorboard") if tag == "reward"}
+    assert rewards == pytest.approx({each["step"]: each["reward"] for each in history[1:]})
 
     from pyarrow import parquet
 
@@ -92,13 +111,17 @@ async def test_a_suggested_reply_has_its_own_tokens_and_datums_pass_tinkers_type
     assert (
         turns[2].prompt[: len(turns[1].prompt) + len(turns[1].sampled)] == turns[1].prompt + turns[1].sampled
     )
-    datums = to_tinker(sequences := batch.sequences())
+    with pytest.warns(UserWarning, match="almost no weight"):
+        to_tinker(sequences := batch.sequences())
+    scored = Mock(compute_logprobs=lambda given: Mock(result=lambda: [None, *[-99.0] * (given.length - 1)]))
+    datums = to_tinker(sequences, scored)
     assert len(tinker.types.ForwardBackwardInput(data=datums, loss_fn="importance_sampling").data) == 6
     for datum, sequence in zip(datums, sequences, strict=True):
         given = {name: each.to_torch() for name, each in datum.loss_fn_inputs.items()}
         assert [datum.model_input.to_ints()[0], *given["target_tokens"].tolist()] == sequence.tokens
         assert {each.shape for each in given.values()} == {(datum.model_input.length,)}
         assert given["advantages"].tolist() == pytest.approx(sequence.advantages[1:])
+        assert (given["logprobs"] == -99).int().tolist() == sequence.off_policy[1:]
 
 
 @pytest.mark.filterwarnings("ignore")
@@ -200,3 +223,88 @@ async def test_a_server_is_sent_the_ids_that_it_sampled(folder, project, monkeyp
             server.script = lambda _: Raw(200, {"choices": [{"text": "ab", "finish_reason": "stop"}]})
             with pytest.raises(sp.ModelError, match=f"{provider}:.* gave no token ids"):
                 await Sampler(root, chat).sample(letters("a"))
+
+
+async def test_sglang_gets_the_adapter_a_limit_that_fits_and_another_try_after_a_nan(
+    folder, project, monkeypatch
+):
+    good = ANSWERS["sglang"]["meta_info"]
+    spoilt = [
+        {**good, "finish_reason": {"type": "stop", "matched": "NaN happened"}},
+        {**good, "output_token_logprobs": [[None, 12], [-3, 1]]},
+    ]
+
+    def script(body):
+        if len(body["input_ids"]) + body["sampling_params"]["max_new_tokens"] >= 60:
+            return fault(
+                400, "Requested token count exceeds the model's maximum context length of 60 tokens."
+            )
+        return Raw(200, {"meta_info": spoilt.pop() if spoilt else good})
+
+    with ModelServer(script) as server:
+        monkeypatch.setenv("SGLANG_BASE_URL", server.url)
+        async with sp.open(project, model=f"sglang:{folder}:mine") as scope:
+            assert (
+                await scope.emit(sp.events.ModelIntent("", messages=(sp.Message("user", "a"),)))
+            ).message.content == "ab"
+            with pytest.raises(sp.LimitExceeded, match="no longer fits"):
+                await scope.emit(sp.events.ModelIntent("", messages=(sp.Message("user", "x" * 60),)))
+    assert [each["lora_path"] for each in server.requests] == ["mine"] * 5
+
+
+XML = (
+    "{% for m in messages %}<s>{{ m.role }}\n{{ m.content }}{% for c in m.tool_calls or [] %}\n<tool_call>\nCALL"
+    "</tool_call>{% endfor %}</s>\n{% endfor %}{% if add_generation_prompt %}<s>assistant\n<think>\n{% endif %}"
+)
+ARGUMENTS = (
+    "{% for k, v in c.function.arguments.items() %}<parameter={{ k }}>\n{{ v }}\n</parameter>\n{% endfor %}"
+)
+
+
+@pytest.mark.parametrize("is_readable", [True, False])
+async def test_a_template_with_calls_in_xml(project, rootfs, owners, tmp_path, monkeypatch, is_readable):
+    """The policy does it at once or not at all, and the advisor suggests it in the form of the transcript."""
+    from transformers import AutoTokenizer
+
+    call = (
+        "<function={{ c.function.name }}>\n" + ARGUMENTS + "</function>\n"
+        if is_readable
+        else "{{ c.function.name }}"
+    )
+    tokenizer = AutoTokenizer.from_pretrained(folder := make_model(tmp_path / "model"))
+    tokenizer.chat_template = XML.replace("CALL", call)
+    tokenizer.save_pretrained(folder)
+    right = "<tool_call>\n<function=bash>\n<parameter=command>\necho 42 > answer\n</parameter>\n"
+    right += "</function>\n</tool_call>"
+
+    def script(body):
+        is_first = "</think>" not in tokenizer.decode(body["prompt"])
+        tokens = [
+            *tokenizer.encode(f"</think>{right if is_first and body['temperature'] == 0 else 'Done.'}"),
+            1,
+        ]
+        choice = {
+            "token_ids": tokens,
+            "logprobs": {"token_logprobs": [-1] * len(tokens)},
+            "finish_reason": "stop",
+        }
+        return Raw(200, {"choices": [choice]})
+
+    tasks = HarborSuite(make_task(tmp_path / "task"), image=rootfs).examples()
+    advisor = sp.ScriptedModel([json.dumps({"call": 1, "reply": 'bash {"command": "echo 42 > answer"}'})])
+    with ModelServer(script) as server:
+        monkeypatch.setenv("VLLM_BASE_URL", server.url)
+        async with sp.open(project, model=f"vllm:{folder}") as root:
+            sampler = Sampler(
+                root, prompted_agent(), roots=1, branches=2, choose="model", model=advisor, suggest=True
+            )
+            if not is_readable:
+                with pytest.raises(
+                    sp.ModelError, match=f"template of vllm:{folder} writes tool calls in a form"
+                ):
+                    await sampler.sample(tasks)
+                return
+            assert (await sampler.evaluate(tasks)).mean_reward == 1
+            rollouts = (await sampler.sample(tasks)).rollouts
+    assert [each.reward for each in rollouts] == [0, 1, 0]
+    assert tokenizer.decode(rollouts[1].turns[0].sampled) == f"</think>\n\n{right}</s>"

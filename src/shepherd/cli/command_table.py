@@ -340,6 +340,7 @@ COMMANDS: dict[str, tuple[Any, ...]] = {
         value("--dtype", "T", "float32 or bfloat16 (default: on a GPU, the model's own)"),
         value("-j --jobs", "N", "rollouts at a time (default: 32)", type=count),
         flag("--keep", "keep each rollout as a branch, in DIR/rollouts"),
+        value("--report-to", "WHERE", "tensorboard (the default), wandb or none"),
         flag("--parquet", "write each batch to DIR/batches"),
         value("--image", "IMAGE", "run every Harbor task in this image, in place of its own"),
         IMAGE_MAP,

@@ -59,7 +59,8 @@ def _line(figures: dict[str, Any]) -> str:
         seconds = figures["sampling_seconds"] + figures["update_seconds"]
         parts.append(f"reward {figures['reward']:.3f}, {seconds:.0f} s")
     if "held_out" in figures:
-        parts.append(f"held out {figures['held_out']:.3f}")
+        errors = f" with {figures['held_out_errors']} left out" if figures.get("held_out_errors") else ""
+        parts.append(f"held out {figures['held_out']:.3f}{errors}")
     if figures.get("errors"):
         parts.append(f"{figures['errors']} of {figures['rollouts']} left out ({figures['first_error']})")
     return one_line(", ".join(parts), 300)

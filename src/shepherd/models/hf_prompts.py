@@ -6,8 +6,11 @@ those of the prompt since the reply before, and later prompts are built on them.
 
 from __future__ import annotations
 
+import json
 import re
 from collections.abc import Sequence
+from contextlib import suppress
+from functools import cached_property
 from typing import Any, NamedTuple
 
 from msgspec.structs import asdict, replace
@@ -23,6 +26,10 @@ from shepherd.trace.storage.objects import digest
 
 _FORMAT = "hf"
 _TOOL_CALL = re.compile(r"<tool_call>(.*?)</tool_call>", re.DOTALL)
+_PLAIN_CALL = re.compile(r"([\w.-]+) (?=\{)")
+"""The start of a call as a transcript shows it: the tool's name, and then its arguments as JSON."""
+_SAMPLE = ToolCall("probe", '{"text":"a b\\nc"}', "call_0")
+_SAMPLE_TOOL = ToolSpec("probe", "", {"type": "object", "properties": {"text": {"type": "string"}}})
 
 
 class Prompt(NamedTuple):
@@ -62,6 +69,20 @@ def _call(written: str, tools: Sequence[ToolSpec]) -> ToolCall:
     return ToolCall(str(call.get("name", "")), arguments)
 
 
+def _calls_in(text: str, tools: Sequence[ToolSpec]) -> tuple[str, list[ToolCall]]:
+    """The prose and the calls of a reply that another model wrote, in any known form or in a transcript's."""
+    if (found := textcalls.find(text, tools)) and found.calls:
+        return "", found.calls
+    names, calls, prose, end = {tool.name for tool in tools}, list[ToolCall](), text, 0
+    for start in _PLAIN_CALL.finditer(text):
+        if start[1] in names and start.start() >= end:
+            with suppress(ValueError):
+                arguments, end = json.JSONDecoder(strict=False).raw_decode(text, start.end())
+                prose = prose if calls else text[: start.start()].strip()
+                calls.append(ToolCall(start[1], codec.encode(arguments).decode()))
+    return prose, calls
+
+
 def as_text(request: Request, notices: Notices) -> Request:
     """The request without what a prompt of token ids cannot carry."""
     if request.effort:
@@ -88,6 +109,11 @@ class Prompter:
                 f"{self._name} does not call tools in the <tool_call> form.",
                 hint="Run the task anew with the option text_mode=True.",
             )
+        if request.tools and not self._reads_own_calls:
+            raise ModelError(
+                f"The chat template of {self._name} writes tool calls in a form that Shepherd cannot read back.",
+                hint="Run the task anew with the option text_mode=True, or use another model.",
+            )
         context = digest(self._identity + codec.encode(request.tools))
         earlier: list[int] = []
         last = None
@@ -109,6 +135,27 @@ class Prompter:
                     del new[0]  # The model wrote the end of its turn itself.
                 return Prompt(earlier, new, context)
         return Prompt([], self._ids(self._render(turns, request)), context)
+
+    @cached_property
+    def _reads_own_calls(self) -> bool:
+        written = _TOOL_CALL.findall(self._written("", [_SAMPLE], Request((), (_SAMPLE_TOOL,))))
+        calls = [_call(each, [_SAMPLE_TOOL]) for each in written]
+        return [(call.name, parsed(call.arguments)) for call in calls] == [
+            (_SAMPLE.name, parsed(_SAMPLE.arguments))
+        ]
+
+    def _written(self, prose: str, calls: list[ToolCall], request: Request) -> str:
+        """A reply with these calls, as the template writes one. If it writes no calls, they are given as JSON."""
+        marker = self._identity.hex()
+        said = [{"role": "user", "content": "."}, _turn(Message("assistant", marker, tuple(calls)))]
+        text = self._render(said, request).partition(marker)[2]
+        if (end := text.rfind("</tool_call>")) >= 0:
+            return (prose + text[: end + len("</tool_call>")]).lstrip()
+        objects = (json.dumps({"name": call.name, "arguments": parsed(call.arguments)}) for call in calls)
+        return "\n".join(filter(None, [prose, *(f"<tool_call>\n{each}\n</tool_call>" for each in objects)]))
+
+    def _is_thinking(self, prompt: Prompt) -> bool:
+        return self.decode(prompt.new[-16:]).rstrip().endswith("<think>")
 
     def _render(self, turns: Sequence[Json], request: Request) -> str:
         tools = [{"type": "function", "function": asdict(tool)} for tool in request.tools] or None
@@ -132,7 +179,7 @@ class Prompter:
 
     def reply(self, request: Request, prompt: Prompt, sampled: list[int], ended: bool) -> Message:
         text = self.decode(sampled[:-1] if ended else sampled)
-        text = _without_thinking(text, self.decode(prompt.new[-16:]).rstrip().endswith("<think>"))
+        text = _without_thinking(text, self._is_thinking(prompt))
         calls = []
         if request.tools:
             for number, written in enumerate(_TOOL_CALL.findall(text)):
@@ -165,12 +212,20 @@ class Prompter:
         )
 
     def forced(self, request: Request) -> Reply:
-        """The reply that the request dictates, with the token that ends a turn. Its logprobs are all zero."""
+        """The reply that the request dictates, with the token that ends a turn. Its logprobs are all zero.
+
+        Its calls are written in this model's own form, whichever they came in.
+        """
+        prompt, text = self.encode(request), request.forced or ""
+        prose, calls = _calls_in(text, request.tools) if request.tools else (text, [])
+        text = self._written(prose, calls, request) if calls else text
+        if self._is_thinking(prompt) and "</think>" not in text:
+            text = f"</think>\n\n{text}"
         marker = self._identity.hex()
         said = [{"role": "user", "content": "."}, {"role": "assistant", "content": marker}]
         ending = self._ids(self._render(said, request).partition(marker)[2])[:1]
-        tokens = self._ids(request.forced or "") + (ending or [self._tokenizer.eos_token_id])
-        reply = self.recorded(request, self.encode(request), tokens, [0.0] * len(tokens), True, 0)
+        tokens = self._ids(text) + (ending or [self._tokenizer.eos_token_id])
+        reply = self.recorded(request, prompt, tokens, [0.0] * len(tokens), True, 0)
         return Reply(reply.message, info={**reply.info, "forced": True})
 
 

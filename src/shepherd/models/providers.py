@@ -91,7 +91,7 @@ _OPENAI = Profile(
     price_lists=("openai", "anthropic", "google", "deepseek"),
 )
 _CLAUDE = Profile(dialect="anthropic", cache_marker=_CACHE_CONTROL, thinking_off=_NO_THINKING)
-_TOKENS = Profile(older_variables="OPENAI", default_url="http://127.0.0.1:8000/v1", needs_key=False)
+_TOKENS = Profile(older_variables="OPENAI", default_url="http://127.0.0.1:8000/v1", needs_key=False, wait=240)
 
 PROVIDERS = {
     "anthropic": replace(

@@ -24,6 +24,7 @@ from shepherd.runtime.task import Task, as_task
 from shepherd.trace.layout import PathLike
 from shepherd.trace.storage.objects import digest
 from shepherd.training.curves import plot
+from shepherd.training.dashboards import dashboard
 from shepherd.training.directory import Figures, RunDirectory
 from shepherd.training.export import to_parquet
 from shepherd.training.settings import CHANGEABLE, Settings
@@ -154,10 +155,16 @@ async def train(
             training = _Training(settings, run, learner, sampler, tasks, held_out)
             if run.history:
                 learner.restore(run.latest)
-            while not run.history or not settings.is_over(run.history[-1]["step"], run.history[-1]["tokens"]):
-                figures = await training.step(run.history[-1]) if run.history else {"step": 0, "tokens": 0}
-                await training.finish(figures)
-                on_step(figures)
+            with dashboard(settings.report_to, run.path, config, len(run.history)) as report:
+                while not run.history or not settings.is_over(
+                    run.history[-1]["step"], run.history[-1]["tokens"]
+                ):
+                    figures = (
+                        await training.step(run.history[-1]) if run.history else {"step": 0, "tokens": 0}
+                    )
+                    await training.finish(figures)
+                    report(figures)
+                    on_step(figures)
     finally:
         await learner.policy.close()
     return run.history

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from shepherd.errors import InvalidValue
 
-CHANGEABLE = ("steps", "tokens", "eval_every", "save_every", "jobs", "keep", "parquet", "device")
+CHANGEABLE = ("steps", "tokens", "eval_every", "save_every", "jobs", "keep", "parquet", "device", "report_to")
 """The settings that may change when a run is carried on."""
 _COUNTS = ("steps", "tokens", "tasks_per_step", "roots", "rank", "epochs", "eval_every", "save_every", "jobs")
 _AMOUNTS = ("learning_rate", "clip", "temperature", "command_timeout")
@@ -41,6 +41,8 @@ class Settings:
     dtype: str | None = None
     keep: bool = False
     parquet: bool = False
+    report_to: str | None = None
+    """Where the figures also go: "tensorboard", "wandb" or "none". By default the first, if its writer is installed."""
 
     def __post_init__(self) -> None:
         for name in (*_COUNTS, *_AMOUNTS):
@@ -53,6 +55,10 @@ class Settings:
         if self.roots < 2 and not self.branches:
             raise InvalidValue(
                 "One root with no branches has nothing to be compared with.", hint="Give more of either."
+            )
+        if self.report_to not in (None, "tensorboard", "wandb", "none"):
+            raise InvalidValue(
+                f"report_to cannot be {self.report_to!r}.", hint="Give tensorboard, wandb or none."
             )
         if self.dtype not in (None, "float32", "bfloat16"):
             raise InvalidValue(f"dtype cannot be {self.dtype!r}.", hint="Give float32 or bfloat16.")

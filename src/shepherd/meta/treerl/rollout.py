@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
+import asyncio
 import math
+import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Final
 
 import shepherd as sp
 from shepherd.meta.cases import Case, described
-from shepherd.meta.mishaps import NOT_ITS_FAULT, Unscorable, mishap_in
+from shepherd.meta.mishaps import NOT_ITS_FAULT, mishap_in
 from shepherd.meta.transcripts import last_task
 
 TOKEN_IDS: Final = "completion_token_ids"
+_OUTAGE_SECONDS, _PAUSE_SECONDS = 300.0, 5.0
+_AGAIN = "Run this again once it is mended."
 
 
 @dataclass(frozen=True)
@@ -76,6 +80,32 @@ class _Interceptor:
         return None
 
 
+async def _through_outages(scope: sp.Scope, task: sp.Task, *, resume: bool) -> None:
+    """Run the task, and make a call again while its server is down, for a limited time from when it was first made."""
+    outage: Exception | None = None
+    stuck, deadline = scope.head, math.inf
+    while True:
+        running = asyncio.ensure_future(scope.resume(task) if resume else scope.run(task))
+        try:
+            await asyncio.wait([running], timeout=deadline - time.time() if outage else None)
+            if running.done() or scope.head != stuck:
+                await running
+                return
+        except (sp.ModelError, ConnectionError) as error:
+            if getattr(error, "is_rejection", False) is not False or not _awaits_reply(scope.log()):
+                raise
+            outage, stuck, resume = error, scope.head, True
+            deadline = stuck.time + _OUTAGE_SECONDS
+        finally:
+            running.cancel()
+            await asyncio.wait([running])
+        if time.time() + _PAUSE_SECONDS >= deadline:
+            raise sp.ModelError(
+                f"The policy's server stayed down for {_OUTAGE_SECONDS:g} s. {outage}", hint=_AGAIN
+            )
+        await asyncio.sleep(_PAUSE_SECONDS)
+
+
 async def roll(
     scope: sp.Scope, case: Case, agent: sp.Task, first: int | None, forced: str | None, command_timeout: float
 ) -> Rollout:
@@ -85,13 +115,15 @@ async def roll(
         try:
             with scope.intercept(_Interceptor(command_timeout, forced), name="sampler"):
                 task = case.task(agent.options(timeout=case.timeout))
-                await (scope.run(task) if first is None else scope.resume(task))
+                await _through_outages(scope, task, resume=first is not None)
         except sp.LimitExceeded:
             # A rollout that is out of turns or time is scored on what it did. One that is out of context is not.
             if _awaits_reply(scope.log()):
                 raise
         if mishap := mishap_in(last_task(scope.log())):
-            raise Unscorable(f"It went on after a failure that was not its own ({mishap}).")
+            raise sp.ModelError(
+                f"A rollout went on after a failure that was not its own ({mishap}).", hint=_AGAIN
+            )
         score = (await case.verify(scope)).reward
         if not math.isfinite(score):
             raise ValueError(f"the verifier gave {score}")
@@ -99,6 +131,8 @@ async def roll(
     except NOT_ITS_FAULT:
         raise
     except Exception as problem:
+        if isinstance(problem, sp.ModelError) and not problem.is_rejection:
+            raise
         error = described(problem)
     return Rollout(scope.head, list(turns_in(last_task(scope.log()))), first or 0, reward, error)
 
