@@ -25,6 +25,10 @@ def model_calls(log: Sequence[sp.Commit]) -> list[sp.Commit]:
     return [commit for commit in log if isinstance(commit.event, sp.events.ModelIntent)]
 
 
+def model_intents(log: Sequence[sp.Commit]) -> list[sp.events.ModelIntent]:
+    return [commit.event for commit in log if isinstance(commit.event, sp.events.ModelIntent)]
+
+
 def restart_before(call: sp.Commit, turns: Sequence[sp.Turn]) -> sp.Commit | None:
     """Where to fork so that this model call is made again: before its turn, or the turn that it is part of."""
     return next((turn.before for turn in reversed(turns) if turn.before.index <= call.index), None)

@@ -5,20 +5,20 @@ from __future__ import annotations
 import asyncio
 import time
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from contextlib import AsyncExitStack, nullcontext, suppress
+from contextlib import AsyncExitStack, nullcontext
 from dataclasses import dataclass, field, replace
-from fnmatch import fnmatchcase
 
 import shepherd as sp
 from shepherd.meta.cases import Case, described, for_branch, log_of
 from shepherd.meta.concurrency import all_of
 from shepherd.meta.mishaps import NOT_ITS_FAULT, Unscorable, mishap_in
 from shepherd.meta.optimizer.files import write_all
+from shepherd.meta.optimizer.guard import ModelGuard, default_model
 from shepherd.meta.optimizer.records import Candidate, Run, Split
 from shepherd.meta.optimizer.rows import Splits
 from shepherd.meta.optimizer.state import SearchState
 from shepherd.meta.scratch import scratch_fork
-from shepherd.meta.transcripts import last_task, shortened
+from shepherd.meta.transcripts import last_task, model_intents, shortened
 from shepherd.meta.validation import key_of
 
 MAX_CALLS = 1000
@@ -35,33 +35,8 @@ class UnscorableRun(Unscorable):
     candidate, example = 0, ""
 
 
-def _intents(log: Sequence[sp.Commit]) -> list[sp.events.ModelIntent]:
-    return [commit.event for commit in log if isinstance(commit.event, sp.events.ModelIntent)]
-
-
 def _requests(log: Sequence[sp.Commit]) -> list[str]:
-    return [f"{each.model} {each.settings}" for each in _intents(log)]
-
-
-@sp.task
-async def name_model() -> None:
-    await sp.ask("")
-
-
-@dataclass(frozen=True)
-class ModelGuard:
-    """An interceptor that keeps a candidate to the models that match these patterns."""
-
-    allowed: tuple[str, ...]
-
-    def __call__(self, intent: sp.events.Intent) -> sp.Deny | None:
-        if isinstance(intent, sp.events.ModelIntent) and not any(
-            intent.model == each or fnmatchcase(intent.model, each) for each in self.allowed
-        ):
-            return sp.Deny(
-                f"A candidate may not change the model, unless --allow-model {intent.model} is given."
-            )
-        return None
+    return [f"{each.model} {each.settings}" for each in model_intents(log)]
 
 
 async def attempt(
@@ -115,14 +90,6 @@ async def attempt(
     return replace(run, score=score.reward, feedback=shortened(score.output, 2000))
 
 
-async def _default_model(scope: sp.Scope) -> str:
-    """The name under which the scope's own model is recorded, from a call that is not made."""
-    async with scratch_fork(scope) as scratch:
-        with scratch.intercept(ModelGuard(())), suppress(sp.Denied):
-            await scratch.run(name_model)
-        return _intents(scratch.log())[-1].model
-
-
 @dataclass
 class Runner:
     name: str
@@ -167,8 +134,8 @@ class Runner:
         """Those that its training runs called, or if they called none, the scope's."""
         runs = [run for run in self.state.runs.values() if (run.candidate, run.split) == (0, "train")]
         logs = [last_task(await log_of(self.workspace, run.branch)) for run in runs]
-        names = {intent.model for log in logs for intent in _intents(log)}
-        return sorted(names or [await _default_model(self.workspace)])
+        names = {intent.model for log in logs for intent in model_intents(log)}
+        return sorted(names or [await default_model(self.workspace)])
 
     async def _with_files(self, ready: sp.Scope, files: Mapping[str, str]) -> sp.Scope:
         """Examples that start alike share one fork for each version of the files."""

@@ -10,8 +10,8 @@ import msgspec
 from shepherd.engine.run import Step, TaskContext
 from shepherd.errors import InvalidValue
 from shepherd.runtime.isolated.host import Host
-from shepherd.runtime.isolated.process import leading_imports
 from shepherd.runtime.isolated.signatures import Shape, shape_in
+from shepherd.runtime.isolated.start import leading_imports
 from shepherd.runtime.references import ReferenceCodec
 from shepherd.runtime.task import Task
 from shepherd.runtime.tool import Tier, Tool
