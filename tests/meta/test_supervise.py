@@ -191,12 +191,14 @@ async def test_restarts_and_the_models_spending_are_bounded(project):
             {"worker": "b", "action": "handoff", "source": "a"},
         ],
         [{"worker": "b", "action": "none"}],
+        [{"worker": "b", "action": "handoff", "source": "a", "message": "Handing off to a."}],
     ],
 )
 async def test_a_weak_model_loses_no_work_over_a_conflict(project, advice):
     jobs, seen = {name: SAME_LINE[name] for name in "ab"}, []
     report, head = await run(project, jobs, model=scripted_supervisor(lambda state: advice, seen))
     assert acts(report) == [("handoff", "b")] and head.read("README") == b"hello a b\n"
+    assert "<<<<<<< a\nhello a" in report.actions[0].message
     state, _ = seen[0]
     assert state["suggested"] == [{"worker": "b", "action": "handoff", "source": "a"}]
     assert (state["workers"][0]["turns"], state["workers"][0]["last_said"]) == (2, "Done.")

@@ -60,8 +60,10 @@ def _sparing(actions: list[Action], situation: Situation, suggested: list[Action
         elif about and all(each.kind == "conflict" for each in about):
             is_swap = (action.source, action.worker) in handed
             if not is_swap and _may_settle(action, workers[action.worker], about):
-                notes = [each.message for each in suggested if _as_advice(each) == _as_advice(action)]
-                kept[action.worker] = replace(action, message=action.message or "".join(notes))
+                # The rules' note has the conflicting lines, where a weak model's only talks of the handoff.
+                notes = (each.message for each in suggested if _as_advice(each) == _as_advice(action))
+                reason = action.reason or action.message
+                kept[action.worker] = replace(action, message=next(notes, action.message), reason=reason)
             else:
                 parties = {name for each in about for name in (each.worker, each.other)}
                 kept |= {each.worker: each for each in suggested if each.worker in parties}
