@@ -5,6 +5,7 @@ and each command is a fork of it that has its own directory, variables and strea
 missing import, shows in a run without the option.
 """
 
+import atexit
 import gc
 import importlib
 import json
@@ -93,7 +94,20 @@ def _become(request, ends):
     os.environ.update(env)
     sys.argv[1:] = args
     sys.path.insert(0, os.getcwd())
-    runpy.run_module("shepherd", run_name="__main__", alter_sys=True)
+    try:
+        runpy.run_module("shepherd", run_name="__main__", alter_sys=True)
+    except SystemExit as exit:
+        if isinstance(exit.code, int) and threading.active_count() == 1:
+            _exit_at_once(exit.code)
+        raise
+
+
+def _exit_at_once(status):
+    """Python would take every preloaded module apart, and so copy each page that the fork shares with the server."""
+    atexit._run_exitfuncs()
+    sys.stdout.flush()
+    sys.stderr.flush()
+    os._exit(status)
 
 
 def _serve():

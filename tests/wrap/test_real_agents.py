@@ -105,7 +105,7 @@ class Shout(dspy.Signature):
     word: str = dspy.InputField()
     loud: str = dspy.OutputField()
 
-dspy.configure(lm=dspy.LM("openai/test", cache=False))
+dspy.configure(lm=dspy.LM("openai/test", cache=False), adapter=dspy.JSONAdapter())
 print(dspy.Predict(Shout)(word=os.environ["SHEPHERD_TASK"]).loud)
 '''
 
@@ -117,9 +117,7 @@ async def test_the_signature_of_a_dspy_program_is_optimised(project, server):
     def script(body):
         text = json.dumps(body)
         word = next(each for each in splits if f"{each}-word" in text)
-        return (
-            f"[[ ## loud ## ]]\n{word.upper() if 'Use capitals.' in text else word}\n\n[[ ## completed ## ]]"
-        )
+        return json.dumps({"loud": word.upper() if "Use capitals." in text else word})
 
     splits = {name: [{"task": f"{name}-word", "loud": name.upper()}] for name in ("train", "dev", "test")}
     server.script = script

@@ -26,6 +26,16 @@ from shepherd.workspace.resources import Resources
 READY = "The guest is ready.\n"
 _WARM_UP_SECONDS = 60
 _LONGEST_IMPORTS = 10_000
+# The package is loaded by its file, since in a checkout a sandbox may not list the directory around it.
+_START = """\
+import gc, importlib.util, sys
+gc.set_threshold(50_000)
+sys.path += {paths!a}
+spec = importlib.util.spec_from_file_location("shepherd", {package!a})
+spec.loader.exec_module(sys.modules.setdefault("shepherd", importlib.util.module_from_spec(spec)))
+from shepherd.runtime.isolated.guest import main
+main({arguments})
+"""
 
 
 def leading_imports(source: str) -> str:
@@ -53,10 +63,11 @@ class Start:
 
     def command(self, *, warm_up: bool = False) -> str:
         """The project comes last on the path, so that none of its files can stand in for the library's."""
-        paths = [str(Path(__file__).parents[3]), *site.getsitepackages(), site.getusersitepackages()]
-        arguments = f"{self.imports!a}, {READY!a}" if warm_up else ""
-        start = f"import gc, sys; gc.set_threshold(50_000); sys.path += {paths!a}; "
-        start += f"from shepherd.runtime.isolated.guest import main; main({arguments})"
+        start = _START.format(
+            paths=[str(Path(__file__).parents[3]), *site.getsitepackages(), site.getusersitepackages()],
+            package=str(Path(__file__).parents[2] / "__init__.py"),
+            arguments=f"{self.imports!a}, {READY!a}" if warm_up else "",
+        )
         return f'cd "$SHEPHERD_PROJECT"; exec {shlex.quote(sys.executable)} -I -B -c {shlex.quote(start)}'
 
     async def run(self, session: Resources, job: Job, state: State | None = None) -> Finished:
