@@ -31,7 +31,7 @@ from shepherd.meta.optimizer.fewshot import SHOTS
 from shepherd.meta.optimizer.metrics import METRICS
 from shepherd.models.registry import Models
 
-REFLECTION = {"temperature": 0.7, "max_output_tokens": 256}
+REFLECTION = {"temperature": 0.3, "max_output_tokens": 256}
 
 
 class Reflector:

@@ -107,6 +107,6 @@ _ROUTING = "Say which team should handle the message, in one word."
 FAMILIES = {
     "cities": Family(cities, _CITY_PROMPTS, "contains", tokens=10, candidates=10, jobs=16),
     "tickets": Family(
-        tickets, {"solve": "{text}"}, "contains", tokens=6, candidates=3, jobs=1, system=_ROUTING
+        tickets, {"solve": "{text}"}, "contains", tokens=6, candidates=2, jobs=1, system=_ROUTING
     ),
 }

@@ -18,6 +18,8 @@ Metric = Callable[[Any, Mapping[str, Any]], float | Score | Awaitable[float | Sc
 """From a workflow's result and the row to a score. Higher is better, and 1 is a pass."""
 
 ANSWER = "answer"
+EXPECTED = "Expected: "
+"""What these metrics' feedback starts with."""
 _UNSPACED = "\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u2e80-\u9fff\uf900-\ufaff\U00020000-\U0003ffff"
 """The scripts that put no spaces between words, such as Chinese, Japanese and Thai."""
 _LETTER = rf"[^\W{_UNSPACED}]"
@@ -47,7 +49,7 @@ def _answers(result: object, row: Mapping[str, Any]) -> list[str]:
 
 def _best(result: object, row: Mapping[str, Any], compare: Callable[[str, str], float]) -> Score:
     reward = max(compare(_text(result), answer) for answer in _answers(result, row))
-    return Score(float(reward), output=f"Expected: {row[ANSWER]}")
+    return Score(float(reward), output=f"{EXPECTED}{row[ANSWER]}")
 
 
 def exact(result: Any, row: Mapping[str, Any]) -> Score:
