@@ -36,6 +36,7 @@ async def reword(old: str, cases: str, tried: list[str], labels: list[str]) -> s
     for _ in range(_TRIES):
         reply = await sp.ask(f"The instruction:\n```\n{old}\n```\n\n{cases}{told}\n\n{request}")
         new = (found[2] or found[3] or "" if (found := _FENCED.search(reply)) else reply).strip()
+        new = new if found else new.removesuffix("```").strip()  # A small model may only close the block.
         if new and new not in (old.strip(), *tried):
             return new
         told += (
