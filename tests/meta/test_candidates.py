@@ -158,7 +158,7 @@ async def test_an_edit_cannot_reach_other_files(project):
 def test_the_command_rewrites_the_instructions_of_a_wrapped_agent(project, server):
     def script(body):
         rules, text = (each["content"] for each in body["messages"])
-        if "fenced block" in rules:
+        if "You improve" in rules:
             return (
                 "Here:\n```\nExclaim.\n```"
                 if "could not be used" in text and "Expected: train!" in text
