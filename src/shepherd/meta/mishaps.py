@@ -24,6 +24,10 @@ class Unscorable(sp.ShepherdError):
     """A run has no score, which is not a zero."""
 
 
+class CutShort(Unscorable):
+    """A verifier was killed or met a full disk. However often that happens, it says nothing about the run."""
+
+
 def _is_of(failure: sp.events.Failure, kind: type[Exception]) -> bool:
     return f"{kind.__module__}:{kind.__name__}" in failure.types
 

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Protocol
 
 from shepherd.meta.cases import Score as Score
-from shepherd.meta.mishaps import Unscorable
+from shepherd.meta.mishaps import CutShort, Unscorable
 from shepherd.meta.scratch import scratch_fork
 from shepherd.runtime.scope import Scope, ref_of
 from shepherd.runtime.task import Task
@@ -26,6 +26,10 @@ CANARY = re.compile(rb"canary[ _-]?(?:GUID|string)|never appear in training corp
 
 class SuiteError(Unscorable):
     """An example is malformed, its environment is broken, or its verifier gave no reward."""
+
+
+class TestsCutShort(SuiteError, CutShort):
+    pass
 
 
 class Spoilt(SuiteError):

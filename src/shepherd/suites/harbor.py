@@ -23,7 +23,7 @@ from shepherd.runtime import copying
 from shepherd.runtime.scope import Scope, ref_of
 from shepherd.sandbox.images.source import Image
 from shepherd.suites.entry_point import start_entry_point
-from shepherd.suites.example import CANARY, Example, Score, SuiteError, Unusable, read_text
+from shepherd.suites.example import CANARY, Example, Score, SuiteError, TestsCutShort, Unusable, read_text
 from shepherd.suites.harbor_format import Config, Healthcheck, exports, read_config
 from shepherd.trace.commits import Commit
 from shepherd.trace.events import ShellOutcome
@@ -270,10 +270,11 @@ class HarborTask(Example):
         try:
             parts = _rewards(scratch.head)
         except (ValueError, ShepherdError) as problem:
-            raise SuiteError(f"The tests of {self.name} gave no reward: {problem}. {_tail(done)}") from None
+            kind = TestsCutShort if why_cut_short(done) else SuiteError
+            raise kind(f"The tests of {self.name} gave no reward: {problem}. {_tail(done)}") from None
         reward = parts.get("reward", fmean(parts.values()))
         if reward < 1 and (cause := why_cut_short(done)):
-            raise SuiteError(f"The tests of {self.name} were cut short: {cause}.", hint="Run this again.")
+            raise TestsCutShort(f"The tests of {self.name} were cut short: {cause}.", hint="Run this again.")
         if (
             reward < 1
             and not self.config.offline(verifier)

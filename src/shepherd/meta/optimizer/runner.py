@@ -11,7 +11,7 @@ from dataclasses import dataclass, field, replace
 import shepherd as sp
 from shepherd.meta.cases import Case, described, for_branch, log_of
 from shepherd.meta.concurrency import all_of
-from shepherd.meta.mishaps import NOT_ITS_FAULT, Unscorable, mishap_in
+from shepherd.meta.mishaps import NOT_ITS_FAULT, CutShort, Unscorable, mishap_in
 from shepherd.meta.optimizer.files import write_all
 from shepherd.meta.optimizer.guard import ModelGuard, default_model
 from shepherd.meta.optimizer.records import Candidate, Run, Split
@@ -79,7 +79,7 @@ async def attempt(
     run = replace(run, effects=len(effects), reused=reused, usage=budget.spent, seconds=seconds, error=error)
     try:
         score = await case.verify(scope)
-    except (*NOT_ITS_FAULT, sp.ModelError):
+    except (*NOT_ITS_FAULT, sp.ModelError, CutShort):
         raise
     except _BAD_RESULT as problem:
         return replace(run, error=error or f"It could not be scored. {described(problem)}")

@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 from shepherd.meta.mishaps import why_cut_short
 from shepherd.runtime.scope import Scope
-from shepherd.suites.example import Score, SuiteError
+from shepherd.suites.example import Score, SuiteError, TestsCutShort
 
 Rule = Literal["0.0.29", "0.0.14"]
 
@@ -122,5 +122,5 @@ class Scorer:
         any_passed = bool(next(counts, None) or re.search(_GO_PASSES, output, re.M))
         passed = any_passed and done.exit_code == 0
         if not passed and (cause := why_cut_short(done)):
-            raise SuiteError(f"The tests were cut short: {cause}.", hint="Run this again.")
+            raise TestsCutShort(f"The tests were cut short: {cause}.", hint="Run this again.")
         return _TestRun(passed, output)
