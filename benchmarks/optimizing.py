@@ -31,7 +31,7 @@ from shepherd.meta.optimizer.fewshot import SHOTS
 from shepherd.meta.optimizer.metrics import METRICS
 from shepherd.models.registry import Models
 
-REFLECTION = {"temperature": 0.3, "max_output_tokens": 256}
+REFLECTION = {"temperature": 0.3, "max_output_tokens": 1024}
 
 
 class Reflector:
@@ -39,13 +39,18 @@ class Reflector:
 
     def __init__(self, model, seed):
         self.model, self.name, self.seed, self.calls, self.tokens = model, "reflector", seed, 0, 0
+        self.cut = 0
 
     async def complete(self, request):
         reply = await self.model.complete(
             sp.Request(request.messages, seed=self.seed + self.calls, **REFLECTION)
         )
         self.calls, self.tokens = self.calls + 1, self.tokens + reply.usage.output_tokens
+        self.cut += reply.stop == "length"
         return reply
+
+    def spent(self):
+        return {"calls": self.calls, "tokens": self.tokens, "cut off": self.cut}
 
 
 async def ours(family: Family, model, data, seed, given):
@@ -77,8 +82,8 @@ async def ours(family: Family, model, data, seed, given):
         "scores": scores[report.best.number],
         "runs": len(search),
         "calls": sum(run.usage.calls for run in search),
-        "reflections": [reflector.calls, reflector.tokens],
-        "seconds": report.candidates[-1].seconds,
+        "reflections": reflector.spent(),
+        "seconds": max(each.seconds for each in report.candidates),
         "best": report.best.source,
         "fates": [f"{each.status} {each.dev} {each.reason}" for each in report.candidates],
     }
@@ -179,7 +184,7 @@ async def theirs(family: Family, model, data, seed, runs):
     return {
         **spent,
         "scores": scores,
-        "reflections": [reflector.calls, reflector.tokens],
+        "reflections": reflector.spent(),
         "best": result.best_candidate,
     }
 
@@ -234,7 +239,7 @@ if __name__ == "__main__":
     parser.add_argument("family", choices=FAMILIES)
     parser.add_argument("model", help="as in hf:NAME, or openai:NAME with OPENAI_BASE_URL set")
     parser.add_argument(
-        "--seeds", type=int, nargs="+", default=[0, 1, 2], help="from 10 up, they are for tuning"
+        "--seeds", type=int, nargs="+", default=[3, 4, 5], help="from 10 up, they are for tuning"
     )
     parser.add_argument("--candidates", type=int)
     sys.exit(not asyncio.run(main(parser.parse_args())))

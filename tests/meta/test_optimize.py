@@ -90,6 +90,15 @@ async def test_a_code_edit_repairs_the_workflow_and_the_guards_reject_a_harmful_
     assert (project / "flow.py").read_text() == REPAIRED
 
 
+async def test_if_no_edit_passes_the_gate_dev_judges_one_that_gained_and_did_no_harm(project):
+    splits = {**SPLITS, "train": [*TRAIN[:3], {"question": "1 2 3 4", "answer": 10}]}
+    edits = proposing(FLOW.replace("[:2]", "[:2][:]"), FLOW.replace("[:2]", "[:3]"))
+    async with sp.open(project, model=Worker()) as root:
+        report = await optimize(root, sp.load_task(FLOW, "add"), **splits, proposer=edits, max_candidates=2)
+    assert [each.status for each in report.candidates] == ["promoted", "rejected", "promoted"]
+    assert report.best.reason.startswith("Only 1 of the 2") and report.test.mean == 1
+
+
 async def test_an_interrupted_search_goes_on_and_pays_for_nothing_twice(project):
     worker, seen = Worker(), []
     reworded = REPAIRED.replace("Numbers in", "List")

@@ -25,6 +25,23 @@ def named_sets(
     return tuple(fix), (*guard, *spare[:wanted])
 
 
+def aimed(
+    fix: tuple[str, ...], guard: tuple[str, ...], scores: Mapping[str, float]
+) -> tuple[tuple[str, ...], tuple[str, ...]]:
+    """The two sets, so that there is something to fix exactly if the parent fails something."""
+    if min(scores.values()) >= PASSING:
+        return (), (*fix, *guard)
+    fix = fix or tuple(name for name in guard if scores[name] < PASSING)
+    return fix, tuple(name for name in guard if name not in fix)
+
+
+def harmless_gain(before: Mapping[str, Run], after: Mapping[str, Run]) -> float:
+    """How much the total rose, or 0 if an example fell."""
+    return (
+        0.0 if objection((), before, after) else sum(after[n].score - run.score for n, run in before.items())
+    )
+
+
 def objection(fix: Sequence[str], before: Mapping[str, Run], after: Mapping[str, Run]) -> str:
     """Why the edit does not pass, or nothing. An example that the parent passes already can only be guarded.
 

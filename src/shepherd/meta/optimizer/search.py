@@ -14,7 +14,7 @@ from shepherd.meta.mishaps import NOT_ITS_FAULT
 from shepherd.meta.optimizer import gate
 from shepherd.meta.optimizer.evidence import Evidence, Proposer
 from shepherd.meta.optimizer.files import Editable
-from shepherd.meta.optimizer.records import PASSING, Candidate, Edit, Run, Split
+from shepherd.meta.optimizer.records import Candidate, Edit, Run, Split
 from shepherd.meta.optimizer.runner import Runner, UnscorableRun
 from shepherd.meta.optimizer.state import SearchState
 from shepherd.meta.validation import check_count
@@ -70,9 +70,11 @@ class Search:
                 state.candidates[-1].status == "unfinished" or len(state.candidates) <= self.budget.candidates
             ):
                 if state.candidates[-1].status != "unfinished" and not await self._propose():
+                    await self._second_look()
                     return "proposer"
                 if (candidate := state.candidates[-1]).status == "unfinished":
                     await self._judge_twice(candidate)
+            await self._second_look()
         except _BudgetSpent:
             if state.candidates[0].status == "unfinished":
                 raise sp.LimitExceeded(
@@ -157,12 +159,7 @@ class Search:
             return True
         nearest = (self.runner.nearest(state.candidates[edit.parent], n) for n in self.runner.splits["train"])
         scores = {run.example: run.score for run in nearest if run}
-        fix, guard = gate.named_sets(edit.fix, edit.guard, scores, random)
-        if min(scores.values()) >= PASSING:
-            fix, guard = (), (*fix, *guard)
-        elif not fix:  # The edit's guards are all that fail.
-            fix = tuple(name for name in guard if scores[name] < PASSING)
-            guard = tuple(name for name in guard if name not in fix)
+        fix, guard = gate.aimed(*gate.named_sets(edit.fix, edit.guard, scores, random), scores)
         state.save(replace(made, fix=fix, guard=guard))
         return True
 
@@ -182,6 +179,23 @@ class Search:
         except sp.InvalidValue as error:
             return str(error)
         return ""
+
+    async def _second_look(self) -> None:
+        """If no edit has passed the gate, let dev judge the one that gained most and did no harm."""
+        state = self._state
+        if any(each.status == "promoted" for each in state.candidates[1:]):
+            return
+
+        def gain(candidate: Candidate) -> float:
+            names = (*candidate.fix, *candidate.guard)
+            before, after = ({name: state.runs[n, name] for name in names} for n in (0, candidate.number))
+            return gate.harmless_gain(before, after)
+
+        nearest = max(
+            (each for each in state.candidates if each.status == "rejected"), key=gain, default=None
+        )
+        if nearest is not None and gain(nearest) > 0:
+            await self._promote(replace(nearest, reason=f"{nearest.reason} No edit did better."))
 
     async def _judge_twice(self, candidate: Candidate) -> None:
         """A run with no score stops the search. If that comes again when it is carried on, the candidate caused it."""
