@@ -158,7 +158,8 @@ PROGRAMS = {
         f"{VITE}/vite/bin/vite.js",
         f"node {VITE}/vite/bin/vite.js --host 127.0.0.1 --port 8000 &",
         f"""before=$({get(8000, "changes")}); until [ "$({get(8000, "changes")})" != $before ]; do
-        word=w$RANDOM; echo "export default '$word'" > main.js; sleep 0.5; done
+        word=w$RANDOM; echo "export default '$word'" > main.js
+        for _ in $(seq 100); do [ "$({get(8000, "changes")})" != $before ] && break; sleep 0.05; done; done
         ({request(8000, "main.js")}; grep -q $word <&3) && {get(8000, "changes")}""",
         {"vite.config.mjs": VITE_CONFIG, "main.js": "export default 0"},
         f"({get(8000, 'main.js')}) && sleep 1",
