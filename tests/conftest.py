@@ -20,7 +20,7 @@ from shepherd.trace.storage import datahome
 OUTSIDE_SETTINGS = (
     *("SHEPHERD_", "OPENAI_", "ANTHROPIC_", "GEMINI_", "GOOGLE_", "CLOUDSDK_", "AWS_", "AZURE_"),
     *("CLAUDE_", "CODEX_"),
-    *("DEEPSEEK_", "OPENROUTER_", "OLLAMA_", "LOCAL_", "VLLM_", "SGLANG_", "LLAMACPP_"),
+    *("DEEPSEEK_", "OPENROUTER_", "OLLAMA_", "LOCAL_", "VLLM_", "SGLANG_", "LLAMACPP_", "TINKER_", "WANDB_"),
 )
 
 

@@ -2,16 +2,19 @@
 
 import math
 import random
+import re
 from dataclasses import dataclass
 from statistics import fmean
 
 import pytest
+from faults import KILLABLE, Faults
+from helpers import seeds
 from model_server import ModelServer
 from roots import make_task
 
 import shepherd as sp
 from shepherd.errors import with_status
-from shepherd.meta.treerl import Choice, Sampler, advantages
+from shepherd.meta.treerl import Choice, Credit, Sampler, advantages
 from shepherd.suites import Example, HarborSuite, Score, TerminalSuite, evaluate
 
 END = 256
@@ -78,6 +81,18 @@ def test_advantages_are_the_papers():
     for roots, branches in [([1], []), ([math.nan], [[]]), ([1], [[None]]), ([1], [1])]:
         with pytest.raises(sp.InvalidValue):
             advantages(roots, branches)
+
+
+def test_a_prefix_can_be_judged_by_the_value_that_its_forks_estimate_and_be_weighted():
+    groups = [[1, 0, 0, 0], [0, 1, 1, 1], [0.5]]
+    assert Credit().advantages(groups) == advantages([1, 0, 0.5], [[0, 0, 0], [1, 1, 1], []])
+    lucky, unlucky, alone = Credit("value", prefix_weight=2).advantages(groups)
+    assert (lucky.prefix, unlucky.prefix, alone.prefix) == (-0.5, 0.5, 0)
+    assert lucky.suffix == [0.75, -0.25, -0.25, -0.25]
+    assert [each.prefix for each in Credit(prefix_weight=0).advantages([[1, 0], [0]])] == [0, -0.5]
+    for bad in (("best",), ("paper", -1), ("paper", math.nan)):
+        with pytest.raises(sp.InvalidValue):
+            Credit(*bad)
 
 
 async def test_branches_share_tokens_and_files_up_to_the_turn_and_the_prefix_trains_once(project):
@@ -185,6 +200,35 @@ async def test_harbor_tasks_can_be_trained_on(project, rootfs, owners, tmp_path)
     }
 
 
+@pytest.mark.parametrize("seed", seeds(1, 20))
+async def test_random_faults_change_no_reward_of_a_batch(
+    project, rootfs, owners, tmp_path, monkeypatch, seed
+):
+    def say(request, draw):
+        if request.max_output_tokens != 1 and faults.strikes("provider"):
+            raise with_status(sp.ModelError("It answered 529."), 529)
+        return "Done." if request.turn else fenced(f"echo 4{draw.choice('12')} > answer")
+
+    monkeypatch.setattr("shepherd.meta.treerl.rollout._PAUSE_SECONDS", 0.01)
+    faults = Faults(seed, monkeypatch)
+    tasks = HarborSuite(make_task(tmp_path / "task", test=KILLABLE), image=rootfs).examples()
+    async with sp.open(project, model=Policy(say)) as root:
+        sampler = Sampler(root, agent, roots=2, branches=2, choose=fixed(0))
+
+        async def rewards():
+            batch = await sampler.sample(tasks)
+            for tree, own in zip(batch.trees, clean.trees, strict=True):
+                pairs = zip([tree.root, *tree.branches], [own.root, *own.branches], strict=False)
+                assert all(one.reward == other.reward or one.error for one, other in pairs)
+            if batch.errors:
+                raise sp.ShepherdError("Some are counted as errors.")
+            return [each.reward for each in batch.rollouts]
+
+        clean = await sampler.sample(tasks)
+        assert await faults.until_done(rewards) == [each.reward for each in clean.rollouts]
+    assert faults.met
+
+
 @sp.task
 async def flips(instruction: str) -> list[str]:
     return [await sp.ask(str(turn)) for turn in range(4)]
@@ -217,7 +261,7 @@ async def test_tree_advantages_are_closer_to_the_true_ones_at_the_same_number_of
     assert fmean(tree) < 0.75 * fmean(flat)
 
 
-@pytest.mark.parametrize("level", [1, 2, 3])
+@pytest.mark.parametrize("level", [1, 2, 3, 4])
 async def test_generated_tasks_are_seeded_and_solved_by_their_solutions_alone(project, level):
     suite = TerminalSuite(level, 4, seed=1)
     assert (
@@ -242,6 +286,45 @@ async def test_a_generated_task_tells_each_step_once_the_one_before_is_done(proj
         batch = await Sampler(root, suite.agent(), roots=1, branches=1).sample(suite.examples())
     assert told[:4] == [steps[0], steps[1], steps[1], steps[2]]
     assert [each.reward for each in batch.rollouts] == [1, 1]
+
+
+def test_the_splits_of_chained_tasks_share_no_wording_and_no_order_of_steps():
+    def masked(text, task):
+        names = {
+            word for state in task.states for each in state.items() for word in re.findall(r"\w+", str(each))
+        }
+        return re.sub(r"\w+(\.\w+)?", lambda word: "_" if word[0].split(".")[0] in names else word[0], text)
+
+    splits = [TerminalSuite(4, 200, split=each).examples() for each in ("train", "dev", "test")]
+    wordings = [{masked(step.instruction, t) for t in tasks for step in t.steps} for tasks in splits]
+    orders = [
+        {tuple(re.sub(r"\b(?<= )\w+", "", s.command) for s in t.steps) for t in tasks} for tasks in splits
+    ]
+    assert [len(each) for each in wordings] == [14, 14, 14] and min(map(len, orders)) > 100
+    for sets in (wordings, orders):
+        assert len(set.union(*sets)) == sum(map(len, sets))
+    with pytest.raises(sp.InvalidValue, match="no split 'eval'"):
+        TerminalSuite(4, split="eval")
+
+
+@pytest.mark.parametrize("skipped", range(6))
+async def test_in_a_chained_task_one_mistake_loses_the_reward_and_stops_nothing(project, skipped):
+    suite = TerminalSuite(4, 1, seed=skipped)
+    steps, mistakes = suite.examples()[0].steps, [skipped]
+
+    def say(request, _):
+        told = request.messages[-1].content
+        if told == "Hello.":  # The sampler's probe.
+            return told
+        (number,) = [n for n, step in enumerate(steps) if told.endswith(step.instruction)]
+        return fenced(
+            "touch oops" if number in mistakes and mistakes.pop() == number else steps[number].command
+        )
+
+    async with sp.open(project, model=Policy(say)) as root:
+        (tree,) = (await Sampler(root, suite.agent(), roots=1, branches=1).sample(suite.examples())).trees
+    assert (tree.root.reward, tree.turn, tree.branches[0].reward) == (0, skipped, 1)
+    assert len(tree.root.turns) == len(tree.branches[0].turns) == 6
 
 
 async def test_an_outage_of_the_policy_is_waited_out_and_never_thins_a_batch(project, monkeypatch):

@@ -6,7 +6,8 @@ import shutil
 import subprocess
 
 import pytest
-from helpers import call, cli, git, json_value, make_repository, write
+from faults import Faults
+from helpers import call, cli, git, json_value, make_repository, seeds, write
 from model_server import fault
 from roots import add_programs
 
@@ -18,6 +19,7 @@ pytestmark = pytest.mark.usefixtures("owners")
 
 RUNNER = """\
     set -e
+    bash -c '[ -z "$KILL" ] || kill -9 $$'
     git apply /patches/$2
     git apply /patches/$1
     source lib.sh
@@ -100,6 +102,17 @@ async def test_each_setting_on_a_conflicting_pair(project, data, setting, reward
         "0.0.29",
     )
     assert trial.usage.calls >= 3 and trial.seconds > 0
+
+
+@pytest.mark.parametrize("seed", seeds(1, 20))
+async def test_random_faults_change_no_score(project, data, monkeypatch, seed):
+    setting, clean = [("supervised", 1), ("coop", 1), ("parallel", 0), ("solo", 1)][seed % 4]
+    suite = CooperSuite(data, setting, pairs="conflicting", image=data / "image")
+    faults = Faults(seed, monkeypatch)
+    model, faults.rate = faults.model(engineer), 0.5
+    while (report := await evaluate(suite, model=model, path=project)).errors:
+        faults.rate *= 0.5
+    assert report.rewards == [clean] and faults.met
 
 
 def test_the_two_rules_differ_on_a_conflict(project, data):

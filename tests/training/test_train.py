@@ -1,6 +1,7 @@
 """Training a tiny model, here and through other trainers. Skipped without the extras."""
 
 import json
+import sys
 from unittest.mock import Mock
 
 import pytest
@@ -83,6 +84,48 @@ async def test_it_learns_is_carried_on_as_if_never_stopped_and_loads_as_a_model(
         await run(".", 1)
     with pytest.raises(sp.InvalidValue, match="both a training task and a held-out one"):
         await train(f"hf:{folder}", twice, letters("a"), tmp_path / "new", held_out=letters("a"))
+
+
+WRAPPED = """
+import json, os, urllib.request
+messages = []
+for _ in range(3):
+    messages.append({"role": "user", "content": os.environ["SHEPHERD_TASK"]})
+    body = json.dumps({"model": "its-own", "messages": messages, "max_tokens": 6, "temperature": 0}).encode()
+    reply = json.load(urllib.request.urlopen(os.environ["OPENAI_BASE_URL"] + "/chat/completions", body))
+    messages.append({"role": "assistant", "content": reply["choices"][0]["message"]["content"]})
+print(ascii("".join(each["content"] or "" for each in messages[1::2])))
+"""
+
+
+async def test_a_wrapped_agent_is_trained_on_exactly_the_ids_that_were_sampled(folder, tmp_path):
+    from pyarrow import parquet
+
+    from shepherd.models.hf import loaded
+
+    agent, run = sp.wrap([sys.executable, "-S", "-c", WRAPPED]), tmp_path / "run"
+    settings = Settings(steps=1, roots=3, branches=1, choose="uniform", parquet=True, report_to="wandb")
+    with pytest.MonkeyPatch.context() as patch:
+        for name, value in {
+            "MODE": "offline",
+            "ERROR_REPORTING": "false",
+            "CONFIG_DIR": str(tmp_path),
+        }.items():
+            patch.setenv(f"WANDB_{name}", value)
+        _, step = await train(f"hf:{folder}", agent, letters("a"), run, settings)
+        pytest.importorskip("wandb").teardown()
+    assert (step["rollouts"], step["errors"]) == (6, 0) and step["gradient_norm"] > 0
+    assert b"gradient_norm" in next(run.glob("wandb/offline-run-*/*.wandb")).read_bytes()
+    rows, (model, tokenizer) = (
+        parquet.read_table(run / "batches/000001.parquet").to_pylist(),
+        loaded(str(folder)),
+    )
+    assert len(rows) == 6 and sum(sum(row["mask"]) for row in rows) == step["tokens"]
+    assert any(tokenizer.encode(tokenizer.decode(row["tokens"])) != row["tokens"] for row in rows)
+    for row in rows:
+        tokens, mask, recorded = (torch.tensor(row[name]) for name in ("tokens", "mask", "logprobs"))
+        logprobs = model(tokens[None, :-1]).logits[0].log_softmax(-1).gather(-1, tokens[1:, None])[:, 0]
+        assert torch.allclose(logprobs * mask[1:], recorded[1:], atol=1e-4)
 
 
 def test_the_command_takes_one_step_in_real_sandboxes(folder, tmp_path, monkeypatch, capsys):
@@ -308,3 +351,35 @@ async def test_a_template_with_calls_in_xml(project, rootfs, owners, tmp_path, m
             rollouts = (await sampler.sample(tasks)).rollouts
     assert [each.reward for each in rollouts] == [0, 1, 0]
     assert tokenizer.decode(rollouts[1].turns[0].sampled) == f"</think>\n\n{right}</s>"
+
+
+FORGETFUL = (
+    "{% for m in messages %}<s>{{ m.role }}\n{{ m.content.split('</think>')[-1].lstrip() if DROPS else m.content }}"
+    "</s>\n{% endfor %}{% if add_generation_prompt %}<s>assistant\n{% endif %}"
+)
+
+
+@pytest.mark.parametrize("drops", [True, False])
+async def test_earlier_thinking_stays_in_the_prompt_only_if_the_template_keeps_it(
+    project, tmp_path, monkeypatch, drops
+):
+    from transformers import AutoTokenizer
+
+    tokenizer = AutoTokenizer.from_pretrained(folder := make_model(tmp_path / "model"))
+    tokenizer.chat_template = FORGETFUL.replace("DROPS", str(drops))
+    tokenizer.save_pretrained(folder)
+    tokens = [*tokenizer.encode("<think>Hm.</think>Yes."), 1]
+    choice = {
+        "token_ids": tokens,
+        "logprobs": {"token_logprobs": [-1] * len(tokens)},
+        "finish_reason": "stop",
+    }
+    with ModelServer(lambda _: Raw(200, {"choices": [choice]})) as server:
+        monkeypatch.setenv("VLLM_BASE_URL", server.url)
+        async with sp.open(project, model=f"vllm:{folder}") as root:
+            batch = await Sampler(root, chat, roots=1, branches=0).sample(letters("a"))
+    sent, sequences = [each["prompt"] for each in server.requests[1:]], batch.sequences()
+    assert [turn.prompt for turn in batch.trees[0].root.turns] == sent
+    assert [tokenizer.decode(sent[-1]).count(text) for text in ("Hm.", "Yes.")] == [0 if drops else 2, 2]
+    assert len(sequences) == (3 if drops else 1)
+    assert [t for each in sequences for t, m in zip(each.tokens, each.mask, strict=True) if m] == tokens * 3

@@ -314,11 +314,13 @@ COMMANDS: dict[str, tuple[Any, ...]] = {
     "train": (
         "training",
         "train a model with Tree-GRPO or flat GRPO, or carry on doing so",
-        value("tasks", "TASKS", "terminal:1, 2 or 3 for generated tasks, or a directory of Harbor tasks"),
+        value(
+            "tasks", "TASKS", "terminal:1 to terminal:4 for generated tasks, or a directory of Harbor tasks"
+        ),
         value("-o --output", "DIR", "where the checkpoint, the figures and the plot go", required=True),
         value("--test", "TASKS", "the held-out tasks (default: for generated tasks, others like them)"),
         value("--test-count", "N", "how many of those (default: 32 generated ones, or all)", type=count),
-        value("--agent", "FILE.py:TASK", "the agent (default: the built-in one)"),
+        AGENT,
         value("--steps", "N", "end after this many batches (default: 100)", type=count),
         value("--tokens", "N", "end once the model has generated this many tokens", type=count),
         value("--tasks-per-step", "N", "default: 2", type=count),
@@ -326,6 +328,8 @@ COMMANDS: dict[str, tuple[Any, ...]] = {
         value("--branches", "K", "forks of each of those (default: 4)", type=count),
         flag("--flat", "make no forks"),
         value("--choose", "HOW", "the turn to fork at: progress (the default), entropy, uniform or model"),
+        value("--credit", "HOW", "judge a prefix by its root's reward (paper) or its tree's mean (value)"),
+        value("--prefix-weight", "W", "a factor for the advantage before a fork (default: 1)", type=float),
         value("--advisor", "M", "the meta-agent's model, for --choose model"),
         flag("--suggest", "start one branch with the meta-agent's own action"),
         ESTIMATE,
@@ -339,6 +343,7 @@ COMMANDS: dict[str, tuple[Any, ...]] = {
         value("--device", "D", "as in cpu or cuda:1 (default: a GPU if there is one)"),
         value("--dtype", "T", "float32 or bfloat16 (default: on a GPU, the model's own)"),
         value("-j --jobs", "N", "rollouts at a time (default: 32)", type=count),
+        value("--ray", "ADDRESS", "do the rollouts on this Ray cluster, with a tinker: model"),
         flag("--keep", "keep each rollout as a branch, in DIR/rollouts"),
         value("--report-to", "WHERE", "tensorboard (the default), wandb or none"),
         flag("--parquet", "write each batch to DIR/batches"),

@@ -7,13 +7,15 @@ import os
 import re
 import sys
 from argparse import Namespace
+from contextlib import redirect_stdout
 from dataclasses import fields
+from pathlib import Path
 from typing import Any
 
 from shepherd import training
 from shepherd.cli import estimates
-from shepherd.cli.sessions import command, sandbox_settings
-from shepherd.cli.tasks import load_task_file, task_options
+from shepherd.cli.sessions import command, executor_for, sandbox_settings
+from shepherd.cli.tasks import agent_named, task_options
 from shepherd.cli.terminal import say, say_json, warn
 from shepherd.errors import InvalidValue
 from shepherd.presentation.text import one_line
@@ -23,18 +25,20 @@ from shepherd.sandbox.images.source import parse_map
 from shepherd.suites import Example, HarborSuite, TerminalSuite
 from shepherd.suites.evaluation import check_agent
 from shepherd.suites.example import usable
+from shepherd.training import backends
 
 _GENERATED = re.compile(r"terminal:(\d+)")
 _TRAINING_TASKS = 2000
 _MAX_TURNS = 8
 
 
-def _tasks(args: Namespace, given: str, count: int, seed: str) -> list[Example]:
+def _tasks(args: Namespace, given: str, count: int, split: str) -> list[Example]:
     if level := _GENERATED.fullmatch(given):
-        return TerminalSuite(int(level[1]), count, seed).examples()
+        return TerminalSuite(int(level[1]), count, split, split=split).examples()
     if not os.path.isdir(given):
         raise InvalidValue(
-            f"{given!r} names no tasks.", hint="Give terminal:1, 2 or 3, or a directory of Harbor tasks."
+            f"{given!r} names no tasks.",
+            hint="Give terminal:1 to terminal:4, or a directory of Harbor tasks.",
         )
     return usable(HarborSuite(given, image=args.image, map=parse_map(args.image_map)).examples())
 
@@ -42,7 +46,7 @@ def _tasks(args: Namespace, given: str, count: int, seed: str) -> list[Example]:
 def _agent(args: Namespace) -> Task:
     level, options = _GENERATED.fullmatch(args.tasks), task_options(args)
     if args.agent:
-        agent = load_task_file(args.agent)
+        agent = agent_named(args.agent)
     elif level:
         agent = TerminalSuite(int(level[1])).agent()
     else:
@@ -56,8 +60,7 @@ def _agent(args: Namespace) -> Task:
 def _line(figures: dict[str, Any]) -> str:
     parts = [f"step {figures['step']}: {figures['tokens']:,} tokens"]
     if "reward" in figures:
-        seconds = figures["sampling_seconds"] + figures["update_seconds"]
-        parts.append(f"reward {figures['reward']:.3f}, {seconds:.0f} s")
+        parts.append(f"reward {figures['reward']:.3f}, {figures['seconds']:.0f} s")
     if "held_out" in figures:
         errors = f" with {figures['held_out_errors']} left out" if figures.get("held_out_errors") else ""
         parts.append(f"held out {figures['held_out']:.3f}{errors}")
@@ -69,7 +72,7 @@ def _line(figures: dict[str, Any]) -> str:
 @command
 async def train(args: Namespace) -> None:
     if not (model := args.model or os.environ.get("SHEPHERD_MODEL")):
-        raise InvalidValue("There is no model to train.", hint="Give --model hf:NAME.")
+        raise InvalidValue("There is no model to train.", hint="Give --model hf:NAME or tinker:NAME.")
     given = {each.name: getattr(args, each.name, None) for each in fields(training.Settings)}
     if args.flat and args.branches:
         raise InvalidValue("--flat means no branches.", hint="Leave out one of --flat and --branches.")
@@ -85,28 +88,34 @@ async def train(args: Namespace) -> None:
         estimates.show(args, estimates.for_train(settings.advisor if settings.branches else None, roots))
         return
 
-    def on_step(figures: dict[str, Any]) -> None:
-        if args.json:
-            say_json(figures)
-        else:
-            say(_line(figures))
-        sys.stdout.flush()
+    output = sys.stdout  # While Ray runs, its notices are kept off this.
 
+    def on_step(figures: dict[str, Any]) -> None:
+        with redirect_stdout(output):
+            if args.json:
+                say_json(figures)
+            else:
+                say(_line(figures))
+        output.flush()
+
+    backends.check(model, settings, is_remote=args.ray is not None)
+    args.jobs = settings.jobs
     warn(f"{args.output}: {len(tasks):,} training tasks, and {len(held_out):,} held out.")
     try:
-        await training.train(
-            model,
-            _agent(args),
-            tasks,
-            args.output,
-            settings,
-            held_out=held_out,
-            on_step=on_step,
-            **sandbox_settings(args),
-        )
+        async with executor_for(args) as executor:
+            await training.train(
+                model,
+                _agent(args),
+                tasks,
+                args.output,
+                settings,
+                held_out=held_out,
+                on_step=on_step,
+                executor=executor,
+                **sandbox_settings(args),
+            )
     except asyncio.CancelledError:
         warn("Run the same command to carry on from the latest checkpoint.")
         raise
-    warn(
-        f"The trained model is hf:{os.path.join(args.output, 'latest')}. Beside it are metrics.jsonl and curves.png."
-    )
+    trained = backends.trained_model(model, Path(args.output, "latest"))
+    warn(f"The trained model is {trained}. In {args.output} are metrics.jsonl and curves.png.")

@@ -1,7 +1,8 @@
 """Converting between messages and token ids.
 
 Decoding a reply and encoding it again need not give the ids that were sampled. So a reply keeps its ids, with
-those of the prompt since the reply before, and later prompts are built on them.
+those of the prompt since the reply before, and later prompts are built on them. Where the chat template drops the
+thinking of an earlier reply, the prompt is encoded afresh without it, as it would be when the model is deployed.
 """
 
 from __future__ import annotations
@@ -10,7 +11,7 @@ import json
 import re
 from collections.abc import Sequence
 from contextlib import suppress
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
 
 from msgspec.structs import asdict, replace
@@ -93,6 +94,11 @@ def as_text(request: Request, notices: Notices) -> Request:
     return request
 
 
+def turn_seed(request: Request, prompt: Sequence[int]) -> int | None:
+    """The seed for a server. The prompt's length is part of it, so that each turn draws other numbers."""
+    return None if request.seed is None else (request.seed + 1_000_003 * len(prompt)) % 2**31
+
+
 class Prompter:
     def __init__(self, name: str, tokenizer: Any) -> None:
         if not tokenizer.chat_template:
@@ -116,25 +122,60 @@ class Prompter:
             )
         context = digest(self._identity + codec.encode(request.tools))
         earlier: list[int] = []
-        last = None
+        sampled: dict[int, list[int]] = {}  # The ids of each reply that `earlier` holds, by its place.
         for number, message in enumerate(request.messages):
             if (kept := message.raw.get(_FORMAT)) and kept["seal"] == _seal(context, message):
                 del earlier[kept["offset"] :]
                 earlier += kept["prompt"] + kept["sampled"]
-                last = number
+                sampled = {**(sampled if kept["offset"] else {}), number: kept["sampled"]}
             context = _extended(context, message)
         turns = [_turn(message) for message in request.messages]
-        if last is not None:
+        if sampled and not self._drops_thinking(turns, sampled, request):
             # What the template writes after the last reply is found by putting a marker in the reply's place.
-            marker = context.hex()
+            last, marker = max(sampled), context.hex()
             marked = [*turns[:last], {"role": "assistant", "content": marker}, *turns[last + 1 :]]
             _, found, rest = self._render(marked, request).partition(marker)
             if found:
                 new = self._ids(rest)
-                if new[:1] == earlier[-1:] and new[0] in self._tokenizer.added_tokens_decoder:
+                if new[:1] == earlier[-1:] and self.is_special(new[0]):
                     del new[0]  # The model wrote the end of its turn itself.
                 return Prompt(earlier, new, context)
         return Prompt([], self._ids(self._render(turns, request)), context)
+
+    def _drops_thinking(self, turns: list[Json], sampled: dict[int, list[int]], request: Request) -> bool:
+        """Whether the template leaves out what one of these replies thought. The earliest is the first to lose it."""
+        first = next((number for number, ids in sampled.items() if "</think>" in self.decode(ids)), None)
+        if first is None:
+            return False
+        marker, reply = self._identity.hex(), turns[first]
+        thoughtful = (  # A template takes the thinking either from the text, or from a field of its own.
+            {**reply, "content": f"<think>\n{marker}\n</think>\n\n{reply['content']}"},
+            {**reply, "reasoning_content": marker},
+        )
+        return not any(
+            marker in self._render([*turns[:first], each, *turns[first + 1 :]], request)
+            for each in thoughtful
+        )
+
+    def is_special(self, token: int) -> bool:
+        return token in self._special
+
+    @cached_property
+    def _special(self) -> frozenset[int]:
+        return frozenset(self._tokenizer.added_tokens_decoder)
+
+    @cached_property
+    def endings(self) -> list[int]:
+        """The tokens that end a reply: the template's own first, if that is a special one."""
+        own = self._ending(Request(()))
+        return list(dict.fromkeys(filter(self.is_special, [own, self._tokenizer.eos_token_id])))
+
+    def _ending(self, request: Request) -> int:
+        """The first token that the template writes after a reply."""
+        marker = self._identity.hex()
+        said = [{"role": "user", "content": "."}, {"role": "assistant", "content": marker}]
+        after = self._ids(self._render(said, request).partition(marker)[2])
+        return after[0] if after else int(self._tokenizer.eos_token_id)
 
     @cached_property
     def _reads_own_calls(self) -> bool:
@@ -221,12 +262,25 @@ class Prompter:
         text = self._written(prose, calls, request) if calls else text
         if self._is_thinking(prompt) and "</think>" not in text:
             text = f"</think>\n\n{text}"
-        marker = self._identity.hex()
-        said = [{"role": "user", "content": "."}, {"role": "assistant", "content": marker}]
-        ending = self._ids(self._render(said, request).partition(marker)[2])[:1]
-        tokens = self._ids(text) + (ending or [self._tokenizer.eos_token_id])
+        tokens = [*self._ids(text), self._ending(request)]
         reply = self.recorded(request, prompt, tokens, [0.0] * len(tokens), True, 0)
         return Reply(reply.message, info={**reply.info, "forced": True})
+
+
+@lru_cache(maxsize=4)
+def served_prompter(name: str, source: str) -> Prompter:
+    """For a model at a server. `source` is the hub name or folder of its tokenizer."""
+    try:
+        from transformers import AutoTokenizer
+
+        tokenizer = AutoTokenizer.from_pretrained(source, trust_remote_code=False)
+    except Exception as error:
+        reason = str(error).strip().partition("\n")[0]
+        raise ModelError(
+            f"The tokenizer of {name} cannot be loaded ({reason}).",
+            hint="Install transformers and jinja2, and give the served model's hub name or folder.",
+        ) from None
+    return Prompter(name, tokenizer)
 
 
 def _turn(message: Message) -> Json:

@@ -149,6 +149,12 @@ PROVIDERS = {
     "vllm": replace(_TOKENS, variables="VLLM", client="token_servers.VLLM"),
     "sglang": replace(_TOKENS, variables="SGLANG", client="token_servers.SGLang"),
     "llamacpp": replace(_TOKENS, variables="LLAMACPP", client="token_servers.LlamaCpp"),
+    "tinker": Profile(
+        "TINKER",
+        default_url="https://tinker.thinkingmachines.dev/services/tinker-prod",
+        client="tinker.Tinker",
+        wait=240,
+    ),
 }
 
 _AT_OPENAI = r"^(openai|openai-responses|azure):"

@@ -14,10 +14,10 @@ from abc import abstractmethod
 from collections.abc import Callable
 from typing import ClassVar, NamedTuple
 
-from shepherd.errors import ContextFull, ModelError
+from shepherd.errors import ContextFull
 from shepherd.models.dialects.chat import check_finish_reason
 from shepherd.models.hf import MAX_OUTPUT_TOKENS
-from shepherd.models.hf_prompts import Prompter, as_text
+from shepherd.models.hf_prompts import as_text, served_prompter, turn_seed
 from shepherd.models.hosted import Hosted, MoreFields
 from shepherd.models.protocol import Reply, Request
 from shepherd.models.providers import Profile
@@ -46,17 +46,7 @@ class TokenServer(Hosted):
             self.model, _, self.adapter = self.model.rpartition(":")
         self._context = sys.maxsize
         """The tokens of prompt and reply that the server takes, once it has said."""
-        try:
-            from transformers import AutoTokenizer
-
-            tokenizer = AutoTokenizer.from_pretrained(self.model, trust_remote_code=False)
-        except Exception as error:
-            reason = str(error).strip().partition("\n")[0]
-            raise ModelError(
-                f"The tokenizer of {self.name} cannot be loaded ({reason}).",
-                hint="Install transformers and jinja2, and give the served model's hub name or folder.",
-            ) from None
-        self._prompter, self._special = Prompter(self.name, tokenizer), tokenizer.added_tokens_decoder
+        self._prompter = served_prompter(self.name, self.model)
 
     @abstractmethod
     def request_body(self, tokens: list[int], limit: int, temperature: float, seed: int | None) -> Json: ...
@@ -82,8 +72,7 @@ class TokenServer(Hosted):
         prompt, limit = self._prompter.encode(request), request.max_output_tokens or MAX_OUTPUT_TOKENS
         tokens, temperature = prompt.earlier + prompt.new, request.temperature
         limit = max(min(limit, self._context - len(tokens) - 1), 1)
-        # The prompt's length is part of the seed, so that each turn draws other numbers.
-        seed = None if request.seed is None else (request.seed + 1_000_003 * len(tokens)) % 2**31
+        seed = turn_seed(request, tokens)
         fields = self.request_body(tokens, limit, 1.0 if temperature is None else temperature, seed)
         return merged(merged({}, fields), request.extra)
 
@@ -104,7 +93,7 @@ class TokenServer(Hosted):
             raise self.error(
                 "gave no token ids with logprobs", f"Check that it is a recent {self.provider} server"
             )
-        prompt, ended = self._prompter.encode(request), not cut and tokens[-1] in self._special
+        prompt, ended = self._prompter.encode(request), not cut and self._prompter.is_special(tokens[-1])
         reply = self._prompter.recorded(request, prompt, tokens, logprobs, ended, cached or 0)
         return dataclasses.replace(reply, stop="length" if cut else "")
 

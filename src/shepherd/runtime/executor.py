@@ -17,6 +17,9 @@ T = TypeVar("T")
 class Executor:
     """Does work on scopes, `jobs` at a time: by default one for each core. Use it as an async context manager."""
 
+    is_remote = False
+    """Whether the work runs in other processes, which a model that lives in this one cannot serve."""
+
     def __init__(self, jobs: int | None = None) -> None:
         if jobs is not None and (not isinstance(jobs, int) or jobs < 1):
             raise InvalidValue(f"jobs cannot be {jobs!r}.", hint="Give a whole number from 1 up.")

@@ -5,13 +5,14 @@ from __future__ import annotations
 import json
 import os
 import shutil
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from shepherd.errors import ShepherdError
 
 Figures = dict[str, Any]
+_UNSTATED = {"credit": "paper", "prefix_weight": 1.0}
+"""How a run was trained whose checkpoint does not have these settings."""
 
 
 class RunDirectory:
@@ -39,20 +40,24 @@ class RunDirectory:
                 f"{file} is damaged ({error}).", hint="Restore it, or give another directory."
             ) from None
         for name, value in self._config.items():
-            if (earlier := saved["terms"].get(name)) != value:
+            if (earlier := (_UNSTATED | saved["terms"]).get(name)) != value:
                 raise ShepherdError(
                     f"The run in {path} has {name} {earlier!r:.80}, not {value!r:.80}.",
                     hint="Give that to carry it on, or another directory for a new run.",
                 )
         self.history: list[Figures] = saved["history"]
 
-    def checkpoint(self, save: Callable[[Path], None]) -> None:
-        old = self.latest.resolve() if self.latest.is_symlink() else None
+    def new_checkpoint(self) -> Path:
+        """An empty folder for the last step's checkpoint."""
         folder = self.path / f"step-{self.history[-1]['step']}"
-        if folder.resolve() == old:
+        if folder.resolve() == self.latest.resolve():
             folder = folder.with_name(f"{folder.name}.1")
         shutil.rmtree(folder, ignore_errors=True)
-        save(folder)
+        folder.mkdir()
+        return folder
+
+    def make_latest(self, folder: Path) -> None:
+        old = self.latest.resolve() if self.latest.is_symlink() else None
         (folder / "run.json").write_text(
             json.dumps({"terms": self._config, "provenance": self._provenance, "history": self.history})
         )

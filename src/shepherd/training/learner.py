@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from pathlib import Path
@@ -14,12 +15,12 @@ from shepherd.errors import ShepherdError
 from shepherd.meta.treerl import Sequence
 from shepherd.models.hf import HuggingFace, loaded
 from shepherd.training.loss import backward
-from shepherd.training.settings import Settings
-
-_MAX_NORM = 1.0
+from shepherd.training.settings import MAX_GRADIENT_NORM, Settings
 
 
 class Learner:
+    overlaps = False
+
     def __init__(self, name: str, settings: Settings) -> None:
         base, self._tokenizer = loaded(name, settings.device)
         torch.manual_seed(settings.seed)
@@ -46,7 +47,10 @@ class Learner:
             if merged:
                 self._model.unmerge_adapter()
 
-    def update(self, sequences: list[Sequence]) -> dict[str, float]:
+    async def update(self, sequences: list[Sequence]) -> dict[str, float]:
+        return await asyncio.to_thread(self._update, sequences)
+
+    def _update(self, sequences: list[Sequence]) -> dict[str, float]:
         settings, figures = self._settings, {"loss": 0.0, "gradient_norm": 0.0}
         if not any(any(each.advantages) for each in sequences):
             return figures
@@ -54,7 +58,7 @@ class Learner:
             figures["loss"] = backward(
                 self._model, sequences, clip=settings.clip, temperature=settings.temperature
             )
-            norm = torch.nn.utils.clip_grad_norm_(self._weights, _MAX_NORM)
+            norm = torch.nn.utils.clip_grad_norm_(self._weights, MAX_GRADIENT_NORM)
             if not norm.isfinite():
                 raise ShepherdError(
                     "The gradients are not finite.", hint="Start a new run with a lower learning rate."
@@ -64,14 +68,20 @@ class Learner:
             self._optimizer.zero_grad()
         return figures
 
-    def save(self, folder: Path) -> None:
+    @asynccontextmanager
+    async def saving(self, folder: Path) -> AsyncIterator[None]:
         """Write a checkpoint, which `hf:FOLDER` can load as a model."""
         self._model.save_pretrained(folder, save_embedding_layers=False)
         self._tokenizer.save_pretrained(folder)
         torch.save(self._optimizer.state_dict(), folder / "optimizer.pt")
+        yield
 
-    def restore(self, folder: Path) -> None:
-        peft.set_peft_model_state_dict(self._model, load_file(folder / "adapter_model.safetensors"))
-        self._optimizer.load_state_dict(
-            torch.load(folder / "optimizer.pt", map_location="cpu", weights_only=True)
-        )
+    async def start(self, checkpoint: Path | None) -> None:
+        if checkpoint is not None:
+            peft.set_peft_model_state_dict(self._model, load_file(checkpoint / "adapter_model.safetensors"))
+            self._optimizer.load_state_dict(
+                torch.load(checkpoint / "optimizer.pt", map_location="cpu", weights_only=True)
+            )
+
+    async def close(self) -> None:
+        await self.policy.close()

@@ -6,7 +6,9 @@ import math
 from dataclasses import dataclass
 
 from shepherd.errors import InvalidValue
+from shepherd.meta.treerl import Credit
 
+MAX_GRADIENT_NORM = 1.0
 CHANGEABLE = ("steps", "tokens", "eval_every", "save_every", "jobs", "keep", "parquet", "device", "report_to")
 """The settings that may change when a run is carried on."""
 _COUNTS = ("steps", "tokens", "tasks_per_step", "roots", "rank", "epochs", "eval_every", "save_every", "jobs")
@@ -43,6 +45,9 @@ class Settings:
     parquet: bool = False
     report_to: str | None = None
     """Where the figures also go: "tensorboard", "wandb" or "none". By default the first, if its writer is installed."""
+    credit: str = "paper"
+    """What the actions before a fork are judged by: "paper" or "value"."""
+    prefix_weight: float = 1.0
 
     def __post_init__(self) -> None:
         for name in (*_COUNTS, *_AMOUNTS):
@@ -52,6 +57,7 @@ class Settings:
             kind, noun = (int, "whole number") if name in _COUNTS else (int | float, "number")
             if not (isinstance(value, kind) and 0 < value < math.inf):
                 raise InvalidValue(f"{name} cannot be {value!r}.", hint=f"Give a {noun} above 0.")
+        Credit(self.credit, self.prefix_weight)
         if self.roots < 2 and not self.branches:
             raise InvalidValue(
                 "One root with no branches has nothing to be compared with.", hint="Give more of either."

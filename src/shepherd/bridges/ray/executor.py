@@ -86,6 +86,8 @@ class RayExecutor(Executor):
     `bytes_sent` counts the objects that went to workers, and `retries` the jobs that were lost and ran again.
     """
 
+    is_remote = True
+
     def __init__(self, address: str = "auto", jobs: int | None = None) -> None:
         super().__init__(jobs)
         self.bytes_sent = self.retries = 0

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from statistics import fmean
 
-from shepherd.meta.treerl.credit import advantages
+from shepherd.meta.treerl.credit import Credit
 from shepherd.meta.treerl.rollout import Rollout
 
 
@@ -67,6 +67,7 @@ def _sequences(
 @dataclass(frozen=True)
 class Batch:
     trees: list[Tree]
+    credited_by: Credit = field(default_factory=Credit)
 
     @property
     def rollouts(self) -> list[Rollout]:
@@ -100,9 +101,7 @@ class Batch:
                 [each for each in (tree.root, *tree.branches) if each.reward is not None] for tree in trees
             ]
             rewards = [[each.reward or 0.0 for each in group] for group in groups]
-            given = advantages(
-                [each[0] for each in rewards], [each[1:] for each in rewards], standardize=standardize
-            )
+            given = self.credited_by.advantages(rewards, standardize=standardize)
             for root, (tree, group, own) in enumerate(zip(trees, groups, given, strict=True)):
                 for branch, (rollout, suffix) in enumerate(zip(group, own.suffix, strict=True)):
                     yield tree, (root, branch), rollout, own.prefix, suffix if len(group) > 1 else None

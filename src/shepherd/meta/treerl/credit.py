@@ -53,3 +53,45 @@ def advantages(
         Advantage(prefix, _centred([reward, *_checked(own)], standardize))
         for prefix, reward, own in zip(prefixes, rewards, branches, strict=True)
     ]
+
+
+def _by_paper(groups: list[list[float]], standardize: bool) -> list[Advantage]:
+    return advantages([each[0] for each in groups], [each[1:] for each in groups], standardize=standardize)
+
+
+def _by_value(groups: list[list[float]], standardize: bool) -> list[Advantage]:
+    """A prefix is judged by the value of the state that it led to, which all the rollouts from there estimate."""
+    prefixes = _centred([fmean(each) for each in groups], standardize)
+    return [Advantage(one, _centred(group, standardize)) for one, group in zip(prefixes, groups, strict=True)]
+
+
+_METHODS = {"paper": _by_paper, "value": _by_value}
+
+
+@dataclass(frozen=True)
+class Credit:
+    """How the rewards of a task's trees become advantages."""
+
+    method: str = "paper"
+    """What a prefix is judged by: with "paper" its root's reward, and with "value" the mean of its whole tree."""
+    prefix_weight: float = 1.0
+    """A factor for the advantage of the actions before a fork."""
+
+    def __post_init__(self) -> None:
+        if self.method not in _METHODS:
+            raise sp.InvalidValue(
+                f"There is no way of giving credit called {self.method!r}.",
+                hint=f"Give {' or '.join(_METHODS)}.",
+            )
+        if not (isinstance(self.prefix_weight, int | float) and 0 <= self.prefix_weight < math.inf):
+            raise sp.InvalidValue(
+                f"prefix_weight cannot be {self.prefix_weight!r}.", hint="Give a number from 0 up."
+            )
+
+    def advantages(self, groups: list[list[float]], *, standardize: bool = False) -> list[Advantage]:
+        """Each group is the reward of one root, and then those of its branches."""
+        given = _METHODS[self.method](groups, standardize)
+        return [
+            Advantage(each.prefix * self.prefix_weight, each.suffix) if len(group) > 1 else each
+            for each, group in zip(given, groups, strict=True)
+        ]

@@ -17,6 +17,7 @@ from shepherd.meta.mishaps import NOT_ITS_FAULT
 from shepherd.meta.scratch import scratch_fork
 from shepherd.meta.treerl.batch import Batch, Tree
 from shepherd.meta.treerl.choosers import CHOOSERS, Choice, Chooser, Root
+from shepherd.meta.treerl.credit import Credit
 from shepherd.meta.treerl.rollout import TOKEN_IDS, Rollout, roll
 from shepherd.meta.validation import check_count
 
@@ -59,6 +60,7 @@ class Sampler:
     executor: sp.Executor = field(default_factory=lambda: sp.Executor(32))
     command_timeout: float = 60
     keep: bool = False
+    credit: Credit = field(default_factory=Credit)
     _probed: bool = field(default=False, init=False)
 
     def __post_init__(self) -> None:
@@ -83,31 +85,42 @@ class Sampler:
                 hint="Use 'model', or do not ask for them.",
             )
 
-    async def sample(self, cases: Sequence[Case], *, seed: int = 0) -> Batch:
-        """Sample trees for each case. Give each call a seed of its own.
+    async def sample(self, cases: Sequence[Case], *, seed: int = 0, policy: str | None = None) -> Batch:
+        """Sample trees for each case. Give each call a seed of its own. `policy` takes the place of the scope's model.
 
         A rollout that crashes or overflows is kept in the batch's `errors`, with no reward.
         """
         refuse_canaries(cases)
+        agent = self._agent_on(policy)
         if not self._probed:
-            await self._check_policy()
-        return await self._grow(cases, self.agent, self.roots, self.branches, seed)
+            await self._check_policy(agent)
+        return await self._grow(cases, agent, self.roots, self.branches, seed)
 
     async def evaluate(
-        self, cases: Sequence[Case], *, attempts: int = 1, temperature: float = 0, seed: int = 0
+        self,
+        cases: Sequence[Case],
+        *,
+        attempts: int = 1,
+        temperature: float = 0,
+        seed: int = 0,
+        policy: str | None = None,
     ) -> Batch:
         """Sample roots alone, for held-out tasks. Unlike training tasks, these may carry a benchmark's canary."""
-        return await self._grow(cases, self.agent.options(temperature=temperature), attempts, 0, seed)
+        agent = self._agent_on(policy).options(temperature=temperature)
+        return await self._grow(cases, agent, attempts, 0, seed)
 
-    async def _check_policy(self) -> None:
+    def _agent_on(self, policy: str | None) -> sp.Task:
+        return self.agent if policy is None else self.agent.options(model=policy)
+
+    async def _check_policy(self, agent: sp.Task) -> None:
         async with scratch_fork(self.scope) as scratch:
-            await scratch.run(probe.options(model=self.agent.settings.get("model")))
+            await scratch.run(probe.options(model=agent.settings.get("model")))
             info = scratch.log()[-2].info
         if not info.get(TOKEN_IDS) or len(info.get("logprobs", ())) != len(info[TOKEN_IDS]):
             raise sp.ModelError(
                 f"{info.get('model')} gives no token ids with logprobs, and training on text that is encoded again "
                 "goes wrong.",
-                hint="Use hf:NAME, or for a server vllm:NAME, sglang:NAME or llamacpp:NAME.",
+                hint="Use hf:NAME, or for a server vllm:NAME, sglang:NAME, llamacpp:NAME or tinker:NAME.",
             )
         self._probed = True
 
@@ -123,7 +136,8 @@ class Sampler:
                 randoms = (Random(f"{seed}/{number}/{root}") for root in range(roots))
                 return await all_of(self._tree(stored, ready, agent, branches, random) for random in randoms)
 
-        batch = Batch([tree for own in await all_of(map(trees, range(len(cases)), cases)) for tree in own])
+        grown = await all_of(map(trees, range(len(cases)), cases))
+        batch = Batch([tree for own in grown for tree in own], self.credit)
         if batch.mean_reward is None:
             raise sp.ShepherdError(
                 f"No rollout could be scored. The first failed with {batch.errors[0].error}"
