@@ -40,13 +40,15 @@ class Apply(State):
         return [*self.parents, self.source] if self.stands else self.parents
 
 
-def history(*states, own=False):
-    """With `own`, not what came through the directory."""
+def history(*states, own=False, without=()):
+    """With `own`, not what came through the directory. The sources of the applies in `without` are left out."""
     found, todo = set(), list(states)
     while todo:
         if (state := todo.pop()) not in found:
             found.add(state)
-            todo += [] if own and state.is_directory else state.inputs()
+            todo += (
+                [] if own and state.is_directory else state.parents if state in without else state.inputs()
+            )
     return found
 
 
@@ -61,6 +63,10 @@ def three_way(base, ours, theirs, settle):
             merged[path] = settle(was, mine, yours)
             conflicts.add(path)
     return {path: token for path, token in merged.items() if token}, conflicts
+
+
+def differing(one, other):
+    return {path for path in {*one, *other} if one.get(path) != other.get(path)}
 
 
 def ours(was, mine, yours):
@@ -84,10 +90,10 @@ class Model:
         self.heads = {}
         self.applies = []
 
-    def shared(self, left, right, directory_wins=None):
-        on_left, on_right = history(*left), history(*right)
+    def shared(self, left, right, directory_wins=None, without=()):
+        on_left, on_right = history(*left, without=without), history(*right, without=without)
         common = on_left & on_right
-        latest = common - history(*(parent for state in common for parent in state.inputs()))
+        latest = common - history(*(parent for state in common for parent in state.inputs()), without=without)
         first, *others = sorted(latest, key=lambda state: -state.time)
         files, taken = first.files, [first]
         for other in others:
@@ -98,7 +104,7 @@ class Model:
                 if other.is_directory == directory_wins
                 else ours
             )
-            files = three_way(self.shared(taken, [other]), files, other.files, side)[0]
+            files = three_way(self.shared(taken, [other], without=without), files, other.files, side)[0]
             taken.append(other)
         for apply in reversed(self.applies):  # A branch that has not seen its apply undone keeps that work.
             for knowing, other, side in ((on_left, on_right, right), (on_right, on_left, left)):
@@ -128,14 +134,24 @@ class Model:
     def _less_reverted(self, branch, side):
         """The directory with reverted work taken back, the base for the head, and the conflicts on the way."""
         head = self.heads[branch]
-        steps = []
-        for apply in reversed(self.reverted(branch)):
+        steps, reverted, spared = [], self.reverted(branch), set()
+        for apply in reversed(reverted):
             stays = partial(self.shared, [head, *apply.parents], [apply.source])
             steps += [
                 [apply.source.files, stays(directory_wins=True)],
                 [stays(), stays(directory_wins=False)],
             ]
-        steps.append([self.shared([self.seen], [head]), head.files])
+            spared |= {p for p in differing(*steps[-2]) if p in apply.before or p not in apply.source.files}
+        spared -= {path for apply in reverted for path in differing(apply.before, apply.files)}
+        apart = self.shared([self.seen], [head], without=reverted)
+
+        def sparing(files):
+            """What the user had done before the branch did the same is not taken back."""
+            mixed = {**files, **{path: apart.get(path) for path in spared}}
+            return {path: token for path, token in mixed.items() if token}
+
+        steps = [list(map(sparing, step)) for step in steps]
+        steps.append([sparing(self.shared([self.seen], [head])), head.files])
         files, conflicts, base = self.directory, set(), steps[0][0]
         for (_, stays), (start, _) in pairwise(steps):
             if stays != start:

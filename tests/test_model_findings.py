@@ -1,6 +1,13 @@
 """Cases in which the runtime once differed from the Lean model. They need no Lean."""
 
+import subprocess
+
+import pytest
+from helpers import on_disk
+
 import shepherd as sp
+from shepherd.trace.directory.timeline import Timeline
+from shepherd.trace.storage import gc
 
 
 async def test_an_edited_task_that_begins_with_a_compensable_tool_can_be_replayed_again(root):
@@ -45,3 +52,51 @@ async def test_an_interceptor_sees_the_recorded_files_when_a_replay_takes_up_a_p
     with pending.intercept(look):
         await pending.replay()
     assert seen == [b"edited\n"]
+
+
+@pytest.mark.parametrize("command", ["echo same > README", "rm README", "echo same > new"])
+async def test_following_a_revert_keeps_a_change_that_the_user_had_made_too(project, root, command):
+    start = root.head
+    subprocess.run(command, shell=True, cwd=project, check=True)
+    users = on_disk(project)
+    await root.sh(f"{command}; echo agent > other")
+    await root.apply()
+    await root.revert(start)
+    assert (await root.apply()).paths == ["other"]
+    assert on_disk(project) == users
+
+
+async def test_following_a_revert_reaches_a_file_that_the_user_had_moved(project, root):
+    start = root.head
+    (project / "src").rename(project / "lib")
+    users = on_disk(project)
+    await root.sh("sed -i s/five/FIVE/ src/app.py")
+    assert (await root.apply()).paths == ["lib/app.py"]
+    await root.revert(start)
+    await root.apply()
+    assert on_disk(project) == users
+
+
+async def test_a_meta_agent_that_emitted_a_model_call_in_another_scope_resumes(project):
+    @sp.task
+    async def meta() -> str:
+        child = await sp.current().fork()
+        reply = await child.emit(sp.events.ModelIntent(messages=(sp.Message("user", "Hello."),)))
+        return reply.message.content
+
+    async with sp.open(project, model=sp.ScriptedModel(["Hi."])) as root:
+        await root.run(meta)
+        assert await (await root.fork(root.log()[-2])).resume() == "Hi."
+
+
+async def test_a_commit_that_gc_has_just_pruned_is_not_applied(project):
+    async with sp.open(project) as root:
+        scope = await root.fork()
+        await scope.write("README", "edited\n")
+        number = scope.head.seq
+        await scope.discard()
+    with sp.Store(project) as store:
+        snapshot = store.graph.get(number).snapshot
+        assert gc.collect(store, 0, lambda *_: None).commits
+        with pytest.raises(sp.UnknownRef, match="pruned"):
+            Timeline(store).begin_apply(number, None, (snapshot, snapshot), [], [], ignored=False)

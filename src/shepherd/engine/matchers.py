@@ -47,7 +47,10 @@ def is_same(recorded: Event, asked: Event, *, exact: bool) -> bool:
         case _:
             free = []
     recorded = recorded.replace(**{name: getattr(asked, name) for name in ("at", *free)})
-    return bool(msgspec.to_builtins(recorded) == msgspec.to_builtins(asked))
+    old, new = msgspec.to_builtins(recorded), msgspec.to_builtins(asked)
+    return bool(
+        old == new or old == codec.decode(codec.encode(new))
+    )  # A tuple comes back from the store as a list.
 
 
 def _is_same_version(recorded: Event, asked: events.ScopeIntent) -> bool:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import os
+from collections.abc import Iterator
 from functools import cached_property
 
 from shepherd.trace.branches import Branch
@@ -9,6 +11,7 @@ from shepherd.trace.commits import Commit
 from shepherd.trace.directory.timeline import Apply, Node
 from shepherd.trace.layout import EXCLUDED, Path, project_of, project_path
 from shepherd.trace.merging.bases import Bases, Winner
+from shepherd.trace.merging.diff import Diff
 from shepherd.trace.merging.gitdir import GIT
 from shepherd.trace.merging.merge import Merged, merge_trees, transplant
 from shepherd.trace.merging.textmerge import Side
@@ -109,8 +112,7 @@ class Reconciler:
         over lines that are first taken back and then made again.
         """
         steps: list[tuple[Entry, Entry]] = []
-        reverting = [step for apply in reversed(self.reverted) for step in self._reverting_steps(apply)]
-        for old, new in [*reverting, (self.base, self._head.root)]:
+        for old, new in self._steps_to_head():
             if steps and project_of(self._trees, steps[-1][1]).tree == project_of(self._trees, old).tree:
                 old = steps.pop()[0]
             steps.append((old, new))
@@ -119,6 +121,43 @@ class Reconciler:
             merged = self._write(old, directory, new, prefer, ignored=ignored)
             directory, conflicts = merged.root, conflicts | merged.conflicts
         return directory, steps[-1][0], conflicts
+
+    def _steps_to_head(self) -> list[tuple[Entry, Entry]]:
+        """The changes that take the reverted applies back, and then the one from the base to the head.
+
+        Where the directory had a change before the branch's same change was applied, that is the user's, and is not
+        taken back. Such a path is merged as though the reverted applies had never been made.
+        """
+        own = {apply: self._reverting_steps(apply) for apply in reversed(self.reverted)}
+        written = {path for apply in own for path in self._written_by(apply)}
+        spared = sorted(
+            {path for apply, steps in own.items() for path in self._had_already(apply, *steps[0])} - written
+        )
+        without = frozenset(apply.node for apply in own)
+        apart = (
+            self.bases.tree(self.bases.timeline.nodes[-1:], [Node(self._head.seq)], without)
+            if spared
+            else None
+        )
+
+        def sparing(root: Entry) -> Entry:
+            for path in spared:
+                root = self.bases.with_path(root, path, apart or self.base)
+            return root
+
+        reverting = [(sparing(old), sparing(new)) for steps in own.values() for old, new in steps]
+        return [*reverting, (sparing(self.base), self._head.root)]
+
+    def _written_by(self, apply: Apply) -> list[str]:
+        return Diff(self._trees, self._trees.root(apply.before), self._trees.root(apply.after)).paths
+
+    def _had_already(self, apply: Apply, got: Entry, staying: Entry) -> Iterator[str]:
+        """The files that reverting would change, less those that the user had moved, whose changes went elsewhere."""
+        before = project_of(self._trees, self._trees.root(apply.before))
+        for change in Diff(self._trees, got, staying).own:
+            is_file = not any(entry and entry.is_dir for entry in (change.old, change.new))
+            if is_file and (not change.old or self._trees.find(before, os.fsencode(change.path).split(b"/"))):
+                yield change.path
 
     def _reverting_steps(self, apply: Apply) -> list[tuple[Entry, Entry]]:
         """The changes that revert an apply, from what the directory got to the part of that which stays.

@@ -16,6 +16,7 @@ from shepherd.trace.branches import Branch
 from shepherd.trace.commits import Commit
 from shepherd.trace.events import Imported
 from shepherd.trace.images import settings_of
+from shepherd.trace.storage.database import check_present
 from shepherd.trace.storage.writers import LAST_EXECUTION
 from shepherd.trace.store import Store
 
@@ -152,6 +153,7 @@ class Timeline:
     ) -> int:
         owner = (branch.id, branch.name) if branch else (None, None)
         with self._store.graph.objects.transaction() as db:
+            check_present(db, source)
             id = db.execute(
                 "INSERT INTO applies (project, inode, source, branch, name, before, after, left_out, ignored, "
                 f"state, position) VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, 'writing', {LAST_EXECUTION})",
