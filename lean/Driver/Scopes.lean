@@ -1,7 +1,7 @@
 import Driver.Script
 import Lean.Data.Json
 
-/-! The model as a program: each line of input is a case, and each line of output says what every move did. -/
+/-! Playing operations on scopes, and saying what each of them did. -/
 
 namespace Shepherd.Driver
 
@@ -84,13 +84,3 @@ def play (case : Case) : Json := Id.run do
     ("watchers", toJson world.watchers)]
 
 end Shepherd.Driver
-
-open Shepherd.Driver in
-def main : IO Unit := do
-  let (input, output) := (← IO.getStdin, ← IO.getStdout)
-  repeat
-    let line ← input.getLine
-    if line.isEmpty then break
-    let case : Case ← IO.ofExcept (Lean.Json.parse line >>= Lean.fromJson?)
-    output.putStrLn (play case).compress
-    output.flush

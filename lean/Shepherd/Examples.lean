@@ -1,7 +1,11 @@
 import Shepherd.Laws.Compensation
+import Shepherd.Laws.Concurrency
+import Shepherd.Laws.Directory
 import Shepherd.Laws.History
 import Shepherd.Laws.Merging
+import Shepherd.Laws.MetaAgents
 import Shepherd.Laws.Requests
+import Shepherd.Laws.Storage
 import Shepherd.Laws.Supervision
 import Shepherd.Laws.Tasks
 import Shepherd.Spec.Sample
@@ -135,5 +139,68 @@ example : (store.after env [⟨1, .discard⟩, ⟨0, .fork 6⟩, ⟨3, .discard�
 example : (store.after env [⟨0, .merge 6⟩, ⟨1, .discard⟩]).compensated = [] := by decide
 
 end Compensation
+
+section Concurrency
+
+open Concurrent
+
+/-- A race between a slow thinker and a subtask, beside a third effect. -/
+def racing : Task := .gather (.race (.sequence (.call 0 0) (.call 1 2)) (.subtask 2 (.call 3 0))) (.call 4 0)
+
+def work (count : Nat) : List Move := List.replicate count .work
+
+def schedule : List Move :=
+  work 3 ++ [.arrive 0 5, .arrive 3 6] ++ work 6 ++ [.arrive 2 0] ++ work 2 ++ [.arrive 4 7] ++ work 2
+
+def record : List Concurrent.Entry := (racing.toBody.run [] schedule).log.take 20
+
+example : .did (.cancel 1) ∈ record ∧ (resultOf (actsOf record)).isSome := by decide
+example := @replay_ignores_timing _ racing.toBody record (.cut schedule 20 .empty)
+
+end Concurrency
+
+section MetaAgents
+
+/-- It has the three scopes of `store`, and is about to edit a file in one, merge that, and discard it. -/
+def boss : Meta.Agent where
+  plan := .request (.emit 2 (.write 1 [0, 0, 0])) fun _ => .request (.merge 0 2) fun _ => .request (.discard 2) fun _ => .done []
+  scopes := [0, 1, 2]
+
+example := @forked_meta_agent_is_isolated env store boss later valid (by decide)
+example : (((boss.fork store store).2.steps env (boss.fork store store).1 3).1.scopes.map (·.live)) =
+    [true, true, true, true, true, false] := by decide
+
+end MetaAgents
+
+section Directory
+
+open Directory
+
+/-- The user edits a file between the making of two branches, which are then merged both ways. -/
+def crossing : List Directory.Op :=
+  [.edit 0 (some [9, 2, 3]), .new, .change 0 1 (some [7, 5, 6]), .merge 0 1, .merge 1 0]
+
+def desk : Desk := (Desk.init project).after lines crossing
+
+example := apply_keeps_user_changes lines project crossing (branch := 1) (head := desk.branches[1]'(by decide))
+  (List.getElem?_eq_getElem _) 0
+example : [0, 1].map (desk.step lines (.apply 1)).2.directory.file = [some [9, 2, 3], some [7, 5, 6]] := by decide
+
+end Directory
+
+section Storage
+
+open Storage
+
+/-- A writer stores two objects and crashes. A second begins to collect garbage, and a third stores one of them again. -/
+def busy : List Storage.Op :=
+  [.start, .write 0 (.put 1), .write 0 (.put 2), .crash 0, .start, .write 1 .prune, .start, .write 2 (.put 1)]
+
+example := @crash_keeps_acknowledged_commits busy [.crash 2, .write 1 (.sweep [1, 2]), .crash 1] _ 2 0 [1] none rfl
+  (by simp)
+example := @gc_keeps_reachable busy _ 1 (.sweep [1, 2]) rfl rfl
+example : [1, 2].map (System.after {} (busy ++ [.write 1 (.sweep [1, 2])])).objects = [some 2, none] := by decide
+
+end Storage
 
 end Shepherd.Examples

@@ -1,25 +1,24 @@
-"""Random cases. A case is a function of its seed alone."""
+"""Random operations on scopes. A case is a function of its seed alone."""
 
 import copy
 from random import Random
 
-from .spelling import LINES, PATHS, make, value
+from .shrink import without_runs
+from .spelling import LINES, PATHS, make, split, value
 
-FILES = [[0, [1, 2, 3]], [1, [4, 5, 6]], [2, [7, 8, 9]]]
-"""The project that every case starts from."""
 NEWEST = -1
 
 _KINDS = {"shell": 6, "write": 2, "read": 2, "ask": 2, "pure": 1, "compensable": 4, "irreversible": 1}
 
 
-def moves(seed):
-    generator = _Generator(Random(seed))
+def moves_for(seed):
+    generator = Generator(Random(seed))
     while len(generator.moves) < generator.length:
         generator.phrase()
     return generator.moves
 
 
-class _Generator:
+class Generator:
     """Random single moves seldom line up to a resume or a conflict, so moves come in short phrases."""
 
     def __init__(self, random):
@@ -203,3 +202,21 @@ class _Generator:
 
 def _back(scope, steps):
     return make("back", scope=scope, steps=steps)
+
+
+def smaller_moves(moves):
+    yield from without_runs(moves)
+    for place, move in enumerate(moves):
+        for simpler in _simpler(move):
+            yield [*moves[:place], simpler, *moves[place + 1 :]]
+
+
+def _simpler(move):
+    kind, fields = split(move["verb"])
+    if move["scope"]:
+        yield {**move, "scope": 0}
+    if (task := fields.get("task")) == "agent":
+        yield {**move, "verb": make(kind, task=make("body", lines=[]))}
+    elif task:
+        for lines in without_runs(task["body"]["lines"]):
+            yield {**move, "verb": make(kind, task=make("body", lines=lines))}

@@ -86,7 +86,7 @@ class Outside:
                     break
                 try:
                     text = await self._perform(
-                        _salt(memory, fields["intent"]) if fields["salted"] else fields["intent"]
+                        salt(memory, fields["intent"]) if fields["salted"] else fields["intent"]
                     )
                     memory = (3 * memory + sum(text) + 1) % 11
                 except (sp.Denied, FileNotFoundError, Failed):
@@ -103,7 +103,7 @@ async def agent() -> str:
     """Work."""
 
 
-def _salt(memory, intent):
+def salt(memory, intent):
     kind, fields = split(intent)
     if kind == "shell" and (edit := fields["command"].get("setLine")):
         return make(kind, command={"setLine": {**edit, "value": edit["value"] + memory}})

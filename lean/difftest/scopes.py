@@ -1,4 +1,4 @@
-"""One case through the real runtime, checked after every move against what the model did."""
+"""Operations on scopes, run through the real runtime and checked after every move against what the model did."""
 
 import asyncio
 from contextlib import ExitStack
@@ -7,20 +7,17 @@ import shepherd as sp
 from shepherd.runtime.scope import ref_of, scope_of
 
 from . import programs, spelling
+from .generate import moves_for, smaller_moves
+from .harness import FILES, Mismatch, contents, expect, read_files
 from .spelling import PATHS, make, numbers, split, value
 
-
-class Mismatch(Exception):
-    pass
-
-
-def _expect(what, model, real):
-    if model != real:
-        raise Mismatch(f"{what}\n  model:   {model}\n  runtime: {real}")
+place = "shared"
+generate, smaller = moves_for, smaller_moves
 
 
-async def compare(root, store, moves, expected):
-    """Raises `Mismatch` at the first difference. The case runs in a fork of `root`, which it leaves alone."""
+async def check(model, project, moves, counts):
+    """Raises `Mismatch` at the first difference. The case runs in a fork of the project's scope."""
+    root, store, expected = project.root, project.reader, model.play("scopes", files=FILES, moves=moves)
     outside = programs.Outside()
     case = _Case(store, outside, await root.fork(model=outside.model), expected)
     try:
@@ -34,6 +31,13 @@ async def compare(root, store, moves, expected):
     finally:
         for scope in case.scopes:
             await scope.close()
+    for move, after in zip(moves, expected["moves"], strict=True):
+        verb, (answer, fields) = split(move["verb"])[0], split(after["answer"])
+        if fields.get("divergedAt") is not None:
+            answer = "diverged"
+        elif fields.get("compensated"):
+            answer = "compensated"
+        counts[verb, answer] += 1
 
 
 class _Case:
@@ -54,14 +58,14 @@ class _Case:
         kind, fields = split(verb)
         answer = await self._answer(kind, fields, self.scopes[after["scope"]], after["commit"])
         self._check_scopes(after["scopes"])
-        _expect("the number of commits", after["commits"], len(self._commits))
-        _expect("the answer", self._translate(after["answer"]), answer)
+        expect("the number of commits", after["commits"], len(self._commits))
+        expect("the answer", self._translate(after["answer"]), answer)
         effects = [commit["performed"] for commit in self._expected["commits"][: after["commits"]]]
         calls = [effect for effect in effects if effect and split(effect)[0] in ("ask", "tool")]
-        _expect("the calls that the model and the tools received", calls, self._outside.calls)
+        expect("the calls that the model and the tools received", calls, self._outside.calls)
         outcomes = [self._expected["commits"][id]["event"]["outcome"] for id in after["compensated"]]
         results = [each["outcome"]["value"]["text"] for each in outcomes]
-        _expect("the compensations that ran", results, self._outside.compensated)
+        expect("the compensations that ran", results, self._outside.compensated)
 
     async def _answer(self, kind, fields, scope, commit):
         try:
@@ -118,8 +122,8 @@ class _Case:
     async def _undo(self, scope, commit):
         before = scope.head
         report = await (scope.revert(commit) if commit else scope.discard())
-        _expect("the previous head", before.id, report.previous)
-        _expect("the failed compensations", [], report.failed)
+        expect("the previous head", before.id, report.previous)
+        expect("the failed compensations", [], report.failed)
         return make(
             "undone",
             compensated=[each.commit for each in report.compensated],
@@ -146,7 +150,7 @@ class _Case:
         return next(each.id for each in self._store.log(outcome) if each.event.at == outcome.event.at)
 
     def _check_scopes(self, scopes):
-        _expect("the number of scopes", len(scopes), len(self.scopes))
+        expect("the number of scopes", len(scopes), len(self.scopes))
         branches = self._store.branches()
         self._live = [model["live"] for model in scopes]
         for number, (model, scope) in enumerate(zip(scopes, self.scopes, strict=True)):
@@ -155,29 +159,33 @@ class _Case:
                 if id not in self._commits:
                     self._commits[id] = commit
                     self._check_commit(id)
-            _expect(f"the length of the log of scope {number}", len(model["log"]), len(log))
-            _expect(f"the log of scope {number}", [self._commits[id] for id in model["log"]], log)
-            _expect(f"the head of scope {number}", log[-1], scope.head)
+            expect(f"the length of the log of scope {number}", len(model["log"]), len(log))
+            expect(f"the log of scope {number}", [self._commits[id] for id in model["log"]], log)
+            expect(f"the head of scope {number}", log[-1], scope.head)
             stored = branches.get(scope.name)
-            _expect(f"the stored head of scope {number}", log[-1] if model["live"] else None, stored)
+            expect(f"the stored head of scope {number}", log[-1] if model["live"] else None, stored)
 
     def _check_commit(self, id):
         model, commit = self._expected["commits"][id], self._commits[id]
         event = "merge" if "merge" in model["event"] else model["event"]
-        _expect(f"the event of commit {id}", event, spelling.read_event(commit, self._store))
+        expect(f"the event of commit {id}", event, spelling.read_event(commit, self._store))
         parents = tuple(self._commits[parent].id for parent in model["parents"]) if id else ()
-        _expect(f"the parents of commit {id}", parents, commit.parents)
-        _expect(f"the shell of commit {id}", dict(model["shell"]), spelling.read_shell(commit.shell))
-        _expect(f"the files of commit {id}", _contents(model), _files(commit))
+        expect(f"the parents of commit {id}", parents, commit.parents)
+        expect(f"the shell of commit {id}", dict(model["shell"]), spelling.read_shell(commit.shell))
+        expect(f"the files of commit {id}", contents(model["files"]), read_files(commit.read))
 
     async def check_at_end(self):
         """Commits have not changed, the newest sandbox shows its head, and watchers saw what was made."""
         trees = {}
         for id, commit in self._commits.items():
-            files = _contents(self._expected["commits"][id])
+            files = contents(self._expected["commits"][id]["files"])
             if (key := frozenset(files.items())) not in trees:
-                _expect(f"the files of commit {id}, at the end", files, _files(self._store.commit(commit.id)))
-            _expect(f"the tree id of commit {id}", trees.setdefault(key, commit.tree), commit.tree)
+                expect(
+                    f"the files of commit {id}, at the end",
+                    files,
+                    read_files(self._store.commit(commit.id).read),
+                )
+            expect(f"the tree id of commit {id}", trees.setdefault(key, commit.tree), commit.tree)
         probes = await self._probe()
         for scope in self.scopes:
             await scope.close()
@@ -185,7 +193,7 @@ class _Case:
             async with asyncio.timeout(10):
                 seen = [commit async for commit in watch]
             made = [self._commits[id] for id in model["seen"]] + probes.get(model["scope"], [])
-            _expect(f"what a watcher of scope {model['scope']} saw", made, seen)
+            expect(f"what a watcher of scope {model['scope']} saw", made, seen)
 
     async def _probe(self):
         """Read every file through the sandbox of the live scope that acted last. Gives the commits this makes."""
@@ -197,21 +205,7 @@ class _Case:
         done = await scope.sh(
             'cd "$SHEPHERD_PROJECT"; for f in * */*; do [[ ! -f $f ]] || echo "$(<$f)"; done'
         )
-        files = _contents(head)
+        files = contents(head["files"])
         shown = b"".join(files[path] for path in PATHS if path in files).decode()
-        _expect(f"the files in the sandbox of scope {number}", shown, done.stdout)
+        expect(f"the files in the sandbox of scope {number}", shown, done.stdout)
         return {number: scope.log()[-2:]}
-
-
-def _contents(model):
-    return {PATHS[path]: spelling.file_bytes(path, text) for path, text in model["files"]}
-
-
-def _files(commit):
-    files = {}
-    for path in PATHS:
-        try:
-            files[path] = commit.read(path)
-        except FileNotFoundError:
-            continue
-    return files
