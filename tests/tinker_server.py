@@ -14,10 +14,12 @@ class _Handler(BaseHTTPRequestHandler):
         server, data = self.server, self.rfile.read(int(self.headers.get("content-length", 0)))
         route, _, rest = self.path.removeprefix("/api/v1/").partition("/")
         status, answer = 503, {"detail": "It is down."}
-        if not server.is_down:
+        if not server.is_down and route not in server.failing:
             try:
                 body = json.loads(data) if data.startswith(b"{") else data or rest
                 status, answer = 200, getattr(server, route)(body)
+            except ValueError as error:
+                status, answer = 422, {"detail": str(error)}
             except (AttributeError, LookupError) as error:
                 status, answer = 404, {"detail": f"Not found: {error}"}
         is_json = isinstance(answer, dict)
@@ -38,6 +40,7 @@ class TinkerServer(ThreadingHTTPServer):
     """`say` gives the ids to sample, from the steps that the weights have had and the request.
 
     `batches` has each forward and backward pass, and `before_step` is called as an optimiser step is waited for.
+    With `is_skyrl`, it names checkpoints and resumes as that server does.
     """
 
     request_queue_size = 128
@@ -45,6 +48,7 @@ class TinkerServer(ThreadingHTTPServer):
     def __init__(self, say):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.say, self.before_step, self.is_down = say, lambda: None, False
+        self.failing, self.is_skyrl = set(), False
         self.url, self.batches, self.checkpoints = f"http://127.0.0.1:{self.server_port}", [], {}
         self._ids, self._futures, self._steps = map(str, count()), {}, {}
 
@@ -116,8 +120,11 @@ class TinkerServer(ThreadingHTTPServer):
         self._steps[body["model_id"]] += 1
         return self._later(lambda: self.before_step() or {})
 
+    def _spelt(self, path):
+        return path.replace("/sampler_weights", "") if self.is_skyrl else path
+
     def _save(self, body, kind):
-        path = f"tinker://{body['model_id']}/{kind}/{body['path']}"
+        path = self._spelt(f"tinker://{body['model_id']}/{kind}/{body['path']}")
         self.checkpoints[path] = self._steps[body["model_id"]]
         return self._later(lambda: {"path": path})
 
@@ -129,10 +136,12 @@ class TinkerServer(ThreadingHTTPServer):
 
     def load_weights(self, body):
         assert body["optimizer"]
+        if self.is_skyrl and "model_id" not in body:
+            raise ValueError("model_id is required.")
         id = body.get("model_id") or f"{body['session_id']}:train:{body['model_seq_id']}"
         self._steps[id] = self.checkpoints[body["path"]]
         return self._later(lambda: {"model_id": id})
 
     def training_runs(self, rest):
-        del self.checkpoints[f"tinker://{rest.replace('/checkpoints', '')}"]
+        del self.checkpoints[self._spelt(f"tinker://{rest.replace('/checkpoints', '')}")]
         return {}

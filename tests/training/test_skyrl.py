@@ -1,6 +1,7 @@
 """Training at a real Tinker server. docs/training.md says how to start one.
 
-SKYRL_URL is its address, and SKYRL_MODEL its base model, which the local trainer loads too.
+SKYRL_URL is its address, and SKYRL_MODEL its base model, which the local trainer loads too. For the losses to agree
+closely, its config.json has to say float32, as the local trainer computes in that on a CPU.
 """
 
 import json
@@ -22,6 +23,9 @@ from shepherd.training.backends import backend_for
 BASE = os.environ.get("SKYRL_MODEL")
 pytestmark = [
     pytest.mark.full,
+    pytest.mark.filterwarnings(
+        "ignore::pytest.PytestUnraisableExceptionWarning"
+    ),  # The SDK leaves sockets open.
     pytest.mark.timeout(3600),
     pytest.mark.skipif(not BASE, reason="needs SKYRL_URL and SKYRL_MODEL"),
 ]
@@ -58,7 +62,7 @@ async def test_its_loss_agrees_with_the_local_trainers(project):
         await backend.close()
     unmoved = -sum(sum(each.advantages) for each in sequences) / sum(sum(each.mask) for each in sequences)
     print(f"Loss at the server {losses[0]:.5f}, here {losses[1]:.5f}, and with ratios of 1 {unmoved:.5f}.")
-    assert abs(losses[0] - losses[1]) < 0.1 * abs(losses[1] - unmoved)
+    assert abs(losses[0] - losses[1]) < 0.01 * abs(losses[1] - unmoved)
 
 
 def test_it_takes_several_steps_and_resumes_after_a_kill(tmp_path):

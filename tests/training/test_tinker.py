@@ -6,6 +6,7 @@ from array import array
 from random import Random
 
 import pytest
+from helpers import write
 from tiny import chat, letters, make_model
 
 import shepherd as sp
@@ -49,8 +50,9 @@ def trained_on(batch):
     return {token - 2 for own in pairs for token, advantage in own if advantage and 2 <= token < LOWER}
 
 
+@pytest.mark.parametrize("is_skyrl", [False, True])
 async def test_sampling_overlaps_training_and_a_run_is_carried_on_from_its_checkpoint(
-    model, service, tmp_path
+    model, service, tmp_path, is_skyrl
 ):
     async def run(steps):
         settings = Settings(steps=steps, roots=3, branches=1, choose="uniform", clip=0.25, parquet=True)
@@ -64,6 +66,7 @@ async def test_sampling_overlaps_training_and_a_run_is_carried_on_from_its_check
     # The first optimiser step does not end until something has been sampled since its batch was sent.
     sampled_meanwhile, overlapped = threading.Event(), []
     service.say, service.before_step = noticing, lambda: overlapped.append(sampled_meanwhile.wait(30))
+    service.is_skyrl = is_skyrl
     await run(3)
     history = await run(4)
     assert overlapped == [True] * 4
@@ -126,7 +129,28 @@ async def test_an_outage_is_waited_out_and_then_raised(model, service, project, 
     monkeypatch.setenv("SHEPHERD_MODELS", str(settings))
     async with sp.open(project, model=model) as root:
         service.say, seconds = going_down, 2
-        with pytest.raises(
-            sp.ModelError, match=f"server at {service.url} cannot be reached .it answered 503"
-        ):
+        with pytest.raises(sp.ModelError, match=f"server at {service.url} cannot be reached"):
             await root.run(chat, "Hi.")
+
+
+async def test_a_server_that_looks_healthy_and_fails_each_sample_is_given_up(
+    model, service, project, monkeypatch
+):
+    service.failing = {"retrieve_future"}
+    (settings := project / "models.toml").write_text("[tinker]\nwait = 0.3\n")
+    monkeypatch.setenv("SHEPHERD_MODELS", str(settings))
+    async with sp.open(project, model=model) as root:
+        with pytest.raises(sp.ModelError, match="No progress made"):
+            await root.run(chat, "Hi.")
+
+
+async def test_a_server_that_goes_down_in_an_update_is_given_up(model, service, tmp_path, monkeypatch):
+    def going_down():
+        service.is_down = True
+        raise ConnectionResetError
+
+    monkeypatch.setattr("shepherd.models.tinker_service._CHECK_SECONDS", 0.05)
+    monkeypatch.setenv("SHEPHERD_MODELS", str(write(tmp_path / "models.toml", "[tinker]\nwait = 1\n")))
+    service.before_step = going_down
+    with pytest.raises(sp.ModelError, match="it answered 503"):
+        await train(model, chat, letters("a", "b"), tmp_path / "run", Settings(steps=1, roots=6, branches=0))

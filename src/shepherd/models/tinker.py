@@ -33,7 +33,7 @@ class Tinker:
         self._base, self._checkpoint = parts_of(name)
         self._prompter = served_prompter(f"tinker:{self._base}", self._base)
         self._service = Service.open(name, profile)
-        self._notices = Notices(name)
+        self._notices, self._wait = Notices(name), profile.wait
         self._connecting = asyncio.Lock()
         self._client: Any = None
 
@@ -45,7 +45,11 @@ class Tinker:
         weights = {"model_path": self._checkpoint} if self._checkpoint else {"base_model": self._base}
         async with self._connecting:
             if self._client is None:
-                create = partial(self._service.client.create_sampling_client, **weights)
+                from tinker.lib.retry_handler import RetryConfig
+
+                # A server can pass its health check while every sample fails, which the SDK would retry for hours.
+                retries = RetryConfig(progress_timeout=self._wait)
+                create = partial(self._service.client.create_sampling_client, **weights, retry_config=retries)
                 self._client = await self._service.call(create)
         return self._client
 

@@ -6,6 +6,7 @@ import asyncio
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from http import HTTPStatus
 from typing import Any, ClassVar
 
 import aiohttp
@@ -15,6 +16,7 @@ from shepherd.extras import needed
 from shepherd.models.endpoint import Endpoint
 from shepherd.models.faults import detail_of
 from shepherd.models.providers import Profile
+from shepherd.models.wire import Json, parsed
 
 _NO_KEY = "tml-none"
 """The SDK wants a key of this form even for a server that checks none."""
@@ -22,8 +24,9 @@ _CHECK_SECONDS = 5.0
 _CLOSE_SECONDS = 5.0
 
 
-class NotFound(ModelError):
-    """The server has no such model, session or checkpoint."""
+class Refused(ModelError):
+    status = 0
+    """The HTTP status, if there was one."""
 
 
 class Service:
@@ -78,11 +81,36 @@ class Service:
             result.cancel()
 
     async def delete(self, checkpoint: str) -> None:
-        """It may be gone already."""
-        with suppress(NotFound):
-            await self.call(
-                lambda: self.sdk.RestClient(**self._login).delete_checkpoint_from_tinker_path(checkpoint)
-            )
+        """It may be gone already. SkyRL leaves the kind out of the path of weights for sampling."""
+        run, *kind, name = checkpoint.removeprefix("tinker://").split("/")
+        id = "/".join([*(kind or ["sampler_weights"]), name])
+        try:
+            await self.call(lambda: self.sdk.RestClient(**self._login).delete_checkpoint(run, id))
+        except Refused as error:
+            if error.status != HTTPStatus.NOT_FOUND:
+                raise
+
+    async def load_into(self, model: str, state: str) -> None:
+        """Load a training state into a new model. SkyRL resumes only so, and the SDK no longer has this request."""
+        queued = await self._post("load_weights", {"model_id": model, "path": state, "optimizer": True})
+        await self._post("retrieve_future", {"request_id": queued["request_id"]})
+
+    async def _post(self, route: str, body: Json) -> Json:
+        try:
+            async with aiohttp.ClientSession(
+                headers={"x-api-key": self._login["api_key"]}, trust_env=True
+            ) as http:
+                while True:
+                    async with http.post(self._url(route), json=body) as response:
+                        if response.status == HTTPStatus.OK:
+                            return parsed(await response.text())
+                        if response.status != HTTPStatus.REQUEST_TIMEOUT:  # That says to ask again.
+                            raise self._refused(detail_of(await response.text()), response.status)
+        except (aiohttp.ClientError, TimeoutError) as error:
+            raise self._unreachable(detail_of(error)) from None
+
+    def _url(self, route: str) -> str:
+        return f"{self._endpoint.url.rstrip('/')}/api/v1/{route}"
 
     async def _result(self, submit: Callable[[], Any]) -> Any:
         """A refusal is never marked as one request's fault, which would leave only its rollout out of a batch."""
@@ -91,13 +119,11 @@ class Service:
         except (self.sdk.APIConnectionError, self.sdk.InternalServerError) as error:
             raise self._unreachable(detail_of(error)) from None
         except (self.sdk.TinkerError, ValueError) as error:
-            kind = NotFound if isinstance(error, self.sdk.NotFoundError) else ModelError
-            problem = f"refused a request ({detail_of(error)})"
-            raise self.error(problem, "Check the model's name and the key", kind) from None
+            raise self._refused(detail_of(error), getattr(error, "status_code", 0)) from None
 
     async def _problem(self) -> str:
         """Why the server does not count as up, if it does not."""
-        url, limit = f"{self._endpoint.url.rstrip('/')}/api/v1/healthz", aiohttp.ClientTimeout(total=30)
+        url, limit = self._url("healthz"), aiohttp.ClientTimeout(total=30)
         try:
             async with (
                 aiohttp.ClientSession(timeout=limit, trust_env=True) as http,
@@ -111,6 +137,12 @@ class Service:
         advice = f"Check that it is up and that {self._endpoint.profile.url_name} is right"
         return with_status(self.error(f"cannot be reached ({problem})", advice), 503)
 
-    def error(self, problem: str, advice: str, kind: type[ModelError] = ModelError) -> ModelError:
+    def _refused(self, detail: str, status: int) -> Refused:
+        said = self.error(f"refused a request ({detail})", "Check the model's name and the key")
+        error = Refused(said.cause, hint=said.hint)
+        error.status = status
+        return error
+
+    def error(self, problem: str, advice: str) -> ModelError:
         cause = self._endpoint.redact(f"The Tinker server at {self._endpoint.address} {problem}.")
-        return kind(cause, hint=f"{advice}, then run this again.")
+        return ModelError(cause, hint=f"{advice}, then run this again.")

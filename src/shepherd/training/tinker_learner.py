@@ -10,6 +10,7 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from dataclasses import replace
 from functools import partial
+from http import HTTPStatus
 from pathlib import Path
 from typing import Any
 from uuid import uuid4
@@ -18,7 +19,7 @@ from shepherd.errors import ModelError, ShepherdError
 from shepherd.meta.treerl import Sequence
 from shepherd.models.providers import profile_of
 from shepherd.models.tinker import parts_of
-from shepherd.models.tinker_service import Service
+from shepherd.models.tinker_service import Refused, Service
 from shepherd.training.export import to_tinker
 from shepherd.training.settings import MAX_GRADIENT_NORM, Settings
 
@@ -55,19 +56,29 @@ class TinkerLearner:
         self._in_use: list[str] = []
 
     async def start(self, checkpoint: Path | None) -> None:
-        client, call = self._service.client, self._service.call
         if checkpoint is None:
-            shape = {"rank": self._settings.rank, "seed": self._settings.seed, "train_unembed": False}
-            self._trainer = await call(
-                partial(client.create_lora_training_client, parts_of(self.policy)[0], **shape)
-            )
+            self._trainer = await self._new_trainer()
             await self._publish()
             return
         saved = json.loads((checkpoint / _FILE).read_text())
-        self._trainer = await call(
-            partial(client.create_training_client_from_state_with_optimizer, saved["state"])
-        )
+        self._trainer = await self._trainer_from(saved["state"])
         self._weights, self._stored = parts_of(saved["model"])[1], saved["stored"]
+
+    async def _new_trainer(self) -> Any:
+        shape = {"rank": self._settings.rank, "seed": self._settings.seed, "train_unembed": False}
+        create = self._service.client.create_lora_training_client
+        return await self._service.call(partial(create, parts_of(self.policy)[0], **shape))
+
+    async def _trainer_from(self, state: str) -> Any:
+        create = self._service.client.create_training_client_from_state_with_optimizer
+        try:
+            return await self._service.call(partial(create, state))
+        except Refused as error:
+            if error.status != HTTPStatus.UNPROCESSABLE_ENTITY:
+                raise
+        trainer = await self._new_trainer()
+        await self._service.load_into(trainer.model_id, state)
+        return trainer
 
     async def _store(self, save: Any) -> str:
         path: str = (await self._service.call(partial(save, f"shepherd-{uuid4().hex[:12]}"))).path
@@ -103,8 +114,9 @@ class TinkerLearner:
         if not (datums := await self._datums(sequences)):
             return {"loss": 0.0}
         clip = {"clip_low_threshold": 1 - settings.clip, "clip_high_threshold": 1 + settings.clip}
+        # The betas stay the API's own. In SkyRL's bfloat16, the usual 0.999 would round to 1 and make every weight NaN.
         adam = self._service.sdk.AdamParams(
-            learning_rate=settings.learning_rate, beta2=0.999, grad_clip_norm=MAX_GRADIENT_NORM
+            learning_rate=settings.learning_rate, grad_clip_norm=MAX_GRADIENT_NORM
         )
         for _ in range(settings.epochs):
             loss = _loss_of(await call(partial(self._trainer.forward_backward, datums, "ppo", clip)))
