@@ -57,6 +57,16 @@ async def test_only_a_run_that_passes_in_fewer_calls_is_kept(project):
         assert store.commit(report.branch).read("answer") == b"42\n"
 
 
+async def test_if_the_last_call_is_named_the_agent_restarts_one_earlier(project):
+    def brief(request):
+        return "Done." if request.messages[-1].content == "Stop." else agent(request)
+
+    async with sp.open(project, model=sp.ScriptedModel(brief)) as root:
+        await root.run(work)
+        report = await compress(root, "true", model=sp.ScriptedModel(['{"call": 5, "hint": "Stop."}']))
+    assert (report.calls_before, report.calls_after) == (5, 4)
+
+
 def test_the_command(project):
     def reply(body):
         if "== Call" in (text := json.dumps(body)):

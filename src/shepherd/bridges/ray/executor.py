@@ -97,6 +97,7 @@ class RayExecutor(Executor):
         self._ports: dict[OpenBranches, SyncEndpoint] = {}
         self._avoid_until: dict[str, float] = {}
         self._hosts: dict[str, str] = {}
+        self._listing: asyncio.Future[dict[str, float]] | None = None
 
     async def __aenter__(self) -> Self:
         if not ray.is_initialized():
@@ -142,10 +143,16 @@ class RayExecutor(Executor):
             if each["Alive"] and (cores := each["Resources"].get("CPU"))
         }
 
+    async def _recent_cores(self) -> dict[str, float]:
+        """Jobs that start together share one listing of the nodes."""
+        if self._listing is None or self._listing.done():
+            self._listing = asyncio.ensure_future(self._cores())
+        return await asyncio.shield(self._listing)
+
     async def _least_busy(self, session: OpenBranches, tried: Collection[str]) -> str | None:
         """None if every node has been `tried`."""
         deadline = time.monotonic() + _WAIT_FOR_NODE_SECONDS
-        while not (cores := await self._cores()):
+        while not (cores := await self._recent_cores()):
             if time.monotonic() > deadline:
                 raise ShepherdError(
                     "The Ray cluster has no node with a CPU.", hint="Add one, and run this again."
