@@ -49,7 +49,7 @@ async def test_only_a_run_that_passes_in_fewer_calls_is_kept(project):
 
     assert [each.kept for each in report.attempts] == [False, False, False, False, True]
     assert (report.calls_before, report.calls_after) == (5, 3)
-    assert report.usage.calls == 6 + 2 + 3 + 3 + 2
+    assert report.usage.calls == 6 + 2 + (3 + 4) + (3 + 4) + 2
     assert "[command] ls src" in read[0]
     assert "the check failed" in read[1]
     with sp.Store(project) as store:

@@ -26,12 +26,13 @@ That was the transcript. Find the first call whose command failed or was not nee
 that call, and forget what came after. So write the hint as an order that names what it found out only later, such as a
 flag or a path. Answer as {"call": NUMBER, "hint": "ORDER"}."""
 """It comes after the transcript, since a small model would otherwise only sum that up."""
+_NO_SHORTER = "it was no shorter"
 
 
 @dataclass(frozen=True)
 class Shortcut:
     call: int
-    """The agent restarts just before this model call. The first is 1. For the last, it restarts one call earlier."""
+    """The agent restarts just before this model call. The first is 1. If that saves none, the call before is tried too."""
     hint: str
 
 
@@ -80,29 +81,35 @@ class _Compressor:
 
     async def attempt(self, best: sp.Scope, shortcut: Shortcut) -> tuple[sp.Scope | None, str]:
         """Try a shortcut. Returns the shorter run, or None, with the reason."""
+        count = len(model_calls(last_task(best.log())))
+        if not 1 <= shortcut.call <= count or not shortcut.hint.strip():
+            return None, f"it needs a hint, and a call from 1 to {count}"
+        # An advisor often names the call at which the detour showed, which is one after that at which it began.
+        for call in (each for each in (shortcut.call, shortcut.call - 1) if 1 <= each < count):
+            shorter, reason = await self._restart(best, call, shortcut.hint)
+            if reason != _NO_SHORTER:
+                return shorter, reason
+        return None, _NO_SHORTER
+
+    async def _restart(self, best: sp.Scope, call: int, hint: str) -> tuple[sp.Scope | None, str]:
         calls = model_calls(run := last_task(best.log()))
-        if not 1 <= shortcut.call <= len(calls) or not shortcut.hint.strip():
-            return None, f"it needs a hint, and a call from 1 to {len(calls)}"
-        call = calls[
-            min(shortcut.call, len(calls) - 1) - 1
-        ]  # Only the call before can make the last one needless.
         turns = [turn for turn in best.turns() if turn.before.index >= run[0].index]
-        start = restart_before(call, turns) or turns[0].before
+        start = restart_before(calls[call - 1], turns) or turns[0].before
         left = sum(each.index >= start.index for each in calls)
         retry, kept = await best.fork(start), False
         try:
-            await retry.inject(shortcut.hint)
+            await retry.inject(hint)
             with retry.budget(calls=max(left - 1, 1)):  # With one more call, it would be no shorter.
                 await retry.resume(self.task)
             after = len(model_calls(last_task(retry.log())))
             if after >= len(calls):
-                return None, "it was no shorter"
+                return None, _NO_SHORTER
             if not await _passes(retry, self.check, self.timeout):
                 return None, "the check failed"
             kept = True
             return retry, f"it passes in {after} calls"
         except sp.LimitExceeded:
-            return None, "it was no shorter"
+            return None, _NO_SHORTER
         except Exception as error:
             if retry.head.event.kind != "task.end" or isinstance(error, (Unscorable, *NOT_ITS_FAULT)):
                 raise  # The task or its check was interrupted, which says nothing about the hint.
