@@ -20,7 +20,8 @@ from shepherd.runtime.agent.task import prompted_agent
 FILES = {
     "app.log": "Started.",
     "build.sh": "touch built",
-    "deploy.py": 'import sys\nif "--yes" not in sys.argv:\n    sys.exit("Add --yes to confirm.")\nopen("deployed", "w")',
+    "deploy.py": 'import sys\nif "--yes" not in sys.argv:\n    sys.exit("Add --yes to confirm.")\n'
+    'open("deployed", "w")',
     "seed.py": 'open("data/seeded", "w")',
 }
 CHORES = {

@@ -48,7 +48,7 @@ class TinkerServer(ThreadingHTTPServer):
     def __init__(self, say):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.say, self.before_step, self.is_down = say, lambda: None, False
-        self.failing, self.is_skyrl = set(), False
+        self.failing, self.is_skyrl, self.sampled_from = set(), False, []
         self.url, self.batches, self.checkpoints = f"http://127.0.0.1:{self.server_port}", [], {}
         self._ids, self._futures, self._steps = map(str, count()), {}, {}
 
@@ -86,7 +86,8 @@ class TinkerServer(ThreadingHTTPServer):
         return {"session_id": next(self._ids)}
 
     def create_sampling_session(self, body):
-        steps = self.checkpoints[body["model_path"]] if body.get("model_path") else 0
+        self.sampled_from.append(path := body.get("model_path"))
+        steps = self.checkpoints[path] if path else 0
         return {"sampling_session_id": self._with_steps(steps)}
 
     def samplers(self, id):

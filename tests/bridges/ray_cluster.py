@@ -135,6 +135,45 @@ async def beside_a_faulty_node():
     return nodes, [str(each.message) for each in caught if each.category is UserWarning]
 
 
+def start_cluster(project, scratch):
+    """Gives the directory of the nodes' files, and the second node."""
+    os.chdir(project)
+    marks = Path(project).parent
+    os.environ.update(RAY_USAGE_STATS_ENABLED="0", RAY_AUTH_MODE="token", RAY_AUTH_TOKEN=os.urandom(16).hex())
+    os.environ.update(MARKS=str(marks), RAY_TMPDIR=scratch, HOME=scratch)
+    start_node("first", marks, "--head", "--port=6400", "--include-dashboard=false", "--disable-usage-stats")
+    return marks, start_node("second", marks, f"--address={ADDRESS}")
+
+
+def training(project, scratch):
+    """Trains at a stand-in for a Tinker server. Prints the last step's figures, and the nodes that have a store."""
+    from tinker_server import TinkerServer
+    from tiny import make_model
+
+    os.environ["TINKER_TELEMETRY"] = "0"
+    marks, _ = start_cluster(project, scratch)
+    with TinkerServer(lambda steps, request: [12, 1]) as server:
+        flags = (
+            f"--model tinker:{make_model(marks / 'model')} --ray {ADDRESS} --steps 2 --roots 2 --branches 1"
+        )
+        command = [
+            *SHEPHERD,
+            "train",
+            "terminal:4",
+            *flags.split(),
+            "--test-count",
+            "1",
+            "-o",
+            "run",
+            "--json",
+        ]
+        lines = subprocess.check_output(
+            command, env={**os.environ, "TINKER_BASE_URL": server.url}
+        ).splitlines()
+    nodes = sorted(each.parents[2].name for each in marks.glob("*/0/.shepherd/store.db"))
+    print(json.dumps([json.loads(lines[-1]), nodes]))
+
+
 def main(project, image, scratch):
     def evaluate(name, *words):
         common = ["--agent", "agent.py:agent", "--image", image, "-k2", "--json", "--name", name]
@@ -142,12 +181,7 @@ def main(project, image, scratch):
             [*SHEPHERD, "eval", "harbor", "tasks", *common, *words], stdout=subprocess.PIPE
         )
 
-    os.chdir(project)
-    marks = Path(project).parent
-    os.environ.update(RAY_USAGE_STATS_ENABLED="0", RAY_AUTH_MODE="token", RAY_AUTH_TOKEN=os.urandom(16).hex())
-    os.environ.update(MARKS=str(marks), RAY_TMPDIR=scratch, HOME=scratch)
-    start_node("first", marks, "--head", "--port=6400", "--include-dashboard=false", "--disable-usage-stats")
-    second = start_node("second", marks, f"--address={ADDRESS}")
+    marks, second = start_cluster(project, scratch)
     found = {
         "local": json.load(evaluate("local").stdout),
         "ray": json.load(evaluate("ray", "--ray", ADDRESS).stdout),

@@ -91,3 +91,16 @@ def test_an_address_with_no_cluster_is_refused_at_once(project, rootfs):
     assert "Cannot reach Ray at 127.0.0.1:6400" in in_namespaces(
         ["--net"], "ip link set lo up", script, *words
     )
+
+
+@pytest.mark.full
+@pytest.mark.timeout(400)
+def test_the_rollouts_of_training_at_a_server_run_on_both_nodes(project):
+    pytest.importorskip("tinker")
+    script = "import sys; sys.path.insert(0, sys.argv.pop()); from bridges import ray_cluster as cluster\n"
+    script += "cluster.training(*sys.argv[1:])"
+    flags, tests = ["--net", "--pid", "--fork", "--kill-child", "--mount-proc"], Path(__file__).parent.parent
+    with tempfile.TemporaryDirectory(dir="/tmp") as scratch:
+        output = in_namespaces(flags, "ip link set lo up", script, project, scratch, tests)
+    figures, nodes = json.loads(output.splitlines()[-1])
+    assert (figures["step"], figures["rollouts"], figures["errors"], nodes) == (2, 8, 0, ["first", "second"])

@@ -25,7 +25,7 @@ SCRIPT = [bash("echo one > note"), bash("cat note"), "Done."]
 
 def test_the_docs_table_has_every_provider_but_those_for_training():
     documented = {model.partition(":")[0] for model in DOCUMENTED}
-    assert documented == PROVIDERS.keys() - {"hf", "vllm", "sglang", "llamacpp"}
+    assert documented == PROVIDERS.keys() - {"hf", "vllm", "sglang", "llamacpp", "tinker"}
 
 
 @pytest.mark.parametrize("model", DOCUMENTED)

@@ -97,7 +97,8 @@ def test_the_command_names_the_trained_model_and_refuses_what_a_server_cannot_do
         *["--steps", "1", "--roots", "2", "--flat", "--test-count", "1", "-o", "run"],
     ]
     assert main([*words, "--model", model]) == 0
-    assert f"The trained model is {model}@tinker://" in capsys.readouterr().err
+    (weights,) = set(service.sampled_from)
+    assert f"The trained model is {model}@{weights}." in capsys.readouterr().err
     for flags, cause in [
         (["--model", model, "--temperature", "0.7"], "at temperature 1"),
         (["--model", f"{model}@tinker://1/sampler_weights/a"], "cannot be trained further"),

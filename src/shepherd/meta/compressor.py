@@ -32,7 +32,7 @@ _NO_SHORTER = "it was no shorter"
 @dataclass(frozen=True)
 class Shortcut:
     call: int
-    """The agent restarts just before this model call. The first is 1. If that saves none, the call before is tried too."""
+    """The agent restarts before this model call, counted from 1, and if that saves none, before the previous one."""
     hint: str
 
 

@@ -25,7 +25,7 @@ class Backend(Protocol):
         """Whether the next batch can be sampled during an update."""
 
     async def start(self, checkpoint: Path | None) -> None:
-        """Begin from a folder that `save` wrote, or afresh."""
+        """Begin from a folder that `saving` wrote, or afresh."""
 
     def sampling(self) -> AbstractAsyncContextManager[str | None]:
         """Within this, the present weights can be sampled from: under the name that it gives, or else as `policy`."""
