@@ -58,6 +58,8 @@ class _Worker:
         """Whether it has had several jobs at once, so that its death cannot be laid to one of them."""
         self.receiving = asyncio.Lock()
         """Held while a job is sent, so that jobs that start together do not each send their shared image."""
+        self._code: object = None
+        self._files: dict[str, str] = {}
         placed = NodeAffinitySchedulingStrategy(node, soft=False)
         self.actor = ray.remote(Worker).options(num_cpus=0, scheduling_strategy=placed).remote()
         project = session.store.graph.layout.project
@@ -65,6 +67,12 @@ class _Worker:
 
     async def port(self, method: str, *args: Any) -> Any:
         return await _result(self.actor.port.remote(method, *args))
+
+    async def install(self, job: Payload) -> dict[str, str]:
+        """Send a job's code, unless it is that of the job before. Gives the paths of its files on the node."""
+        if (code := (job.modules, job.files)) != self._code:
+            self._files, self._code = await _result(self.actor.install.remote(job)), code
+        return self._files
 
     async def close(self) -> None:
         with suppress(Exception):
@@ -282,7 +290,7 @@ class RayExecutor(Executor):
         async with worker.receiving:
             try:
                 await asyncio.shield(_result(worker.started))
-                files = await _result(worker.actor.install.remote(job.packed))
+                files = await worker.install(job.packed)
                 sent = await transfer.send(here, worker.port, job.packed.commits, files)
             except RayError:
                 raise

@@ -7,6 +7,7 @@ import pickle
 import sys
 import sysconfig
 from collections.abc import Callable, Mapping
+from functools import cache
 from io import BytesIO
 from types import FunctionType
 from typing import Any, NamedTuple
@@ -43,9 +44,13 @@ class Payload(NamedTuple):
 
 def _user_file(module: object) -> str | None:
     file = vars(module).get("__file__") if hasattr(module, "__dict__") else None
-    if not isinstance(file, str) or not file.endswith(".py") or "site-packages" in file:
-        return None
-    return None if any(is_within(file, place) for place in _INSTALLED) else os.path.abspath(file)
+    return os.path.abspath(file) if isinstance(file, str) and _is_users(file) else None
+
+
+@cache  # Each job looks at every module that has been imported.
+def _is_users(file: str) -> bool:
+    is_installed = "site-packages" in file or any(is_within(file, place) for place in _INSTALLED)
+    return file.endswith(".py") and not is_installed
 
 
 def _import_root(file: str, name: str) -> str:
