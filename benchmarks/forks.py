@@ -6,7 +6,7 @@ import shlex
 import subprocess
 import sys
 from argparse import Namespace
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, suppress
 from pathlib import Path
 
 import peers
@@ -149,12 +149,14 @@ def memory_in_use() -> int:
         lines = (line.split() for line in Path(path).read_text().splitlines())
         return sum(int(words[1]) * 1024 for words in lines if words[0].rstrip(":") in names)
 
-    family = [os.getpid()]
+    family, total = [os.getpid()], 0
     for pid in family:
-        lists = Path(f"/proc/{pid}/task").glob("*/children")
-        family += [int(child) for children in lists for child in children.read_text().split()]
-    kernel = fields("/proc/meminfo", "Slab", "KernelStack", "PageTables", "Percpu")
-    return kernel + sum(fields(f"/proc/{pid}/smaps_rollup", "Pss") for pid in family)
+        with suppress(FileNotFoundError, ProcessLookupError):  # An idle sandbox may end at any time.
+            total += fields(f"/proc/{pid}/smaps_rollup", "Pss")
+            for children in Path(f"/proc/{pid}/task").glob("*/children"):
+                with suppress(FileNotFoundError, ProcessLookupError):  # So may a thread.
+                    family += [int(child) for child in children.read_text().split()]
+    return total + fields("/proc/meminfo", "Slab", "KernelStack", "PageTables", "Percpu")
 
 
 async def footprint(table: Table, scratch: Path, args: Namespace) -> None:
