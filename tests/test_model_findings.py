@@ -100,3 +100,21 @@ async def test_a_commit_that_gc_has_just_pruned_is_not_applied(project):
         assert gc.collect(store, 0, lambda *_: None).commits
         with pytest.raises(sp.UnknownRef, match="pruned"):
             Timeline(store).begin_apply(number, None, (snapshot, snapshot), [], [], ignored=False)
+
+
+@pytest.mark.parametrize("operation", ["merge", "sync"])
+async def test_a_task_that_is_resumed_at_its_own_merge_gets_the_report_of_that_merge(project, operation):
+    @sp.task
+    async def meta() -> list[list[str]]:
+        own = sp.current()
+        if operation == "sync":
+            return [(await own.sync()).paths for _ in range(2)]
+        child = await own.fork()
+        await child.write("new", "text\n")
+        return [(await own.merge(child)).paths for _ in range(2)]
+
+    async with sp.open(project) as root:
+        (project / "new").write_text("text\n")
+        assert await root.run(meta) == [["new"], []]
+        for commit in root.log()[1:-1]:
+            assert await (await root.fork(commit)).resume() == [["new"], []]

@@ -9,6 +9,7 @@ from shepherd.errors import InvalidValue, ShepherdError
 from shepherd.git.handover import NewBranch
 from shepherd.runtime import merging
 from shepherd.runtime.merging import MergeReport
+from shepherd.runtime.operations import Caller
 from shepherd.sandbox.threads import in_thread
 from shepherd.trace.commits import ShellState
 from shepherd.trace.directory.apply import Applied, Applier, Source, check_has_project
@@ -19,7 +20,6 @@ from shepherd.trace.layout import project_path, shown, work_tree_path
 from shepherd.trace.merging.diff import Diff
 from shepherd.trace.merging.gitdir import GIT
 from shepherd.trace.merging.merge import Merged
-from shepherd.trace.merging.textmerge import Side
 from shepherd.trace.store import Store
 from shepherd.workspace import repository
 from shepherd.workspace.branch import LiveBranch, OpenBranches
@@ -128,14 +128,9 @@ async def _make_git_branch(session: OpenBranches, source: Source, name: str) -> 
     return MergeReport(list(done.changes), done.submodules, changes=done.changes, notes=notes)
 
 
-async def sync(on_conflict: str, branch: LiveBranch) -> MergeReport:
-    async with branch.files:
-        return await _sync(branch, merging.preferred_side(on_conflict), on_conflict)
-
-
-async def _sync(branch: LiveBranch, prefer: Side | None, on_conflict: str) -> MergeReport:
+async def sync(on_conflict: str, branch: LiveBranch, caller: Caller) -> MergeReport:
     session, store, head = branch.session, branch.store, branch.head
-    trees = store.graph.trees
+    trees, prefer = store.graph.trees, merging.preferred_side(on_conflict)
     branch.check_open()
     check_has_project(store, head)
     if not is_of_a_directory(store, branch.first):
@@ -157,5 +152,5 @@ async def _sync(branch: LiveBranch, prefer: Side | None, on_conflict: str) -> Me
         merged.kept.remove(git_dir)
         merged.kept_in_work_tree.remove(git_dir)
     report = await in_thread(lambda _: merging.report_of(Diff(trees, head.root, merged.root).own, merged))
-    merging.commit_merge(branch, head, merged, report, on_conflict, state, merging.omissions(merged))
+    merging.commit_merge(branch, head, merged, report, on_conflict, state, merging.omissions(merged), caller)
     return report

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Awaitable, Callable, Iterable, Mapping
+from typing import Any
 
-from msgspec import Struct
+from msgspec import Struct, convert, to_builtins
 
 from shepherd.errors import InvalidValue, MergeConflict, ShepherdError, UnsettledConflict
+from shepherd.runtime.operations import Caller, OperationResult, operate
 from shepherd.sandbox.threads import in_thread
 from shepherd.trace import events
 from shepherd.trace.commits import Commit, Graph, State
@@ -18,7 +20,7 @@ from shepherd.trace.merging.diff import Change, Diff, describe
 from shepherd.trace.merging.merge import Merged, merge_trees
 from shepherd.trace.merging.textmerge import Side
 from shepherd.trace.store import Store
-from shepherd.workspace.branch import LiveBranch
+from shepherd.workspace.branch import BranchRef, LiveBranch
 
 _MARKER = re.compile(rb"^(<<<<<<< ours|>>>>>>> theirs)\r?$", re.MULTILINE)
 
@@ -101,13 +103,29 @@ def omissions(merged: Merged) -> Info:
     return {"left_out": merged.kept_in_work_tree} if merged.kept_in_work_tree else {}
 
 
-async def merge(source: Commit, on_conflict: str, branch: LiveBranch) -> MergeReport:
-    async with branch.files:
-        return await _merge(branch, source, preferred_side(on_conflict), on_conflict)
+async def merge_once(
+    ref: BranchRef,
+    op: str,
+    args: dict[str, Any],
+    work: Callable[[LiveBranch, Caller], Awaitable[MergeReport]],
+) -> MergeReport:
+    """A task that is resumed between a merge's commit and its outcome gets the report of that merge."""
+
+    async def action(caller: Caller) -> OperationResult:
+        branch = ref.branch
+        if caller and caller.resumed:
+            for commit in branch.store.graph.log(branch.head.seq, kinds="merge"):
+                if commit.info.get("asked_by") == caller.commit.seq:
+                    return OperationResult(branch.head, commit.info["report"])
+        async with branch.files:
+            report = await work(branch, caller)
+        return OperationResult(branch.head, to_builtins(report))
+
+    return convert((await operate(ref, op, args, action)).result, MergeReport)
 
 
-async def _merge(branch: LiveBranch, source: Commit, prefer: Side | None, on_conflict: str) -> MergeReport:
-    store, head = branch.store, branch.head
+async def merge(source: Commit, on_conflict: str, branch: LiveBranch, caller: Caller) -> MergeReport:
+    store, head, prefer = branch.store, branch.head, preferred_side(on_conflict)
     branch.check_open()
 
     def compute(_: Progress) -> tuple[Merged, Info, MergeReport] | None:
@@ -119,7 +137,7 @@ async def _merge(branch: LiveBranch, source: Commit, prefer: Side | None, on_con
         return MergeReport([])
     merged, info, report = found
     refuse_conflicts(merged, on_conflict)
-    commit_merge(branch, head, merged, report, on_conflict, source, info)
+    commit_merge(branch, head, merged, report, on_conflict, source, info, caller)
     return report
 
 
@@ -139,6 +157,7 @@ def commit_merge(
     on_conflict: str,
     source: Commit,
     info: Info,
+    caller: Caller,
 ) -> None:
     """`head` is the commit that the merge was computed for."""
     if branch.head.snapshot != head.snapshot:
@@ -149,4 +168,6 @@ def commit_merge(
         merged.root.ref, merged.root.tree or bytes.fromhex(head.tree), branch.head.shell, branch.head.memory
     )
     marked = tuple(sorted(merged.conflicts)) if on_conflict == "mark" else ()
+    if caller:
+        info = {**info, "asked_by": caller.commit.seq, "report": to_builtins(report)}
     branch.append(events.Merge(tuple(report.paths), marked), state, other=source, info=info)

@@ -262,15 +262,13 @@ class Scope(Handle):
         merging.preferred_side(on_conflict)
         source = self._commit(child)
         args = {"source": source.id, "on_conflict": on_conflict}
-        return await report(
-            self._ref, "merge", args, MergeReport, partial(merging.merge, source, on_conflict)
-        )
+        return await merging.merge_once(self._ref, "merge", args, partial(merging.merge, source, on_conflict))
 
     async def sync(self, *, on_conflict: OnConflict = "raise") -> MergeReport:
         """Merge in what has been edited, pulled or committed in the real directory since the branch last saw it."""
         merging.preferred_side(on_conflict)
         args = {"on_conflict": on_conflict}
-        return await report(self._ref, "sync", args, MergeReport, partial(directory.sync, on_conflict))
+        return await merging.merge_once(self._ref, "sync", args, partial(directory.sync, on_conflict))
 
     async def apply(
         self,

@@ -88,6 +88,9 @@ class Info(TypedDict, total=False):
     """How many replies the agent had had when it ended."""
 
     # On a merge
+    asked_by: int
+    report: dict[str, Any]
+    """If a task asked for it: the execution of that intent, and the report that the task is to get."""
     graft: bool
     """Whether the two sides had no true base."""
     left_out: list[str]
