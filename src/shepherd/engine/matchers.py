@@ -48,9 +48,8 @@ def is_same(recorded: Event, asked: Event, *, exact: bool) -> bool:
             free = []
     recorded = recorded.replace(**{name: getattr(asked, name) for name in ("at", *free)})
     old, new = msgspec.to_builtins(recorded), msgspec.to_builtins(asked)
-    return bool(
-        old == new or old == codec.decode(codec.encode(new))
-    )  # A tuple comes back from the store as a list.
+    # A tuple comes back from the store as a list.
+    return bool(old == new or old == codec.decode(codec.encode(new)))
 
 
 def _is_same_version(recorded: Event, asked: events.ScopeIntent) -> bool:

@@ -115,7 +115,7 @@ async def merge_once(
         branch = ref.branch
         if caller and caller.resumed:
             for commit in branch.store.graph.log(branch.head.seq, kinds="merge"):
-                if commit.info.get("asked_by") == caller.commit.seq:
+                if commit.info.get("origin") == caller.commit.seq:
                     return OperationResult(branch.head, commit.info["report"])
         async with branch.files:
             report = await work(branch, caller)
@@ -169,5 +169,5 @@ def commit_merge(
     )
     marked = tuple(sorted(merged.conflicts)) if on_conflict == "mark" else ()
     if caller:
-        info = {**info, "asked_by": caller.commit.seq, "report": to_builtins(report)}
+        info = {**info, "origin": caller.commit.seq, "report": to_builtins(report)}
     branch.append(events.Merge(tuple(report.paths), marked), state, other=source, info=info)

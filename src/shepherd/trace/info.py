@@ -13,7 +13,7 @@ class Info(TypedDict, total=False):
 
     # On any commit of a run
     origin: int
-    """The execution of the meta-agent's intent that started or resumed the run."""
+    """The execution of the meta-agent's intent that started or resumed the run, or asked for a note or a merge."""
     wakes: list[str]
     """The body's own timers and threads that ended since the commit before, in the order that it heard of them."""
     task: dict[str, Any]
@@ -88,9 +88,8 @@ class Info(TypedDict, total=False):
     """How many replies the agent had had when it ended."""
 
     # On a merge
-    asked_by: int
     report: dict[str, Any]
-    """If a task asked for it: the execution of that intent, and the report that the task is to get."""
+    """If a task asked for it, the report that the task is to get."""
     graft: bool
     """Whether the two sides had no true base."""
     left_out: list[str]
