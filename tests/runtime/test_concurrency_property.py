@@ -180,6 +180,8 @@ def finished_in(log):
 async def check_whole_record(scope, result, since=0):
     """With every outcome in the record, both ways of running again give the same, and perform nothing."""
     performed.clear()
+    for commit in scope.log():  # The record depends on timing, so a failure has to show it.
+        print(commit.index, commit.event.kind, commit.event.at, *commit.info.get("wakes", ()))
     if scope.log()[-2].index > since:  # Else that commit is the parent's, and leads to the parent's end.
         resumed = await scope.fork(scope.log()[-2])
         assert await resumed.resume() == result

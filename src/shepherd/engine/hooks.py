@@ -88,7 +88,7 @@ class _Hooks:
         return handle
 
     def call_at(self, when: float, callback: Any, *args: Any, context: Context | None = None) -> Any:
-        return self._timer("call_at", when, when - self._loop.time(), callback, args, context)
+        return self._timer("call_at", when, max(when - self._loop.time(), 0), callback, args, context)
 
     def call_later(self, delay: float, callback: Any, *args: Any, context: Context | None = None) -> Any:
         return self._timer("call_later", delay, delay, callback, args, context)
@@ -106,11 +106,14 @@ class _Hooks:
             return self._own[method](time, callback, *args, context=context)
         own_context = context or copy_context()
 
-        def fire() -> None:
+        def run() -> None:
             if not handle.cancelled():
                 handle.cancel()  # A replay fires a timeout ahead of its time.
-                self._call_soon(callback, *args, context=own_context)
-                node.scheduler.touch()
+                callback(*args)
+
+        def fire() -> None:
+            self._call_soon(run, context=own_context)
+            node.scheduler.touch()
 
         is_sleep = getattr(callback, "__name__", "") == "_set_result_unless_cancelled"
         kind: WakeKind = "sleep" if is_sleep else "timer"
