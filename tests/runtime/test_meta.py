@@ -2,6 +2,7 @@
 
 import asyncio
 
+import pytest
 from helpers import call, commits, kinds
 
 import shepherd as sp
@@ -145,3 +146,25 @@ async def test_a_docstring_meta_agent_steers_with_its_tools(project):
         assert "echo wrong > word" in results[2].content
         assert await root.read("word") == b"right\n"
         assert (await root.replay()).diverged_at is None
+
+
+@sp.task
+async def names_its_fork() -> str:
+    await sp.sh("true")
+    return (await sp.current().fork(name="try")).name
+
+
+@sp.task
+async def delegates() -> str:
+    await sp.sh("true")
+    return await (await sp.current().fork(name="helper")).run(names_its_fork)
+
+
+async def test_a_meta_agent_that_goes_the_same_way_again_numbers_the_names_that_are_taken(root):
+    assert await root.run(delegates) == "try"
+    again = await (await root.fork("main@2")).resume()
+    await root.revert("main@2")
+    reverted = await root.resume()
+    assert again.startswith("try-") and reverted.startswith("try-") and again != reverted
+    with pytest.raises(sp.ShepherdError, match="The branch helper exists already"):
+        await root.run(delegates)

@@ -169,6 +169,8 @@ class Run:
         self.journal = journal = journal or Journal()
         self.mode, self.unknown, self.approve = mode, unknown, approve
         self.root = journal.start.event.at if journal.commits else ""
+        self.is_repeat = bool(journal.commits)
+        """Whether it, or the meta-agent that started it, may have gone this way before, on any branch."""
         self.scheduler = Scheduler()
         self.replayer = Replayer(
             journal, self.scheduler, self._diverge, self._stall, exact=mode is not Mode.RESUME

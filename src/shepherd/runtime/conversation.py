@@ -174,7 +174,7 @@ async def complete(
         notes=intent.notes,
         on_text=partial(branch.session.observer.text, branch.name),
         on_notice=branch.session.observer.notice,
-        on_outage=partial(setattr, branch, "outage"),
+        on_outage=branch.note_outage,
         **{**settings, "extra": checked_extra(settings.get("extra", {}))},
     )
     with branch.policy.spending(name) as spent:

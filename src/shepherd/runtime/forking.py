@@ -60,7 +60,7 @@ async def fork(
     session, policy = parent.session, parent.policy.fork(model)
     policy.options = {**policy.options, **options}
 
-    def create(*, detach: bool) -> LiveBranch:
+    def create(name: str | None, *, detach: bool) -> LiveBranch:
         if name is not None:
             check_name(name, numbered=True)
         head = parent.branch.head if at is None else session.store.commit(at)
@@ -72,14 +72,15 @@ async def fork(
         return session.create(name, head, policy, parent=parent.branch.name)
 
     if (context := current_context()) is None:
-        return create(detach=False).ref
+        return create(name, detach=False).ref
     handles = context.run.handles
     handle = handles.handle(parent)
 
     async def act(step: Step[ScopeIntent]) -> None:
         branch = handles.linked(step.at, policy) if step.resumed else None
         if branch is None:
-            branch = create(detach=at is None and handle == SELF)
+            is_taken = context.run.is_repeat and name is not None and session.store.refs.get(name)
+            branch = create(f"{name}-*" if is_taken else name, detach=at is None and handle == SELF)
             handles.link(step.at, branch)
         handles.bind(step.at, branch.ref)
         step.finish(ScopeOutcome(branch.head.id), info={"branch": branch.name}, other=branch.head)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Awaitable, Callable, Coroutine
 from contextlib import suppress
 from functools import partial
+from time import time
 from typing import Any
 
 import msgspec
@@ -159,7 +160,14 @@ async def _drive(
     origin, unknown = (caller.commit.seq, unknown or caller.run.unknown) if caller else (None, unknown)
     run = Run(branch, journal, origin=origin, unknown=unknown)
     run.stops_at = stops_at or run.stops_at
-    step = await run.drive(work)
+    run.is_repeat |= bool(caller and caller.run.is_repeat)
+    began = time()
+    try:
+        step = await run.drive(work)
+    except Exception as error:
+        if not isinstance(error, Stopped):
+            branch.note_stop(error, began)
+        raise
     return OperationResult(step.result, step=step)
 
 

@@ -80,6 +80,11 @@ def interactive(label: str, term: str) -> str:
     return f"# interactive\nexec bash --rcfile <(declare -f __shepherd_save; echo {shlex.quote(start)}) -i"
 
 
+def secret_values(variables: Mapping[str, str]) -> list[str]:
+    """Those that are long enough not to occur in a text by chance."""
+    return [value for name, value in variables.items() if is_secret(name) and len(value) >= 12]
+
+
 def is_secret(name: str, value: str = "") -> bool:
     """Whether a variable must never be recorded. In doubt, and without its value, it counts as a secret."""
     if _SECRET_VALUE.search(value):

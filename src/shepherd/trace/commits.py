@@ -91,6 +91,9 @@ _NO_SHELL = ShellState()
 FOREIGN = {"*": ""}
 """What an imported execution has in place of the files that hold its code: nothing is to be loaded for it."""
 
+STOP_LABEL = "$stop."
+"""How the names of the rows of `trace.stops` begin. They lie among the annotations, but are no labels."""
+
 ADD_EXECUTION = f"INSERT INTO executions VALUES ({LAST_EXECUTION} + 1, ?, ?, ?, ?, ?, ?, ?, ?)"
 
 _COLUMNS = "e.seq, e.commit_id, e.parent, e.other, e.depth, e.snapshot, e.time, e.info, o.compressed, o.data"
@@ -332,12 +335,12 @@ class Graph:
         rows = self.database.rows(f"{_ANCESTRY} SELECT min(seq) FROM line", (head, index))
         return self.get(rows[0][0])
 
-    def line(self, head: int, first: int, last: int) -> list[tuple[int, str]]:
+    def line(self, head: int, first: int, last: int, kinds: str = "*") -> list[tuple[int, str]]:
         """The execution and the id at each of these indices of the log of `head`, without reading the commits."""
         rows = self.database.rows(
             f"{_ANCESTRY} SELECT seq, commit_id FROM line JOIN executions USING (seq) "
-            "WHERE depth BETWEEN ?2 AND ?3 ORDER BY seq",
-            (head, first, last),
+            "WHERE depth BETWEEN ?2 AND ?3 AND kind GLOB ?4 ORDER BY seq",
+            (head, first, last, kinds),
         )
         return [(seq, key.hex()) for seq, key in rows]
 
@@ -386,4 +389,4 @@ class Graph:
 
     def annotations(self, seq: int) -> dict[str, Any]:
         rows = self.database.rows("SELECT name, value FROM annotations WHERE seq = ?", (seq,))
-        return {name: codec.decode(value) for name, value in rows}
+        return {name: codec.decode(value) for name, value in rows if not name.startswith(STOP_LABEL)}

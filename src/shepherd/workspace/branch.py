@@ -4,20 +4,24 @@ from __future__ import annotations
 
 import asyncio
 import dataclasses
+import os
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import suppress
 from functools import cached_property
+from time import time
 from typing import Any, Protocol, cast
 from weakref import WeakSet
 
 from msgspec.structs import replace
 
-from shepherd.errors import BranchBusy, ShepherdError
+from shepherd.errors import BranchBusy, ShepherdError, explained
 from shepherd.sandbox.protocol import Backend, Finished, Job, Sandbox
-from shepherd.trace import history
+from shepherd.sandbox.shell import secret_values
+from shepherd.trace import history, stops
 from shepherd.trace.branches import Branch
 from shepherd.trace.commits import Commit, ShellState, State
-from shepherd.trace.events import Event, Intent, Refused
+from shepherd.trace.events import Event, Intent, Outcome, Refused
 from shepherd.trace.info import Info
 from shepherd.trace.store import Store
 from shepherd.workspace.network import Access
@@ -166,6 +170,24 @@ class LiveBranch:
         if options != self.policy.options:
             self.policy.options = options
             self.store.refs.configure(self.id, {**self.row.settings, "options": options})
+
+    def note_stop(self, error: Exception, began: float) -> None:
+        """Keep the cause of a run's end in the store, unless the head is that very failure."""
+        event = self.head.event
+        if not (isinstance(event, Outcome) and event.error and event.error.message == str(error)):
+            self._record(stops.Stop(type(error).__name__, explained(error), began, time()))
+
+    def note_outage(self, problem: str) -> None:
+        self.outage = problem
+        self._record(stops.Stop("ModelError", problem, time(), time(), is_retrying=True))
+
+    def _record(self, stop: stops.Stop) -> None:
+        cause = stop.cause
+        for value in secret_values(os.environ):  # The error of a user's own model may repeat its key.
+            cause = cause.replace(value, "[secret]")
+        if not self.closed:
+            with suppress(ShepherdError):  # The store itself may be what is wrong.
+                stops.record(self.store.graph, self.head.seq, self.id, replace(stop, cause=cause[:4000]))
 
     def notes(self) -> list[str]:
         """The injected notes that no model call has carried yet."""
