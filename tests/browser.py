@@ -6,9 +6,23 @@ import subprocess
 from contextlib import asynccontextmanager, contextmanager
 
 from helpers import SHEPHERD
-from playwright.async_api import async_playwright
+from playwright.async_api import async_playwright, expect
 
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
+expect.set_options(timeout=60_000)
+
+
+async def shows(page, selector, text):
+    await expect(page.locator(selector)).to_contain_text(text)
+
+
+async def press(page, name):
+    await page.get_by_role("button", name=name, exact=True).first.click()
+
+
+async def confirm(page, verb):
+    await page.locator("dialog").get_by_role("button", name=verb, exact=True).click()
+    await expect(page.locator("dialog")).to_be_hidden()
 
 
 @contextmanager

@@ -4,6 +4,7 @@ import dataclasses
 import inspect
 import os
 import re
+import shlex
 import subprocess
 from importlib import import_module
 from pathlib import Path
@@ -14,7 +15,8 @@ from helpers import SHEPHERD, cli
 
 import shepherd as sp
 from shepherd.bridges.mcp import _Tools
-from shepherd.cli.command_table import COMMANDS, GROUPS
+from shepherd.cli.arguments import parse, parsers
+from shepherd.cli.index import COMMANDS
 from shepherd.trace.merging.diff import Change, Diff
 
 MODULES = ("shepherd", "shepherd.meta", "shepherd.meta.treerl", "shepherd.suites", "shepherd.training")
@@ -76,10 +78,10 @@ def surface():
         yield from (
             f"{kind.__name__} ({kind.__struct_config__.tag}).{field}" for field in kind.__struct_fields__
         )
-    for command, (_, _, *arguments) in COMMANDS.items():
-        for names, settings in arguments:
-            choices = settings.get("choices") or [""]
-            yield from (f"shepherd {command} {'|'.join(names)} {choice}".rstrip() for choice in choices)
+    for command, parser in parsers(*COMMANDS)[1].items():
+        for action in parser._actions[1:]:  # The first is --help.
+            names = "|".join(action.option_strings) or action.dest
+            yield from (f"shepherd {command} {names} {choice}".rstrip() for choice in action.choices or [""])
     yield from (call(f"mcp {name}", tool) for name, tool in vars(_Tools).items() if not name.startswith("_"))
 
 
@@ -92,7 +94,12 @@ def test_the_reference_names_all_of_it():
     api, commands = ((DOCS / page).read_text() for page in ("api.md", "cli.md"))
     assert [name for name in names if not re.search(rf"`{name}[`(]", api)] == []
     assert [name for name in COMMANDS if not re.search(rf"(`|shepherd ){name}[` ]", commands)] == []
-    assert sorted(" ".join(GROUPS.values()).split()) == sorted(COMMANDS)
+
+
+def test_each_command_has_an_example_that_parses():
+    for name, parser in parsers(*COMMANDS)[1].items():
+        example = parser.format_help().rpartition("Example: shepherd ")[2]
+        assert parse(shlex.split(example)).command == name
 
 
 @pytest.mark.parametrize(

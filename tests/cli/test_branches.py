@@ -55,10 +55,13 @@ def test_fork_merge_and_the_graph(work):
     cli(work, "fork", "work@0", "side")
     cli(work, "exec", "side", "--", "touch", "new")
     assert json_value(work, "merge", "side", "--into", "work")["paths"] == ["new"]
-    drawn = cli(work, "log").stdout.splitlines()
-    lanes = ["".join(c for c in line[:4] if c in "●│├─╮╯") for line in drawn]
-    assert lanes == ["●", "├─╮", "│●", "│●", "●│", "●│", "├─╯", "●"]
-    assert "(side)" in drawn[3] and "(work)" in drawn[-1]
+    for flags, expected, side in (
+        (["--commits"], ["●", "├─╮", "│●", "│●", "●│", "●│", "├─╯", "●"], 3),
+        ([], ["●", "├─╮", "│●", "●│", "├─╯", "●"], 2),
+    ):
+        drawn = cli(work, "log", *flags).stdout.splitlines()
+        assert ["".join(c for c in line[:4] if c in "●│├─╮╯") for line in drawn] == expected
+        assert "(side)" in drawn[side] and "(work)" in drawn[-1]
 
 
 def test_revert_and_discard_say_how_to_undo_them(work):
@@ -130,6 +133,17 @@ def test_control_characters_stay_text(work):
     ):
         status, seen = on_terminal(work, *args)
         assert status == 0 and b"]0;" in seen and b"\x1b]" not in seen and b"\x07" not in seen, args
+
+
+def test_markup_stays_text_and_wide_characters_keep_their_columns(work):
+    markup = "[bold red]x[/] [link=y]:smile:[/nothing]"
+    cli(work, "exec", "work", "--", f"echo '{markup}' | tee marked")
+    for args in (("log", "work"), ("log", "--commits"), ("show", "work"), ("diff", "work")):
+        status, seen = on_terminal(work, *args)
+        assert status == 0 and markup[:21].encode() in seen, args
+    cli(work, "fork", "work", "分岐")
+    _, narrow, wide, _ = cli(work, "ls").stdout.splitlines()
+    assert narrow.index("idle") == wide.index("idle") + 2
 
 
 def test_log_follows_from_another_process(work):

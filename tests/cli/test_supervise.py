@@ -66,7 +66,7 @@ def test_on_a_terminal_each_worker_has_a_line_that_is_redrawn(project, server):
             while True:
                 shown += os.read(ours, 65536)
     os.close(ours)
-    assert running.returncode == 0 and b"\x1b[2A\x1b[J" in shown and b"\x1b[2J" not in shown
+    assert running.returncode == 0 and b"\x1b[1A\x1b[2K" in shown and b"\x1b[2J" not in shown
     assert b"tokens  thinking" in shown and b"tokens  done" in shown
 
 

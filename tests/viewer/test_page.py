@@ -5,9 +5,9 @@ import json
 import threading
 
 import pytest
-from browser import CHROMIUM, chromium, ui
+from browser import CHROMIUM, chromium, confirm, shows, ui
 from crew import crew, implement, scripted_workers
-from helpers import call, cli, png, write
+from helpers import call, cli, png
 from model_server import ModelServer, turn
 from playwright.async_api import expect
 
@@ -17,18 +17,8 @@ from shepherd.meta.treerl import Sampler
 from shepherd.suites import TerminalSuite
 
 pytestmark = pytest.mark.skipif(not CHROMIUM, reason="needs Chromium")
-expect.set_options(timeout=60_000)
 MARKUP = "</script><img src=x onerror=window.ran=1><b>bold</b>"
 NAME = "<img src=x onerror=window.ran=1>\u202etxt.exe"
-
-
-async def shows(page, selector, text):
-    await expect(page.locator(selector)).to_contain_text(text)
-
-
-async def confirm(page, verb):
-    await page.locator("dialog").get_by_role("button", name=verb).click()
-    await expect(page.locator("dialog")).to_be_hidden()
 
 
 async def test_a_run_is_followed_forked_compared_merged_applied_and_reverted(project, monkeypatch):
@@ -51,7 +41,7 @@ async def test_a_run_is_followed_forked_compared_merged_applied_and_reverted(pro
                 await page.goto(link)
                 await shows(page, "#heading", "import")
                 running = asyncio.create_task(root.run(implement, "Paint it."))
-                await shows(page, "#rows", "exit 0: started")
+                await shows(page, "#rows", "$ echo started")
                 await shows(page, "#drawing", "running")
                 go_on.set()
                 await running
@@ -99,10 +89,6 @@ async def test_a_run_is_followed_forked_compared_merged_applied_and_reverted(pro
                 await page.keyboard.press("a")
                 await expect(page.get_by_role("button", name="Apply", exact=True)).to_be_enabled()
                 await shows(page, "dialog .patch", "+blue")
-                write(project / "colour", "mine\n")
-                await page.get_by_role("button", name="Apply", exact=True).click()
-                await shows(page, "dialog [role=alert]", "nothing was done")
-                (project / "colour").unlink()
                 await confirm(page, "Apply")
                 assert (project / "colour").read_text() == "blue\n"
 
@@ -213,6 +199,19 @@ async def test_after_the_demo_its_branches_are_shown_and_can_be_forked(tmp_path,
             await page.get_by_label("Note").fill("Use the mean.")
             await confirm(page, "Fork")
             await shows(page, "#pane", "Fixed the median.")
+
+            # A fork of the meta-agent makes its own forks, though their names are taken.
+            await page.goto(f"{link}#main@6")
+            await shows(page, "#heading", "step 6")
+            await page.keyboard.press("f")
+            await page.get_by_label("Name").fill("again")
+            await confirm(page, "Fork")
+            await shows(page, "#branch", "again")
+            await shows(page, "#branch", "done")
+            await expect(page.locator("#names a[title^='retry-2']")).to_have_count(2)
+
+            await page.goto(f"{link}#main")
+            await shows(page, ".process", "counter.pyA fork keeps it, with its memory.")
 
 
 async def test_images_are_shown_and_a_finished_agent_takes_a_note(project, server, tmp_path):

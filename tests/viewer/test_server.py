@@ -1,6 +1,7 @@
 """Who the page's server answers, the export's warning, and notebooks."""
 
 import json
+from contextlib import closing
 from html.parser import HTMLParser
 from http.client import HTTPConnection
 from urllib.parse import urlsplit
@@ -79,3 +80,22 @@ async def test_a_notebook_gets_scopes_commits_and_diffs_as_text(root):
         seen = []
         Reader().feed(value._repr_html_())
         assert "<script>x</script>" in "".join(seen) and "<img src=x>" in "".join(seen)
+
+
+def test_a_change_is_made_only_if_its_preview_still_holds(project):
+    cli(project, "new", "main")
+    cli(project, "exec", "main", "--", "echo theirs > file")
+    with ui(project) as link:
+        url = urlsplit(link)
+
+        def post(route, **more):
+            with closing(HTTPConnection(url.netloc)) as connection:
+                body = {"action": "apply", "seq": 3, "branch": "main", "on_conflict": "theirs", **more}
+                connection.request("POST", f"/api/{route}?{url.query}", json.dumps(body))
+                return json.load(connection.getresponse())
+
+        seal = post("preview")["seal"]
+        (project / "file").write_text("mine\n")
+        assert "nothing was done" in post("confirm", seal=seal)["error"]
+        assert (project / "file").read_text() == "mine\n"
+        assert "Applied 1 change" in post("confirm", seal=post("preview")["seal"])["done"]

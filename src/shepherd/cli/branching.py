@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from argparse import Namespace
+from argparse import ArgumentParser, Namespace
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 import msgspec
 
-from shepherd.cli import views
+from shepherd.cli import flags, views
 from shepherd.cli.forking import report_created, report_fork
 from shepherd.cli.sessions import command, image_of, reopen, session_for
 from shepherd.cli.terminal import say, say_json, warn
@@ -28,6 +28,17 @@ from shepherd.trace.directory.timeline import Timeline
 from shepherd.trace.store import Store
 
 _LISTED = 20
+
+
+def declare_new(parser: ArgumentParser) -> None:
+    flags.add_new_branch(parser)
+    flags.add_model(parser)
+    flags.add_image(parser)
+    flags.add_backend(parser)
+    flags.add_env(parser)
+    flags.add_json(parser)
+    parser.set_defaults(run=new)
+    parser.epilog = "Example: shepherd new work"
 
 
 @command
@@ -79,6 +90,14 @@ def _move_if_damaged(store: Store, name: str, ref: str | None) -> bool:
     return False
 
 
+def declare_revert(parser: ArgumentParser) -> None:
+    flags.add_branch(parser)
+    flags.add_ref(parser)
+    flags.add_json(parser)
+    parser.set_defaults(run=revert)
+    parser.epilog = "Example: shepherd revert fix fix@t3"
+
+
 @command
 async def revert(args: Namespace) -> int:
     async with session_for(args) as session:
@@ -89,6 +108,13 @@ async def revert(args: Namespace) -> int:
     undo = f"shepherd revert {branch.name} {report.previous[:ID_DIGITS]}"
     where = f"{branch.head.id[:ID_DIGITS]} (step {branch.head.index})"
     return _report_undo(args, report, f"{branch.name} is now at {where}. To undo this: `{undo}`.")
+
+
+def declare_discard(parser: ArgumentParser) -> None:
+    flags.add_branch(parser)
+    flags.add_json(parser)
+    parser.set_defaults(run=discard)
+    parser.epilog = "Example: shepherd discard retry"
 
 
 @command
@@ -129,6 +155,15 @@ def _report_merge(args: Namespace, report: MergeReport, message: str, listed: in
         warn(one_line(f"Left out: {', '.join(report.left_out)}", 400))
 
 
+def declare_merge(parser: ArgumentParser) -> None:
+    flags.add_ref(parser)
+    parser.add_argument("--into", metavar="BRANCH", required=True, help="the branch that takes the changes")
+    flags.add_on_conflict(parser)
+    flags.add_json(parser)
+    parser.set_defaults(run=merge)
+    parser.epilog = "Example: shepherd merge retry --into fix"
+
+
 @command
 async def merge(args: Namespace) -> None:
     async with session_for(args) as session:
@@ -137,12 +172,40 @@ async def merge(args: Namespace) -> None:
     _report_merge(args, report, f"Merged {args.ref} into {args.into}:")
 
 
+def declare_sync(parser: ArgumentParser) -> None:
+    flags.add_branch(parser)
+    flags.add_on_conflict(parser)
+    flags.add_json(parser)
+    flags.add_backend(parser)
+    parser.set_defaults(run=sync)
+    parser.epilog = "Example: shepherd sync fix"
+
+
 @command
 async def sync(args: Namespace) -> None:
     async with session_for(args) as session:
         with _conflict_hint_as_flags():
             report = await scope_of(reopen(session, args.branch)).sync(on_conflict=args.on_conflict)
     _report_merge(args, report, f"Merged the directory's changes into {args.branch}:")
+
+
+def declare_apply(parser: ArgumentParser) -> None:
+    flags.add_branch(parser)
+    parser.add_argument("--undo", action="store_true", help="take back the branch's latest apply")
+    parser.add_argument("--ignored", action="store_true", help="write ignored paths too")
+    parser.add_argument(
+        "--again",
+        action="store_true",
+        help="write also what an earlier apply wrote, and you have since removed",
+    )
+    parser.add_argument(
+        "--git-branch", metavar="NAME", help="write no file, but make this Git branch of the agent's commits"
+    )
+    flags.add_on_conflict(parser)
+    flags.add_json(parser)
+    flags.add_backend(parser)
+    parser.set_defaults(run=apply)
+    parser.epilog = "Example: shepherd apply fix --git-branch agent/fix"
 
 
 @command
@@ -168,6 +231,21 @@ async def apply(args: Namespace) -> None:
 
 def _was_applied_and_discarded(store: Store, name: str) -> bool:
     return not store.refs.get(name) and any(each.name == name for each in Timeline(store).applies)
+
+
+def declare_bisect(parser: ArgumentParser) -> None:
+    flags.add_ref(parser)
+    parser.add_argument(
+        "--check", metavar="CMD", required=True, help="a command that exits with 0 when all is well"
+    )
+    parser.add_argument(
+        "--good", metavar="REF", help="an earlier step at which it passes (default: the first)"
+    )
+    flags.add_timeout(parser)
+    flags.add_json(parser)
+    flags.add_sandbox(parser)
+    parser.set_defaults(run=bisect)
+    parser.epilog = 'Example: shepherd bisect fix --check "pytest -q"'
 
 
 @command

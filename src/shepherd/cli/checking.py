@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import os
-from argparse import Namespace
+from argparse import ArgumentParser, Namespace
 from contextlib import closing
 
 from msgspec import to_builtins
 
+from shepherd.cli import flags
 from shepherd.cli.printers import Reporter
 from shepherd.cli.project import project_directory
 from shepherd.cli.terminal import say, say_json
@@ -34,6 +35,15 @@ _TABLE_CONTENTS = {
     "in_flight": "records of tool calls that were under way",
     "lasting_effects": "records of tool calls that can be compensated",
 }
+
+
+def declare_fsck(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "--repair", action="store_true", help="rebuild a damaged store from all that is whole in it"
+    )
+    flags.add_json(parser)
+    parser.set_defaults(run=fsck)
+    parser.epilog = "Example: shepherd fsck --repair"
 
 
 def fsck(args: Namespace) -> int:

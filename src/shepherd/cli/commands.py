@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import os
 import sys
-from argparse import Namespace
+from argparse import ArgumentParser, Namespace
 
+from shepherd.cli import flags
 from shepherd.cli.consoles import Output, Terminal
 from shepherd.cli.sessions import command, reopen, session_for
 from shepherd.cli.terminal import say_json, warn
@@ -34,6 +35,16 @@ def _exit_status(outcome: ShellOutcome) -> int:
     return outcome.exit_code
 
 
+def declare_exec(parser: ArgumentParser) -> None:
+    flags.add_branch(parser)
+    flags.add_words(parser)
+    flags.add_timeout(parser)
+    parser.add_argument("--json", action="store_true", help="print the step's commit, and not the output")
+    flags.add_sandbox(parser)
+    parser.set_defaults(run=exec)
+    parser.epilog = "Example: shepherd exec work -- pytest -q"
+
+
 @command
 async def exec(args: Namespace) -> int:
     script = effects.script_of(args.words)
@@ -43,6 +54,13 @@ async def exec(args: Namespace) -> int:
         if args.json:
             say_json(commit_data(branch.head))
         return _exit_status(outcome)
+
+
+def declare_shell(parser: ArgumentParser) -> None:
+    flags.add_ref(parser)
+    flags.add_sandbox(parser)
+    parser.set_defaults(run=shell)
+    parser.epilog = "Example: shepherd shell fix@t3"
 
 
 @command

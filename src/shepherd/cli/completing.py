@@ -4,11 +4,17 @@ from __future__ import annotations
 
 import os
 from argparse import ArgumentParser, Namespace
-from collections.abc import Iterable
+from collections.abc import Mapping
 
 import argcomplete
 
 from shepherd.errors import ShepherdError
+
+
+def declare_completion(parser: ArgumentParser) -> None:
+    parser.add_argument("shell", metavar="SHELL", choices=("bash", "zsh", "fish"), help="bash, zsh or fish")
+    parser.set_defaults(run=completion)
+    parser.epilog = "Example: shepherd completion bash"
 
 
 def completion(args: Namespace) -> None:
@@ -26,9 +32,9 @@ def _branches(parsed_args: Namespace, **_: object) -> list[str]:
         return []
 
 
-def complete(parser: ArgumentParser, commands: Iterable[ArgumentParser]) -> None:
+def complete(parser: ArgumentParser, commands: Mapping[str, ArgumentParser]) -> None:
     """Answer the shell, and exit."""
-    for action in (action for command in commands for action in command._actions):
+    for action in (action for command in commands.values() for action in command._actions):
         if action.metavar in ("BRANCH", "REF"):
             vars(action)["completer"] = _branches
     argcomplete.autocomplete(parser, always_complete_options=False)

@@ -1,4 +1,4 @@
-"""`shepherd demo`: a meta-agent rescues a bad edit. The model is scripted; the files, tests and forks are real."""
+"""`shepherd demo`: a meta-agent rescues a bad edit, and a server is forked. Only the model is scripted."""
 
 from __future__ import annotations
 
@@ -9,14 +9,15 @@ import shutil
 import sys
 import tempfile
 import time
-from argparse import Namespace
+import warnings
+from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
 from shepherd import _api as sp
 from shepherd.cli import views
 from shepherd.cli.project import has_store
 from shepherd.cli.sessions import command
-from shepherd.cli.terminal import paint, say
+from shepherd.cli.terminal import say
 from shepherd.errors import ShepherdError
 from shepherd.presentation.summary import summary
 from shepherd.trace.directory.checkout import remove_tree
@@ -53,16 +54,24 @@ _EDITS = {
 }
 """What the scripted model writes, by the hint that it was given."""
 
+_COUNTER = """\
+import itertools
+for count in itertools.count(1):
+    open("ask").read()
+    with open("answer", "w") as answer:
+        print(count, file=answer)
+"""
+"""A server that keeps its count in memory alone. It is asked through two FIFOs, which every backend has."""
+
 _NEXT = """\
-To do the same on your own project, with your own model:
+To do the same on your own project, with the agent that you already use:
 
   cd my-project
-  export ANTHROPIC_API_KEY=...      # or OPENAI_API_KEY; OPENAI_BASE_URL selects a server of your own
-  shepherd run "Fix the failing test" --name fix --model anthropic:claude-haiku-5-5
-  shepherd log fix                  # find the step before it went wrong
-  shepherd fork fix@6 retry --note "Leave the public API alone"
+  shepherd wrap --name fix -- claude    # or codex; with a model's key, `shepherd run "Fix the test"` needs neither
+  shepherd log fix                      # find the turn at which it went wrong
+  shepherd fork fix@t3 retry --note "Leave the public API alone"
   shepherd resume retry
-  shepherd apply retry              # the only command that writes to your files"""
+  shepherd apply retry                  # the only command that writes to your files"""
 
 
 def _script(request: sp.Request) -> str | sp.ToolCall:
@@ -85,14 +94,14 @@ async def fix(issue: str) -> str:  # type: ignore[empty-body]
 
 
 def _heading(text: str) -> None:
-    print(f"\n{paint(text, 'bold')}")
+    say("\n", (text, "bold"))
 
 
 async def _passes(scope: sp.Scope, label: str) -> bool:
     tests = await scope.sh(_TESTS)
     failed = [line.split()[1] for line in tests.stderr.splitlines() if line.startswith(("FAIL:", "ERROR:"))]
     verdict = f"tests FAIL: {', '.join(failed) or tests.stderr.strip()}" if tests.exit_code else "tests pass"
-    print(f"   {label}{paint(verdict, 'red' if tests.exit_code else 'green')}")
+    say(f"   {label}", (verdict, "red" if tests.exit_code else "green"))
     return tests.exit_code == 0
 
 
@@ -136,6 +145,29 @@ async def rescue(worker: sp.Task, issue: str) -> bool:
     return bool(passed)
 
 
+async def _counts(scope: sp.Scope, times: int) -> str:
+    asked = await scope.sh(f"for _ in $(seq {times}); do echo > ~/ask; cat ~/answer; done", timeout=20)
+    return ", ".join(asked.stdout.split())
+
+
+async def _fork_a_process(root: sp.Scope) -> None:
+    _heading(
+        "5. A fork holds running processes too. This server keeps a count in its memory, and in no file."
+    )
+    await root.sh(f"printf %s {shlex.quote(_COUNTER)} > ~/counter.py; mkfifo ~/ask ~/answer")
+    await root.sh(f"(cd; exec {shlex.quote(sys.executable)} -I -S counter.py) &")
+    say(f"   {root.name} counts {await _counts(root, 3)}")
+    started = time.perf_counter()
+    fork = await root.fork()
+    with warnings.catch_warnings(action="ignore"):  # What they say is in the fork's log too.
+        counts = await _counts(fork, 2)
+    say(f"   a fork of it counts {counts}, within {(time.perf_counter() - started) * 1000:.0f} ms")
+    for note in (note for commit in fork.log() for note in getattr(commit.event, "notes", ())):
+        say((f"   {note} See `shepherd doctor`.", "yellow"))
+    say(f"   {root.name}, which the fork has not disturbed, counts {await _counts(root, 1)}")
+    await fork.discard()
+
+
 def _home() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "shepherd", "demos")
 
@@ -166,6 +198,14 @@ def _new_project(keep: str | None) -> Path:
         return Path(tempfile.mkdtemp(prefix="shepherd-demo-"))
 
 
+def declare_demo(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "--keep", metavar="DIR", help="build the demo's project in this new directory, and keep it"
+    )
+    parser.set_defaults(run=demo)
+    parser.epilog = "Example: shepherd demo"
+
+
 @command
 async def demo(args: Namespace) -> None:
     project = _new_project(args.keep)
@@ -179,6 +219,7 @@ async def demo(args: Namespace) -> None:
                 "No continuation passed the tests.", hint="`shepherd doctor` checks this host."
             )
         views.show_patch((await root.diff()).patch())
+        await _fork_a_process(root)
     is_found = project == latest() and not has_store()
     command = "shepherd"
     if not shutil.which("shepherd") and os.access(sys.argv[0], os.X_OK):

@@ -9,16 +9,16 @@ import sqlite3
 import sys
 import tempfile
 import warnings
-from argparse import Namespace
+from argparse import ArgumentParser, Namespace
 from collections.abc import AsyncIterator
 
+from shepherd.cli import flags
 from shepherd.cli.project import open_store, project_directory
 from shepherd.cli.sessions import command
-from shepherd.cli.terminal import paint, say_json
+from shepherd.cli.terminal import say, say_json
 from shepherd.errors import ShepherdError
 from shepherd.models import registry
 from shepherd.models.providers import profile_of
-from shepherd.presentation.text import safe
 from shepherd.runtime.opening import open as open_scope
 from shepherd.runtime.scope import Scope
 from shepherd.sandbox.overlay import network
@@ -37,6 +37,12 @@ _WAL_FIXED: dict[tuple[int, int], tuple[int, int, int]] = {(3, 44): (3, 44, 6), 
 """The older lines of SQLite that got the fix for its WAL-reset bug."""
 
 
+def declare_doctor(parser: ArgumentParser) -> None:
+    flags.add_json(parser)
+    parser.set_defaults(run=doctor)
+    parser.epilog = "Example: shepherd doctor"
+
+
 @command
 async def doctor(args: Namespace) -> int:
     host = f"Python {platform.python_version()}, {platform.system()} {platform.release()}, user id {os.geteuid()}"
@@ -52,7 +58,7 @@ async def doctor(args: Namespace) -> int:
         say_json([{"check": check, "status": status, "detail": detail} for check, status, detail in findings])
     else:
         for check, status, detail in findings:
-            print(paint(f"{status:<7}", _STYLES[status]), f"{check:<10}", safe(detail))
+            say((f"{status:<7}", _STYLES[status]), f" {check:<10} {detail}")
     return 1 if any(status == "failed" for _, status, _ in findings) else 0
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import json
-from argparse import Namespace
+from argparse import ArgumentParser, Namespace
 from collections.abc import Callable, Sequence
 from dataclasses import asdict
 from fnmatch import fnmatchcase
@@ -15,7 +15,7 @@ from typing import Any, get_args
 import msgspec
 from msgspec import Struct
 
-from shepherd.cli import estimates, terminal, views
+from shepherd.cli import estimates, flags, terminal, views
 from shepherd.cli.printers import Reporter
 from shepherd.cli.sessions import command, executor_for, session_for
 from shepherd.cli.tasks import agent_of, named_task
@@ -84,6 +84,57 @@ def _progress(reporter: Reporter, total: int) -> Callable[[Trial, bool], None]:
         warn(one_line(f"[{next(numbers)}/{total}] {trial.example} #{trial.attempt}: {result}{note}", 300))
 
     return on_trial
+
+
+def declare_eval(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "suite",
+        metavar="FORMAT",
+        choices=("harbor", "cooperbench"),
+        help="harbor, as in Terminal-Bench 2, or cooperbench",
+    )
+    parser.add_argument("tasks", metavar="DIR", help="a task, or a directory of them")
+    parser.add_argument("--agent", metavar="A", help=f"oracle, nop, {flags.AGENT_HELP}")
+    parser.add_argument(
+        "-k", "--attempts", metavar="N", type=flags.count, default=1, help="trials of each task (default: 1)"
+    )
+    parser.add_argument(
+        "--name", metavar="NAME", help="what the trials' branches start with; a new one evaluates afresh"
+    )
+    parser.add_argument("--image", metavar="IMAGE", help="run every task in this image, in place of its own")
+    flags.add_image_map(parser)
+    parser.add_argument(
+        "--build", action="store_true", help="build a task's Dockerfile even if it names a ready image"
+    )
+    parser.add_argument(
+        "--only", metavar="PATTERN", action="append", help="evaluate only the tasks whose names match"
+    )
+    parser.add_argument(
+        "--setting",
+        metavar="S",
+        choices=("solo", "parallel", "coop", "supervised"),
+        action="append",
+        help="for cooperbench: solo, parallel, coop or supervised (default: each in turn)",
+    )
+    parser.add_argument(
+        "--pairs", metavar="WHICH", help="for cooperbench: all (the default), conflicting, lite or flash"
+    )
+    parser.add_argument(
+        "--rule", metavar="VERSION", help="for cooperbench: score as 0.0.29 (the default) or 0.0.14 does"
+    )
+    parser.add_argument(
+        "--against", metavar="FILE", help="compare, task by task, with a result that was saved from --json"
+    )
+    flags.add_estimate(parser)
+    flags.add_supervising(parser)
+    flags.add_executor(parser)
+    flags.add_prompting(parser)
+    flags.add_model(parser)
+    flags.add_sampling(parser)
+    flags.add_json(parser)
+    flags.add_sandbox(parser)
+    parser.set_defaults(run=eval)
+    parser.epilog = "Example: shepherd eval harbor tasks/ --agent claude -k 3"
 
 
 @command

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import sys
-from argparse import Namespace
+from argparse import ArgumentParser, Namespace
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, nullcontext, suppress
 from pathlib import Path
@@ -12,19 +12,22 @@ from typing import BinaryIO
 
 from msgspec import structs
 
+from shepherd.cli import flags
 from shepherd.cli.printers import Reporter
 from shepherd.cli.project import open_store
 from shepherd.cli.terminal import is_terminal, say, say_bytes, say_json, warn
 from shepherd.cli.views import ID_DIGITS
 from shepherd.errors import InvalidValue, ShepherdError
 from shepherd.presentation.overview import commit_data
-from shepherd.trace import codec
+from shepherd.trace import codec, stops
 from shepherd.trace.commits import Commit
 from shepherd.trace.events import images_of
 from shepherd.trace.exchange import bundle
 from shepherd.trace.exchange.unbundle import unbundle
 from shepherd.trace.messages import ImageContent
 from shepherd.trace.store import Store
+
+FORMATS = ("bundle", "patch", "git", "atif", "jsonl", "otel", "html")
 
 
 @contextmanager
@@ -85,16 +88,46 @@ def _text(args: Namespace, store: Store) -> bytes:
     from shepherd.bridges.exports import atif, otel
 
     if args.format == "otel":
-        data = otel.traces(log, args.ref)
-    else:
-        data = atif.trajectory(log, args.ref, _image_saver(args.output) or (lambda image: image.data_url))
+        sent = [commit for base in args.base for commit in store.log(base)]
+        found = stops.latest_by_commit(store.graph)
+        bodies = otel.requests(log, args.ref, found, sent=sent, content=not args.no_content)
+        return b"".join(body + b"\n" for body in bodies)
+    data = atif.trajectory(log, args.ref, _image_saver(args.output) or (lambda image: image.data_url))
     return codec.encode(codec.encodable(data)) + b"\n"
+
+
+def declare_export(parser: ArgumentParser) -> None:
+    flags.add_ref(parser)
+    parser.add_argument(
+        "--format",
+        metavar="F",
+        choices=FORMATS,
+        default="bundle",
+        help=f"{', '.join(FORMATS)} (default: bundle, for `shepherd import`)",
+    )
+    parser.add_argument(
+        "-o", "--output", metavar="FILE", help="default: standard output; for git, a new directory"
+    )
+    parser.add_argument(
+        "--base",
+        metavar="REF",
+        action="append",
+        default=[],
+        help="for bundle, otel, patch and git: what the receiver has already",
+    )
+    parser.add_argument("--no-content", action="store_true", help="for otel: leave out messages and outputs")
+    parser.set_defaults(run=export)
+    parser.epilog = "Example: shepherd export fix --format html -o fix.html"
 
 
 def export(args: Namespace) -> None:
     most_bases = 1 if args.format in ("patch", "git") else 0
-    if args.format != "bundle" and len(args.base) > most_bases:
-        raise InvalidValue("A bundle takes several of --base, patch and git take one, and the others none.")
+    if args.format not in ("bundle", "otel") and len(args.base) > most_bases:
+        raise InvalidValue(
+            "bundle and otel take several of --base, patch and git take one, and the others none."
+        )
+    if args.no_content and args.format != "otel":
+        raise InvalidValue("--no-content is for the format otel.", hint="Leave it out.")
     to_terminal = args.output in (None, "-") and is_terminal()
     with open_store() as store:
         if args.format == "git":
@@ -116,6 +149,14 @@ def export(args: Namespace) -> None:
         else:
             with _output(args.output) as file:
                 file.write(_text(args, store))
+
+
+def declare_import(parser: ArgumentParser) -> None:
+    parser.add_argument("file", metavar="FILE", help="the bundle, or - for standard input")
+    parser.add_argument("--name", metavar="BRANCH", help="default: the name that it had")
+    flags.add_json(parser)
+    parser.set_defaults(run=import_)
+    parser.epilog = "Example: shepherd import fix.bundle --name theirs"
 
 
 def import_(args: Namespace) -> None:

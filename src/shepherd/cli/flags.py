@@ -1,15 +1,13 @@
-"""The flags that several commands share, and the functions that declare a flag."""
+"""The flags that several commands share. A command's own flags are declared beside it."""
 
 from __future__ import annotations
 
-from argparse import ArgumentTypeError
+import json
+from argparse import ArgumentParser, ArgumentTypeError
+from argparse import _ActionsContainer as Container
+from typing import Any
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from typing import Any
-
-    Argument = tuple[tuple[str, ...], dict[str, Any]]
-    """The positional and the keyword arguments of argparse's `add_argument`."""
+AGENT_HELP = "claude, codex, mini-swe-agent, wrap:COMMAND or FILE.py:TASK (default: the built-in agent)"
 
 
 def count(text: str) -> int:
@@ -34,8 +32,6 @@ def seconds(text: str) -> float:
 
 
 def json_object(text: str) -> dict[str, Any]:
-    import json
-
     try:
         found = json.loads(text)
     except (ValueError, RecursionError) as error:
@@ -45,124 +41,238 @@ def json_object(text: str) -> dict[str, Any]:
     return found
 
 
-def value(name: str, metavar: str, help: str, **more: object) -> Argument:
-    """An argument that takes a value. `name` may list several spellings, as in "-o --output"."""
-    return tuple(name.split()), {"metavar": metavar, "help": help, **more}
+def add_branch(parser: ArgumentParser) -> None:
+    parser.add_argument("branch", metavar="BRANCH", help="the branch")
 
 
-def flag(name: str, help: str, **more: object) -> Argument:
-    """An option that takes no value."""
-    return tuple(name.split()), {"action": "store_true", "help": help, **more}
+def add_new_branch(parser: ArgumentParser) -> None:
+    parser.add_argument("branch", metavar="BRANCH", help="a name for the new branch")
 
 
-BRANCH = value("branch", "BRANCH", "the branch")
-NEW_BRANCH = value("branch", "BRANCH", "a name for the new branch")
-REF = value("ref", "REF", "a branch, a commit id or BRANCH@N")
-JSON = flag("--json", "print JSON")
-MODEL = value(
-    "--model", "M", "as in anthropic:NAME or openai:NAME (default: the branch's, or $SHEPHERD_MODEL)"
-)
-NAME = value("--name", "BRANCH", "the branch to create, or an existing one to continue")
-WORDS = value("words", "CMD", "the command, after --; a single word is a bash script", nargs="+")
-AGENT_HELP = "claude, codex, mini-swe-agent, wrap:COMMAND or FILE.py:TASK (default: the built-in agent)"
-AGENT = value("--agent", "A", AGENT_HELP)
-NOTE = value("--note", "TEXT", "a message for the agent's next turn")
-TIMEOUT = value("--timeout", "TIME", "the time limit, in seconds or as in 30m", type=seconds)
-TASK = value("--task", "FILE.py:TASK", "the code to run, in place of the recorded task")
-CONFLICT = value(
-    "--on-conflict",
-    "HOW",
-    "keep the target's side (ours), take the other (theirs), or write markers (mark)",
-    choices=("ours", "theirs", "mark"),
-    default="raise",
-)
-BACKEND = value(
-    "--backend", "NAME", "auto, overlay or portable (default: $SHEPHERD_BACKEND, or auto)", default="auto"
-)
-ENV = value("-e --env", "NAME[=VALUE]", "set a variable in the sandbox", action="append", default=[])
-SANDBOX = (
-    BACKEND,
-    value(
-        "--limit",
-        "NAME=N",
-        "memory, processes, output or file_size, as in memory=2G",
+def add_ref(parser: ArgumentParser) -> None:
+    parser.add_argument("ref", metavar="REF", help="a branch, a commit id, BRANCH@N or BRANCH@tN")
+
+
+def add_words(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "words", metavar="CMD", nargs="+", help="the command, after --; a single word is a bash script"
+    )
+
+
+def add_json(parser: ArgumentParser) -> None:
+    parser.add_argument("--json", action="store_true", help="print JSON")
+
+
+def add_model(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "--model",
+        metavar="M",
+        help="as in anthropic:NAME or openai:NAME (default: the branch's, or $SHEPHERD_MODEL)",
+    )
+
+
+def add_name(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "--name", metavar="BRANCH", help="the branch to create, or an existing one to continue"
+    )
+
+
+def add_agent(parser: ArgumentParser) -> None:
+    parser.add_argument("--agent", metavar="A", help=AGENT_HELP)
+
+
+def add_note(parser: ArgumentParser) -> None:
+    parser.add_argument("--note", metavar="TEXT", help="a message for the agent's next turn")
+
+
+def add_timeout(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "--timeout", metavar="TIME", type=seconds, help="the time limit, in seconds or as in 30m"
+    )
+
+
+def add_task(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "--task", metavar="FILE.py:TASK", help="the code to run, in place of the recorded task"
+    )
+
+
+def add_unset(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "--unset",
+        metavar="OPTION",
         action="append",
         default=[],
-    ),
-    value(
-        "--allow",
-        "HOST",
-        "allow HTTP and HTTPS to this host, as in example.com, '*.example.com' or localhost:8080; the branch keeps it",
+        help="take off a recorded option, as in temperature",
+    )
+
+
+def add_estimate(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "--estimate", action="store_true", help="only print a guess at what the models would cost"
+    )
+
+
+def add_on_conflict(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "--on-conflict",
+        metavar="HOW",
+        choices=("ours", "theirs", "mark"),
+        default="raise",
+        help="keep the target's side (ours), take the other (theirs), or write markers (mark)",
+    )
+
+
+def add_backend(parser: Container) -> None:
+    parser.add_argument(
+        "--backend",
+        metavar="NAME",
+        default="auto",
+        help="auto, overlay or portable (default: $SHEPHERD_BACKEND, or auto)",
+    )
+
+
+def add_env(parser: Container) -> None:
+    parser.add_argument(
+        "-e",
+        "--env",
+        metavar="NAME[=VALUE]",
         action="append",
-    ),
-    flag("--no-allow", "take away the hosts that the branch has kept"),
-    flag("--network", "allow outbound connections, but none to the host's loopback"),
-    flag("--host-network", "share the host's network", action="store_const", const="host", dest="network"),
-    value(
+        default=[],
+        help="set a variable in the sandbox",
+    )
+
+
+def add_sandbox(parser: ArgumentParser) -> None:
+    group = parser.add_argument_group("the sandbox")
+    add_backend(group)
+    group.add_argument(
+        "--limit",
+        metavar="NAME=N",
+        action="append",
+        default=[],
+        help="memory, processes, output or file_size, as in memory=2G",
+    )
+    group.add_argument(
+        "--allow",
+        metavar="HOST",
+        action="append",
+        help="allow HTTP and HTTPS to this host, as in example.com, '*.example.com' or localhost:8080; "
+        "the branch keeps it",
+    )
+    group.add_argument("--no-allow", action="store_true", help="take away the hosts that the branch has kept")
+    group.add_argument(
+        "--network", action="store_true", help="allow outbound connections, but none to the host's loopback"
+    )
+    group.add_argument(
+        "--host-network", action="store_const", const="host", dest="network", help="share the host's network"
+    )
+    group.add_argument(
         "--processes",
-        "HOW",
-        "keep: background processes come back with their memory; restart: they start again",
+        metavar="HOW",
         choices=("keep", "restart"),
         default="keep",
-    ),
-    value(
+        help="keep: background processes come back with their memory; restart: they start again",
+    )
+    group.add_argument(
         "--pass-device",
-        "PATH",
-        "pass in a device such as /dev/dri or '/dev/nvidia*'",
+        metavar="PATH",
         action="append",
         default=[],
-    ),
-    ENV,
-    value("--secret", "NAME[=VALUE]", "the same, and never record it", action="append", default=[]),
-)
-IMAGE_MAP = value(
-    "--image-map",
-    "NAME=IMAGE",
-    "use a local image for one of this name, after FROM too; * is a wildcard",
-    action="append",
-    default=[],
-)
-IMAGE = (
-    value(
-        "--image", "IMAGE", "run in a root directory, an OCI or Docker archive, a Dockerfile or a reference"
-    ),
-    IMAGE_MAP,
-    flag("--no-project", "leave the current directory out of the image"),
-)
-SAMPLING = (
-    value("--max-turns", "N", "stop, resumably, after this many model calls", type=count),
-    value("--max-tokens", "N", "stop, resumably, after this many tokens", type=count),
-    value("--context-window", "N", "the model's context in tokens, for the built-in agent", type=count),
-    value("--max-output-tokens", "N", "the longest reply", type=count),
-    value("--temperature", "T", "the sampling temperature", type=float),
-    value("--seed", "N", "the sampling seed", type=int),
-    value("--effort", "E", "the reasoning effort, as in low, medium or high"),
-    value("--extra", "JSON", "more fields for each request; null removes one", type=json_object),
-)
-UNSET = value(
-    "--unset", "OPTION", "take off a recorded option, as in temperature", action="append", default=[]
-)
-TEXT_MODE = flag(
-    "--text-mode", "take commands from fenced blocks, for a model without tool calls", default=None
-)
-PROMPTING = (value("--system", "TEXT", "replace the system prompt"), TEXT_MODE)
-SUPERVISING = (
-    value("--supervisor", "M", "the supervising model (default: none; rules decide)"),
-    value("--policy", "P", "rules, model, polling, none or FILE.py:TASK"),
-    value("--check", "CMD", "a command that the merged work has to pass"),
-)
-RUNNING = (
-    *SAMPLING,
-    TIMEOUT,
-    value("--max-cost", "DOLLARS", "stop, resumably, once this command has spent that much", type=float),
-    flag("-q --quiet", "print only the result"),
-    flag("--json", "print each commit as a line of JSON"),
-    *SANDBOX,
-)
-"""What every command that runs one agent takes, apart from its model."""
-EXECUTOR = (
-    value("-j --jobs", "N", "runs at a time (default: one for each core)", type=count),
-    value("--ray", "ADDRESS", "do the runs on this Ray cluster"),
-)
-ESTIMATE = flag("--estimate", "only print a guess at what the models would cost")
-CHECK = value("--check", "CMD", "a command that exits with 0 when all is well", required=True)
+        help="pass in a device such as /dev/dri or '/dev/nvidia*'",
+    )
+    add_env(group)
+    group.add_argument(
+        "--secret", metavar="NAME[=VALUE]", action="append", default=[], help="the same, and never record it"
+    )
+
+
+def add_image_map(parser: Container) -> None:
+    parser.add_argument(
+        "--image-map",
+        metavar="NAME=IMAGE",
+        action="append",
+        default=[],
+        help="use a local image for one of this name, after FROM too; * is a wildcard",
+    )
+
+
+def add_image(parser: ArgumentParser) -> None:
+    group = parser.add_argument_group("the image")
+    group.add_argument(
+        "--image",
+        metavar="IMAGE",
+        help="run in a root directory, an OCI or Docker archive, a Dockerfile or a reference",
+    )
+    add_image_map(group)
+    group.add_argument(
+        "--no-project", action="store_true", help="leave the current directory out of the image"
+    )
+
+
+def add_sampling(parser: ArgumentParser) -> None:
+    group = parser.add_argument_group("the model's limits and settings")
+    group.add_argument(
+        "--max-turns", metavar="N", type=count, help="stop, resumably, after this many model calls"
+    )
+    group.add_argument(
+        "--max-tokens", metavar="N", type=count, help="stop, resumably, after this many tokens"
+    )
+    group.add_argument(
+        "--context-window",
+        metavar="N",
+        type=count,
+        help="the model's context in tokens, for the built-in agent",
+    )
+    group.add_argument("--max-output-tokens", metavar="N", type=count, help="the longest reply")
+    group.add_argument("--temperature", metavar="T", type=float, help="the sampling temperature")
+    group.add_argument("--seed", metavar="N", type=int, help="the sampling seed")
+    group.add_argument("--effort", metavar="E", help="the reasoning effort, as in low, medium or high")
+    group.add_argument(
+        "--extra", metavar="JSON", type=json_object, help="more fields for each request; null removes one"
+    )
+
+
+def add_text_mode(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "--text-mode",
+        action="store_true",
+        default=None,
+        help="take commands from fenced blocks, for a model without tool calls",
+    )
+
+
+def add_prompting(parser: ArgumentParser) -> None:
+    parser.add_argument("--system", metavar="TEXT", help="replace the system prompt")
+    add_text_mode(parser)
+
+
+def add_supervising(parser: ArgumentParser) -> None:
+    group = parser.add_argument_group("the supervisor")
+    group.add_argument(
+        "--supervisor", metavar="M", help="the supervising model (default: none; rules decide)"
+    )
+    group.add_argument("--policy", metavar="P", help="rules, model, polling, none or FILE.py:TASK")
+    group.add_argument("--check", metavar="CMD", help="a command that the merged work has to pass")
+
+
+def add_running(parser: ArgumentParser) -> None:
+    """What every command that runs one agent takes, apart from its model."""
+    add_timeout(parser)
+    parser.add_argument(
+        "--max-cost",
+        metavar="DOLLARS",
+        type=float,
+        help="stop, resumably, once this command has spent that much",
+    )
+    parser.add_argument("-q", "--quiet", action="store_true", help="print only the result")
+    parser.add_argument("--json", action="store_true", help="print each commit as a line of JSON")
+    add_sampling(parser)
+    add_sandbox(parser)
+
+
+def add_executor(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "-j", "--jobs", metavar="N", type=count, help="runs at a time (default: one for each core)"
+    )
+    parser.add_argument("--ray", metavar="ADDRESS", help="do the runs on this Ray cluster")

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from argparse import Namespace
+from argparse import ArgumentParser, Namespace
 from contextlib import closing
 from importlib import import_module
 
+from shepherd.cli import flags
 from shepherd.cli.project import open_store
 from shepherd.cli.terminal import say, say_json
 from shepherd.cli.views import ID_DIGITS
@@ -27,6 +28,16 @@ def report_fork(args: Namespace, name: str, log: list[Commit], *, has_follow_up:
     report_created(
         args, name, log[-1], f"Carry on with `shepherd {'resume' if unfinished else 'shell'} {name}`."
     )
+
+
+def declare_fork(parser: ArgumentParser) -> None:
+    flags.add_ref(parser)
+    flags.add_new_branch(parser)
+    flags.add_model(parser)
+    flags.add_note(parser)
+    flags.add_json(parser)
+    parser.set_defaults(run=fork)
+    parser.epilog = 'Example: shepherd fork fix@t3 retry --note "Leave the public API alone"'
 
 
 def fork(args: Namespace) -> int | None:

@@ -7,10 +7,8 @@ import gc
 import os
 import sys
 from contextlib import AbstractContextManager, nullcontext
-from importlib import import_module
-from keyword import iskeyword
 
-from shepherd.cli.arguments import parse
+from shepherd.cli.arguments import command_in, parse
 
 INTERRUPTED, BROKEN_PIPE = 130, 141
 
@@ -23,16 +21,16 @@ def main(argv: list[str] | None = None) -> int:
     for stream in (sys.stdout, sys.stderr):
         if reconfigure := getattr(stream, "reconfigure", None):
             reconfigure(errors="backslashreplace")
-    args = parse(sys.argv[1:] if argv is None else argv)
+    argv = sys.argv[1:] if argv is None else argv
     try:
-        if args.directory:
-            from shepherd.trace.directory import aliases
+        with _head_start(command_in(argv)):
+            args = parse(argv)
+            if args.directory:
+                from shepherd.trace.directory import aliases
 
-            aliases.note(args.directory)
-            os.chdir(args.directory)
-        function = f"{args.command}_" if iskeyword(args.command) else args.command
-        with _head_start(args.command):
-            status = getattr(import_module(f"shepherd.cli.{args.module}"), function)(args)
+                aliases.note(args.directory)
+                os.chdir(args.directory)
+            status = args.run(args)
         sys.stdout.flush()
         return int(status or 0)
     except KeyboardInterrupt as interrupt:
@@ -49,7 +47,7 @@ def main(argv: list[str] | None = None) -> int:
         return status if isinstance(status, int) and 0 < status < 256 else 1
 
 
-def _head_start(command: str) -> AbstractContextManager[None]:
+def _head_start(command: str | None) -> AbstractContextManager[None]:
     """A command that needs a sandbox has it start while its own modules are imported."""
     if command not in ("exec", "shell", "new", "run", "resume"):
         return nullcontext()

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import os
-from argparse import Namespace
+from argparse import ArgumentParser, Namespace
 from contextlib import closing, suppress
 from glob import escape, glob
 
 from msgspec import structs
 
+from shepherd.cli import flags
 from shepherd.cli.printers import Reporter
 from shepherd.cli.project import open_store
 from shepherd.cli.stores import sizes
@@ -38,6 +39,21 @@ def _tidy_caches(location: Location) -> None:
     remove_abandoned(remove_with_layers)
     if location.cache != location.inner_cache:
         remove_cache(location.inner_cache, remove_with_layers)
+
+
+def declare_gc(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "--grace",
+        metavar="TIME",
+        type=flags.duration,
+        default="14d",
+        help="spare what was made or dropped this recently (default: 14d)",
+    )
+    parser.add_argument("--cache", action="store_true", help="empty the cache too; it is rebuilt as needed")
+    parser.add_argument("--dry-run", action="store_true", help="only report")
+    flags.add_json(parser)
+    parser.set_defaults(run=gc)
+    parser.epilog = "Example: shepherd gc --grace 2d"
 
 
 def gc(args: Namespace) -> None:

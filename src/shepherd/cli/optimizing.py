@@ -6,7 +6,7 @@ import asyncio
 import os
 import sys
 import warnings
-from argparse import Namespace
+from argparse import ArgumentParser, Namespace
 from collections.abc import Callable
 from dataclasses import asdict
 from pathlib import Path
@@ -15,7 +15,7 @@ from typing import Any
 import msgspec
 
 from shepherd import meta
-from shepherd.cli import estimates
+from shepherd.cli import estimates, flags
 from shepherd.cli.datasets import splits_of, workflow_of
 from shepherd.cli.printers import Reporter
 from shepherd.cli.project import project_directory
@@ -86,6 +86,89 @@ def _branch_name(workflow: Task, *settings: object) -> str:
         workflow.source() if beside or not workflow.file else workflow.arguments
     )
     return f"optimize-{workflow.name}-{digest(ascii((code, settings)).encode()).hex()[:6]}"
+
+
+def declare_optimize(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "workflow",
+        metavar="WORKFLOW",
+        help="FILE.py:TASK; the baseline of math, ifbench, hover or livecodebench; or with --edit, "
+        "claude, codex, wrap:COMMAND or agent",
+    )
+    parser.add_argument(
+        "--edit",
+        metavar="PATH",
+        action="append",
+        default=[],
+        help="a file that may be edited, or a directory of them",
+    )
+    parser.add_argument(
+        "--allow-model",
+        metavar="M",
+        action="append",
+        default=[],
+        help="another model that a candidate may use; * is a wildcard",
+    )
+    flags.add_estimate(parser)
+    parser.add_argument(
+        "--data", metavar="FILE", required=True, help="JSONL, JSON or CSV, or a directory of Harbor tasks"
+    )
+    parser.add_argument("--dev", metavar="FILE", help="the dev split (default: a part of the data)")
+    parser.add_argument("--test", metavar="FILE", help="the test split (default: a part of the data)")
+    parser.add_argument(
+        "--metric",
+        metavar="M",
+        help="exact (the default), contains, f1, number, a suite, or FILE.py:FUNCTION",
+    )
+    parser.add_argument(
+        "--column",
+        metavar="NAME=HEADING",
+        action="append",
+        default=[],
+        help="where the data has an argument or the answer",
+    )
+    parser.add_argument("--corpus", metavar="FILE", help="for hover: the documents to search")
+    parser.add_argument(
+        "--examples", metavar="N", type=flags.count, help="use at most this many of each split"
+    )
+    parser.add_argument(
+        "--proposer",
+        metavar="P",
+        default="reflective",
+        help="reflective (the default), rewrite, few-shot or FILE.py:FUNCTION",
+    )
+    parser.add_argument(
+        "--proposer-model", metavar="M", help="the proposer's model (default: the workflow's)"
+    )
+    parser.add_argument(
+        "--max-candidates",
+        metavar="N",
+        type=flags.count,
+        default=20,
+        help="how many edits to try (default: 20)",
+    )
+    parser.add_argument(
+        "--max-cost", metavar="DOLLARS", type=float, help="end the search once it has spent this"
+    )
+    parser.add_argument(
+        "--max-time", metavar="TIME", type=flags.duration, help="end the search after this long, as in 30m"
+    )
+    parser.add_argument(
+        "--name", metavar="BRANCH", help="the branch that takes the result; a new one searches afresh"
+    )
+    parser.add_argument(
+        "--image", metavar="IMAGE", help="run every Harbor task in this image, in place of its own"
+    )
+    flags.add_image_map(parser)
+    flags.add_executor(parser)
+    flags.add_text_mode(parser)
+    flags.add_model(parser)
+    flags.add_sampling(parser)
+    flags.add_timeout(parser)
+    flags.add_json(parser)
+    flags.add_sandbox(parser)
+    parser.set_defaults(run=optimize)
+    parser.epilog = "Example: shepherd optimize flow.py:answer --data questions.csv"
 
 
 @command
@@ -176,6 +259,36 @@ def _check(given: str, branch: LiveBranch) -> str | Case:
     (example,) = usable(HarborSuite(given, image=given).examples())
     branch.policy.offline = example.offline
     return example
+
+
+def declare_compress(parser: ArgumentParser) -> None:
+    flags.add_ref(parser)
+    parser.add_argument(
+        "--check",
+        metavar="CMD",
+        required=True,
+        help="a command that exits with 0 when all is well, or a Harbor task's directory",
+    )
+    flags.add_estimate(parser)
+    parser.add_argument(
+        "--advisor", metavar="M", help="the model that looks for shortcuts (default: the agent's)"
+    )
+    parser.add_argument(
+        "-k",
+        "--attempts",
+        metavar="N",
+        type=flags.count,
+        default=1,
+        help="how many shortcuts to try (default: 1)",
+    )
+    parser.add_argument("--name", metavar="BRANCH", help="a name for the shorter run")
+    flags.add_task(parser)
+    flags.add_model(parser)
+    flags.add_timeout(parser)
+    flags.add_json(parser)
+    flags.add_sandbox(parser)
+    parser.set_defaults(run=compress)
+    parser.epilog = 'Example: shepherd compress fix --check "pytest -q"'
 
 
 @command

@@ -5,18 +5,22 @@ from __future__ import annotations
 import os
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from typing import TYPE_CHECKING
 
 from shepherd.cli import terminal
 from shepherd.cli.consoles import Output, Terminal, has_piped_input, pass_input
-from shepherd.cli.terminal import paint
+from shepherd.cli.terminal import Part, say
 from shepherd.presentation import overview
 from shepherd.presentation.summary import spending, summary
 from shepherd.presentation.text import excerpt, one_line, safe
 from shepherd.trace import events
 from shepherd.trace.commits import Commit
 from shepherd.workspace.observer import Observer
+
+if TYPE_CHECKING:
+    from rich.progress import Progress
 
 _PROGRESS_DELAY_SECONDS = 0.5
 _OUTPUT_LINES = 10
@@ -29,26 +33,43 @@ class Reporter(Observer):
         self._stage = ""
         self._due = self._quiet_until = 0.0
         self._started = time.monotonic()
-        self._drawn = False
+        self._bar: Progress | None = None
 
     def progress(self, stage: str, files: int) -> None:
         now = time.monotonic()
         if stage != self._stage:
             self._stage, self._due = stage, now + _PROGRESS_DELAY_SECONDS
         elif now >= self._due:
-            self._drawn = sys.stderr.isatty()
-            self._due = now + (0.1 if self._drawn else 2)
-            if not self._drawn:  # A log gets a line at ever longer intervals.
-                if now < self._quiet_until:
-                    return
-                self._quiet_until = now + min((now - self._started) / 4, 60)
             line = f"{stage[0].upper()}{stage[1:]}: {files:,}"
-            print(f"\r{line}\x1b[K" if self._drawn else f"{line}\n", end="", file=sys.stderr, flush=True)
+            self._due = now + 0.1
+            if sys.stderr.isatty():
+                self._draw_bar(line)
+            elif now >= self._quiet_until:  # A log gets a line at ever longer intervals.
+                self._quiet_until = now + min(max((now - self._started) / 4, 2), 60)
+                terminal.warn(line)
+
+    def _draw_bar(self, line: str) -> None:
+        from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
+
+        if (bar := self._bar) is None:
+            self._bar = bar = Progress(
+                TextColumn("{task.description}", markup=False),
+                BarColumn(20),
+                TimeElapsedColumn(),
+                console=terminal.console(stderr=True),
+                auto_refresh=False,
+                transient=True,
+                redirect_stdout=False,
+                redirect_stderr=False,
+            )
+            bar.add_task("", total=None)
+            bar.start()
+        bar.update(bar.task_ids[0], description=safe(line), refresh=True)
 
     def clear(self) -> None:
-        if self._drawn:
-            print("\r\x1b[K", end="", file=sys.stderr, flush=True)
-        self._stage, self._drawn = "", False
+        bar, self._bar, self._stage = self._bar, None, ""
+        if bar is not None:
+            bar.stop()
 
     def close(self) -> None:
         self.clear()
@@ -175,7 +196,7 @@ class StepPrinter(Reporter):
             if branch in self._streamed:
                 return
             self._streaming = branch
-            print(paint(f"{branch:<14}", "dim"), end=" ")
+            say((f"{branch:<14} ", "dim"), end="")
         self._streamed[branch] = self._streamed.get(branch, "") + piece
         print(safe(piece).replace("\n", "\n" + " " * 15), end="", flush=True)
 
@@ -194,31 +215,31 @@ class StepPrinter(Reporter):
             open_calls.discard(event.at)
         label = f"{branch}@{commit.index}"
         for line in self._lines(branch, commit):
-            print(paint(f"{label:<14}", "dim"), line)
+            say((f"{label:<14} ", "dim"), line)
             label = ""
         sys.stdout.flush()
 
-    def _lines(self, branch: str, commit: Commit) -> list[str]:
+    def _lines(self, branch: str, commit: Commit) -> Sequence[Part]:
         event, width = commit.event, max(40, terminal.columns() - 15)
         if isinstance(event, events.Outcome) and event.error:
             if isinstance(event, events.Aborted) and event.error.types[0].endswith(":ContextFull"):
-                return [paint("The model's context is full.", "blue")]
-            return [paint(one_line(str(event.error), width), "red")]
+                return [("The model's context is full.", "blue")]
+            return [(one_line(str(event.error), width), "red")]
         match event:
             case events.ModelOutcome(message=message):
                 self.last_reply = message.content
                 was_streamed = self._streamed.pop(branch, "") == message.content
-                lines = [] if was_streamed else excerpt(message.content, 200)
+                lines: list[Part] = [] if was_streamed else [*excerpt(message.content, 200)]
                 if spent := spending(commit.usage):
-                    lines.append(paint(f"[{spent}]", "dim"))
+                    lines.append((f"[{spent}]", "dim"))
                 return lines
             case events.ShellIntent() | events.WrapIntent():
-                return [paint(line, "cyan") for line in excerpt(f"$ {event.command}", _OUTPUT_LINES)]
+                return [(line, "cyan") for line in excerpt(f"$ {event.command}", _OUTPUT_LINES)]
             case events.ShellOutcome():
-                lines = [paint(line, "dim") for line in excerpt(event.stdout + event.stderr, _OUTPUT_LINES)]
+                lines = [(line, "dim") for line in excerpt(event.stdout + event.stderr, _OUTPUT_LINES)]
                 if event.exit_code or event.skipped:
                     status = one_line(summary(event.replace(stdout="", stderr="")), width)
-                    lines.append(paint(status, "red"))
+                    lines.append((status, "red"))
                 return lines
             case (
                 events.ModelIntent(compaction=None)
@@ -232,5 +253,5 @@ class StepPrinter(Reporter):
             case events.ReadOutcome() | events.WriteOutcome() | events.EditOutcome() | events.ScopeOutcome():
                 return []
             case events.TaskEnd() if "." not in event.at:
-                return [paint("done", "green")]
-        return [paint(one_line(f"{event.kind.partition('.')[0]} {summary(event)}", width), "blue")]
+                return [("done", "green")]
+        return [(one_line(f"{event.kind.partition('.')[0]} {summary(event)}", width), "blue")]

@@ -1,27 +1,29 @@
-"""The commands that only read the store: ls, log, show and diff. They start no sandbox and no event loop."""
+"""The commands that only read the store: ls, show and diff. They start no sandbox and no event loop."""
 
 from __future__ import annotations
 
 import os
-import sys
-import time
-from argparse import Namespace
-from collections.abc import Iterable, Sequence
+from argparse import ArgumentParser, Namespace
+from collections.abc import Sequence
 from typing import Any
 
-from shepherd.cli import graph, terminal, views
+from shepherd.cli import flags, terminal, views
 from shepherd.cli.project import open_store
 from shepherd.cli.terminal import say, say_json
-from shepherd.errors import ShepherdError
 from shepherd.presentation import overview
-from shepherd.presentation.summary import cache_share, cost, spending
+from shepherd.presentation.summary import cache_share, cost
+from shepherd.presentation.text import one_line
 from shepherd.trace import history
 from shepherd.trace.commits import Commit
 from shepherd.trace.messages import Usage
 from shepherd.trace.storage.sizes import format_size
 from shepherd.trace.store import Store
 
-_POLL_SECONDS = 0.05
+
+def declare_ls(parser: ArgumentParser) -> None:
+    flags.add_json(parser)
+    parser.set_defaults(run=ls)
+    parser.epilog = "Example: shepherd ls"
 
 
 def ls(args: Namespace) -> None:
@@ -35,7 +37,7 @@ def ls(args: Namespace) -> None:
         heading = ("BRANCH", "HEAD", "STEPS", "STATUS", "FROM", "TOKENS", "CACHED", "COST", "TASK")
         terminal.say_table([heading, *map(_row, branches)])
         size = format_size(os.path.getsize(store.graph.database.path))
-        print(terminal.paint(f"The trace takes {size}. `shepherd gc --dry-run` shows all disk use.", "dim"))
+        say((f"The trace takes {size}. `shepherd gc --dry-run` shows all disk use.", "dim"))
 
 
 def _row(branch: dict[str, Any]) -> Sequence[str]:
@@ -53,84 +55,12 @@ def _row(branch: dict[str, Any]) -> Sequence[str]:
     )
 
 
-def log(args: Namespace) -> None:
-    with open_store() as store:
-        if args.follow:
-            _follow(store, args)
-            return
-        heads = [store.commit(args.ref).seq] if args.ref else [each.head for each in store.refs.all()]
-        if args.ref and (args.json or args.last):
-            since = max(0, store.graph.get(heads[0]).index + 1 - args.last) if args.last else 0
-            commits = store.graph.log(heads[0], since)
-        else:
-            commits = graph.reachable(store.graph, heads)
-            if args.json or args.last:
-                commits = _last(sorted(commits, key=lambda commit: commit.seq), args.last)
-        if args.json:
-            for commit in commits:
-                say_json(overview.commit_data(commit))
-            return
-        draw(store, commits)
-        if args.ref and (total := spending(store.graph.usage(heads[0]))):
-            print(terminal.paint(f"Total: {total}", "dim"))
-
-
-def _last(commits: list[Commit], count: int | None) -> list[Commit]:
-    return commits[-count:] if count else commits
-
-
-def draw(store: Store, commits: list[Commit]) -> None:
-    names: dict[int, list[str]] = {}
-    for branch in store.refs.all():
-        names.setdefault(branch.head, []).append(branch.name)
-    width = terminal.columns()
-    for lanes, commit in graph.draw(commits):
-        print(views.log_line(commit, lanes, names.get(commit.seq, ()), width) if commit else lanes)
-
-
-def _follow(store: Store, args: Namespace) -> None:
-    if args.ref is None:
-        raise ShepherdError("log -f follows one branch.", hint="Name it; `shepherd ls` lists them.")
-
-    def report(commits: Iterable[Commit]) -> None:
-        for commit in commits:
-            if args.json:
-                say_json(overview.commit_data(commit))
-            else:
-                print(views.log_line(commit, "●", (), terminal.columns()))
-        sys.stdout.flush()
-
-    branch = store.branch(args.ref)
-    moves = len(store.refs.reflog(branch.id))
-    seen = store.graph.log(branch.head)
-    report(_last(seen, args.last))
-    while True:
-        time.sleep(_POLL_SECONDS)
-        now = store.refs.get(args.ref)
-        # A revert or discard between two polls may have left commits behind. The former heads lead to them.
-        heads = store.refs.reflog(branch.id)[moves:]
-        moves += len(heads)
-        gone = now is None or now.id != branch.id
-        if not heads and now is not None and not gone:
-            heads = [now.head]
-        for head in heads:
-            if head == seen[-1].seq:
-                continue
-            new = store.graph.log(head, seen[-1].index)
-            if new and new[0].seq == seen[-1].seq:
-                report(new[1:])
-                seen += new[1:]
-            else:
-                whole = store.graph.log(head)
-                new = history.after(whole, seen)
-                terminal.warn(
-                    f"{branch.name} was reverted; it now parts after step {len(whole) - len(new) - 1}."
-                )
-                report(new)
-                seen = whole
-        if gone:
-            terminal.warn(f"{branch.name} was discarded.")
-            return
+def declare_show(parser: ArgumentParser) -> None:
+    flags.add_ref(parser)
+    parser.add_argument("--messages", action="store_true", help="show the conversation up to the commit")
+    flags.add_json(parser)
+    parser.set_defaults(run=show)
+    parser.epilog = "Example: shepherd show fix@7:README.md"
 
 
 def show(args: Namespace) -> None:
@@ -152,9 +82,29 @@ def show(args: Namespace) -> None:
                 return
             asked = history.intents(store.log(commit)).get(commit.seq)
             views.show_commit(commit, asked.event if asked else None)
+            _show_processes(store, commit)
             if patch := changes.patch():
                 print()
                 views.show_patch(patch)
+
+
+def _show_processes(store: Store, commit: Commit) -> None:
+    if commit.memory or commit.shell.processes:
+        from shepherd.sandbox.prospects import prospects  # Only now, as it is slow to import.
+
+        print()
+        for command, is_kept, fate in prospects(store.location, commit):
+            say(f"Running: {one_line(command, 200)}. ", (fate, "green" if is_kept else "yellow"))
+
+
+def declare_diff(parser: ArgumentParser) -> None:
+    flags.add_ref(parser)
+    parser.add_argument("to", metavar="REF", nargs="?", help="the later commit")
+    parser.add_argument("--name-status", action="store_true", help="list the paths only")
+    parser.add_argument("--ignored", action="store_true", help="include .git, ignored paths and caches")
+    flags.add_json(parser)
+    parser.set_defaults(run=diff)
+    parser.epilog = "Example: shepherd diff fix@t2 fix"
 
 
 def diff(args: Namespace) -> None:

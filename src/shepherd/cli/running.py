@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from argparse import Namespace
-from collections.abc import Iterator
+from argparse import ArgumentParser, Namespace
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
+from shepherd.cli import flags
 from shepherd.cli.printers import JsonLines, PassthroughPrinter, Reporter, StepPrinter
 from shepherd.cli.project import open_store
 from shepherd.cli.sessions import command, image_of, reopen, session_for
@@ -21,11 +22,10 @@ from shepherd.presentation.summary import spending, summary
 from shepherd.presentation.text import one_line
 from shepherd.runtime.agent.mcp.tools import mcp_tools
 from shepherd.runtime.agent.task import prompted_agent
-from shepherd.runtime.references import find_code
-from shepherd.runtime.resume import finished_agent, last_task, rerun
+from shepherd.runtime.resume import finished_agent, last_task, rerun, with_options
 from shepherd.runtime.scope import ref_of, scope_of
-from shepherd.runtime.session import LOADERS, Session
-from shepherd.runtime.task import Task, as_task
+from shepherd.runtime.session import Session
+from shepherd.runtime.task import Task
 from shepherd.runtime.wrapped import task as wrapping
 from shepherd.trace import events, history
 from shepherd.trace.branches import check_name
@@ -47,16 +47,12 @@ def _changes(args: Namespace) -> Any:
     return changes
 
 
-def _edited(args: Namespace, log: list[Commit]) -> Task | None:
+def _edited(args: Namespace, session: Session, log: list[Commit]) -> Task | None:
     """The task that the flags ask for in place of the recorded one, if they do."""
     changes = _changes(args)
     if args.task:
         return load_task_file(args.task).options(**changes)
-    source = next((commit.info for commit in reversed(log) if "task" in commit.info), None)
-    if source is None or not changes:
-        return None
-    task = as_task(find_code(source["task"], source.get("files", {}), LOADERS))
-    return task.without(task.settings).options(**changes)  # The record has the options that are in force.
+    return with_options(session, log, changes)
 
 
 def _reporter(args: Namespace, *, wrapped: bool = False) -> Reporter:
@@ -106,7 +102,7 @@ def _finish(args: Namespace, session: Session, branch: LiveBranch) -> None:
     end = history.tasks(branch.log())[-1][1]
     if args.json or end is None:
         return
-    tell = say
+    tell: Callable[[str], None] = say
     if isinstance(session.observer, PassthroughPrinter):  # Standard output is the agent's.
         tell = warn
     elif not isinstance(end.result, str):
@@ -125,6 +121,31 @@ def _finish(args: Namespace, session: Session, branch: LiveBranch) -> None:
         tell(f"See `shepherd log {name}`{next_steps}.")
 
 
+def declare_run(parser: ArgumentParser) -> None:
+    parser.add_argument("what", metavar="PROMPT", help="what the agent is to do, or FILE.py:TASK")
+    parser.add_argument(
+        "--arg",
+        metavar="NAME=VALUE",
+        action="append",
+        default=[],
+        help="an argument of the task: text, or JSON",
+    )
+    flags.add_agent(parser)
+    flags.add_name(parser)
+    flags.add_prompting(parser)
+    parser.add_argument(
+        "--mcp", metavar="FILE", action="append", help="give the agent the tools of this file's MCP servers"
+    )
+    flags.add_estimate(parser)
+    flags.add_image(parser)
+    flags.add_model(parser)
+    flags.add_running(parser)
+    parser.set_defaults(run=run)
+    parser.epilog = (
+        'Example: shepherd run "Fix the failing test" --name fix --model anthropic:claude-haiku-5-5'
+    )
+
+
 @command
 async def run(args: Namespace) -> None:
     task = task_to_run(args)
@@ -141,6 +162,18 @@ async def run(args: Namespace) -> None:
             )
         task = task.options(tools=[*(task.settings.get("tools") or ()), *map(mcp_tools, args.mcp)])
     await _start(args, task)
+
+
+def declare_wrap(parser: ArgumentParser) -> None:
+    flags.add_words(parser)
+    flags.add_name(parser)
+    parser.add_argument(
+        "--model", metavar="M", help="a model to answer in place of the agent's own, as in openai:NAME"
+    )
+    flags.add_image(parser)
+    flags.add_running(parser)
+    parser.set_defaults(run=wrap)
+    parser.epilog = "Example: shepherd wrap --name fix -- claude"
 
 
 @command
@@ -180,11 +213,28 @@ def _is_follow_up(task: Task, branch: LiveBranch) -> bool:
     )
 
 
+def declare_resume(parser: ArgumentParser) -> None:
+    flags.add_branch(parser)
+    flags.add_note(parser)
+    flags.add_task(parser)
+    parser.add_argument(
+        "--unknown",
+        metavar="HOW",
+        choices=("retry", "skip"),
+        help="retry or skip a tool call whose outcome was lost",
+    )
+    flags.add_unset(parser)
+    flags.add_model(parser)
+    flags.add_running(parser)
+    parser.set_defaults(run=resume)
+    parser.epilog = "Example: shepherd resume fix --max-turns 100"
+
+
 @command
 async def resume(args: Namespace) -> None:
     async with session_for(args, reporter := _reporter(args, wrapped=_is_wrapped(args.branch))) as session:
         branch = reopen(session, args.branch, args.model)
-        task = _edited(args, branch.log())
+        task = _edited(args, session, branch.log())
         if args.note is not None:
             await scope_of(branch).inject(args.note)
         with _resumable(args, reporter, branch), reporter.attached():
@@ -192,11 +242,28 @@ async def resume(args: Namespace) -> None:
         _finish(args, session, branch)
 
 
+def declare_replay(parser: ArgumentParser) -> None:
+    flags.add_ref(parser)
+    flags.add_task(parser)
+    parser.add_argument(
+        "--reuse",
+        action="store_true",
+        help="after the first difference, still reuse effects whose inputs are unchanged",
+    )
+    parser.add_argument("--approve", action="store_true", help="allow irreversible tools to run again")
+    parser.add_argument("--name", metavar="BRANCH", help="a name for the new branch")
+    flags.add_unset(parser)
+    flags.add_model(parser)
+    flags.add_running(parser)
+    parser.set_defaults(run=replay)
+    parser.epilog = "Example: shepherd replay fix --task agent.py:fix --name edited"
+
+
 @command
 async def replay(args: Namespace) -> None:
     async with session_for(args, _reporter(args)) as session:
         log = session.store.log(args.ref)
-        journal, task = last_task(log), _edited(args, log)
+        journal, task = last_task(log), _edited(args, session, log)
         if task is None and not (args.model or args.reuse or args.name):
             await _verify(args, session, journal)
             return

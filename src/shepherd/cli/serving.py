@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import asyncio
 import webbrowser
-from argparse import Namespace
+from argparse import ArgumentParser, Namespace
 from contextlib import suppress
 
-from shepherd.cli import demo
+from shepherd.cli import demo, flags
 from shepherd.cli.project import has_store
 from shepherd.cli.sessions import command, session_for
 from shepherd.cli.terminal import warn
@@ -16,12 +16,26 @@ from shepherd.trace.storage.location import STORE_NAME
 from shepherd.trace.store import Store
 
 
+def declare_mcp(parser: ArgumentParser) -> None:
+    flags.add_sandbox(parser)
+    parser.set_defaults(run=mcp)
+    parser.epilog = "Example: shepherd mcp --allow example.com"
+
+
 @command
 async def mcp(args: Namespace) -> None:
     from shepherd.bridges.mcp import serve
 
     async with session_for(args, create=True) as session:
         await serve(BranchLeases(session))
+
+
+def declare_ui(parser: ArgumentParser) -> None:
+    parser.add_argument("--port", metavar="N", type=flags.count, default=0, help="default: any free one")
+    parser.add_argument("--open", action="store_true", help="open the link in a browser too")
+    flags.add_sandbox(parser)
+    parser.set_defaults(run=ui)
+    parser.epilog = "Example: shepherd ui --open"
 
 
 @command

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import os
-from argparse import Namespace
+from argparse import ArgumentParser, Namespace
 from typing import Any
 
+from shepherd.cli import flags
 from shepherd.cli.project import project_directory
 from shepherd.cli.terminal import say, say_json, warn
 from shepherd.errors import ShepherdError
@@ -16,6 +17,21 @@ from shepherd.trace.storage.location import STORE_NAME, Location
 from shepherd.trace.storage.sizes import disk_use, format_size
 from shepherd.trace.storage.tokens import is_token
 from shepherd.trace.store import existing_store
+
+
+def declare_store(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "--all", action="store_true", help="list the stores in the data home, with their projects"
+    )
+    parser.add_argument(
+        "--adopt",
+        metavar="STORE",
+        help="give this project a store whose project is gone, or move .shepherd out",
+    )
+    parser.add_argument("--remove", metavar="STORE", help="remove a store whose project is gone")
+    flags.add_json(parser)
+    parser.set_defaults(run=store)
+    parser.epilog = "Example: shepherd store --all"
 
 
 def store(args: Namespace) -> None:

@@ -3,20 +3,23 @@
 from __future__ import annotations
 
 import sys
-from argparse import Namespace
+from argparse import ArgumentParser, Namespace
 from dataclasses import asdict, dataclass
 
+from rich.live import Live
+from rich.table import Column, Table
+
 from shepherd import meta
-from shepherd.cli import terminal
+from shepherd.cli import flags, terminal
 from shepherd.cli.printers import Reporter
 from shepherd.cli.sessions import command, image_of, session_for
 from shepherd.cli.tasks import agent_of, named_task
-from shepherd.cli.terminal import paint, say, say_json, warn
+from shepherd.cli.terminal import Part, say, say_json, styled, warn
 from shepherd.errors import InvalidValue
 from shepherd.meta import Action, Finding, SupervisionReport
 from shepherd.meta.supervisor.policies import chosen_policy
 from shepherd.presentation.summary import summary
-from shepherd.presentation.text import excerpt, one_line, safe
+from shepherd.presentation.text import excerpt, one_line
 from shepherd.runtime.scope import scope_of
 from shepherd.runtime.task import Task
 from shepherd.suites.example import instructed
@@ -43,13 +46,17 @@ class LiveView(Reporter):
         super().__init__()
         self.supervisor = ""
         self._workers: dict[str, _WorkerLine] = {}
-        self._lines_drawn = 0
+        self._status = Live(
+            console=terminal.console(),
+            auto_refresh=False,
+            transient=True,
+            redirect_stdout=False,
+            redirect_stderr=False,
+        )
 
     def clear(self) -> None:
         super().clear()
-        if self._lines_drawn:
-            print(f"\x1b[{self._lines_drawn}A\x1b[J", end="", flush=True)
-            self._lines_drawn = 0
+        self._status.stop()
 
     def track_workers(self, log: list[Commit]) -> None:
         """Follow the workers whose starts are among these commits of the supervisor."""
@@ -67,24 +74,22 @@ class LiveView(Reporter):
         elif name := next((name for name, worker in self._workers.items() if worker.branch == branch), None):
             self._draw(self._step(name, commit))
 
-    def _intervention(self, event: events.ToolIntent) -> list[str]:
+    def _intervention(self, event: events.ToolIntent) -> list[Part]:
         width = terminal.columns() - 1
         if event.name == "found":
             finding = Finding(**event.args["finding"])
             detail = excerpt(finding.detail, _DETAIL_LINES) if finding.paths or finding.tests else []
             return [
-                paint(one_line(f"! {finding}", width), "yellow"),
-                *(paint(f"    {line}", "dim") for line in detail),
+                (one_line(f"! {finding}", width), "yellow"),
+                *((f"    {line}", "dim") for line in detail),
             ]
         if event.name == "acted":
             action = Action(**event.args["action"])
             source = f" from {action.source}" if action.source else ""
-            return [
-                paint(one_line(f"> {action.kind} {action.worker}{source}: {action.reason}", width), "green")
-            ]
+            return [(one_line(f"> {action.kind} {action.worker}{source}: {action.reason}", width), "green")]
         return []
 
-    def _step(self, name: str, commit: Commit) -> list[str]:
+    def _step(self, name: str, commit: Commit) -> list[Part]:
         worker, event = self._workers[name], commit.event
         worker.step, worker.usage = commit.index, worker.usage + commit.usage
         if isinstance(event, events.ModelIntent):
@@ -104,17 +109,20 @@ class LiveView(Reporter):
             [] if terminal.is_terminal() else [one_line(f"{worker.branch}@{worker.step} {worker.doing}", 200)]
         )
 
-    def _draw(self, lines: list[str]) -> None:
-        self.clear()
+    def _draw(self, lines: list[Part]) -> None:
+        super().clear()
         for line in lines:
-            print(line)
+            say(line)
         if terminal.is_terminal():
+            doing = Column(no_wrap=True, ratio=1)
+            table = Table.grid(
+                Column(), Column(), Column(justify="right"), doing, padding=(0, 2), expand=True
+            )
             for name, worker in self._workers.items():
-                ref = f"{worker.branch}@{worker.step}"
-                start = f"{name:<4}{ref:<12}{worker.usage.total_tokens:>9,} tokens  "
-                text = start + one_line(worker.doing, terminal.columns())
-                print(paint(safe(text)[: terminal.columns() - 1], "cyan"))
-                self._lines_drawn += 1
+                ref, tokens = f"{worker.branch}@{worker.step}", f"{worker.usage.total_tokens:,} tokens"
+                table.add_row(*map(styled, (name, ref, tokens, one_line(worker.doing, 400))), style="cyan")
+            self._status.start()
+            self._status.update(table, refresh=True)
         sys.stdout.flush()
 
 
@@ -124,6 +132,27 @@ def _workers(args: Namespace) -> dict[str, Task]:
     agent = agent_of(args)
     names = (chr(ord("a") + n) if n < 26 else f"w{n + 1}" for n in range(len(args.features)))
     return {name: instructed(agent, text) for name, text in zip(names, args.features, strict=True)}
+
+
+def declare_supervise(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "features", metavar="PROMPT", nargs="+", help="what each worker is to do; two or more"
+    )
+    flags.add_name(parser)
+    flags.add_agent(parser)
+    flags.add_supervising(parser)
+    parser.add_argument(
+        "--max-cost", metavar="DOLLARS", type=float, help="the most that the supervising model may spend"
+    )
+    flags.add_image(parser)
+    flags.add_prompting(parser)
+    flags.add_model(parser)
+    flags.add_sampling(parser)
+    parser.add_argument("-q", "--quiet", action="store_true", help="print only the report")
+    flags.add_json(parser)
+    flags.add_sandbox(parser)
+    parser.set_defaults(run=supervise)
+    parser.epilog = 'Example: shepherd supervise "Add a --json flag" "Add a --quiet flag" --check "pytest -q"'
 
 
 @command

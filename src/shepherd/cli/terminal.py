@@ -1,4 +1,8 @@
-"""Writing to the terminal. Whatever an agent or a file said stays text: control characters are spelt out."""
+"""Writing to the terminal. Whatever an agent or a file said stays text: control characters are spelt out.
+
+Rich draws what is styled. It is slow to import, so text for a pipe does without it. It is given only `Text`, in
+which it looks for no markup.
+"""
 
 from __future__ import annotations
 
@@ -6,11 +10,19 @@ import os
 import sys
 from collections.abc import Sequence
 from functools import cache
+from typing import TYPE_CHECKING
 
 from shepherd.presentation.text import CONTROL, one_line, safe
 from shepherd.trace import codec
 
-_STYLES = {"bold": 1, "dim": 2, "red": 31, "green": 32, "yellow": 33, "blue": 34, "cyan": 36}
+if TYPE_CHECKING:
+    from rich.console import Console
+    from rich.text import Text
+
+Part = str | tuple[str, str]
+"""A piece of a line: text, or text and its style."""
+
+_WIDTH_IN_PIPE = 200
 
 
 @cache
@@ -19,20 +31,32 @@ def is_terminal() -> bool:
 
 
 @cache
-def _coloured() -> bool:
-    return is_terminal() and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
+def console(*, stderr: bool = False) -> Console:
+    from rich.console import Console
+
+    return Console(stderr=stderr, markup=False, emoji=False, highlight=False)
 
 
 def columns() -> int:
-    return (os.get_terminal_size().columns or 80) if is_terminal() else 200
+    return (os.get_terminal_size().columns or 80) if is_terminal() else _WIDTH_IN_PIPE
 
 
-def paint(text: str, style: str) -> str:
-    return f"\x1b[{_STYLES[style]}m{text}\x1b[0m" if text and style and _coloured() else text
+def styled(*parts: Part) -> Text:
+    from rich.text import Text
+
+    pieces = ((part, "") if isinstance(part, str) else part for part in parts)
+    return Text.assemble(*((safe(text), style) for text, style in pieces))
 
 
-def say(text: str) -> None:
-    print(safe(text))
+def say(*parts: Part, end: str = "\n", fit: bool = False) -> None:
+    """With `fit`, a line that is too long for the terminal is cut."""
+    if not is_terminal():
+        print(safe("".join(part if isinstance(part, str) else part[0] for part in parts)), end=end)
+        return
+    text = styled(*parts)
+    if fit:
+        text.truncate(columns(), overflow="ellipsis")
+    console().print(text, end=end, soft_wrap=True)
 
 
 def warn(text: str) -> None:
@@ -53,9 +77,17 @@ def say_bytes(data: bytes) -> None:
 
 
 def say_table(rows: Sequence[Sequence[str]]) -> None:
-    """Print aligned columns under the first row, which is the heading. The last column is cut to fit."""
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)][:-1]
-    for number, (*cells, last) in enumerate(rows):
-        start = safe("".join(cell.ljust(width + 2) for cell, width in zip(cells, widths, strict=True)))
-        line = (start + one_line(last, max(20, columns() - len(start)))).rstrip()
-        print(paint(line, "bold" if number == 0 else ""))
+    """Print aligned columns under the first row, which is the heading. Only the last column is cut to fit."""
+    from rich.table import Table
+
+    heading, *body = rows
+    table = Table(*heading, box=None, pad_edge=False)
+    for *cells, last in body:
+        table.add_row(*map(styled, cells), styled(one_line(last, _WIDTH_IN_PIPE)))
+    unbounded = console().options.update_width(1 << 16)
+    for line in console().render_lines(table, unbounded, pad=False):
+        *start, last_cell = [(each.text, str(each.style or "")) for each in line]
+        text = styled(*start, last_cell)
+        text.rstrip()
+        text.truncate(max(columns(), styled(*start).cell_len + 20), overflow="ellipsis")
+        console().print(text, soft_wrap=True)

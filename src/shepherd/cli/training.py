@@ -6,14 +6,14 @@ import asyncio
 import os
 import re
 import sys
-from argparse import Namespace
+from argparse import ArgumentParser, Namespace
 from contextlib import redirect_stdout
 from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
 from shepherd import training
-from shepherd.cli import estimates
+from shepherd.cli import estimates, flags
 from shepherd.cli.sessions import command, executor_for, sandbox_settings
 from shepherd.cli.tasks import agent_named, task_options
 from shepherd.cli.terminal import say, say_json, warn
@@ -67,6 +67,108 @@ def _line(figures: dict[str, Any]) -> str:
     if figures.get("errors"):
         parts.append(f"{figures['errors']} of {figures['rollouts']} left out ({figures['first_error']})")
     return one_line(", ".join(parts), 300)
+
+
+def declare_train(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "tasks",
+        metavar="TASKS",
+        help="terminal:1 to terminal:4 for generated tasks, or a directory of Harbor tasks",
+    )
+    parser.add_argument(
+        "-o",
+        "--output",
+        metavar="DIR",
+        required=True,
+        help="where the checkpoint, the figures and the plot go",
+    )
+    parser.add_argument(
+        "--test", metavar="TASKS", help="the held-out tasks (default: for generated tasks, others like them)"
+    )
+    parser.add_argument(
+        "--test-count",
+        metavar="N",
+        type=flags.count,
+        help="how many of those (default: 32 generated ones, or all)",
+    )
+    flags.add_agent(parser)
+    parser.add_argument(
+        "--steps", metavar="N", type=flags.count, help="end after this many batches (default: 100)"
+    )
+    parser.add_argument(
+        "--tokens", metavar="N", type=flags.count, help="end once the model has generated this many tokens"
+    )
+    parser.add_argument("--tasks-per-step", metavar="N", type=flags.count, help="default: 2")
+    parser.add_argument("--roots", metavar="G", type=flags.count, help="rollouts of each task (default: 8)")
+    parser.add_argument(
+        "--branches", metavar="K", type=flags.count, help="forks of each of those (default: 4)"
+    )
+    parser.add_argument("--flat", action="store_true", help="make no forks")
+    parser.add_argument(
+        "--choose",
+        metavar="HOW",
+        help="the turn to fork at: progress (the default), entropy, uniform or model",
+    )
+    parser.add_argument(
+        "--credit",
+        metavar="HOW",
+        help="judge a prefix by its root's reward (paper) or its tree's mean (value)",
+    )
+    parser.add_argument(
+        "--prefix-weight",
+        metavar="W",
+        type=float,
+        help="a factor for the advantage before a fork (default: 1)",
+    )
+    parser.add_argument("--advisor", metavar="M", help="the meta-agent's model, for --choose model")
+    parser.add_argument(
+        "--suggest", action="store_true", help="start one branch with the meta-agent's own action"
+    )
+    flags.add_estimate(parser)
+    parser.add_argument("--learning-rate", metavar="R", type=float, help="default: 0.0005")
+    parser.add_argument("--rank", metavar="N", type=flags.count, help="LoRA's rank (default: 8)")
+    parser.add_argument(
+        "--clip", metavar="E", type=float, help="how far a probability ratio may go from 1 (default: 0.2)"
+    )
+    parser.add_argument(
+        "--epochs", metavar="N", type=flags.count, help="optimiser steps on each batch (default: 1)"
+    )
+    parser.add_argument(
+        "--eval-every", metavar="N", type=flags.count, help="steps between evaluations (default: 10)"
+    )
+    parser.add_argument(
+        "--save-every", metavar="N", type=flags.count, help="steps between checkpoints (default: 1)"
+    )
+    parser.add_argument(
+        "--command-timeout",
+        metavar="TIME",
+        type=flags.seconds,
+        help="for each of the model's commands (default: 60)",
+    )
+    parser.add_argument("--device", metavar="D", help="as in cpu or cuda:1 (default: a GPU if there is one)")
+    parser.add_argument(
+        "--dtype", metavar="T", help="float32 or bfloat16 (default: on a GPU, the model's own)"
+    )
+    parser.add_argument(
+        "-j", "--jobs", metavar="N", type=flags.count, help="rollouts at a time (default: 32)"
+    )
+    parser.add_argument(
+        "--ray", metavar="ADDRESS", help="do the rollouts on this Ray cluster, with a tinker: model"
+    )
+    parser.add_argument("--keep", action="store_true", help="keep each rollout as a branch, in DIR/rollouts")
+    parser.add_argument("--report-to", metavar="WHERE", help="tensorboard (the default), wandb or none")
+    parser.add_argument("--parquet", action="store_true", help="write each batch to DIR/batches")
+    parser.add_argument(
+        "--image", metavar="IMAGE", help="run every Harbor task in this image, in place of its own"
+    )
+    flags.add_image_map(parser)
+    flags.add_prompting(parser)
+    flags.add_model(parser)
+    flags.add_sampling(parser)
+    parser.add_argument("--json", action="store_true", help="print each step as a line of JSON")
+    flags.add_sandbox(parser)
+    parser.set_defaults(run=train)
+    parser.epilog = "Example: shepherd train terminal:1 --model hf:HuggingFaceTB/SmolLM2-135M-Instruct -o run"
 
 
 @command

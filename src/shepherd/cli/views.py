@@ -1,4 +1,4 @@
-"""How commits, messages and patches look, as text and as JSON."""
+"""How commits, messages and patches look, as text."""
 
 from __future__ import annotations
 
@@ -6,13 +6,15 @@ import os
 import time
 from collections.abc import Sequence
 
-from shepherd.cli.terminal import is_terminal, paint, say, say_bytes
+from shepherd.cli.terminal import Part, columns, is_terminal, say, say_bytes
 from shepherd.presentation.overview import went_wrong
+from shepherd.presentation.rows import Row
 from shepherd.presentation.summary import spending, summary
+from shepherd.presentation.telling import told
 from shepherd.presentation.text import one_line, safe
 from shepherd.trace import codec, events
 from shepherd.trace.commits import Commit
-from shepherd.trace.messages import Message
+from shepherd.trace.messages import Message, Usage
 
 ID_DIGITS = 10
 _PATCH_STYLES = (
@@ -29,35 +31,62 @@ def quoted(path: str) -> str:
     return path if path.isprintable() else ascii(path)
 
 
-def log_line(commit: Commit, lanes: str, names: Sequence[str], width: int) -> str:
-    event = commit.event
-    place = f"@{commit.index:<3} {event.kind:<13}"
-    label = f"({', '.join(names)}) " if names else ""
-    usage = spending(commit.usage) if "usage" in commit.info else ""
-    spent = f" [{usage}]" if usage else ""
-    room = width - len(lanes) - ID_DIGITS - len(place) - len(label) - len(spent) - 3
-    text = paint(one_line(summary(event), max(room, 24)), "red" if went_wrong(event) else "")
-    start = f"{lanes} {paint(commit.id[:ID_DIGITS], 'yellow')} {paint(place, 'dim')}"
-    return f"{start} {paint(label, 'green')}{text}{paint(spent, 'dim')}".rstrip()
+def _heads(names: Sequence[str]) -> Part:
+    return (f"({', '.join(names)}) " if names else "", "green")
+
+
+def _spent(usage: Usage) -> str:
+    return f" [{text}]" if (text := spending(usage)) else ""
+
+
+def show_log_line(commit: Commit, lanes: str, names: Sequence[str]) -> None:
+    event, heads = commit.event, _heads(names)
+    place, spent = f" @{commit.index:<3} {event.kind:<13} ", _spent(commit.usage)
+    room = columns() - len(lanes) - ID_DIGITS - len(place) - len(heads[0]) - len(spent) - 1
+    text = (one_line(summary(event), max(room, 24)), "red" if went_wrong(event) else "")
+    say(f"{lanes} ", (commit.id[:ID_DIGITS], "yellow"), (place, "dim"), heads, text, (spent, "dim"), fit=True)
+
+
+def show_row(row: Row, lanes: str, names: Sequence[str]) -> None:
+    """One line. What was said, done and changed share its width, and the shorter ones leave room to the rest."""
+    story, heads = told(row), _heads(names)
+    first, last = row.commits[0].index, row.commits[-1].index
+    steps = f"@{first}" if first == last else f"@{first}-{last}"
+    start = f"{lanes} {steps:<9}{'  ' * row.depth}"
+    spent = _spent(story.usage) if columns() >= 120 else ""
+    pieces = [
+        (story.said, "red" if story.went_wrong and not story.deeds else ""),
+        ("; ".join(map(str, story.deeds)), "red" if story.went_wrong else "cyan"),
+        ("changed " + ", ".join(story.changed) if story.changed else "", "green"),
+    ]
+    pieces = [(one_line(text, columns()), style) for text, style in pieces if text.strip()]
+    room = max(columns() - len(start) - 7 - len(heads[0]) - len(spent) - 3 * (len(pieces) - 1), 36)
+    for place, (text, style) in enumerate(by_length := sorted(pieces, key=lambda piece: len(piece[0]))):
+        cut = one_line(text, room // (len(by_length) - place))
+        pieces[pieces.index((text, style))] = (cut, style)
+        room -= len(cut)
+    joined = [part for piece in pieces for part in ((" · ", "dim"), piece)][1:]
+    say(start, (f"{story.label:<6} ", "yellow"), heads, *joined, (spent, "dim"), fit=True)
 
 
 def show_message(message: Message) -> None:
-    print(paint(f"[{message.role}]", "bold"))
+    say((f"[{message.role}]", "bold"))
     if message.content:
         say(message.content.rstrip("\n"))
     for call in message.tool_calls:
-        print(paint(safe(f"{call.name} {call.arguments}"), "cyan"))
+        say((f"{call.name} {call.arguments}", "cyan"))
     print()
 
 
 def show_commit(commit: Commit, intent: events.Event | None) -> None:
     """Print a commit in full. If it is an outcome, `intent` is the request that it answers."""
-    print(paint(f"commit {commit.id}", "yellow"))
+    say((f"commit {commit.id}", "yellow"))
     facts = {
         "Step": f"{commit.index} ({commit.event.kind})",
         "Parents": " ".join(parent[:ID_DIGITS] for parent in commit.parents),
         "Time": time.strftime("%Y-%m-%d %H:%M:%S %z", time.localtime(commit.time)),
         "Took": f"{commit.info['seconds']:.3f} s" if "seconds" in commit.info else "",
+        "Model": commit.info.get("model", ""),
         "Tokens": spending(commit.usage),
         "Shell in": "" if commit.shell.cwd == "." else commit.shell.cwd,
         "Labels": codec.encode(labels).decode() if (labels := commit.annotations) else "",
@@ -89,4 +118,4 @@ def show_patch(patch: str) -> None:
         say_bytes(os.fsencode(patch))
         return
     for line in safe(patch).split("\n")[:-1]:
-        print(paint(line, next((style for start, style in _PATCH_STYLES if line.startswith(start)), "")))
+        say((line, next((style for start, style in _PATCH_STYLES if line.startswith(start)), "")))

@@ -118,3 +118,20 @@ class NewBranch:
             )
         except GitFailed as error:
             raise ShepherdError(f"Git refused the branch {self.name}: {error}. No ref was changed.") from None
+
+
+def tip_of(project: str, name: str) -> str:
+    return line(project, "rev-parse", "--verify", f"refs/heads/{name}")
+
+
+def delete(project: str, name: str, tip: str) -> None:
+    """Delete a branch that was made here, unless the user has moved it or checked it out."""
+    ref = f"refs/heads/{name}"
+    try:
+        if f"branch {ref}" in line(project, "worktree", "list", "--porcelain").split("\n"):
+            raise GitFailed("it is checked out")
+        git(project, "-c", "core.hooksPath=/dev/null", "update-ref", "-d", ref, tip)
+    except GitFailed as error:
+        raise ShepherdError(
+            f"The Git branch {name} was not deleted: {error}.", hint="If you mean to, delete it with Git."
+        ) from None

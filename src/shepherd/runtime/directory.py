@@ -11,7 +11,8 @@ from shepherd.runtime import merging
 from shepherd.runtime.merging import MergeReport
 from shepherd.runtime.operations import Caller
 from shepherd.sandbox.threads import in_thread
-from shepherd.trace.commits import ShellState
+from shepherd.trace.branches import Branch
+from shepherd.trace.commits import Commit, ShellState
 from shepherd.trace.directory.apply import Applied, Applier, Source, check_has_project
 from shepherd.trace.directory.reconcile import Reconciler
 from shepherd.trace.directory.scan import Progress
@@ -20,6 +21,7 @@ from shepherd.trace.layout import project_path, shown, work_tree_path
 from shepherd.trace.merging.diff import Diff
 from shepherd.trace.merging.gitdir import GIT
 from shepherd.trace.merging.merge import Merged
+from shepherd.trace.storage.trees import Entry
 from shepherd.trace.store import Store
 from shepherd.workspace import repository
 from shepherd.workspace.branch import LiveBranch, OpenBranches
@@ -77,13 +79,23 @@ async def undo(session: OpenBranches, source: Source | str, on_conflict: str) ->
     return await _write(session, on_conflict, lambda applier: applier.undo(source, prefer))
 
 
-async def preview(session: OpenBranches, source: Source) -> Applied:
-    """The directory's tree, and what `apply` would make of it."""
-    merging.refuse_markers(session.store.graph, source.head)
-    scan = session.scanner()
-    return await in_thread(
-        lambda progress: Applier(session.store, lambda: scan(progress).root, lambda _: None).plan(source)
-    )
+async def preview(session: OpenBranches, source: Source, options: Options) -> Applied:
+    """The directory's tree, and what `apply` would make of it. Of the options, `on_conflict` and `undo` count."""
+    scan, prefer = session.scanner(), merging.preferred_side(options.on_conflict)
+
+    def plan(progress: Progress) -> Applied:
+        applier = Applier(session.store, lambda: scan(progress).root, lambda _: None)
+        if options.undo:
+            return applier.plan_undo(source, prefer)[1]
+        merging.refuse_markers(session.store.graph, source.head)
+        return applier.plan(source, prefer)
+
+    return await in_thread(plan)
+
+
+async def last_seen(session: OpenBranches, source: Source) -> Entry:
+    """The directory as the source last saw it."""
+    return await in_thread(lambda _: Reconciler(session.store, *source, again=True).base)
 
 
 async def _write(
@@ -118,7 +130,7 @@ async def _make_git_branch(session: OpenBranches, source: Source, name: str) -> 
     store = session.store
     check_has_project(store, source.head)
     branch = await in_thread(lambda _: NewBranch(store.graph.layout.project, name))
-    seen = await in_thread(lambda _: Reconciler(store, *source, again=True).base)
+    seen = await last_seen(session, source)
     message = f"Add what {source.branch.name if source.branch else source.head.id[:10]} left uncommitted"
     done = await repository.hand_over(session, branch, source.head.root, seen, message)
     commits = "1 commit" if done.commits == 1 else f"{done.commits} commits"
@@ -128,19 +140,27 @@ async def _make_git_branch(session: OpenBranches, source: Source, name: str) -> 
     return MergeReport(list(done.changes), done.submodules, changes=done.changes, notes=notes)
 
 
-async def sync(on_conflict: str, branch: LiveBranch, caller: Caller) -> MergeReport:
-    session, store, head = branch.session, branch.store, branch.head
-    trees, prefer = store.graph.trees, merging.preferred_side(on_conflict)
-    branch.check_open()
+async def plan_sync(
+    session: OpenBranches, head: Commit, branch: Branch, on_conflict: str
+) -> tuple[Commit, tuple[Entry, Merged] | None]:
+    """The directory as it is, and then the base and the result of its merge. That is None if there is nothing new."""
+    store, prefer = session.store, merging.preferred_side(on_conflict)
     check_has_project(store, head)
-    if not is_of_a_directory(store, branch.first):
+    if not is_of_a_directory(store, store.graph.ancestor(head.seq, 0)):
         raise ShepherdError(
             f"{branch.name} was forked without some paths, and a sync would bring them back.",
             hint="Sync the branch that it came from, and fork that again.",
         )
     state = await session.import_directory(ShellState())
-    reconciler = Reconciler(store, head, branch.row, until=state)
-    if (found := await in_thread(lambda _: reconciler.into_branch(state.root, prefer))) is None:
+    reconciler = Reconciler(store, head, branch, until=state)
+    return state, await in_thread(lambda _: reconciler.into_branch(state.root, prefer))
+
+
+async def sync(on_conflict: str, branch: LiveBranch, caller: Caller) -> MergeReport:
+    session, trees, head = branch.session, branch.store.graph.trees, branch.head
+    branch.check_open()
+    state, found = await plan_sync(session, head, branch.row, on_conflict)
+    if found is None:
         return MergeReport([])
     base, merged = found
     merging.refuse_conflicts(merged, on_conflict)

@@ -23,13 +23,13 @@ class BranchLeases:
         self._turns: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
 
     @asynccontextmanager
-    async def branch(self, name: str) -> AsyncIterator[LiveBranch]:
+    async def branch(self, name: str, model: str | None = None) -> AsyncIterator[LiveBranch]:
         async with self._turns[name]:
             if (row := self.store.branch(name)).id in self.session.live:
                 raise BranchBusy(
                     f"A meta-agent is working on {name}.", hint="Wait for it, or fork that branch."
                 )
-            branch = self.session.reopen(row)
+            branch = self.session.reopen(row, model)
             try:
                 yield branch
             finally:

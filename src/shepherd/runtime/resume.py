@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -17,7 +17,7 @@ from shepherd.trace.events import Intent, ModelIntent, TaskStart
 from shepherd.trace.info import Info
 from shepherd.trace.position import Position
 from shepherd.workspace import network
-from shepherd.workspace.branch import LiveBranch
+from shepherd.workspace.branch import LiveBranch, OpenBranches
 
 
 def last_task(log: Sequence[Commit]) -> Journal:
@@ -26,6 +26,15 @@ def last_task(log: Sequence[Commit]) -> Journal:
             "No task has run on this branch, so there is nothing to replay.", hint="Run one first."
         )
     return Journal.read(log, tasks[-1][0], retry=False)
+
+
+def with_options(session: OpenBranches, log: Sequence[Commit], changes: Mapping[str, Any]) -> Task | None:
+    """The log's latest task, if any, with only these options. The record has the others that are in force."""
+    source = next((commit.info for commit in reversed(log) if "task" in commit.info), None)
+    if source is None or not changes:
+        return None
+    task = as_task(find_code(source["task"], source.get("files", {}), session.loaders))
+    return task.without(task.settings).options(**changes)
 
 
 def finished_agent(branch: LiveBranch, supplied: Task | None = None) -> tuple[Commit, Task] | None:

@@ -30,7 +30,7 @@ from shepherd.sandbox.limits import Limits
 from shepherd.sandbox.proxy.allowlist import checked_hosts
 from shepherd.suites.example import Example, Suite, SuiteError, instructed
 from shepherd.suites.report import Report, Trial
-from shepherd.suites.trial import SCORED, SPENT, SPOILT, Agent, run_trial
+from shepherd.suites.trial import CONFIG, PLACE, SCORED, SPENT, SPOILT, Agent, run_trial
 from shepherd.trace.branches import check_name
 from shepherd.trace.commits import Commit
 from shepherd.trace.layout import PathLike
@@ -39,8 +39,6 @@ from shepherd.trace.store import Store
 from shepherd.workspace.branch import LiveBranch
 from shepherd.workspace.policy import ScopePolicy
 
-_CONFIG_LABEL = "trial.terms"
-"""The label on a trial's first commit that holds a digest of everything that its result depends on."""
 _IMPORTS_AT_ONCE = 2
 
 
@@ -197,10 +195,15 @@ class Evaluation:
         for name in (stem if number == 1 else f"{stem}.{number}" for number in count(1)):
             if (row := session.store.refs.get(name)) is None:
                 graph.annotate(
-                    first.seq, {_CONFIG_LABEL: digest, "trial.versions": self._provenance["versions"]}
+                    first.seq,
+                    {
+                        CONFIG: digest,
+                        PLACE: (self.name, example.name, attempt),
+                        "trial.versions": self._provenance["versions"],
+                    },
                 )
                 return session.create(name, first, ScopePolicy(self._model))
-            has_same_config = graph.annotations(row.start).get(_CONFIG_LABEL) == digest
+            has_same_config = graph.annotations(row.start).get(CONFIG) == digest
             if has_same_config and SPOILT not in graph.annotations(row.head):
                 return session.attach(row, ScopePolicy(self._model))
         raise AssertionError("the numbers never end")

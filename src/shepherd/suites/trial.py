@@ -21,6 +21,8 @@ Agent = Task | Literal["oracle", "nop"]
 READY, SPENT, ATTEMPTED, SCORED, SPOILT = (
     f"trial.{name}" for name in ("ready", "spent", "attempted", "scored", "spoilt")
 )
+CONFIG, PLACE = "trial.terms", "trial.place"
+"""On a trial's first commit: a digest of all that its result depends on; and its evaluation, example and attempt."""
 
 
 async def run_trial(scope: Scope, example: Example, agent: Agent) -> None:

@@ -95,7 +95,7 @@ def replies_to(calls: Sequence[int], events: Sequence[Event]) -> dict[int, int]:
     }
 
 
-def _before(log: Sequence[Commit], place: int) -> Commit:
+def before_call(log: Sequence[Commit], place: int) -> Commit:
     """A wrapped agent's files are read when its call arrives, and may be recorded with the call itself."""
     return log[place if "snapshot" in log[place].info else place - 1]
 
@@ -109,7 +109,7 @@ def turns_of(log: Sequence[Commit]) -> list[Turn]:
             continue
         at, reply = Position(events[place].at), events[answered]
         assert isinstance(reply, ModelOutcome)
-        end = len(log) if following is None else _before(log, following).index - log[0].index + 1
+        end = len(log) if following is None else before_call(log, following).index - log[0].index + 1
         rest = [
             each
             for each in log[answered : max(end, answered + 1)]
@@ -123,5 +123,5 @@ def turns_of(log: Sequence[Commit]) -> list[Turn]:
             and Position(event.at).task == at.task
         ]
         is_done = isinstance(rest[-1].event, TaskEnd) and rest[-1].event.at == at.root
-        turns.append(Turn(len(turns) + 1, _before(log, place), rest[-1], reply.message, results, is_done))
+        turns.append(Turn(len(turns) + 1, before_call(log, place), rest[-1], reply.message, results, is_done))
     return turns

@@ -1,27 +1,29 @@
-"""What a user can do from the page. A change to files is first shown as a diff, and made only if that still holds."""
+"""Forking and running from the page, and the list of what has been done there, each with its undoing."""
 
 from __future__ import annotations
 
 import asyncio
-from contextlib import suppress
+from collections import deque
+from contextlib import AsyncExitStack, suppress
+from time import time
+from typing import Any
 
-from shepherd.errors import BranchBusy, InvalidValue, ShepherdError, explained
+from shepherd.errors import BranchBusy, InvalidValue, ShepherdError
+from shepherd.models import registry
 from shepherd.models.registry import ModelLike
-from shepherd.presentation.overview import last_task
-from shepherd.presentation.summary import call
-from shepherd.runtime import directory, merging
+from shepherd.presentation.overview import last_task, went_wrong
 from shepherd.runtime.leases import BranchLeases
-from shepherd.runtime.resume import has_follow_up
+from shepherd.runtime.resume import finished_agent, has_follow_up, unfinished, with_options
 from shepherd.runtime.scope import scope_of
-from shepherd.sandbox.threads import in_thread
-from shepherd.trace import codec
+from shepherd.runtime.task import Task
 from shepherd.trace.commits import Commit
-from shepherd.trace.directory.apply import Source
-from shepherd.trace.merging.diff import Diff
-from shepherd.trace.merging.merge import Merged
-from shepherd.trace.storage.objects import digest
-from shepherd.viewer.details import diff_data
 from shepherd.viewer.outline import Json
+from shepherd.workspace.branch import LiveBranch
+
+_REMEMBERED = 50
+_NO_READER = (
+    "No agent would read the note: no task is under way there, and none that has ended takes a follow-up."
+)
 
 
 class Actions:
@@ -29,10 +31,15 @@ class Actions:
         """`model` is for the branches that have none of their own."""
         self._leases, self._store, self._model = leases, leases.store, model
         self._running: dict[str, asyncio.Task[None]] = {}
-        self._errors: dict[str, str] = {}
+        self._history: deque[Json] = deque(maxlen=_REMEMBERED)
 
     def jobs(self) -> Json:
-        return {"running": list(self._running), "errors": dict(self._errors)}
+        return {"running": list(self._running), "history": list(self._history)}
+
+    def done(self, text: str, undo: Json | None) -> Json:
+        """Note an action. `undo` holds the arguments of the change that takes it back: see `viewer.changes`."""
+        self._history.append(entry := {"done": text, "undo": undo, "time": time()})
+        return entry
 
     async def close(self) -> None:
         for name in list(self._running):
@@ -41,33 +48,78 @@ class Actions:
     async def fork(self, seq: int, branch: str | None, name: str, note: str, model: str, run: bool) -> Json:
         """`branch` is the one on which the user found the commit, and whose model the fork takes."""
         commit = self._store.graph.get(seq)
+        commit = self._where_notes_go(commit) if note.strip() else commit
         ref: Commit | str = commit
         with suppress(ShepherdError):
             place = f"{branch}@{commit.index}"
-            if self._store.commit(place).seq == seq:
+            if self._store.commit(place).seq == commit.seq:
                 ref = place
         made = await self._leases.fork(ref, name.strip() or None, model.strip() or None, note.strip() or None)
-        unfinished = last_task(self._store, made.head.seq)[1] in ("unfinished", "failed")
-        unfinished = unfinished or has_follow_up(made)
-        if run and unfinished:
-            await self.resume(made.name)
-        return {"branch": made.name, "unfinished": unfinished}
+        can_run = last_task(self._store, made.head.seq)[1] in ("unfinished", "failed") or has_follow_up(made)
+        if note.strip() and not can_run:
+            async with self._leases.branch(made.name) as live:
+                await live.drop()
+            raise InvalidValue(_NO_READER, hint="Fork at a step inside a task, or leave the note out.")
+        if run and can_run:
+            await self._start(made.name)
+        text = (
+            f"Forked {made.name}." if can_run else f"Forked {made.name}. No task was under way at that step."
+        )
+        undo = {"action": "discard", "seq": seq, "branch": made.name}
+        return {"branch": made.name, "unfinished": can_run, **self.done(text, undo)}
 
-    async def resume(self, branch: str) -> Json:
-        async def work() -> None:
-            try:
-                async with self._leases.branch(branch) as live:
-                    live.policy.model = live.policy.model or self._model
-                    await scope_of(live).resume()
-            except Exception as error:
-                self._errors[branch] = explained(error)
+    def _where_notes_go(self, commit: Commit) -> Commit:
+        """A wrapped agent that has ended is started again for a note that comes just before its task's end."""
+        if commit.event.kind != "task.end" or commit.parent_seq is None:
+            return commit
+        parent = self._store.graph.get(commit.parent_seq)
+        return parent if parent.event.kind == "wrap.outcome" and not went_wrong(commit.event) else commit
 
-        self._check_idle(branch)
-        self._errors.pop(branch, None)
-        task = asyncio.create_task(work())
-        self._running[branch] = task
-        task.add_done_callback(lambda _: self._running.pop(branch, None))
-        return {}
+    async def resume(
+        self,
+        branch: str,
+        note: str = "",
+        model: str = "",
+        max_turns: int | None = None,
+        max_tokens: int | None = None,
+        timeout: float | None = None,
+        max_cost: float | None = None,
+    ) -> Json:
+        """Carry on a task, or with a note follow up a finished agent. What is left out stays as it was."""
+        limits = {"max_turns": max_turns, "max_tokens": max_tokens, "timeout": timeout}
+        options = {name: value for name, value in limits.items() if value is not None}
+        head = self._store.branch(branch).head
+        await self._start(branch, note.strip(), model.strip() or None, options, max_cost)
+        return self.done(f"Resumed {branch}.", {"action": "revert", "seq": head, "branch": branch})
+
+    async def _start(
+        self,
+        name: str,
+        note: str = "",
+        model: str | None = None,
+        options: dict[str, Any] | None = None,
+        max_cost: float | None = None,
+    ) -> None:
+        """Whatever keeps the run from starting is raised. What stops it later is kept in the store."""
+        self.check_idle(name)
+        registry.check(model)
+        async with AsyncExitStack() as lease:
+            branch = await lease.enter_async_context(self._leases.branch(name, model))
+            branch.policy.model = branch.policy.model or self._model
+            task = with_options(branch.session, branch.log(), options or {})
+            if note and (reopened := self._where_notes_go(branch.head)) is not branch.head:
+                branch.move(reopened)
+            if not ((note or branch.notes()) and finished_agent(branch)):
+                if note and last_task(self._store, branch.head.seq)[1] in ("idle", "done"):
+                    raise InvalidValue(_NO_READER, hint="Fork at a step inside a task.")
+                unfinished(branch)
+            if max_cost is not None:
+                lease.enter_context(scope_of(branch).budget(cost=max_cost))
+            if note:
+                await scope_of(branch).inject(note)
+            self._running[name] = running = asyncio.create_task(_run(lease.pop_all(), branch, task))
+            running.add_done_callback(lambda _: self._running.pop(name, None))
+        await asyncio.sleep(0)  # Once the run has begun, it lets go of the branch however it ends.
 
     async def stop(self, branch: str) -> Json:
         if (task := self._running.get(branch)) is not None:
@@ -75,65 +127,15 @@ class Actions:
             await asyncio.wait([task])
         return {}
 
-    def _check_idle(self, branch: str) -> None:
+    def check_idle(self, branch: str) -> None:
         if branch in self._running:
             raise BranchBusy(f"{branch} is running.", hint="Stop it, or wait for its end.")
 
-    def _source(self, commit: Commit, branch: str) -> Source:
-        return Source(commit, self._store.refs.get(branch))
 
-    async def preview(self, action: str, seq: int, branch: str) -> Json:
-        """What an action would change. `branch` is the one to be reverted, merged into or applied.
-
-        The reply's `seal` is a digest of that change, which `confirm` checks before it acts.
-        """
-        graph, source = self._store.graph, self._store.graph.get(seq)
-        if action == "apply":
-            before, merged, *_ = await directory.preview(self._leases.session, self._source(source, branch))
-        elif action in ("merge", "revert"):
-            head = graph.get(self._store.branch(branch).head)
-            before, merged = head.root, Merged(source.root)
-            if action == "merge":
-                found = await in_thread(lambda _: merging.merged_into(self._store, head, source))
-                merged = found[0] if found else Merged(before)
-        else:
-            raise InvalidValue(f"There is no action {action}.", hint="Use revert, merge or apply.")
-
-        def describe(_: object) -> Json:
-            diff = Diff(graph.trees, before, merged.root)
-            changes = [
-                (each.path, *(side and side.identity() for side in (each.old, each.new))) for each in diff.own
-            ]
-            seal = digest(codec.encode(changes)).hex()
-            return {
-                "diff": diff_data(diff),
-                "conflicts": merged.conflicts,
-                "left_out": merged.kept[:50],
-                "seal": seal,
-            }
-
-        return await in_thread(describe)
-
-    async def confirm(self, action: str, seq: int, branch: str, seal: str) -> Json:
-        if action != "apply":
-            self._check_idle(branch)
-        if (await self.preview(action, seq, branch))["seal"] != seal:
-            raise ShepherdError(
-                "The files have changed since that diff was made, so nothing was done.", hint="Look again."
-            )
-        source = self._store.graph.get(seq)
-        if action == "apply":
-            applied = self._source(source, branch)
-            count = len((await directory.apply(self._leases.session, applied, directory.Options())).paths)
-            name = applied.branch.name if applied.branch else source.id[:10]
-            return {"done": f"Applied {count} changes. `shepherd apply {name} --undo` takes them back."}
-        async with self._leases.branch(branch) as live:
-            if action == "merge":
-                return {
-                    "done": f"Merged {len((await scope_of(live).merge(source)).paths)} changes into {branch}."
-                }
-            report = await scope_of(live).revert(source)
-        lasting = [call(each.name, each.args) for each in (*report.irreversible, *report.failed)]
-        undo = f"`shepherd revert {branch} {report.previous[:10]}` undoes that."
-        not_undone = f" Not undone: {', '.join(lasting)}." if lasting else ""
-        return {"done": f"Reverted {branch}. {undo}{not_undone}"}
+async def _run(lease: AsyncExitStack, branch: LiveBranch, task: Task | None) -> None:
+    async with lease:
+        began = time()
+        try:
+            await scope_of(branch).resume(task)
+        except Exception as error:
+            branch.note_stop(error, began)

@@ -3,20 +3,21 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator
+import re
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import msgspec
 
 from shepherd.errors import InvalidValue
-from shepherd.meta.optimizer.records import patch
 from shepherd.presentation.overview import last_task, usage_data
 from shepherd.presentation.summary import summary
 from shepherd.presentation.text import shortened
+from shepherd.sandbox.prospects import prospects
 from shepherd.trace import codec, events, history
 from shepherd.trace.commits import Commit
 from shepherd.trace.layout import project_of
-from shepherd.trace.merging.diff import Diff
+from shepherd.trace.merging.diff import Change, Diff, describe
 from shepherd.trace.messages import ImageContent, Message, media_type_of
 from shepherd.trace.storage.trees import Entry
 from shepherd.trace.store import Store
@@ -32,29 +33,44 @@ def clipped(text: str, limit: int = PAGE) -> str:
     return shortened(text, limit)
 
 
-def message_data(message: Message) -> Json:
-    calls = [{"name": call.name, "arguments": clipped(call.arguments)} for call in message.tool_calls]
+def _page_with(text: str, find: str) -> int:
+    """Where the page begins that shows the first match. That is 0 if the first page does, or there is none."""
+    match = re.search(re.escape(find), text, re.IGNORECASE) if find else None
+    return match.start() - PAGE // 10 if match and match.end() > PAGE // 2 and len(text) > PAGE else 0
+
+
+def _around(text: str, find: str) -> str:
+    start = _page_with(text, find)
+    return f"[... {start} characters cut ...]\n{clipped(text[start:])}" if start else clipped(text)
+
+
+def message_data(message: Message, find: str = "") -> Json:
+    calls = [{"name": call.name, "arguments": _around(call.arguments, find)} for call in message.tool_calls]
     return {
         "role": message.role,
-        "content": clipped(message.content),
+        "content": _around(message.content, find),
         "calls": calls,
         "wrong": message.is_error,
         "images": [{"ref": image.blob, "size": image.size} for image in message.images],
     }
 
 
-def diff_data(diff: Diff) -> Json:
+def diff_data(diff: Diff, patch_of: Callable[[Change], str] | None = None) -> Json:
     """A diff for the page. Once the patches have used up their room, further files are only named."""
     room, files = _PATCHES, []
     for change in diff.own[:_FILES]:
-        text = clipped(diff.patch_of(change)) if room > 0 else None
+        text = clipped((patch_of or diff.patch_of)(change)) if room > 0 else None
         room -= len(text or "")
-        files.append({"path": change.path, "status": change.status, "patch": text})
+        files.append({"path": change.path, "status": describe(change), "patch": text})
     return {"files": files, "more": len(diff.own) - len(files)}
 
 
-def _parts(event: events.Event) -> Iterator[tuple[str, str]]:
+def texts_of(event: events.Event) -> list[tuple[str, str]]:
     """The texts that an event is shown as, each under its heading."""
+    return [(title, text) for title, text in _parts(event) if text]
+
+
+def _parts(event: events.Event) -> Iterator[tuple[str, str]]:
     match event:
         case events.Outcome() if event.error:
             yield "Error", str(event.error)
@@ -106,9 +122,13 @@ class Details:
     def _texts(self, commit: Commit, intent: events.Event | None) -> list[tuple[str, str]]:
         if isinstance(commit.event, events.EditOutcome) and not commit.event.error:
             return []  # Its diff says it all.
-        return [part for event in filter(None, (intent, commit.event)) for part in _parts(event) if part[1]]
+        if isinstance(intent, events.ModelIntent) and "model" in commit.info:
+            intent = intent.replace(model=commit.info["model"])  # A resume may have chosen another.
+        return [part for event in filter(None, (intent, commit.event)) for part in texts_of(event)]
 
-    def commit(self, seq: int, intent: events.Event | None = None) -> Json:
+    def commit(self, seq: int, intent: events.Event | None = None, find: str = "") -> Json:
+        """With `find`, each long text comes at the page that holds it."""
+        texts = []
         commit = self._graph.get(seq)
         event = commit.event
         parent = commit if commit.parent_seq is None else self._graph.get(commit.parent_seq)
@@ -122,17 +142,20 @@ class Details:
             for name, value in commit.annotations.items()
             if not name.startswith(("run.", "candidate."))
         }
+        for title, text in self._texts(commit, intent or self._intent(commit)):
+            offset = _page_with(text, find)
+            texts.append(
+                {"title": title, "text": text[offset : offset + PAGE], "size": len(text), "offset": offset}
+            )
         return {
             **row_of(commit),
             "time": commit.time,
             "seconds": commit.info.get("seconds"),
             "usage": usage_data(commit.usage) if "usage" in commit.info else None,
             "labels": {name: clipped(_shown(value), 4000) for name, value in labels.items()},
-            "texts": [
-                {"title": title, "text": text[:PAGE], "size": len(text)}
-                for title, text in self._texts(commit, intent or self._intent(commit))
-            ],
-            "messages": [message_data(each) for each in getattr(event, "messages", said)[-_MESSAGES:]],
+            "texts": texts,
+            "processes": [each._asdict() for each in prospects(self._store.location, commit)],
+            "messages": [message_data(each, find) for each in getattr(event, "messages", said)[-_MESSAGES:]],
             "diff": diff_data(commit.diff(parent)),
             "project": project_of(self._graph.trees, commit.root).ref.hex(),
         }
@@ -180,7 +203,7 @@ class Details:
         entries = self._graph.trees.entries(self._graph.trees.root(bytes.fromhex(ref)))
         ordered = sorted(entries.items(), key=lambda pair: (not pair[1].is_dir, pair[0]))
         return {
-            "entries": [_entry(*each) for each in ordered[:_ENTRIES]],
+            "entries": [entry_data(*each) for each in ordered[:_ENTRIES]],
             "more": max(len(ordered) - _ENTRIES, 0),
         }
 
@@ -202,6 +225,8 @@ class Details:
 
     def candidates(self, seq: int) -> list[Json]:
         """The candidates of the optimiser's search whose labels are on this commit, each with its runs."""
+        from shepherd.meta.optimizer.records import patch  # Only now, as the meta-agents are slow to import.
+
         labels = self._graph.annotations(seq)
         found = {
             each["number"]: each for name, each in labels.items() if name.startswith("candidate.") and each
@@ -230,7 +255,7 @@ class Details:
         ]
 
 
-def _entry(name: bytes, entry: Entry) -> dict[str, Any]:
+def entry_data(name: bytes, entry: Entry) -> dict[str, Any]:
     kind = "dir" if entry.is_dir else "file" if entry.is_file else "link" if entry.is_link else "fifo"
     ref = os.fsdecode(entry.ref) if entry.is_link else entry.ref.hex()
     return {"name": os.fsdecode(name), "kind": kind, "size": entry.size, "ref": ref}

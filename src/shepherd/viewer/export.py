@@ -8,17 +8,19 @@ from contextlib import suppress
 from itertools import permutations
 
 from shepherd.errors import InvalidValue
-from shepherd.sandbox.shell import is_secret
+from shepherd.sandbox.shell import secret_values
 from shepherd.trace import codec, events, history
 from shepherd.trace.commits import Commit
 from shepherd.trace.layout import project_of
 from shepherd.trace.merging.byproducts import ByProducts, Path
+from shepherd.trace.merging.diff import Change
 from shepherd.trace.storage import reach
 from shepherd.trace.storage.trees import Entry
 from shepherd.trace.store import Store
-from shepherd.viewer.details import Details, message_data
-from shepherd.viewer.outline import Json, Outline
+from shepherd.viewer.details import Details, diff_data, message_data
+from shepherd.viewer.outline import STRETCH, Json, Outline
 from shepherd.viewer.page import document
+from shepherd.viewer.turns import Logs, Turns
 
 _COMPARED = 8
 """Up to this many branches, each pair's diff is included."""
@@ -37,7 +39,11 @@ class _Export:
     def __init__(self, store: Store, ref: str) -> None:
         self._store, self._graph = store, store.graph
         self._details, self._outline = Details(store), Outline(store)
+        self._turns = Turns(store.graph, Logs(store.graph), self._outline)
         self.answers: Json = {}
+        self._shared: dict[bytes, int] = {}
+        """The place in the page's list of each value that many answers may hold, by its JSON."""
+        self._patches: dict[tuple[object, ...], str] = {}
         self._head, self._name = store.commit(ref), ref
         self._commits: dict[int, Json] = {}
 
@@ -84,7 +90,7 @@ class _Export:
                 data = self._details.commit(
                     commit.seq, asked[commit.seq].event if commit.seq in asked else None
                 )
-                self._commits[commit.seq] = {**data, **link, "talk": talk}
+                self._commits[commit.seq] = {**data, **link, "talk": talk, "processes": []}
                 project = project_of(self._graph.trees, commit.root)
                 self._list(project, (), ByProducts.of(self._graph.trees, commit.root))
 
@@ -97,31 +103,61 @@ class _Export:
                 if entry.is_dir and not by_products.matches((*path, name), True):
                     self._list(entry, (*path, name), by_products)
 
+    def _share(self, value: Json) -> int:
+        return self._shared.setdefault(codec.encode(value), len(self._shared))
+
+    def _add_changes(self, commit: Commit, since: Commit) -> None:
+        """The net diff up to a step. Most of its files are as in the step before, and are shared with that."""
+        key = "changes " + " ".join(self._commits[each.seq]["project"] for each in (commit, since))
+        if key in self.answers:
+            return
+        diff = commit.diff(since)
+
+        def patch_of(change: Change) -> str:
+            sides = (change.path, *(side and side.identity() for side in (change.old, change.new)))
+            if sides not in self._patches:
+                self._patches[sides] = diff.patch_of(change)
+            return self._patches[sides]
+
+        found = diff_data(diff, patch_of)
+        self.answers[key] = {**found, "files": [self._share(file) for file in found["files"]]}
+
+    def _add_rows(self, head: int) -> None:
+        self.answers[f"layout {head}"] = layout = self._turns.layout(head)
+        for stretch in range(len(layout) // STRETCH + 1):
+            self.answers[f"rows {head} {stretch}"] = self._turns.rows(head, stretch)
+        for place, row in enumerate(layout):
+            if "turn" in row:
+                self.answers[f"row {head} {place}"] = self._share(self._turns.row(head, place))
+
     def data(self) -> Json:
         lanes = self._lanes()
         for lane in lanes:
             head = lane["head"]
-            self._add(self._graph.log(head))
+            self._add(log := self._graph.log(head))
+            self._add_rows(head)
             self.answers[f"status {head}"] = self._details.status(head)
             self.answers[f"marks {head}"] = self._outline.marks(head)
             for since in {0, lane["first"]}:
-                self.answers[f"changes {head} {since}"] = self._details.changes(head, since)
+                for commit in log[since:]:
+                    self._add_changes(commit, log[since])
         for one, two in permutations((lane["head"] for lane in lanes[:_COMPARED]), 2):
             self.answers[f"compare {one} {two}"] = self._details.compare(one, two)
         project = os.path.basename(self._graph.layout.project)
         self.answers["overview"] = {"project": project, "lanes": lanes, "running": [], "errors": {}}
-        return {"commits": self._commits, "answers": self.answers}
+        shared = [codec.decode(each) for each in self._shared]
+        return {"commits": self._commits, "answers": self.answers, "shared": shared}
 
 
 def _suspicions(data: Json) -> list[str]:
     """What looks like a secret, and where. The secret itself is not repeated."""
-    own = (re.escape(value) for name, value in os.environ.items() if is_secret(name) and len(value) >= 12)
+    own = map(re.escape, secret_values(os.environ))
     kinds = {**_SECRETS, "the value of one of your secret variables": "|".join(own)}
     places = [(f"at step {each['step']} ({each['id'][:10]})", each) for each in data["commits"].values()]
     answers = {key: value for key, value in data["answers"].items() if not key.startswith("image ")}
     texts = [
         (place, re.sub(r"\\[nt]", " ", codec.encode(value).decode()))
-        for place, value in [*places, ("in a diff", answers)]
+        for place, value in [*places, ("in a diff", [answers, data["shared"]])]
     ]
     found = []
     for kind, pattern in kinds.items():

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 import time
 from functools import lru_cache
 from typing import Any
@@ -10,6 +9,7 @@ from typing import Any
 from shepherd.errors import StoreCorrupt
 from shepherd.presentation.overview import went_wrong
 from shepherd.presentation.summary import summary
+from shepherd.presentation.telling import short_ids
 from shepherd.trace import codec, events
 from shepherd.trace.commits import Commit
 from shepherd.trace.store import Store
@@ -19,12 +19,12 @@ Json = dict[str, Any]
 STRETCH = 128
 """Steps are sent this many at a time."""
 _LINE = 200
-_ID = re.compile(r"\b([0-9a-f]{10})[0-9a-f]{54}\b")
 _BADGES = ("reward", "score", "advantage", "optimized", "candidate.0")
 _SEARCH_SECONDS, _SEARCH_PAGE, _MATCHES = 0.5, 500, 50
 
 _LANES = """
-SELECT b.id, b.name, b.head, b.start, b.settings, h.depth, h.kind, s.depth, s.kind FROM branches b
+SELECT b.id, b.name, b.head, b.start, b.settings, h.depth, h.kind, s.depth, s.kind,
+EXISTS (SELECT * FROM annotations WHERE seq = b.start AND name = 'trial.terms') FROM branches b
 LEFT JOIN executions h ON h.seq = b.head LEFT JOIN executions s ON s.seq = b.start ORDER BY b.id"""
 # The label candidate.0 marks a search. It holds a whole source file, so the JSON 1 (X'31') is read in its place.
 _LABELS = f"""
@@ -33,7 +33,7 @@ JOIN annotations a ON a.seq = b.head AND a.name IN ({", ".join("?" * len(_BADGES
 
 
 def line(text: str) -> str:
-    return _ID.sub(r"\1", " ".join(text[: _LINE * 4].split()))[:_LINE]
+    return short_ids(" ".join(text[: _LINE * 4].split()))[:_LINE]
 
 
 def _enclosing_branch(name: str, names: set[str]) -> str | None:
@@ -83,9 +83,10 @@ class Outline:
                 "first": min(first or 0, steps),
                 "from": _enclosing_branch(name, names) or codec.decode(settings).get("from"),
                 "live": kind != "task.end" and self._store.refs.is_live(id),
+                "is_trial": bool(is_trial),
                 "labels": labels.get(id, {}),
             }
-            for id, name, head, start, settings, steps, kind, first, start_kind in found
+            for id, name, head, start, settings, steps, kind, first, start_kind, is_trial in found
             if steps is not None
         ]
 

@@ -9,7 +9,10 @@ from importlib.resources import files
 
 from shepherd.trace import codec
 
-_SCRIPTS = ("dom", "source", "state", "graph", "steps", "pieces", "panes", "dialogs", "search", "main")
+_SCRIPTS = (
+    *("dom", "source", "state", "address", "graph", "rows", "branch", "pieces", "files", "evaluations"),
+    *("panes", "detail", "dialogs", "changes", "search", "main"),
+)
 """The page's scripts, each after those that it needs. They are joined into one, so they share a scope."""
 
 

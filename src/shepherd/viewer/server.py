@@ -17,9 +17,14 @@ from shepherd.models.registry import ModelLike
 from shepherd.runtime.leases import BranchLeases
 from shepherd.trace import codec
 from shepherd.viewer.actions import Actions
+from shepherd.viewer.blame import Blame
+from shepherd.viewer.changes import Changes
 from shepherd.viewer.details import Details
+from shepherd.viewer.evaluations import Evaluations
 from shepherd.viewer.outline import Json, Outline
 from shepherd.viewer.page import document
+from shepherd.viewer.standing import Standing
+from shepherd.viewer.turns import Logs, Turns
 
 _HEADERS = {
     "Cache-Control": "no-store",
@@ -42,7 +47,10 @@ class _Server:
         self.token = secrets.token_urlsafe(24)
         self.actions = actions = Actions(leases, model)
         self._outline, self._project = Outline(leases.store), leases.store.graph.layout.project
-        outline, details = self._outline, Details(leases.store)
+        self._standing = standing = Standing(leases.store)
+        graph, changes = leases.store.graph, Changes(leases, actions)
+        outline, details, logs = self._outline, Details(leases.store), Logs(graph)
+        turns, blame = Turns(graph, logs, outline), Blame(graph, logs)
         reading: list[Callable[..., Any]] = [
             self.overview,
             outline.steps,
@@ -60,13 +68,22 @@ class _Server:
             details.file,
             details.image,
             details.candidates,
+            turns.layout,
+            turns.rows,
+            turns.row,
+            blame.entry,
+            blame.versions,
+            blame.blame,
+            standing.standing,
+            standing.former_heads,
+            Evaluations(leases.store).evaluations,
         ]
         writing: list[Callable[..., Any]] = [
             actions.fork,
             actions.resume,
             actions.stop,
-            actions.preview,
-            actions.confirm,
+            changes.preview,
+            changes.confirm,
         ]
         self._routes = {
             (method, f"/api/{each.__name__}"): each
@@ -75,7 +92,12 @@ class _Server:
         }
 
     def overview(self) -> Json:
-        return {"project": self._project, "lanes": self._outline.lanes(), **self.actions.jobs()}
+        return {
+            "project": self._project,
+            "lanes": self._outline.lanes(),
+            "errors": self._standing.errors(),
+            **self.actions.jobs(),
+        }
 
     def _refusal(self, request: web.BaseRequest) -> web.Response | None:
         """The reply that refuses a request from another host or origin, or one without the token.

@@ -58,11 +58,22 @@ class Applier:
         self._scan = scan
         self._decide = decide
 
-    def plan(self, source: Source) -> Applied:
-        """What `apply` would do with its default options. Nothing is written."""
+    def plan(self, source: Source, prefer: Side | None) -> Applied:
+        """What `apply` would do with no other option. Nothing is written."""
         check_has_project(self._store, source.head)
         before = self._scan()
-        return Applied(before, Reconciler(self._store, *source).into_directory(before, None, ignored=False))
+        return Applied(before, Reconciler(self._store, *source).into_directory(before, prefer, ignored=False))
+
+    def plan_undo(self, source: Source | str, prefer: Side | None) -> tuple[list[Apply], Applied]:
+        """What `undo` would do, after the apply that it would take back and any later ones, which wrote nothing."""
+        applies = self._applies_of(source)
+        last = next((each for each in reversed(applies) if each.before != each.after), None)
+        if last is None:
+            raise self._nothing_to_undo(source)
+        now, trees = self._scan(), self._trees
+        after, before = (transplant(trees, trees.root(each), now) for each in (last.after, last.before))
+        merged = merge_trees(trees, after, now, before, prefer, target="directory")
+        return applies[applies.index(last) :], Applied(now, merged)
 
     def apply(self, source: Source, prefer: Side | None, *, ignored: bool, again: bool) -> Applied:
         check_has_project(self._store, source.head)
@@ -99,17 +110,11 @@ class Applier:
             self._finish_interrupted()
             if own and own[-1].state == "undoing":
                 return Applied(root(own[-1].undo_from or b""), Merged(root(own[-1].undo_to or b"")))
-            applies = self._applies_of(source)
-            last = next((each for each in reversed(applies) if each.before != each.after), None)
-            if last is None:
-                raise self._nothing_to_undo(source)
-            now = self._scan()
-            after, before = (transplant(self._trees, root(each), now) for each in (last.after, last.before))
-            merged = merge_trees(self._trees, after, now, before, prefer, target="directory")
+            (last, *later), (now, merged, *_) = self.plan_undo(source, prefer)
             self._decide(merged)
             timeline = Timeline(self._store)
             with self._store.graph.objects.transaction():
-                for wrote_nothing in applies[applies.index(last) + 1 :]:
+                for wrote_nothing in later:
                     timeline.finish(wrote_nothing.id, "undone")
                 timeline.begin_undo(last.id, (now.ref, merged.root.ref))
             unlinked = self._write(last.id, now.ref, merged.root.ref, done="undone", failed="done")

@@ -1,6 +1,6 @@
-// What changes the store or the directory. Each asks first, in a dialog.
+// The dialogs that start runs, and those that list what can be gone back to.
 
-/** `submit` gives the text to report; if it throws, the dialog stays open with the error. */
+/** `submit` gives what the server has done; if it throws, the dialog stays open with the error. */
 function ask(title, body, verb, submit) {
   const problem = h("p.wrong", { role: "alert" });
   const button = h("button.primary", { type: "submit" }, verb);
@@ -8,12 +8,14 @@ function ask(title, body, verb, submit) {
     event.preventDefault();
     button.disabled = true;
     try {
-      notify(await submit());
+      report(await submit());
       $("dialog").close();
+      button.disabled = false;
     } catch (error) {
       fill(problem, error.message);
+      button.disabled = false;
+      button.onrefused?.();
     }
-    button.disabled = false;
   };
   const cancel = h("button", { type: "button", onclick: () => $("dialog").close() }, submit ? "Cancel" : "Close");
   fill($("dialog"), h("form", { onsubmit }, h("h2", null, title), h("div.body", null, body), problem, h("div.bar.end", null, cancel, submit && button)));
@@ -21,59 +23,64 @@ function ask(title, body, verb, submit) {
   return button;
 }
 
+const undoButton = (undo) => undo && h("button", { type: "button", onclick: () => openChange(undo) }, "Undo");
+const labelled = (fields) => Object.entries(fields).map(([label, field]) => h("label", null, label, field));
+const noteField = (properties) => h("textarea", { rows: 3, autofocus: true, placeholder: "A message for the agent's next turn", ...properties });
+const modelField = (current) => h("input", { placeholder: current ?? "As in anthropic:NAME or openai:NAME. By default, the branch's" });
+
+function report({ done, undo }) {
+  notify(done);
+  $("notice").append(...nodes([undoButton(undo)]));
+}
+
 function fork(commit, lane) {
-  const note = h("textarea", { rows: 3, autofocus: true, placeholder: "A message for the agent's next turn" });
-  const model = h("input", { placeholder: "As in anthropic:NAME or openai:NAME. By default, the branch's" });
+  const [note, model] = [noteField(), modelField()];
   const name = h("input", { placeholder: "By default, fork- and a number" });
   const run = h("input", { type: "checkbox", checked: true });
-  const fields = Object.entries({ Note: note, Model: model, Name: name }).map(([label, field]) => h("label", null, label, field));
-  ask(`Fork ${lane.name} at step ${commit.step}`, [fields, h("label.check", null, run, "Carry on the task, or follow up a finished agent")], "Fork", async () => {
-    const made = await post("fork", { seq: commit.seq, branch: lane.name, name: name.value, note: note.value, model: model.value, run: run.checked });
+  const before = commit.turn?.before;
+  const where = h("select", null, h("option", { value: commit.seq }, "After this turn"), before && h("option", { value: before.seq }, "Before this turn, so that the model answers again"));
+  const fields = labelled({ ...(before && { Where: where }), Note: note, Model: model, Name: name });
+  const title = `Fork ${lane.name} at ${before ? turnTitle(commit.turn).toLowerCase() : `step ${commit.step}`}`;
+  ask(title, [fields, h("label.check", null, run, "Carry on the task, or follow up a finished agent")], "Fork", async () => {
+    const made = await post("fork", { seq: +where.value, branch: lane.name, name: name.value, note: note.value, model: model.value, run: run.checked });
     await refresh();
     select(made.branch, null, { following: true });
-    return made.unfinished ? `Forked ${made.branch}.` : `Forked ${made.branch}. No task was under way at that step.`;
+    return made;
   });
 }
 
-/** Show what the action would do to the files. The server does it only while that is still what it would do. */
-function afterPreview(action, commit, title, target) {
-  const body = h("div");
-  const branch = () => target.value ?? target;
-  let seal;
-  const button = ask(title, [target instanceof Node && h("label", null, "Into", target), body], action[0].toUpperCase() + action.slice(1), async () => {
-    const { done } = await post("confirm", { action, seq: commit.seq, branch: branch(), seal });
+function resume(lane, standing) {
+  const isFollowUp = standing.status === "done";
+  const [note, model] = [noteField({ required: isFollowUp }), modelField(standing.model)];
+  const number = (name, step) => h("input", { type: "number", min: 0, step, name, placeholder: standing.limits[name] ?? "As it was" });
+  const limits = { "Most turns": number("max_turns", 1), "Most tokens": number("max_tokens", 1), "Most seconds": number("timeout", "any"), "Most dollars": number("max_cost", "any") };
+  const verb = isFollowUp ? "Follow up" : "Resume";
+  ask(`${verb} ${lane.name}`, [labelled({ Note: note, Model: model }), h("div.limits", null, labelled(limits))], verb, async () => {
+    const given = Object.values(limits).filter((field) => field.value !== "").map((field) => [field.name, +field.value]);
+    const done = await post("resume", { branch: lane.name, note: note.value, model: model.value, ...Object.fromEntries(given) });
     await refresh();
-    if (action !== "apply") select(branch());
+    select(lane.name, null, { following: true });
     return done;
   });
-  const preview = () => {
-    button.disabled = true;
-    const asked = branch();
-    show(body, async () => {
-      const found = await post("preview", { action, seq: commit.seq, branch: asked });
-      const conflicts = Object.entries(found.conflicts).map(([path, why]) => h("p.wrong", null, `${path}: ${why}`));
-      if (asked === branch()) [seal, button.disabled] = [found.seal, conflicts.length > 0];
-      return [
-        conflicts.length > 0 && [conflicts, empty(`To settle the conflicts, use \`shepherd ${action} --on-conflict\`.`)],
-        diffView(found.diff, "No file of the project would change."),
-        found.left_out.length > 0 && empty(`Left out: ${found.left_out.join(", ")}`),
-      ];
-    });
+}
+
+const entryLine = (time, text, ...buttons) => h("div.bar.listed", null, h("span.dim", null, new Date(time * 1000).toLocaleTimeString()), h("span.words", null, text), buttons);
+
+function formerHeads(lane) {
+  const body = h("div");
+  const headView = ({ seq, step, kind, text, time }) => {
+    const look = () => {
+      $("dialog").close();
+      go(`#${seq}`);
+    };
+    const back = () => openChange({ action: "revert", seq, branch: lane.name });
+    return entryLine(time, `Step ${step}, ${kind} ${text}`, h("button", { type: "button", onclick: look }, "Look"), h("button", { type: "button", onclick: back }, "Go back to it…"));
   };
-  if (target instanceof Node) target.onchange = preview;
-  preview();
+  ask(`The former heads of ${lane.name}`, body);
+  show(body, async () => (await get("former_heads", { branch: lane.name })).map(headView));
 }
 
-function merge(commit, lane) {
-  const others = state.lanes.filter((each) => each !== lane && each !== state.stray);
-  if (!others.length) return notify("There is no other branch to merge into.", true);
-  const target = h("select", null, others.map((each) => h("option", { selected: each.name === lane.from }, each.name)));
-  afterPreview("merge", commit, `Merge ${lane.name}@${commit.step}`, target);
+function actionHistory() {
+  const lines = state.history.toReversed().map(({ time, done, undo }) => entryLine(time, done, undoButton(undo)));
+  ask("What was done in this page", lines.length ? lines : empty("Nothing yet."));
 }
-
-const actions = {
-  Fork: { key: "f", open: fork },
-  Revert: { key: "r", open: (commit, lane) => afterPreview("revert", commit, `Revert ${lane.name} to step ${commit.step}`, lane.name) },
-  Merge: { key: "m", open: merge },
-  Apply: { key: "a", open: (commit, lane) => afterPreview("apply", commit, `Apply ${lane.name}@${commit.step} to your directory`, lane.name) },
-};

@@ -64,15 +64,39 @@ function eachFrame(draw) {
 function notify(text, wrong = false) {
   $("notice").className = wrong ? "wrong" : "";
   $("notice").title = plain(text);
-  fill($("notice"), text);
+  fill($("notice"), text && h("span", null, text));
 }
 
-/** Show what `make` gives once it is there, unless the element has been given something else to show meanwhile. */
+const complain = (error) => notify(error.message, true);
+
+/** Mark the text wherever it is shown in the element, and bring it into view: on a later page, if one was sent. */
+function highlight(element, text) {
+  const pattern = new RegExp(text.replace(/[^\w\s]/g, (char) => `\\u${char.charCodeAt(0).toString(16).padStart(4, "0")}`), "i");
+  const walker = document.createTreeWalker(element, NodeFilter.SHOW_TEXT);
+  const marks = [];
+  while (marks.length < 100 && walker.nextNode()) {
+    const match = pattern.exec(walker.currentNode.data);
+    if (!match) continue;
+    const found = walker.currentNode.splitText(match.index);
+    found.splitText(match[0].length);
+    const mark = h("mark");
+    found.replaceWith(mark);
+    mark.append(found);
+    mark.closest("details")?.setAttribute("open", "");
+    marks.push(mark);
+    walker.currentNode = found;
+  }
+  (element.querySelector(".later mark") ?? marks[0])?.scrollIntoView({ block: "center" });
+}
+
+/** Show what `make` gives once it is there, unless the element has been given something else to show meanwhile.
+ * The result says whether it was shown. */
 async function show(element, make) {
   const turn = (element.turn = Symbol());
   element.setAttribute("aria-busy", "true");
   const content = await make().catch((error) => h("p.wrong", null, error.message));
-  if (element.turn !== turn) return;
+  if (element.turn !== turn) return false;
   fill(element, content);
   element.removeAttribute("aria-busy");
+  return true;
 }

@@ -2,13 +2,14 @@
 
 const LANE = 26;
 const MARGIN = 18;
-const NAMES = 260;
 const TAIL = 230; // room for the scores after a lane's head
+
+const namesWidth = () => $("names").offsetWidth;
 
 function scale() {
   const longest = state.lanes.reduce((most, lane) => Math.max(most, lane.steps), 1);
-  const gap = Math.max(12, Math.min(30, Math.floor(($("graph").clientWidth - NAMES - MARGIN - TAIL) / longest)));
-  return { gap, width: NAMES + MARGIN + longest * gap + TAIL };
+  const gap = Math.max(12, Math.min(30, Math.floor(($("graph").clientWidth - namesWidth() - MARGIN - TAIL) / longest)));
+  return { gap, width: namesWidth() + MARGIN + longest * gap + TAIL };
 }
 
 function resizeGraph() {
@@ -19,9 +20,9 @@ function revealInGraph() {
   const view = $("graph");
   const top = state.lanes.indexOf(selected()) * LANE;
   const left = state.step * scale().gap;
-  const room = view.clientWidth - NAMES - MARGIN;
+  const room = view.clientWidth - namesWidth() - MARGIN;
   view.scrollTop = Math.min(top, Math.max(view.scrollTop, top + LANE + 12 - view.clientHeight));
-  if (left < view.scrollLeft || left > view.scrollLeft + room - 20) view.scrollLeft = left - room + TAIL;
+  if (left < view.scrollLeft || left > view.scrollLeft + room - 20) view.scrollLeft = left - room + Math.min(TAIL, room / 2);
 }
 
 function family(row) {
@@ -78,7 +79,7 @@ function drawGraph() {
   const yOf = (lane) => (top + lanes.indexOf(lane) + 0.5) * LANE + 6 - view.scrollTop;
 
   // A commit is drawn once: on a lane that made it, or else on the first in view that has it.
-  const rows = new Map(lanes.map((lane) => [lane, rowsOf(lane, first, last)]));
+  const rows = new Map(lanes.map((lane) => [lane, commitsOf(lane, first, last)]));
   const places = new Map();
   for (const own of [true, false]) {
     for (const [lane, found] of rows) {
@@ -125,6 +126,6 @@ function drawGraph() {
 function laneName(lane, top) {
   const style = { top: `${top}px`, paddingLeft: `${12 + Math.min(lane.depth, 6) * 12}px` };
   const short = lane.depth && lane.name.startsWith(`${lane.from}/`) ? lane.name.slice(lane.from.length) : lane.name;
-  const properties = { href: linkTo(lane.name, lane.steps), title: lane.name, "aria-current": lane.name === state.name, style };
+  const properties = { href: `#${lane.name}`, onclick: (event) => event.preventDefault() || event.detail || select(lane.name), title: lane.name, "aria-current": lane.name === state.name, style };
   return h("a", { ...properties, onpointerdown: (event) => event.button || select(lane.name) }, short);
 }

@@ -2,11 +2,10 @@
 
 const POLL_MILLISECONDS = 400;
 let lastOverview = "";
-let connected = true;
 
 const redraw = eachFrame(() => {
   drawGraph();
-  drawSteps();
+  drawRows();
   drawBranch();
 });
 
@@ -29,7 +28,7 @@ async function refresh(always = false) {
   } else if (!lane) {
     if (before || !location.hash) selectNewest();
   } else if (before && (lane.key !== before.key || (state.following && lane.head !== before.head))) {
-    select(lane.name, state.following ? null : state.step, { following: state.following, remember: false });
+    select(lane.name, state.following ? null : state.step, { following: state.following, remember: false, ...(!state.following && { whole: state.whole }) });
   }
 }
 
@@ -39,14 +38,24 @@ function selectNewest() {
   if (!lane.live && lane.steps < 1000) $("graph").scrollLeft = 0; // A meta-agent's lane is far longer than its workers'.
 }
 
+/** Load again whatever failed while the server could not be reached. */
+function recover() {
+  if (!selected()) return followLink();
+  revealInRows();
+  redraw();
+  drawDetail();
+}
+
 async function poll() {
   try {
     if (!document.hidden) await refresh();
-    if (!connected) notify("");
-    connected = true;
+    if (connection.wasLost) {
+      connection.wasLost = false;
+      notify("");
+      setTimeout(recover, RETRY_MILLISECONDS);
+    }
   } catch (error) {
-    connected = false;
-    notify(error.message, true);
+    complain(error);
   }
   setTimeout(poll, POLL_MILLISECONDS);
 }
@@ -69,14 +78,18 @@ const toStep = (step) => select(state.name, step, { remember: false });
 const toLane = (by) => select(state.lanes[state.lanes.indexOf(selected()) + by]?.name, null, { remember: false });
 
 const keys = [
-  [["j", "ArrowDown", "ArrowRight"], "The next step", () => toStep(state.step + 1)],
-  [["k", "ArrowUp", "ArrowLeft"], "The previous step", () => toStep(state.step - 1)],
+  [["j", "ArrowDown"], "The next row", () => moveInList(1)],
+  [["k", "ArrowUp"], "The previous row", () => moveInList(-1)],
+  [["o"], "Open the row into its commits, or close it", toggleRow],
+  [["l", "ArrowRight"], "The next step", () => toStep(state.step + 1)],
+  [["h", "ArrowLeft"], "The previous step", () => toStep(state.step - 1)],
   [["g", "Home"], "The first step", () => toStep(0)],
   [["G", "End"], "The last step, and follow it", () => select(state.name, null, { following: true, remember: false })],
   [["]", "J"], "The next branch", () => toLane(1)],
   [["[", "K"], "The previous branch", () => toLane(-1)],
-  [["1", "2", "3", "4", "5", "6"], "A tab", (key) => chooseTab(tabs()[key - 1])],
+  [["1", "2", "3", "4", "5", "6", "7"], "A tab", (key) => chooseTab(tabs()[key - 1])],
   ...(embedded ? [] : Object.entries(actions)).map(([name, { key, open }]) => [[key], name, async () => open(await selectedCommit(), selected())]),
+  ...(embedded ? [] : [[["u"], "What was done, and its undoing", actionHistory]]),
   [["/"], "Search", () => $("search").select()],
   [["t"], "Light or dark", switchTheme],
   [["?"], "This list", help],
@@ -97,19 +110,15 @@ function pressed(event) {
   const found = !event.target.closest("input, select, textarea") && keys.find(([names]) => names.includes(event.key));
   if (!found) return;
   event.preventDefault();
-  found[2](event.key);
-}
-
-async function followLink() {
-  const ref = decodeURIComponent(location.hash.slice(1));
-  if (ref && location.hash !== linkTo(state.name, state.step)) await go(ref, { remember: false });
-  if (!selected() && state.lanes.length) selectNewest();
+  Promise.resolve(found[2](event.key)).catch(complain);
 }
 
 const theme = remembered("getItem");
 if (theme) document.documentElement.dataset.theme = theme;
 $("theme").onclick = switchTheme;
 $("help").onclick = help;
+$("history").onclick = actionHistory;
+$("history").hidden = Boolean(embedded);
 $("search").oninput = $("search").onfocus = search;
 $("graph").onscroll = $("steps").onscroll = redraw;
 document.onkeydown = pressed;
@@ -119,6 +128,7 @@ new ResizeObserver(() => {
   resizeGraph();
   redraw();
 }).observe($("graph"));
+new ResizeObserver(() => selected() && revealInRows().then(redraw)).observe($("steps"));
 refresh()
-  .then(followLink, (error) => notify(error.message, true))
+  .then(followLink, complain)
   .then(() => embedded || setTimeout(poll, POLL_MILLISECONDS));

@@ -1,12 +1,33 @@
-// The selected commit: its heading, and a pane for each tab.
+// A pane for each tab.
 
 const COMPARED = 400;
 
+function processesView(processes) {
+  const processView = ({ command, is_kept, fate }) => h("p.process", null, h("span.path", null, command), h(`span.${is_kept ? "good" : "intervention"}`, null, fate));
+  return processes.length > 0 && [h("h3", null, "Live processes"), processes.map(processView)];
+}
+
+function turnView({ turn, processes }, lane) {
+  const deedView = ({ text, output, step, wrong }) =>
+    h("div.deed", null,
+      h(`a.path.${wrong ? "wrong" : "action"}`, { href: step != null && linkTo(lane.name, step), title: "Open its commit" }, text),
+      output && h("pre", null, output),
+    );
+  return [
+    turn.said && [h("h3", null, "Said"), h("p", null, turn.said)],
+    turn.deeds.length > 0 && [h("h3", null, "Did"), turn.deeds.map(deedView)],
+    turn.more > 0 && empty(`And ${count(turn.more)} more, which its commits show.`),
+    turn.diff && [h("h3", null, "Changed"), diffView(turn.diff)],
+    processesView(processes),
+  ];
+}
+
 const panes = {
-  async Step(commit) {
-    const textView = ({ title, text, size }, number) => {
+  async Step(commit, lane) {
+    if (commit.turn) return turnView(commit, lane);
+    const textView = ({ title, text, size, offset }, number) => {
       const load = (offset) => get("text", { seq: commit.seq, number, offset });
-      return [h("h3", null, title), paged(text, Math.min(size, 50000), size, load)];
+      return [h("h3", null, title), paged(text, offset, offset + [...text].length, size, load)];
     };
     const labels = Object.entries(commit.labels).map(([name, value]) => [h("dt", null, name), h("dd", null, value)]);
     const marks = marksFor(selected()).filter((mark) => mark.id === commit.id);
@@ -16,6 +37,7 @@ const panes = {
       commit.messages.map(messageView),
       commit.other != null && h("p", null, h("button", { onclick: () => go(`#${commit.other}`) }, "Go to the commit that it refers to")),
       commit.diff.files.length > 0 && [h("h3", null, "Files changed"), diffView(commit.diff)],
+      processesView(commit.processes),
       labels.length > 0 && [h("h3", null, "Labels"), h("dl", null, labels)],
     ];
   },
@@ -43,11 +65,7 @@ const panes = {
     return [h("p", null, choices), body];
   },
 
-  async Files(commit) {
-    const content = h("div.content", null, empty("Choose a file."));
-    const open = (entry, path) => show(content, async () => [h("h3.path", null, path), await fileView(entry)]);
-    return h("div.browser", null, h("div.tree", null, await directoryView(commit.project, "", open)), content);
-  },
+  Files: filesPane,
 
   async Compare(commit, lane) {
     const others = state.lanes.filter((each) => each !== lane);
@@ -56,16 +74,16 @@ const panes = {
     if (!other) return empty("There is no other branch to compare with.");
     const onchange = () => {
       state.against = choices.value;
+      writeAddress();
       drawDetail();
     };
     const choices = h("select", { "aria-label": "Compare with", onchange }, others.map((each) => h("option", { selected: each === other }, each.name)));
     const { shared, usage, diff } = await get("compare", { seq: lane.head, other: other.head });
     const column = async (side, spent) => {
       const last = Math.min(side.steps, shared + COMPARED);
-      const rows = await Promise.all(Array.from({ length: last - shared }, (_, n) => rowAt(side, shared + 1 + n)));
+      const rows = await Promise.all(Array.from({ length: last - shared }, (_, n) => commitAt(side, shared + 1 + n)));
       const more = last < side.steps && empty(`And ${count(side.steps - last)} more steps.`);
-      const onclick = () => (state.tab = "Step");
-      const steps = rows.length ? rows.map((row) => stepRow(side.name, row, { onclick })) : empty("No steps of its own.");
+      const steps = rows.length ? rows.map((row) => stepRow(side.name, row)) : empty("No steps of its own.");
       return h("div.column", null, h("h3.path", null, side.name), empty(spending(spent) || "No model calls"), steps, more);
     };
     return [
@@ -93,45 +111,6 @@ const panes = {
       );
     return (await get("candidates", { seq: lane.head })).map(candidateView);
   },
+
+  Evaluations: evaluationsPane,
 };
-
-const tabs = () => Object.keys(panes).filter((name) => name !== "Candidates" || selected()?.labels["candidate.0"]);
-
-function chooseTab(name) {
-  state.tab = name ?? state.tab;
-  drawDetail();
-}
-
-function headingOf(commit, lane) {
-  const total = h("span.dim");
-  get("total", { seq: commit.seq }).then((usage) => fill(total, usage.calls > 0 && `So far: ${spending(usage)}`), () => {});
-  const button = (text, key, action) => h("button", { title: `Key: ${key}`, onclick: () => action(commit, lane) }, text);
-  const took = commit.seconds != null && `took ${commit.seconds < 1 ? `${Math.round(commit.seconds * 1000)} ms` : `${figure(commit.seconds)} s`}`;
-  return [
-    h("div.bar", null,
-      h(`h2.kind.${family(commit)}`, null, commit.kind),
-      h("a.id", { href: `#${commit.id}`, title: "A link to this commit" }, commit.id.slice(0, 10)),
-      h("span.dim.grow", null, [`step ${commit.step}`, took].filter(Boolean).join(" · ")),
-      !embedded && Object.entries(actions).map(([name, { key, open }]) => button(`${name}…`, key, open)),
-    ),
-    h("div.bar.spent", null, h("span.dim", null, new Date(commit.time * 1000).toLocaleString()), commit.usage && h("span", null, `This step: ${spending(commit.usage)}`), total),
-  ];
-}
-
-async function selectedCommit() {
-  const lane = selected();
-  return get("commit", { seq: state.step === lane.steps ? lane.head : (await rowAt(lane, state.step)).seq });
-}
-
-function drawDetail() {
-  const lane = selected();
-  if (!lane) return;
-  if (!tabs().includes(state.tab)) state.tab = "Step";
-  const [commit, tab] = [selectedCommit(), state.tab];
-  const tabButton = (name, n) => h("button", { role: "tab", title: `Key: ${n + 1}`, "aria-selected": String(name === tab), onclick: () => chooseTab(name) }, name);
-  fill($("tabs"), tabs().map(tabButton));
-  show($("heading"), async () => headingOf(await commit, lane));
-  show($("pane"), async () => panes[tab](await commit, lane)).then(() => {
-    $("pane").scrollTop = tab === "Conversation" ? $("pane").scrollHeight : 0;
-  });
-}

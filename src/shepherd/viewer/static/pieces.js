@@ -1,12 +1,12 @@
-// The parts that several panes share: texts, messages, diffs and directories.
+// The parts that several panes share: texts, messages and diffs.
 
 const empty = (text) => h("p.dim", null, text);
 
 /** A long text, one page at a time. `load(offset)` gives a page, and where the next begins. */
-function paged(first, next, total, load) {
-  const body = h("pre", null, first);
-  if (next >= total) return body;
-  const place = h("span.dim", null, `${count(next)} of ${count(total)}`);
+function paged(first, start, next, total, load) {
+  const body = h(start ? "pre.later" : "pre", null, first);
+  if (!start && next >= total) return body;
+  const place = h("span.dim", null, `${count(start)} to ${count(next)} of ${count(total)}`);
   const turn = (to) => async () => {
     try {
       const offset = to();
@@ -15,7 +15,7 @@ function paged(first, next, total, load) {
       fill(body, page.text ?? "This part is not text.");
       fill(place, `${count(offset)} to ${count(next)} of ${count(total)}`);
     } catch (error) {
-      notify(error.message, true);
+      complain(error);
     }
   };
   const buttons = { Start: () => 0, Next: () => (next < total ? next : 0), End: () => Math.max(total - 20000, 0) };
@@ -60,30 +60,8 @@ function patchView(patch) {
 function diffView(diff, nothing = "No file of the project changed.") {
   const fileView = ({ path, status, patch }) =>
     h("details.file", { open: patch != null },
-      h("summary", null, h("span.path", null, path), h("span.dim", null, status)),
+      h("summary", null, h("span.path", null, path), h(status === "modified" ? "span.dim" : "span.fate", null, status)),
       patch == null ? empty("There are too many changes to show. `shepherd diff` has them all.") : patch && patchView(patch),
     );
   return [diff.files.length ? diff.files.map(fileView) : empty(nothing), diff.more > 0 && empty(`And ${count(diff.more)} more files.`)];
-}
-
-async function fileView(entry) {
-  if (entry.kind !== "file") return empty(entry.kind === "link" ? `A link to ${entry.ref}` : "A FIFO.");
-  const load = (offset) => get("file", { ref: entry.ref, size: entry.size, offset });
-  const page = await load(0);
-  if (page.image) return imageView(entry);
-  return page.binary ? empty(`A binary file of ${size(entry.size)}.`) : paged(page.text, page.next, entry.size, load);
-}
-
-/** Directories load as they are opened. `open(entry, path)` is called for a file. */
-async function directoryView(ref, path, open) {
-  const { entries, more } = await get("directory", { ref });
-  const entryView = (entry) => {
-    if (entry.kind !== "dir") {
-      return h("button.entry", { onclick: () => open(entry, path + entry.name) }, h("span", null, entry.name), h("span.dim", null, size(entry.size)));
-    }
-    const inside = h("div.inside");
-    const ontoggle = () => inside.turn ?? show(inside, () => directoryView(entry.ref, `${path}${entry.name}/`, open));
-    return h("details", { ontoggle }, h("summary", null, `${entry.name}/`), inside);
-  };
-  return [entries.map(entryView), more > 0 && empty(`And ${count(more)} more.`), !entries.length && empty("Empty.")];
 }

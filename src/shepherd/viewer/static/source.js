@@ -2,12 +2,14 @@
 
 const STRETCH = 128;
 const embedded = JSON.parse($("data").textContent);
+const connection = { wasLost: false };
 const token = new URLSearchParams(location.search).get("token");
 
 async function request(path, options) {
   const sent = fetch(`/api/${path}`, { ...options, headers: { Authorization: `Bearer ${token}` } });
   const response = await sent.catch(() => {
-    throw new Error("The server has stopped. Run `shepherd ui` again, and open its link.");
+    connection.wasLost = true;
+    throw new Error("The server cannot be reached. If it has stopped, run `shepherd ui` again, and open its link.");
   });
   const value = await response.json();
   if (!response.ok) throw new Error(value.error);
@@ -19,8 +21,8 @@ const post = (name, values) => request(name, { method: "POST", body: JSON.string
 async function get(name, values = {}) {
   if (!embedded) return request(`${name}?${new URLSearchParams(values)}`);
   const found = embedded.answers[[name, ...Object.values(values)].join(" ")] ?? computed[name]?.(values);
-  if (!found) throw new Error("That is not in this export. `shepherd ui` shows it.");
-  return found;
+  if (found == null) throw new Error("That is not in this export. `shepherd ui` shows it.");
+  return typeof found === "number" ? embedded.shared[found] : found;
 }
 
 function embeddedLog(seq, link = "parent") {
@@ -36,11 +38,10 @@ const computed = {
   conversation: ({ seq }) => ({
     messages: embeddedLog(embedded.commits[seq].talk, "before").flatMap((commit) => commit.messages),
   }),
-  changes: ({ seq, since }) => ({
-    files: embeddedLog(seq)
-      .slice(since + 1)
-      .flatMap(({ diff, step }) => diff.files.map((file) => ({ ...file, status: `${file.status} at step ${step}` }))),
-  }),
+  changes({ seq, since }) {
+    const diff = embedded.answers[`changes ${embedded.commits[seq].project} ${embeddedLog(seq)[since].project}`];
+    return { ...diff, files: diff.files.map((place) => embedded.shared[place]) };
+  },
   total({ seq }) {
     const total = {};
     for (const [name, value] of embeddedLog(seq).flatMap((commit) => Object.entries(commit.usage ?? {}))) {

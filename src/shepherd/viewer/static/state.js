@@ -1,21 +1,29 @@
 // What is known of the store, and what is selected.
 
+const RETRY_MILLISECONDS = 1000;
+
 const state = {
   lanes: [],
   running: [],
   errors: {},
+  history: [], // of the actions in this page
   name: null, // of the selected branch
   step: 0,
+  whole: true, // whether the step stands for its whole row, or else that row is open
+  turn: null, // the number of the selected turn, if it was chosen as one
   following: true, // whether the selection stays at the branch's head as that moves
   tab: "Step",
   against: null, // the name of the branch that it is compared with
+  path: null, // of the file that is open
+  find: null, // the text that a search has led here
+  left: null, // the names of the evaluations that are compared
+  right: null,
   stray: null, // the lane of a selected commit that is on no branch
 };
 const loaded = new Map();
 
 const laneNamed = (name) => state.lanes.find((lane) => lane.name === name);
 const selected = () => laneNamed(state.name);
-const linkTo = (name, step) => `#${encodeURIComponent(name).replaceAll("%2F", "/")}@${step}`;
 
 /** Each fork comes after the branch that made it. */
 function arrange(lanes) {
@@ -35,7 +43,8 @@ function arrange(lanes) {
   return ordered;
 }
 
-/** The value that was last loaded under `key`. If that is not of this `version`, it is loaded again meanwhile. */
+/** The value that was last loaded under `key`. If that is not of this `version`, it is loaded again meanwhile.
+ * A load that failed is tried again a little later. */
 function cached(key, version, load) {
   const entry = loaded.get(key) ?? {};
   if (entry.version !== version) {
@@ -47,7 +56,13 @@ function cached(key, version, load) {
       redraw();
       return value;
     });
-    entry.promise.catch((error) => notify(error.message, true));
+    entry.promise.catch((error) => {
+      complain(error);
+      setTimeout(() => {
+        if (entry.version === version) entry.version = undefined;
+        redraw();
+      }, RETRY_MILLISECONDS);
+    });
   }
   return entry;
 }
@@ -57,8 +72,20 @@ function stretchOf(lane, stretch) {
   return cached(`${lane.key} ${stretch}`, last, () => get("steps", { head: lane.head, stretch }));
 }
 
-/** The rows of these steps, as far as they have arrived. */
-function rowsOf(lane, first, last) {
+/** The steps of each row, and in `places` the row of each step. */
+function layoutOf(lane) {
+  return cached(`${lane.key} layout`, lane.head, async () => {
+    const rows = await get("layout", { head: lane.head });
+    const places = [];
+    rows.forEach((row, place) => row.steps.forEach((step) => (places[step] = place)));
+    return { rows, places };
+  });
+}
+
+const briefsOf = (lane, stretch) => cached(`${lane.key} rows ${stretch}`, lane.head, () => get("rows", { head: lane.head, stretch }));
+
+/** The commits of these steps, as far as they have arrived. */
+function commitsOf(lane, first, last) {
   const rows = [];
   last = Math.min(last, lane.steps);
   for (let stretch = Math.floor(Math.max(first, 0) / STRETCH); stretch * STRETCH <= last; stretch++) {
@@ -67,7 +94,7 @@ function rowsOf(lane, first, last) {
   return rows;
 }
 
-const rowAt = async (lane, step) => (await stretchOf(lane, Math.floor(step / STRETCH)).promise)[step % STRETCH];
+const commitAt = async (lane, step) => (await stretchOf(lane, Math.floor(step / STRETCH)).promise)[step % STRETCH];
 
 /** What the branch that made this one has recorded about others: findings, interventions and scores. */
 function marksFor(lane) {
@@ -77,33 +104,16 @@ function marksFor(lane) {
   return cached(`${maker.key} marks`, version, () => get("marks", { head: maker.head })).value ?? [];
 }
 
-function select(name, step, { following = false, remember = true } = {}) {
+/** Without a step, the row of the branch's head is selected. */
+function select(name, step, { following = false, remember = true, whole = step == null, turn = null, find = null } = {}) {
   const lane = laneNamed(name);
   if (!lane) return;
   step = Math.max(0, Math.min(step ?? lane.steps, lane.steps));
-  Object.assign(state, { name, step, following: following || (lane.live && step === lane.steps) });
-  const link = linkTo(name, step);
-  if (location.hash !== link) history[remember ? "pushState" : "replaceState"](null, "", link);
+  Object.assign(state, { name, step, whole, turn, find, following: following || (lane.live && step === lane.steps) });
+  writeAddress(remember);
   drawBranch();
   revealInGraph();
-  revealInSteps();
+  revealInRows();
   redraw();
   drawDetail();
-}
-
-/** Go to a branch, BRANCH@N, a commit's id, or #N for an execution. */
-async function go(ref, options) {
-  const [, name, step] = ref.match(/^(.*?)(?:@(\d+))?$/s);
-  if (laneNamed(name)) return select(name, step && +step, options);
-  try {
-    const place = await get("locate", { ref });
-    if (!place.branch) {
-      const name = (place.branch = place.id.slice(0, 10));
-      state.stray = { key: `#${place.seq}`, name, head: place.seq, steps: place.step, start: 0, first: 0, depth: 0, labels: {} };
-    }
-    await refresh(true);
-    select(place.branch, place.step, options);
-  } catch (error) {
-    notify(error.message, true);
-  }
 }
