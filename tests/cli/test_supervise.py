@@ -3,6 +3,7 @@
 import json
 import os
 import pty
+import re
 import signal
 import subprocess
 import threading
@@ -67,7 +68,8 @@ def test_on_a_terminal_each_worker_has_a_line_that_is_redrawn(project, server):
                 shown += os.read(ours, 65536)
     os.close(ours)
     assert running.returncode == 0 and b"\x1b[1A\x1b[2K" in shown and b"\x1b[2J" not in shown
-    assert b"tokens  thinking" in shown and b"tokens  done" in shown
+    text = re.sub(rb"\x1b\[\d+m", b"", shown)
+    assert b"tokens  thinking" in text and b"tokens  done" in text
 
 
 @pytest.mark.parametrize("again", [["resume", "both", "-q"], [*WORDS, "--json"]])
