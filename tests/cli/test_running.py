@@ -175,3 +175,28 @@ def test_denied_user_namespaces_are_named_with_the_remedy(project, command):
     done = subprocess.run(wrapped, cwd=project, capture_output=True, text=True)
     assert done.returncode == 1 and "Traceback" not in done.stderr
     assert "user namespaces" in done.stdout + done.stderr and "sysctl" in done.stdout + done.stderr
+
+
+def test_doctor_names_the_flags_that_a_container_lacks(project):
+    """As in Podman, part of /proc is covered."""
+    cover = 'mount --bind /dev/null /proc/cmdline && exec "$@"'
+    command = [
+        "unshare",
+        "--user",
+        "--map-root-user",
+        "--mount",
+        "sh",
+        "-c",
+        cover,
+        "sh",
+        *SHEPHERD,
+        "doctor",
+    ]
+    env = {**os.environ, "container": "podman"}
+    env.pop("KUBERNETES_SERVICE_HOST", None)
+    said = subprocess.run(command, cwd=project, capture_output=True, text=True, env=env).stdout
+    assert "failed  container  Podman. Start it again with:" in said and "--security-opt unmask=ALL" in said
+    assert (
+        "with all that overlays and process forks need"
+        in cli(project, "doctor", env={"container": "podman"}).stdout
+    )

@@ -12,7 +12,7 @@ import warnings
 from argparse import ArgumentParser, Namespace
 from collections.abc import AsyncIterator
 
-from shepherd.cli import flags
+from shepherd.cli import containers, flags
 from shepherd.cli.project import open_store, project_directory
 from shepherd.cli.sessions import command
 from shepherd.cli.terminal import say, say_json
@@ -54,12 +54,30 @@ async def doctor(args: Namespace) -> int:
         _network(),
         _model(),
     ]
+    if engine := containers.engine():
+        findings.insert(1, _container(engine, findings))
     if args.json:
         say_json([{"check": check, "status": status, "detail": detail} for check, status, detail in findings])
     else:
         for check, status, detail in findings:
             say((f"{status:<7}", _STYLES[status]), f" {check:<10} {detail}")
     return 1 if any(status == "failed" for _, status, _ in findings) else 0
+
+
+def _container(engine: str, findings: list[Finding]) -> Finding:
+    if any(finding[:2] == ("processes", "ok") for finding in findings):
+        return "container", "ok", f"{engine}, with all that overlays and process forks need"
+    if not (flags := containers.missing_flags(engine, _beside_cache())):
+        return "container", "note", f"{engine}. No flag is missing, so the cause below lies with its host."
+    how = "Give the pod the equivalent of" if engine == "Kubernetes" else "Start it again with"
+    return "container", "failed", f"{engine}. {how}: {' '.join(flags)}"
+
+
+def _beside_cache() -> str:
+    location = _location()
+    return _nearest_directory(
+        os.path.dirname(location.store if location.cache == location.inner_cache else location.cache)
+    )
 
 
 def _location() -> Location:
@@ -115,9 +133,7 @@ def _sqlite() -> Finding:
 
 async def _sandbox() -> AsyncIterator[Finding]:
     """Try each backend beside the cache, because overlays work on some filesystems and not on others."""
-    location = _location()
-    beside = os.path.dirname(location.store if location.cache == location.inner_cache else location.cache)
-    beside = _nearest_directory(beside)
+    beside = _beside_cache()
     try:
         scratch = tempfile.mkdtemp(prefix=".shepherd-doctor-", dir=beside)
     except OSError as error:
