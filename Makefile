@@ -2,7 +2,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint proofs install
+.PHONY: demo test lint docs proofs install
 
 demo: .venv/installed
 	@$(BIN)/shepherd demo
@@ -16,6 +16,9 @@ lint: .venv/installed-dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 	$(BIN)/python .ci/cycles.py shepherd
+
+docs: .venv/installed-dev
+	$(BIN)/python docs/build.py
 
 proofs: .venv/installed-dev
 	PYTHON=$(CURDIR)/$(BIN)/python lean/check
@@ -33,5 +36,5 @@ $(BIN)/pip:
 	@touch $@
 
 .venv/installed-dev: pyproject.toml | $(BIN)/pip
-	$(BIN)/pip install -q --disable-pip-version-check -e '.[dev]'
+	$(BIN)/pip install -q --disable-pip-version-check -e '.[dev,docs]'
 	@touch $@ .venv/installed

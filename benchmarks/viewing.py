@@ -42,12 +42,32 @@ async def _make_store(project: Path, branches: int, steps: int) -> Path:
     return project
 
 
+@sp.task
+async def work() -> str:
+    """Work."""
+
+
+async def _make_run(project: Path, turns: int) -> Path:
+    """The built-in agent, with a scripted model. Each turn says something, and its command changes a file."""
+
+    def reply(request: sp.Request) -> object:
+        command = sp.ScriptedModel.call("bash", command=f"seq {request.turn} {request.turn + 20} | tee notes")
+        return [f"This is turn {request.turn}.", command] if request.turn < turns - 1 else "Done."
+
+    async with sp.open(make_project(project, 100), model=sp.ScriptedModel(reply)) as root:
+        await root.run(work.options(max_turns=turns))
+    return project
+
+
 async def opening(table: Table, scratch: Path, args: Namespace) -> None:
     from browser import chromium, ui
 
     shapes = {"small": (5, 200), "wide": (500, 200)}
     projects = {name: await _make_store(scratch / name, *shape) for name, shape in shapes.items()}
-    whole, page_alone = ({name: Times() for name in shapes} for _ in range(2))
+    projects |= {
+        name: await _make_run(scratch / name, turns) for name, turns in (("short", 10), ("long", 1000))
+    }
+    whole, page_alone = ({name: Times() for name in projects} for _ in range(2))
     async with chromium() as page:
         for _ in range(9):
             for name, project in projects.items():
@@ -62,6 +82,7 @@ async def opening(table: Table, scratch: Path, args: Namespace) -> None:
             table.within(
                 f"{title}, 100,000 commits in 500 branches", times["wide"], "1,000 in 5", times["small"], 2
             )
+            table.within(f"{title}, a run of 1,000 turns", times["long"], "10 turns", times["short"], 2)
 
         async with sp.open(projects["small"], branch="main", limits=sp.Limits(output=60_000_000)) as root:
             await (await root.fork(name="output")).sh("seq 9000000 | head -c 50M")

@@ -17,7 +17,7 @@ from roots import make_task
 from tiny import make_model
 
 TOP = Path(__file__).parent.parent
-PAGES = [TOP / "README.md", *sorted((TOP / "docs").glob("*.md"))]
+PAGES = [*sorted(TOP.glob("*.md")), *sorted((TOP / "docs").glob("*.md"))]
 BLOCKS = [
     pytest.param(
         block[1], block[2], id=f"{page.name}:{page.read_text().count(chr(10), 0, block.start()) + 1}"

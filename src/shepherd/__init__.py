@@ -4,7 +4,7 @@ The public names are in `_api`, which is imported on first use so that the comma
 start quickly.
 """
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
