@@ -11,8 +11,7 @@ import msgspec
 from shepherd.cli import flags, views
 from shepherd.cli.forking import report_created, report_fork
 from shepherd.cli.sessions import command, image_of, reopen, session_for
-from shepherd.cli.terminal import say, say_json, warn
-from shepherd.cli.views import ID_DIGITS
+from shepherd.cli.terminal import ID_DIGITS, say, say_json, warn
 from shepherd.errors import MergeConflict, StoreCorrupt, UnsettledConflict
 from shepherd.presentation import overview
 from shepherd.presentation.summary import call, summary

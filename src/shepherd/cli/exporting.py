@@ -15,8 +15,7 @@ from msgspec import structs
 from shepherd.cli import flags
 from shepherd.cli.printers import Reporter
 from shepherd.cli.project import open_store
-from shepherd.cli.terminal import is_terminal, say, say_bytes, say_json, warn
-from shepherd.cli.views import ID_DIGITS
+from shepherd.cli.terminal import ID_DIGITS, is_terminal, say, say_bytes, say_json, warn
 from shepherd.errors import InvalidValue, ShepherdError
 from shepherd.presentation.overview import commit_data
 from shepherd.trace import codec, stops

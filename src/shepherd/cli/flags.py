@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 from argparse import ArgumentParser, ArgumentTypeError
 from argparse import _ActionsContainer as Container
 from typing import Any
@@ -32,6 +31,8 @@ def seconds(text: str) -> float:
 
 
 def json_object(text: str) -> dict[str, Any]:
+    import json  # Only now, as most commands start sooner without it.
+
     try:
         found = json.loads(text)
     except (ValueError, RecursionError) as error:

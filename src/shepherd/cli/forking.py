@@ -8,8 +8,7 @@ from importlib import import_module
 
 from shepherd.cli import flags
 from shepherd.cli.project import open_store
-from shepherd.cli.terminal import say, say_json
-from shepherd.cli.views import ID_DIGITS
+from shepherd.cli.terminal import ID_DIGITS, say, say_json
 from shepherd.trace import history
 from shepherd.trace.branches import check_name
 from shepherd.trace.commits import Commit

@@ -44,7 +44,7 @@ def _row(branch: dict[str, Any]) -> Sequence[str]:
     usage = Usage(**branch["usage"])
     return (
         branch["name"],
-        branch["head"][: views.ID_DIGITS],
+        branch["head"][: terminal.ID_DIGITS],
         str(branch["steps"]),
         branch["status"],
         branch["from"] or "-",

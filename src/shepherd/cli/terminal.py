@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 Part = str | tuple[str, str]
 """A piece of a line: text, or text and its style."""
 
+ID_DIGITS = 10
 _WIDTH_IN_PIPE = 200
 
 

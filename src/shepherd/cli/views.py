@@ -6,7 +6,7 @@ import os
 import time
 from collections.abc import Sequence
 
-from shepherd.cli.terminal import Part, columns, is_terminal, say, say_bytes
+from shepherd.cli.terminal import ID_DIGITS, Part, columns, is_terminal, say, say_bytes
 from shepherd.presentation.overview import went_wrong
 from shepherd.presentation.rows import Row
 from shepherd.presentation.summary import spending, summary
@@ -16,7 +16,6 @@ from shepherd.trace import codec, events
 from shepherd.trace.commits import Commit
 from shepherd.trace.messages import Message, Usage
 
-ID_DIGITS = 10
 _PATCH_STYLES = (
     ("diff ", "bold"),
     ("--- ", "bold"),

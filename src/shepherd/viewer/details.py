@@ -19,6 +19,7 @@ from shepherd.trace.commits import Commit
 from shepherd.trace.layout import project_of
 from shepherd.trace.merging.diff import Change, Diff, describe
 from shepherd.trace.messages import ImageContent, Message, media_type_of
+from shepherd.trace.position import Position
 from shepherd.trace.storage.trees import Entry
 from shepherd.trace.store import Store
 from shepherd.viewer.outline import Json, row_of
@@ -111,7 +112,13 @@ class Details:
 
     def _intent(self, commit: Commit) -> events.Event | None:
         """The intent that an outcome answers. It is nearly always close by, so the search starts small."""
-        reach = 8
+        reach, at = 8, Position(commit.event.at)
+        if (
+            isinstance(commit.event, events.TaskEnd) and at.isdecimal()
+        ):  # A run's start is far, but at a known step.
+            start = self._graph.ancestor(commit.seq, at.step).event
+            if start.at == at:
+                return start
         while isinstance(commit.event, events.Outcome):
             log = self._graph.log(commit.seq, max(commit.index - reach, 0))
             if (asked := history.intents(log).get(commit.seq)) or reach >= commit.index:

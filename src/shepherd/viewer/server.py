@@ -6,7 +6,7 @@ import asyncio
 import inspect
 import secrets
 from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from typing import Any, get_type_hints
 
 import msgspec
@@ -50,6 +50,7 @@ class _Server:
         self._standing = standing = Standing(leases.store)
         graph, changes = leases.store.graph, Changes(leases, actions)
         outline, details, logs = self._outline, Details(leases.store), Logs(graph)
+        self._logs, self._refs = logs, leases.store.refs
         turns, blame = Turns(graph, logs, outline), Blame(graph, logs)
         reading: list[Callable[..., Any]] = [
             self.overview,
@@ -90,6 +91,11 @@ class _Server:
             for method, group in (("GET", reading), ("POST", writing))
             for each in group
         }
+
+    def read_ahead(self) -> None:
+        """Read the log that the page opens on, while the browser loads the page."""
+        with suppress(ShepherdError, ValueError):
+            self._logs.get(max(branch.head for branch in self._refs.all()))
 
     def overview(self) -> Json:
         return {
@@ -150,6 +156,7 @@ async def serving(leases: BranchLeases, port: int = 0, model: ModelLike | None =
     server = _Server(leases, model)
     runner = web.ServerRunner(web.Server(server.handle, access_log=None), shutdown_timeout=1)
     await runner.setup()
+    reading = asyncio.create_task(asyncio.to_thread(server.read_ahead))
     try:
         try:
             await web.TCPSite(runner, _LOOPBACK[0], port).start()
@@ -160,4 +167,5 @@ async def serving(leases: BranchLeases, port: int = 0, model: ModelLike | None =
         yield f"http://{_LOOPBACK[0]}:{runner.addresses[0][1]}/?token={server.token}"
     finally:
         await runner.cleanup()
+        await reading
         await server.actions.close()
