@@ -61,6 +61,9 @@ def test_three_prompts_are_forked_at_the_second(project, home, server, window, n
         ask(thing)
     leave()
     assert cli(project, "show", "b:made").stdout.split() == ["one", "two", "three"]
+    rows = cli(project, "log", "b").stdout
+    assert re.findall(r" user +(.*)", rows) == ["Make one.", "Make two.", "Make three."]
+    assert re.findall(r" (t\d|sub) ", rows) == [f"t{number}" for number in range(1, 7)] and "x1b" not in rows
     log = json_lines(project, "log", "b")
     typed = next(each for each in log if "Make two." in each["event"].get("text", ""))
 

@@ -40,3 +40,20 @@ async def test_a_call_on_the_side_is_no_turn(root, server, tools, count):
         *(post("/v1/chat/completions", body) for body in (title, {"model": "m", "messages": HI, **offered})),
     )
     assert len(root.turns()) == count
+
+
+async def test_a_known_call_on_the_side_is_no_turn_though_it_offers_tools(root, server):
+    server.script = lambda body: "Hello."
+    offered = {"model": "m", "tools": [{"type": "function", "function": {"name": "t", "parameters": {}}}]}
+    title = [
+        {"role": "user", "content": "Generate a concise, single-line task title of at most 36 characters."}
+    ]
+    guess = [
+        *HI,
+        {"role": "assistant", "content": "Hello."},
+        {"role": "user", "content": "[SUGGESTION MODE: Guess."},
+    ]
+    await send(
+        root, *(post("/v1/chat/completions", {**offered, "messages": each}) for each in (title, HI, guess))
+    )
+    assert len(root.turns()) == 1

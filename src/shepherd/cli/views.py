@@ -52,7 +52,7 @@ def show_row(row: Row, lanes: str, names: Sequence[str]) -> None:
     first, last = row.commits[0].index, row.commits[-1].index
     steps = f"@{first}" if first == last else f"@{first}-{last}"
     start = f"{lanes} {steps:<9}{'  ' * row.depth}"
-    spent = _spent(story.usage) if columns() >= 120 else ""
+    spent = _spent(story.usage) if columns() >= 160 else ""
     pieces = [
         (story.said, "red" if story.went_wrong and not story.deeds else ""),
         ("; ".join(map(str, story.deeds)), "red" if story.went_wrong else "cyan"),

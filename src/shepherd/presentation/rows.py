@@ -15,7 +15,7 @@ from shepherd.trace import events
 from shepherd.trace.commits import Commit
 from shepherd.trace.events import Intent, ModelIntent, Outcome, TaskEnd, WrapIntent
 from shepherd.trace.position import Position
-from shepherd.trace.turns import own_calls, replies_to
+from shepherd.trace.turns import asks_aside, own_calls, replies_to
 
 _HARNESS_TEXT = re.compile(r"<([a-z]+[_-][a-z_-]+)>.*?</\1>|\A# AGENTS\.md instructions.*", re.DOTALL)
 """What Claude Code and Codex put into the user's messages, such as <system-reminder>, and do not show."""
@@ -46,9 +46,9 @@ class Row:
 
 
 def typed_text(request: ModelIntent) -> str:
-    """What the user of a wrapped agent, or a subagent's parent, has just said in a request."""
-    replied = [n for n, message in enumerate(request.messages) if message.role == "assistant"]
-    fresh = request.messages[replied[-1] + 1 :] if replied else request.messages
+    """What a wrapped agent's user, or a subagent's parent, has just said in a request. Notes have their own rows."""
+    own = request.messages[: len(request.messages) - request.notes]
+    fresh = own[max((n + 1 for n, message in enumerate(own) if message.role == "assistant"), default=0) :]
     texts = (_HARNESS_TEXT.sub("", each.content).strip() for each in fresh if each.role == "user")
     return next((text for text in reversed(list(texts)) if text), "")
 
@@ -147,7 +147,7 @@ class _Grouping:
         elif request.after in self._conversations:
             among = self._conversations[at] = self._conversations[request.after]
             depth = among[0].depth
-        elif is_wrapped and not request.tools and self._last:
+        elif is_wrapped and (not request.tools or asks_aside(request)) and self._last:
             return self._last  # It asks for a title or the like, and the agent's user never saw it.
         elif parent := self._spawner(request) if is_wrapped else self._turn_around(at) or self._turn:
             among, depth = self._conversations.setdefault(at, []), parent.depth + 1

@@ -36,7 +36,8 @@ class Deed:
     def __str__(self) -> str:
         text = _asked(self.intent)
         if self.outcome is not None and self.went_wrong:
-            return f"{text} ({summary(self.outcome.event)})"
+            # A wrapped agent's tool says only that it failed, and the type of that error is Shepherd's own.
+            return f"{text} ({summary(self.outcome.event).removeprefix('RuntimeError: ')})"
         return text
 
 
@@ -107,7 +108,8 @@ def _opening(row: Row, deeds: list[Deed]) -> tuple[str, str]:
         return label, f"({summary(reply.event)})"
     if ends := [each.event for each in row.commits if isinstance(each.event, events.TaskEnd) and not deeds]:
         result = ends[0].result if isinstance(ends[0].result, str) and not ends[0].error else summary(ends[0])
-        return "failed" if ends[0].error else "done", result
+        drew_screen = isinstance(event, events.WrapOutcome) and "\x1b[" in result
+        return "failed" if ends[0].error else "done", summary(event) if drew_screen else result
     label = "note" if isinstance(event, events.Injected) else event.kind.partition(".")[0]
     return label, row.scope_name and f"on {row.scope_name}" if deeds else summary(event)
 

@@ -23,6 +23,13 @@ from shepherd.trace.position import Position
 if TYPE_CHECKING:
     from shepherd.trace.merging.diff import Diff
 
+ASIDE_PROMPTS = (
+    "[SUGGESTION MODE",
+    "CRITICAL: Respond with TEXT ONLY",
+    "Generate a concise, single-line task title",
+)
+"""How the prompts begin with which Claude Code and Codex ask for the next prompt, a summary or a title."""
+
 
 @dataclass(frozen=True)
 class Turn:
@@ -46,6 +53,13 @@ class Turn:
         return self.after.diff(self.before)
 
 
+def asks_aside(request: ModelIntent) -> bool:
+    """Whether a wrapped agent's call is known to be on the side, though it may offer tools or go on from a turn."""
+    return any(
+        each.role == "user" and each.content.startswith(ASIDE_PROMPTS) for each in request.messages[-2:]
+    )
+
+
 def own_calls(events: Sequence[Event]) -> list[int]:
     """The places of the agent's own model calls, answered or not.
 
@@ -65,6 +79,8 @@ def own_calls(events: Sequence[Event]) -> list[int]:
         if isinstance(event, Detached):
             places.clear()
         elif isinstance(event, ModelIntent):
+            if at.parent.parent in wrapped and asks_aside(event):
+                continue
             is_aside = at.parent.parent in wrapped & with_tools and not event.tools
             if event.after in own if event.after else not (under_way or is_aside):
                 places.append(place)

@@ -13,14 +13,13 @@ from shepherd.runtime.wrapped.exchange import Exchange
 from shepherd.runtime.wrapped.gateway import MALFORMED, Call
 from shepherd.runtime.wrapped.setup.clients import Invocation, client_of, invocation_in
 from shepherd.sandbox.protocol import NotResumed
+from shepherd.trace.turns import ASIDE_PROMPTS
 
 PROMPT = "This session was restored from its file, so its background tasks have stopped. Carry on."
 """An agent makes no call without a prompt. The model gets this one only if the agent was at rest."""
 
 _TASK = '"$SHEPHERD_TASK"'
 _SIMPLE_COMMAND = re.compile(r"""(?:'[^']*'|"(?:[^"$`\\]|\\.)*"|\\.|[^'"$`\\|&;<>()*?~#\n])*""", re.DOTALL)
-_CLAUDE_ASIDES = ("[SUGGESTION MODE", "CRITICAL: Respond with TEXT ONLY")
-"""How the prompts begin with which Claude Code has the conversation summarised, or the next prompt guessed."""
 
 
 def _claude_session(request: Call | Exchange) -> str | None:
@@ -28,7 +27,7 @@ def _claude_session(request: Call | Exchange) -> str | None:
     end = "".join(
         each.content for each in request.dialect.messages(request.items[-2:]) if each.role == "user"
     )
-    if "cc_is_subagent=true" in system or any(text in end for text in _CLAUDE_ASIDES):
+    if "cc_is_subagent=true" in system or any(text in end for text in ASIDE_PROMPTS):
         return None
     return str(json.loads(request.parameters["metadata"]["user_id"])["session_id"])
 
