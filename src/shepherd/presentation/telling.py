@@ -33,12 +33,15 @@ class Deed:
     def went_wrong(self) -> bool:
         return self.outcome is not None and went_wrong(self.outcome.event)
 
+    @property
+    def asked(self) -> str:
+        return _asked(self.intent)
+
     def __str__(self) -> str:
-        text = _asked(self.intent)
         if self.outcome is not None and self.went_wrong:
             # A wrapped agent's tool says only that it failed, and the type of that error is Shepherd's own.
-            return f"{text} ({summary(self.outcome.event).removeprefix('RuntimeError: ')})"
-        return text
+            return f"{self.asked} ({summary(self.outcome.event).removeprefix('RuntimeError: ')})"
+        return self.asked
 
 
 @dataclass(frozen=True)

@@ -61,6 +61,8 @@ def diff_data(diff: Diff, patch_of: Callable[[Change], str] | None = None) -> Js
     room, files = _PATCHES, []
     for change in diff.own[:_FILES]:
         text = clipped((patch_of or diff.patch_of)(change)) if room > 0 else None
+        if change.old is None and change.new and change.new.is_link:
+            text = ""  # Its status says where it leads.
         room -= len(text or "")
         files.append({"path": change.path, "status": describe(change), "patch": text})
     return {"files": files, "more": len(diff.own) - len(files)}

@@ -61,10 +61,12 @@ def _shown_step(row: Row) -> int:
 
 
 def _deed_data(deed: Deed) -> Json:
-    texts = texts_of(deed.outcome.event) if deed.outcome else ()
-    output = "\n".join(text for title, text in texts if title != "Status")
+    texts = texts_of(deed.outcome.event) if deed.outcome else []
+    output = "\n".join(text.rstrip() for title, text in texts if title != "Status")
+    if exit_code := getattr(deed.outcome and deed.outcome.event, "exit_code", 0):
+        output = f"{output}\n(exit {exit_code})".lstrip()
     return {
-        "text": clipped(str(deed), _OUTPUT),
+        "text": clipped(deed.asked, _OUTPUT),
         "output": clipped(output, _OUTPUT),
         "step": deed.outcome and deed.outcome.index,
         "wrong": deed.went_wrong,

@@ -40,7 +40,7 @@ function openChange(change, title, fields = {}) {
   let seal, timer;
   let looks = 0;
 
-  const button = ask(title ?? titleOf(change), [labelled(fields), settling, changed, body, instead], verb, async () => {
+  const button = ask(title ?? titleOf(change), [labelled(fields), instead, settling, changed, body], verb, async () => {
     const done = await post("confirm", { ...asked(), seal });
     await refresh();
     if (["revert", "merge", "sync", "restore"].includes(change.action)) select(asked().branch);

@@ -17,7 +17,7 @@ function ask(title, body, verb, submit) {
       button.onrefused?.();
     }
   };
-  const cancel = h("button", { type: "button", onclick: () => $("dialog").close() }, submit ? "Cancel" : "Close");
+  const cancel = h("button", { type: "button", autofocus: true, onclick: () => $("dialog").close() }, submit ? "Cancel" : "Close");
   fill($("dialog"), h("form", { onsubmit }, h("h2", null, title), h("div.body", null, body), problem, h("div.bar.end", null, cancel, submit && button)));
   $("dialog").showModal();
   return button;
@@ -38,7 +38,7 @@ function fork(commit, lane) {
   const name = h("input", { placeholder: "By default, fork- and a number" });
   const run = h("input", { type: "checkbox", checked: true });
   const before = commit.turn?.before;
-  const where = h("select", null, h("option", { value: commit.seq }, "After this turn"), before && h("option", { value: before.seq }, "Before this turn, so that the model answers again"));
+  const where = h("select", null, before && h("option", { value: before.seq }, "Before this turn, so that the model answers again"), h("option", { value: commit.seq }, "After this turn"));
   const fields = labelled({ ...(before && { Where: where }), Note: note, Model: model, Name: name });
   const title = `Fork ${lane.name} at ${before ? turnTitle(commit.turn).toLowerCase() : `step ${commit.step}`}`;
   ask(title, [fields, h("label.check", null, run, "Carry on the task, or follow up a finished agent")], "Fork", async () => {

@@ -28,7 +28,7 @@ async function evaluationsPane(commit, lane) {
       h("tr", null, h("th"), sides.map(chooser)),
       line("Mean reward", (side) => (side.mean == null ? "none" : h("b", null, side.mean.toFixed(3)))),
       line("95% interval", (side) => side.interval?.map((end) => end.toFixed(2)).join(" to ") ?? "none"),
-      line("Trials", (side) => `${side.trials}, of which ${side.errors} have no score`),
+      line("Trials", (side) => (side.errors ? `${side.trials}, of which ${side.errors} without a score` : side.trials)),
       line("Seconds a trial", (side) => figure(side.seconds)),
       line("Spent", (side) => spending(side.usage) || "No model calls", "last"),
       examples.map(exampleLine),

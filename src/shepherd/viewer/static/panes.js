@@ -80,10 +80,14 @@ const panes = {
     const choices = h("select", { "aria-label": "Compare with", onchange }, others.map((each) => h("option", { selected: each === other }, each.name)));
     const { shared, usage, diff } = await get("compare", { seq: lane.head, other: other.head });
     const column = async (side, spent) => {
-      const last = Math.min(side.steps, shared + COMPARED);
-      const rows = await Promise.all(Array.from({ length: last - shared }, (_, n) => commitAt(side, shared + 1 + n)));
-      const more = last < side.steps && empty(`And ${count(side.steps - last)} more steps.`);
-      const steps = rows.length ? rows.map((row) => stepRow(side.name, row)) : empty("No steps of its own.");
+      const { rows } = await layoutOf(side).promise;
+      const own = [...rows.keys()].filter((place) => rows[place].steps.at(-1) > shared);
+      const view = async (place) => {
+        const brief = (await briefsOf(side, Math.floor(place / STRETCH)).promise)[place % STRETCH];
+        return h("a.row", { href: `${linkTo(side.name, rows[place].step)}?row` }, briefView(brief));
+      };
+      const steps = own.length ? await Promise.all(own.slice(0, COMPARED).map(view)) : empty("No steps of its own.");
+      const more = own.length > COMPARED && empty(`And ${count(own.length - COMPARED)} more rows.`);
       return h("div.column", null, h("h3.path", null, side.name), empty(spending(spent) || "No model calls"), steps, more);
     };
     return [

@@ -50,26 +50,33 @@ async function toggleRow() {
   else selectRow(lane, row, { remember: false });
 }
 
-function rowView(lane, row, brief, isChosen, top) {
-  const isOpen = isChosen && !state.whole;
+/** A row's label, and in two lines what was said, done and changed. */
+function briefView(brief) {
   const did = brief.did && h(`span.did${brief.wrong ? ".wrong" : ""}`, null, brief.did);
   const changed = brief.changed && h("span.changed", null, brief.changed);
   const [first, ...second] = [brief.said && h("span.said", null, brief.said), did, changed].filter(Boolean);
+  return [
+    h(`span.label.${brief.label === "user" ? "good" : family(brief)}`, { style: { marginLeft: `${6 + (brief.depth ?? 0) * 22}px` } }, brief.label),
+    h("div.lines", null, h("div.line", null, first), h("div.line", null, second)),
+  ];
+}
+
+function rowView(lane, row, brief, isChosen, top) {
+  const isOpen = isChosen && !state.whole;
   const toggle = (event) => {
     event.stopPropagation();
     if (isOpen) selectRow(lane, row);
     else select(lane.name, row.steps[0]);
   };
   const properties = {
-    style: { top: `${top}px`, paddingLeft: `${6 + (brief.depth ?? 0) * 22}px` },
+    style: { top: `${top}px` },
     title: [brief.said, brief.did, brief.changed].filter(Boolean).join("\n"),
     "aria-current": isChosen && state.whole,
     "data-inherited": brief.seq <= lane.start,
     onpointerdown: (event) => event.button || selectRow(lane, row),
   };
   return h("div.row", properties,
-    h(`span.label.${brief.label === "user" ? "good" : family(brief)}`, null, brief.label),
-    h("div.lines", null, h("div.line", null, first), h("div.line", null, second)),
+    briefView(brief),
     h("button.toggle", { "aria-expanded": String(isOpen), "aria-label": "Commits", title: "Its commits (o)", onpointerdown: toggle }, `${row.steps.length} ${isOpen ? "▾" : "▸"}`),
   );
 }
