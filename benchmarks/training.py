@@ -11,7 +11,6 @@ the paper's margin, with an interval above zero.
 import argparse
 import asyncio
 import json
-import multiprocessing
 import sys
 import tempfile
 from concurrent.futures import ProcessPoolExecutor
@@ -35,7 +34,12 @@ COMMON = {
     "jobs": 48,
     "dtype": "float32",
 }
-ARMS = {"flat": {"roots": 6, "branches": 0}, "tree": {"roots": 2, "branches": 3}}
+# Flat and tree are each the best of seven settings on the dev split.
+ARMS = {
+    "flat": {"roots": 12, "branches": 0, "tasks_per_step": 2, "learning_rate": 0.002},
+    "paper": {"roots": 2, "branches": 3, "prefix_weight": 1},
+    "tree": {"roots": 2, "branches": 3, "prefix_weight": 0},
+}
 
 
 def agent_for(level):
@@ -115,7 +119,9 @@ def table(title, before, runs):
 def main(given):
     arms = dict(given.arm or ARMS)
     given.out.mkdir(parents=True, exist_ok=True)
-    with ProcessPoolExecutor(given.parallel, multiprocessing.get_context("spawn")) as pool:
+    with ProcessPoolExecutor(
+        given.parallel, max_tasks_per_child=1
+    ) as pool:  # Each run gives its memory back.
 
         def train_all(budget):
             started = {
@@ -144,7 +150,7 @@ if __name__ == "__main__":
     parser.add_argument("--out", type=Path, required=True)
     parser.add_argument("--split", choices=["dev", "test"], default="test")
     parser.add_argument("--level", type=int, default=4)
-    parser.add_argument("--tokens", type=int, default=9000)
+    parser.add_argument("--tokens", type=int, default=7000)
     parser.add_argument("--count", type=int, default=64, help="held-out tasks")
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2, 3, 4])
     parser.add_argument("--arm", type=arm, action="append", help="NAME=SETTING:VALUE,...")
