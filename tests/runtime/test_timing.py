@@ -175,3 +175,24 @@ async def test_a_sleep_needs_a_length(root, seconds):
 
     with pytest.raises(sp.InvalidValue, match="Cannot sleep"):
         await root.run(nap)
+
+
+@sp.task
+async def leaves_a_timeout_due() -> None:
+    async def stray():
+        async with asyncio.timeout(0.001):
+            await sp.sleep(60)
+
+    left = asyncio.create_task(stray())
+    await yields(1)
+    time.sleep(0.002)
+    await yields(3)
+    assert not left.done()
+
+
+async def test_a_timeout_that_is_due_when_the_run_ends_is_not_fired_after_its_block(root):
+    errors = []
+    asyncio.get_running_loop().set_exception_handler(lambda loop, context: errors.append(context))
+    await root.run(leaves_a_timeout_due)
+    await yields(10)
+    assert errors == []

@@ -91,4 +91,7 @@ def say_table(rows: Sequence[Sequence[str]]) -> None:
         text = styled(*start, last_cell)
         text.rstrip()
         text.truncate(max(columns(), styled(*start).cell_len + 20), overflow="ellipsis")
-        console().print(text, soft_wrap=True)
+        if is_terminal():
+            console().print(text, soft_wrap=True)
+        else:
+            print(text.plain)

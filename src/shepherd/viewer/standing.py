@@ -28,7 +28,8 @@ class Standing:
         return found
 
     def standing(self, branch: str) -> Json:
-        row = self._store.branch(branch)
+        if (row := self._store.refs.get(branch)) is None:
+            return {}  # It was discarded while the page was asking.
         start, status = last_task(self._store, row.head)
         ends = self._graph.log(row.head, start.index, kinds="task.end") if start else []
         options = start.event.options if start and isinstance(start.event, events.TaskStart) else {}
