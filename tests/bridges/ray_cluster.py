@@ -94,7 +94,8 @@ async def mishaps(marks):
     async def sound(scope, name):
         with open(marks / name, "a") as starts:
             starts.write("x")
-        await scope.sh("sleep 0.5")
+        if (marks / name).read_text() == "x":
+            await asyncio.sleep(600)  # Its first start lasts until the killer ends their worker.
         return os.environ.get("OPENAI_BASE_URL"), os.environ.get("OPENAI_API_KEY")
 
     async def killer(scope):
