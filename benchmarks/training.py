@@ -37,8 +37,8 @@ COMMON = {
 # Flat and tree are each the best of seven settings on the dev split.
 ARMS = {
     "flat": {"roots": 12, "branches": 0, "tasks_per_step": 2, "learning_rate": 0.002},
-    "paper": {"roots": 2, "branches": 3, "prefix_weight": 1},
-    "tree": {"roots": 2, "branches": 3, "prefix_weight": 0},
+    "paper": {"roots": 2, "branches": 3, "credit": "paper"},
+    "tree": {"roots": 2, "branches": 3, "credit": "siblings"},
 }
 
 

@@ -90,6 +90,7 @@ def test_a_prefix_can_be_judged_by_the_value_that_its_forks_estimate_and_be_weig
     assert (lucky.prefix, unlucky.prefix, alone.prefix) == (-0.5, 0.5, 0)
     assert lucky.suffix == [0.75, -0.25, -0.25, -0.25]
     assert [each.prefix for each in Credit(prefix_weight=0).advantages([[1, 0], [0]])] == [0, -0.5]
+    assert Credit("siblings").advantages([*groups, [1]]) == Credit(prefix_weight=0).advantages([*groups, [1]])
     for bad in (("best",), ("paper", -1), ("paper", math.nan)):
         with pytest.raises(sp.InvalidValue):
             Credit(*bad)

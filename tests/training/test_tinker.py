@@ -103,10 +103,18 @@ def test_the_command_names_the_trained_model_and_refuses_what_a_server_cannot_do
         (["--model", model, "--temperature", "0.7"], "at temperature 1"),
         (["--model", f"{model}@tinker://1/sampler_weights/a"], "cannot be trained further"),
         (["--model", "hf:any", "--ray", "127.0.0.1:1"], "other nodes cannot sample from it"),
-        (["--model", model, "--credit", "value"], "has credit 'paper', not 'value'"),
+        (["--model", model, "--credit", "value"], "has credit 'siblings', not 'value'"),
     ]:
         assert main([*words, *flags]) != 0
         assert cause in capsys.readouterr().err
+
+    # A run of release 0.1.0 names no credit, and goes on with the paper's.
+    file = tmp_path / "run" / "latest" / "run.json"
+    saved = json.loads(file.read_text())
+    del saved["terms"]["credit"]
+    file.write_text(json.dumps(saved))
+    assert main([*words, "--model", model, "--steps", "2"]) == 0
+    assert json.loads(file.read_text())["terms"]["credit"] == "paper"
 
 
 async def test_an_outage_is_waited_out_and_then_raised(model, service, project, monkeypatch):

@@ -112,7 +112,7 @@ def declare_train(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--credit",
         metavar="HOW",
-        help="judge a prefix by its root's reward (paper) or its tree's mean (value)",
+        help="judge a prefix by nothing (siblings, the default), its root's reward (paper) or its tree's mean (value)",
     )
     parser.add_argument(
         "--prefix-weight",

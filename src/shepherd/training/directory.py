@@ -15,6 +15,14 @@ _UNSTATED = {"credit": "paper", "prefix_weight": 1.0}
 """How a run was trained whose checkpoint does not have these settings."""
 
 
+def recorded_credit(path: Path) -> str | None:
+    """How the run in a directory has given credit, if there is one. `RunDirectory` reports one that is damaged."""
+    try:
+        return str((_UNSTATED | json.loads((path / "latest" / "run.json").read_text())["terms"])["credit"])
+    except (OSError, ValueError):
+        return None
+
+
 class RunDirectory:
     def __init__(self, path: Path, config: dict[str, Any], provenance: dict[str, Any] | None = None) -> None:
         """`config` holds the settings that must stay the same for the run to be carried on. `provenance` may change."""

@@ -6,7 +6,7 @@ import asyncio
 import os
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from random import Random
 from typing import Any
@@ -27,7 +27,7 @@ from shepherd.training import backends
 from shepherd.training.backends import Backend
 from shepherd.training.curves import plot
 from shepherd.training.dashboards import dashboard
-from shepherd.training.directory import Figures, RunDirectory
+from shepherd.training.directory import Figures, RunDirectory, recorded_credit
 from shepherd.training.export import to_parquet
 from shepherd.training.settings import CHANGEABLE, Settings
 
@@ -155,6 +155,9 @@ async def train(
     if settings.parquet:
         needed("pyarrow", "train")
 
+    usual = "siblings" if settings.prefix_weight == 1 else "paper"
+    credit = settings.credit or recorded_credit(Path(os.fsdecode(out))) or usual
+    settings = replace(settings, credit=credit)
     data = {"tasks": key_of(list(tasks)), "held_out": key_of(list(held_out))}
     made_with = {"versions": provenance.versions(), "agent": provenance.of_task(agent), "data": data}
     config = _fixed_config(model.removeprefix("hf:"), agent, settings, tasks=tasks, held_out=held_out)
@@ -170,7 +173,7 @@ async def train(
                 agent.options(temperature=settings.temperature),
                 model=settings.advisor,
                 executor=executor or Executor(settings.jobs),
-                credit=Credit(settings.credit, settings.prefix_weight),
+                credit=Credit(credit, settings.prefix_weight),
                 **{key: getattr(settings, key) for key in _OF_THE_SAMPLER},
             )
             await backend.start(run.latest if run.history else None)

@@ -45,8 +45,11 @@ class Settings:
     parquet: bool = False
     report_to: str | None = None
     """Where the figures also go: "tensorboard", "wandb" or "none". By default the first, if its writer is installed."""
-    credit: str = "paper"
-    """What the actions before a fork are judged by: "paper" or "value"."""
+    credit: str | None = None
+    """How the actions before a fork are judged: "siblings", "paper" or "value".
+
+    By default it is that of the run being carried on, or "paper" if there is a `prefix_weight`, or else "siblings".
+    """
     prefix_weight: float = 1.0
 
     def __post_init__(self) -> None:
@@ -57,7 +60,7 @@ class Settings:
             kind, noun = (int, "whole number") if name in _COUNTS else (int | float, "number")
             if not (isinstance(value, kind) and 0 < value < math.inf):
                 raise InvalidValue(f"{name} cannot be {value!r}.", hint=f"Give a {noun} above 0.")
-        Credit(self.credit, self.prefix_weight)
+        Credit("paper" if self.credit is None else self.credit, self.prefix_weight)
         if self.roots < 2 and not self.branches:
             raise InvalidValue(
                 "One root with no branches has nothing to be compared with.", hint="Give more of either."

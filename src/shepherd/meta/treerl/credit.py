@@ -65,7 +65,13 @@ def _by_value(groups: list[list[float]], standardize: bool) -> list[Advantage]:
     return [Advantage(one, _centred(group, standardize)) for one, group in zip(prefixes, groups, strict=True)]
 
 
-_METHODS = {"paper": _by_paper, "value": _by_value}
+def _by_siblings(groups: list[list[float]], standardize: bool) -> list[Advantage]:
+    """A prefix is not judged at all. A root that was not forked is judged against the others, as in flat GRPO."""
+    given = zip(_by_paper(groups, standardize), groups, strict=True)
+    return [Advantage(0.0, each.suffix) if len(group) > 1 else each for each, group in given]
+
+
+_METHODS = {"paper": _by_paper, "value": _by_value, "siblings": _by_siblings}
 
 
 @dataclass(frozen=True)
@@ -73,7 +79,7 @@ class Credit:
     """How the rewards of a task's trees become advantages."""
 
     method: str = "paper"
-    """What a prefix is judged by: with "paper" its root's reward, and with "value" the mean of its whole tree."""
+    """What a prefix is judged by: "paper" takes its root's reward, "value" its tree's mean, and "siblings" nothing."""
     prefix_weight: float = 1.0
     """A factor for the advantage of the actions before a fork."""
 
@@ -81,7 +87,7 @@ class Credit:
         if self.method not in _METHODS:
             raise sp.InvalidValue(
                 f"There is no way of giving credit called {self.method!r}.",
-                hint=f"Give {' or '.join(_METHODS)}.",
+                hint=f"Give one of {', '.join(_METHODS)}.",
             )
         if not (isinstance(self.prefix_weight, int | float) and 0 <= self.prefix_weight < math.inf):
             raise sp.InvalidValue(
