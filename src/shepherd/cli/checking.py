@@ -13,6 +13,7 @@ from shepherd.cli.printers import Reporter
 from shepherd.cli.project import project_directory
 from shepherd.cli.terminal import say, say_json
 from shepherd.errors import ShepherdError
+from shepherd.presentation.text import counted
 from shepherd.sandbox.overlay import userns_worker
 from shepherd.sandbox.overlay.audit import Audit
 from shepherd.trace.recovery.cached import refill_from
@@ -104,22 +105,18 @@ def _refill(store: Store, reporter: Reporter) -> None:
         reporter.warn(f"No files were taken from the project. {error}")
 
 
-def _counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}" if count == 1 else f"{count:,} {noun}s"
-
-
 def _show_findings(findings: Findings) -> None:
     for problem in findings.problems:
         say(problem)
-    found = _counted(len(findings.problems), "problem") if findings.problems else "no problems"
+    found = counted(len(findings.problems), "problem") if findings.problems else "no problems"
     damaged = (
         f" Damaged branches: {', '.join(findings.damaged_branches)}." if findings.damaged_branches else ""
     )
-    say(f"Checked {_counted(findings.commits, 'commit')}, and found {found}.{damaged}")
+    say(f"Checked {counted(findings.commits, 'commit')}, and found {found}.{damaged}")
 
 
 def _show_repair(report: Repair) -> None:
-    say(f"\nRepaired: saved {_counted(report.saved_commits, 'commit')}, and lost {report.lost_commits:,}.")
+    say(f"\nRepaired: saved {counted(report.saved_commits, 'commit')}, and lost {report.lost_commits:,}.")
     if report.rebuilt_commits:
         say(
             f"Of the saved commits, {report.rebuilt_commits:,} kept their events and files but lost their times, "

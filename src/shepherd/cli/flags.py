@@ -211,6 +211,13 @@ def add_image(parser: ArgumentParser) -> None:
     )
 
 
+def add_harbor_image(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "--image", metavar="IMAGE", help="run every Harbor task in this image, in place of its own"
+    )
+    add_image_map(parser)
+
+
 def add_sampling(parser: ArgumentParser) -> None:
     group = parser.add_argument_group("the model's limits and settings")
     group.add_argument(

@@ -156,10 +156,7 @@ def declare_optimize(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--name", metavar="BRANCH", help="the branch that takes the result; a new one searches afresh"
     )
-    parser.add_argument(
-        "--image", metavar="IMAGE", help="run every Harbor task in this image, in place of its own"
-    )
-    flags.add_image_map(parser)
+    flags.add_harbor_image(parser)
     flags.add_executor(parser)
     flags.add_text_mode(parser)
     flags.add_model(parser)

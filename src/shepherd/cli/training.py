@@ -158,10 +158,7 @@ def declare_train(parser: ArgumentParser) -> None:
     parser.add_argument("--keep", action="store_true", help="keep each rollout as a branch, in DIR/rollouts")
     parser.add_argument("--report-to", metavar="WHERE", help="tensorboard (the default), wandb or none")
     parser.add_argument("--parquet", action="store_true", help="write each batch to DIR/batches")
-    parser.add_argument(
-        "--image", metavar="IMAGE", help="run every Harbor task in this image, in place of its own"
-    )
-    flags.add_image_map(parser)
+    flags.add_harbor_image(parser)
     flags.add_prompting(parser)
     flags.add_model(parser)
     flags.add_sampling(parser)

@@ -30,3 +30,7 @@ def shortened(text: str, limit: int) -> str:
     if cut <= 0:
         return text
     return f"{text[: limit // 2]}\n[... {cut} characters cut ...]\n{text[-(limit // 2) :]}"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}" if count == 1 else f"{count:,} {noun}s"

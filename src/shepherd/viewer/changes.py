@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from shepherd.errors import InvalidValue, ShepherdError
 from shepherd.git import handover
 from shepherd.presentation.summary import call
+from shepherd.presentation.text import counted
 from shepherd.runtime import directory, merging
 from shepherd.runtime.compensation import UndoReport
 from shepherd.runtime.leases import BranchLeases
@@ -53,12 +54,8 @@ class _Plan:
     notes: list[str] = field(default_factory=list)
 
 
-def _counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}" if count == 1 else f"{count:,} {noun}s"
-
-
 def _merged(verb: str, report: MergeReport, where: str) -> str:
-    return " ".join([f"{verb} {_counted(len(report.paths), 'change')} {where}.", *report.notes])
+    return " ".join([f"{verb} {counted(len(report.paths), 'change')} {where}.", *report.notes])
 
 
 def _undone(text: str, report: UndoReport) -> str:
@@ -134,9 +131,7 @@ class Changes:
             for verb, log, other in (("Leaving", now, then), ("Coming in", then, now)):
                 if steps := history.after(log, other):
                     turns = sum(turn.before.index >= steps[0].index - 1 for turn in turns_of(log))
-                    counts = (
-                        f"{_counted(turns, 'turn')} of the conversation, in {_counted(len(steps), 'step')}"
-                    )
+                    counts = f"{counted(turns, 'turn')} of the conversation, in {counted(len(steps), 'step')}"
                     notes.append(f"{verb}: {counts}.")
             return [*notes, "The present head stays among the branch's former heads."]
 
@@ -200,7 +195,7 @@ class Changes:
             return _undone(f"Discarded {row.name}.", report), asked.undone_by("restore")
 
         head, start = self._graph.get(row.head), self._graph.get(row.start)
-        notes = [f"{_counted(max(head.index - start.index, 0), 'step')} of its own go with it."]
+        notes = [f"{counted(max(head.index - start.index, 0), 'step')} of its own go with it."]
         return _Plan(head.root, Merged(start.root), perform, notes)
 
     async def _restore(self, asked: _Asked) -> _Plan:
