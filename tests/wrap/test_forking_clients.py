@@ -13,8 +13,8 @@ from helpers import PYTHON, cli, commits, json_lines, make_repository, out
 import shepherd as sp
 from shepherd.meta.compressor import Shortcut, compress
 from shepherd.models.dialects.base import unmarked
+from shepherd.presentation.row_summary import summarise
 from shepherd.presentation.rows import rows_of
-from shepherd.presentation.telling import told
 
 pytestmark = [
     pytest.mark.usefixtures("home"),
@@ -120,13 +120,13 @@ async def test_a_fork_at_any_call_carries_on_live_or_from_the_session_file(
     assert {"main-0", "main-2", "sub-0"} <= set(packages.ran) and b"tiny" in await root.read("package.json")
     parent = Parent(root, script, server, packages)
     assert script.agent.stopped in "".join(parent.prompts[-1])
-    rows = [(told(row), row) for row in rows_of(root.log())]
+    rows = [(summarise(row), row) for row in rows_of(root.log())]
     assert [story.said for story, _ in rows if story.label == "user"] == ["Do it."]
     assert [row.number for _, row in rows if row.number] == [turn.number for turn in root.turns()]
     above = next(one for (one, _), (_, row) in pairwise(rows) if row.depth)
-    assert above.label == "t3" and "Look" in str(above.deeds[0])
-    assert any(row.depth and "/sub-0; ls" in str(deed) for story, row in rows for deed in story.deeds)
-    assert str(next(story for story, _ in rows if story.label == "t1").deeds[0]).startswith("$ curl")
+    assert above.label == "t3" and "Look" in str(above.effects[0])
+    assert any(row.depth and "/sub-0; ls" in str(effect) for story, row in rows for effect in story.effects)
+    assert str(next(story for story, _ in rows if story.label == "t1").effects[0]).startswith("$ curl")
     turns = root.turns()  # The subagent's calls are none of them.
     assert len(turns) == len(parent.prompts) and (turns[-1].message.content, turns[-1].done) == (
         "Done.",

@@ -90,10 +90,10 @@ def show(args: Namespace) -> None:
 
 def _show_processes(store: Store, commit: Commit) -> None:
     if commit.memory or commit.shell.processes:
-        from shepherd.sandbox.prospects import prospects  # Only now, as it is slow to import.
+        from shepherd.sandbox.process_fates import process_fates  # Only now, as it is slow to import.
 
         print()
-        for command, is_kept, fate in prospects(store.location, commit):
+        for command, is_kept, fate in process_fates(store.location, commit):
             say(f"Running: {one_line(command, 200)}. ", (fate, "green" if is_kept else "yellow"))
 
 

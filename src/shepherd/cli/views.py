@@ -8,9 +8,9 @@ from collections.abc import Sequence
 
 from shepherd.cli.terminal import ID_DIGITS, Part, columns, is_terminal, say, say_bytes
 from shepherd.presentation.overview import went_wrong
+from shepherd.presentation.row_summary import summarise
 from shepherd.presentation.rows import Row
 from shepherd.presentation.summary import spending, summary
-from shepherd.presentation.telling import told
 from shepherd.presentation.text import one_line, safe
 from shepherd.trace import codec, events
 from shepherd.trace.commits import Commit
@@ -48,14 +48,14 @@ def show_log_line(commit: Commit, lanes: str, names: Sequence[str]) -> None:
 
 def show_row(row: Row, lanes: str, names: Sequence[str]) -> None:
     """One line. What was said, done and changed share its width, and the shorter ones leave room to the rest."""
-    story, heads = told(row), _heads(names)
+    story, heads = summarise(row), _heads(names)
     first, last = row.commits[0].index, row.commits[-1].index
     steps = f"@{first}" if first == last else f"@{first}-{last}"
     start = f"{lanes} {steps:<9}{'  ' * row.depth}"
     spent = _spent(story.usage) if columns() >= 160 else ""
     pieces = [
-        (story.said, "red" if story.went_wrong and not story.deeds else ""),
-        ("; ".join(map(str, story.deeds)), "red" if story.went_wrong else "cyan"),
+        (story.said, "red" if story.went_wrong and not story.effects else ""),
+        ("; ".join(map(str, story.effects)), "red" if story.went_wrong else "cyan"),
         ("changed " + ", ".join(story.changed) if story.changed else "", "green"),
     ]
     pieces = [(one_line(text, columns()), style) for text, style in pieces if text.strip()]

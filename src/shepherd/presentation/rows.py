@@ -20,7 +20,7 @@ from shepherd.trace.turns import asks_aside, own_calls, replies_to
 _HARNESS_TEXT = re.compile(r"<([a-z]+[_-][a-z_-]+)>.*?</\1>|\A# AGENTS\.md instructions.*", re.DOTALL)
 """What Claude Code and Codex put into the user's messages, such as <system-reminder>, and do not show."""
 _SPAWNING_TOOL = re.compile(r"^task$|agent$", re.IGNORECASE)
-_ASIDES = (events.Observed, events.Restarted, events.Refused, events.Typed)
+_MINOR_EVENTS = (events.Observed, events.Restarted, events.Refused, events.Typed)
 
 
 @dataclass(eq=False)
@@ -120,7 +120,7 @@ class _Grouping:
             and self._last
             and self._last.commits[-1].seq == commit.info.get("origin")
         )
-        if self._last and (is_own_merge or isinstance(event, _ASIDES)):
+        if self._last and (is_own_merge or isinstance(event, _MINOR_EVENTS)):
             return self._last
         return self._new(Row("other"))
 

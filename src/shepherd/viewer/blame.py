@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from functools import lru_cache
 from itertools import groupby, pairwise
 
-from shepherd.presentation.telling import told
+from shepherd.presentation.row_summary import summarise
 from shepherd.trace.commits import Commit, Graph
 from shepherd.trace.layout import project_of
 from shepherd.trace.storage.trees import Entry
@@ -126,6 +126,6 @@ class Blame:
     def _origin(self, head: int, commit: Commit) -> Json:
         rows = self._logs.get(head).rows
         row = next((row for row in rows if any(after.seq == commit.seq for _, after in row.changes)), rows[0])
-        story = told(row)
-        about = story.said or "; ".join(map(str, story.deeds))
+        story = summarise(row)
+        about = story.said or "; ".join(map(str, story.effects))
         return {"seq": row.commits[-1].seq, "step": commit.index, "label": story.label, "text": line(about)}

@@ -13,7 +13,7 @@ from shepherd.errors import InvalidValue
 from shepherd.presentation.overview import last_task, usage_data
 from shepherd.presentation.summary import summary
 from shepherd.presentation.text import shortened
-from shepherd.sandbox.prospects import prospects
+from shepherd.sandbox.process_fates import process_fates
 from shepherd.trace import codec, events, history
 from shepherd.trace.commits import Commit
 from shepherd.trace.layout import project_of
@@ -163,7 +163,7 @@ class Details:
             "usage": usage_data(commit.usage) if "usage" in commit.info else None,
             "labels": {name: clipped(_shown(value), 4000) for name, value in labels.items()},
             "texts": texts,
-            "processes": [each._asdict() for each in prospects(self._store.location, commit)],
+            "processes": [each._asdict() for each in process_fates(self._store.location, commit)],
             "messages": [message_data(each, find) for each in getattr(event, "messages", said)[-_MESSAGES:]],
             "diff": diff_data(commit.diff(parent)),
             "project": project_of(self._graph.trees, commit.root).ref.hex(),

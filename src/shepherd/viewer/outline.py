@@ -8,8 +8,8 @@ from typing import Any
 
 from shepherd.errors import StoreCorrupt
 from shepherd.presentation.overview import went_wrong
+from shepherd.presentation.row_summary import short_ids
 from shepherd.presentation.summary import summary
-from shepherd.presentation.telling import short_ids
 from shepherd.trace import codec, events
 from shepherd.trace.commits import Commit
 from shepherd.trace.store import Store

@@ -8,15 +8,15 @@ from typing import NamedTuple
 
 from shepherd.errors import StoreCorrupt
 from shepherd.presentation.overview import usage_data
+from shepherd.presentation.row_summary import Effect, summarise
 from shepherd.presentation.rows import Row, reply_of, rows_of
-from shepherd.presentation.telling import Deed, told
 from shepherd.trace import events
 from shepherd.trace.commits import Commit, Graph
 from shepherd.trace.turns import before_call
 from shepherd.viewer.details import clipped, diff_data, texts_of
 from shepherd.viewer.outline import STRETCH, Json, Outline, line
 
-_KEPT_LOGS, _DEEDS, _NAMED_FILES, _OUTPUT = 6, 100, 5, 4000
+_KEPT_LOGS, _EFFECTS, _NAMED_FILES, _OUTPUT = 6, 100, 5, 4000
 
 
 class Grouped(NamedTuple):
@@ -60,16 +60,16 @@ def _shown_step(row: Row) -> int:
     return (outcomes[-1] if outcomes else row.commits[0]).index
 
 
-def _deed_data(deed: Deed) -> Json:
-    texts = texts_of(deed.outcome.event) if deed.outcome else []
+def _effect_data(effect: Effect) -> Json:
+    texts = texts_of(effect.outcome.event) if effect.outcome else []
     output = "\n".join(text.rstrip() for title, text in texts if title != "Status")
-    if exit_code := getattr(deed.outcome and deed.outcome.event, "exit_code", 0):
+    if exit_code := getattr(effect.outcome and effect.outcome.event, "exit_code", 0):
         output = f"{output}\n(exit {exit_code})".lstrip()
     return {
-        "text": clipped(deed.asked, _OUTPUT),
+        "text": clipped(effect.asked, _OUTPUT),
         "output": clipped(output, _OUTPUT),
-        "step": deed.outcome and deed.outcome.index,
-        "wrong": deed.went_wrong,
+        "step": effect.outcome and effect.outcome.index,
+        "wrong": effect.went_wrong,
     }
 
 
@@ -103,7 +103,7 @@ class Turns:
             ]
 
     def _brief(self, row: Row) -> Json:
-        story = told(row)
+        story = summarise(row)
         more = len(story.changed) - _NAMED_FILES
         return {
             "label": story.label,
@@ -111,7 +111,7 @@ class Turns:
             "seq": row.commits[-1].seq,
             "depth": row.depth,
             "said": line(story.said),
-            "did": line("; ".join(str(deed)[:400] for deed in story.deeds[:_DEEDS])),
+            "did": line("; ".join(str(effect)[:400] for effect in story.effects[:_EFFECTS])),
             "changed": ", ".join(story.changed[:_NAMED_FILES]) + (f" and {more} more" if more > 0 else ""),
             "wrong": story.went_wrong,
         }
@@ -120,14 +120,14 @@ class Turns:
         """A turn or a prompt in full. `before` is the commit to fork at to have the model answer again."""
         log, rows = self._logs.get(head)
         row = rows[place]
-        story, reply = told(row), reply_of(row)
+        story, reply = summarise(row), reply_of(row)
         before = row.call and before_call(log, row.call.index)
         return {
             "label": story.label,
             "kind": row.kind,
             "said": clipped(story.said),
-            "deeds": [_deed_data(deed) for deed in story.deeds[:_DEEDS]],
-            "more": max(len(story.deeds) - _DEEDS, 0),
+            "effects": [_effect_data(effect) for effect in story.effects[:_EFFECTS]],
+            "more": max(len(story.effects) - _EFFECTS, 0),
             "diff": diff_data(row.changes[-1][1].diff(row.changes[0][0])) if story.changed else None,
             "usage": usage_data(story.usage),
             "model": reply and reply.info.get("model"),

@@ -8,14 +8,14 @@ function processesView(processes) {
 }
 
 function turnView({ turn, processes }, lane) {
-  const deedView = ({ text, output, step, wrong }) =>
-    h("div.deed", null,
+  const effectView = ({ text, output, step, wrong }) =>
+    h("div.effect", null,
       h(`a.path.${wrong ? "wrong" : "action"}`, { href: step != null && linkTo(lane.name, step), title: "Open its commit" }, text),
       output && h("pre", null, output),
     );
   return [
     turn.said && [h("h3", null, "Said"), h("p", null, turn.said)],
-    turn.deeds.length > 0 && [h("h3", null, "Did"), turn.deeds.map(deedView)],
+    turn.effects.length > 0 && [h("h3", null, "Did"), turn.effects.map(effectView)],
     turn.more > 0 && empty(`And ${count(turn.more)} more, which its commits show.`),
     turn.diff && [h("h3", null, "Changed"), diffView(turn.diff)],
     processesView(processes),

@@ -23,7 +23,7 @@ _COMMIT_ID = re.compile(r"\b([0-9a-f]{10})[0-9a-f]{54}\b")
 
 
 @dataclass(frozen=True)
-class Deed:
+class Effect:
     """An effect in a row, or what befell one, such as a refused connection. `outcome` is None until there is one."""
 
     intent: events.Event
@@ -45,11 +45,11 @@ class Deed:
 
 
 @dataclass(frozen=True)
-class Told:
+class RowSummary:
     label: str
     """The turn's number, as in t3, or else a word for what the row is."""
     said: str
-    deeds: list[Deed]
+    effects: list[Effect]
     changed: list[str]
     usage: Usage
     went_wrong: bool
@@ -81,22 +81,22 @@ def _asked(intent: events.Event) -> str:
     return summary(intent)
 
 
-def _deeds(row: Row) -> list[Deed]:
+def _effects(row: Row) -> list[Effect]:
     """Its effects, without model calls, and without what a tool or subtask did within."""
     ended = {asked.commit.seq: (asked.event, seq) for seq, asked in history.intents(row.commits).items()}
     by_seq = {commit.seq: commit for commit in row.commits}
-    deeds: dict[str, Deed] = {}
+    effects: dict[str, Effect] = {}
     for commit in row.commits:
         event = commit.event
         if not isinstance(event, events.Intent) or isinstance(event, events.ModelIntent):
             continue
-        if isinstance(event, events.WrapIntent) or Position(event.at).task not in deeds:
+        if isinstance(event, events.WrapIntent) or Position(event.at).task not in effects:
             intent, seq = ended.get(commit.seq, (event, 0))
-            deeds[event.at] = Deed(intent, by_seq.get(seq))
-    return list(deeds.values())
+            effects[event.at] = Effect(intent, by_seq.get(seq))
+    return list(effects.values())
 
 
-def _opening(row: Row, deeds: list[Deed]) -> tuple[str, str]:
+def _opening(row: Row, effects: list[Effect]) -> tuple[str, str]:
     """The row's label, and what was said in it."""
     event = row.commits[0].event
     if row.kind == "prompt" and isinstance(event, events.ModelIntent):
@@ -105,27 +105,27 @@ def _opening(row: Row, deeds: list[Deed]) -> tuple[str, str]:
         reply = reply_of(row)
         label = f"t{row.number}" if row.number else "sub" if row.depth else "call"
         if reply is None:
-            return label, "" if deeds else "(no reply yet)"
+            return label, "" if effects else "(no reply yet)"
         if isinstance(reply.event, events.ModelOutcome) and not reply.event.error:
             return label, reply.event.message.content
         return label, f"({summary(reply.event)})"
-    if ends := [each.event for each in row.commits if isinstance(each.event, events.TaskEnd) and not deeds]:
+    if ends := [each.event for each in row.commits if isinstance(each.event, events.TaskEnd) and not effects]:
         result = ends[0].result if isinstance(ends[0].result, str) and not ends[0].error else summary(ends[0])
         drew_screen = isinstance(event, events.WrapOutcome) and "\x1b[" in result
         return "failed" if ends[0].error else "done", summary(event) if drew_screen else result
     label = "note" if isinstance(event, events.Injected) else event.kind.partition(".")[0]
-    return label, row.scope_name and f"on {row.scope_name}" if deeds else summary(event)
+    return label, row.scope_name and f"on {row.scope_name}" if effects else summary(event)
 
 
-def told(row: Row) -> Told:
-    deeds = _deeds(row)
-    if any(isinstance(each.intent, events.WrapIntent) for each in deeds):
-        deeds = [each for each in deeds if isinstance(each.intent, events.WrapIntent)]
-    label, said = _opening(row, deeds)
+def summarise(row: Row) -> RowSummary:
+    effects = _effects(row)
+    if any(isinstance(each.intent, events.WrapIntent) for each in effects):
+        effects = [each for each in effects if isinstance(each.intent, events.WrapIntent)]
+    label, said = _opening(row, effects)
     for event in (commit.event for commit in row.commits):
         if isinstance(event, events.Restarted | events.Refused):
-            deeds.append(Deed(event, None))
+            effects.append(Effect(event, None))
     changed = (path for before, after in row.changes for path in after.diff(before).own_paths())
     usage = sum((commit.usage for commit in row.commits if "usage" in commit.info), Usage())
     is_wrong = any(went_wrong(commit.event) for commit in row.commits)
-    return Told(label, said, deeds, list(dict.fromkeys(changed)), usage, is_wrong)
+    return RowSummary(label, said, effects, list(dict.fromkeys(changed)), usage, is_wrong)

@@ -15,7 +15,7 @@ from shepherd.trace.storage.location import Location
 _GONE = "its image is no longer in the cache"
 
 
-class Prospect(NamedTuple):
+class ProcessFate(NamedTuple):
     command: str
     is_kept: bool
     fate: str
@@ -27,7 +27,7 @@ def _is_cached(location: Location, checkpoint: str) -> bool:
     return bool(checkpoint) and any(map(os.path.exists, glob(pattern)))
 
 
-def prospects(location: Location, commit: Commit) -> list[Prospect]:
+def process_fates(location: Location, commit: Commit) -> list[ProcessFate]:
     """An image that turns out to be damaged, or made for another kernel, is found out only when it is loaded."""
     memory, found = commit.memory or Memory(), []
     problem = "" if _is_cached(location, memory.checkpoint) else memory.unkept or NO_IMAGE
@@ -37,9 +37,11 @@ def prospects(location: Location, commit: Commit) -> list[Prospect]:
     for pid, process in zip(old_pids(commit.state), commit.shell.processes, strict=True):
         why = problem or ("" if pid else NO_IMAGE)
         fate = f"A fork starts it again without its memory: {why}." if why else kept
-        found.append(Prospect(shlex.join(process.argv), not why, fate))
+        found.append(ProcessFate(shlex.join(process.argv), not why, fate))
     for _, name in memory.others:
-        found.append(Prospect(name, not problem, f"A fork goes without it: {problem}." if problem else kept))
+        found.append(
+            ProcessFate(name, not problem, f"A fork goes without it: {problem}." if problem else kept)
+        )
     if memory.paused:
         is_kept = _is_cached(location, memory.paused)
         fate = (
@@ -48,5 +50,5 @@ def prospects(location: Location, commit: Commit) -> list[Prospect]:
             else f"Resuming a fork starts it again from its record: {_GONE}."
         )
         running = ("the wrapped agent", *commit.info.get("running", ()))
-        found += [Prospect(command, is_kept, fate) for command in running]
+        found += [ProcessFate(command, is_kept, fate) for command in running]
     return found
