@@ -5,6 +5,7 @@ import gc
 import os
 import subprocess
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -78,13 +79,26 @@ def footprint():
     return totals
 
 
+def helpers_are_busy():
+    for pid in family()[1:]:
+        with suppress(OSError):
+            if Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] in "RD":
+                return True
+    return False
+
+
 async def test_forks_and_discards_leak_nothing(root, scale):
     async def churn(count):
         for n in range(count):
             fork = await root.fork()
             await out(fork, f"echo {n % 50} > f")
+            if n == count - 1:
+                # A spare sandbox mounts the files of a fork that pauses. On a busy machine any of them may have,
+                # so the last one always does, which leaves the spares alike at both counts.
+                await asyncio.sleep(0.1)
             await fork.discard()
         await asyncio.sleep(0.7)
+        await until(lambda: not helpers_are_busy())
 
     ref_of(root).session.store.graph.database.rows("PRAGMA cache_size = -256")  # Its 16 MB would hide a leak.
     await churn(scale(50, 2000))  # The other bounded caches fill up first.
