@@ -4,6 +4,7 @@ import json
 import os
 import re
 import shutil
+import threading
 from itertools import pairwise
 
 import pytest
@@ -113,6 +114,34 @@ class Parent:
         return agent.stopped in json.dumps(requests[-1])
 
 
+def check_turns(scope, main_calls):
+    rows = [(summarise(row), row) for row in rows_of(scope.log())]
+    assert [story.said for story, _ in rows if story.label == "user"] == ["Do it."]
+    assert [row.number for _, row in rows if row.number] == [turn.number for turn in scope.turns()]
+    above = next(one for (one, _), (_, row) in pairwise(rows) if row.depth)
+    assert above.label == "t3" and "Look" in str(above.effects[0])
+    assert any(row.depth and "/sub-0; ls" in str(effect) for story, row in rows for effect in story.effects)
+    assert str(next(story for story, _ in rows if story.label == "t1").effects[0]).startswith("$ curl")
+    turns = scope.turns()  # The subagent's calls are none of them.
+    assert len(turns) == main_calls and (turns[-1].message.content, turns[-1].done) == ("Done.", True)
+    assert any("package.json" in turn.diff.paths for turn in turns)
+
+
+async def test_a_subagent_that_works_while_the_model_thinks_takes_no_turn(root, script, server):
+    subagent_has_ended = threading.Event()
+
+    def slow(body):
+        if not script.agent.is_subagent(body) and "Look around." in json.dumps(body):
+            subagent_has_ended.wait(60)
+        if (reply := script(body)) == "Looked.":
+            subagent_has_ended.set()
+        return reply
+
+    server.script = slow
+    await root.run(script.task)
+    check_turns(root, len(main_requests(server, script.agent)))
+
+
 async def test_a_fork_at_any_call_carries_on_live_or_from_the_session_file(
     project, root, script, server, packages, scale
 ):
@@ -120,19 +149,7 @@ async def test_a_fork_at_any_call_carries_on_live_or_from_the_session_file(
     assert {"main-0", "main-2", "sub-0"} <= set(packages.ran) and b"tiny" in await root.read("package.json")
     parent = Parent(root, script, server, packages)
     assert script.agent.stopped in "".join(parent.prompts[-1])
-    rows = [(summarise(row), row) for row in rows_of(root.log())]
-    assert [story.said for story, _ in rows if story.label == "user"] == ["Do it."]
-    assert [row.number for _, row in rows if row.number] == [turn.number for turn in root.turns()]
-    above = next(one for (one, _), (_, row) in pairwise(rows) if row.depth)
-    assert above.label == "t3" and "Look" in str(above.effects[0])
-    assert any(row.depth and "/sub-0; ls" in str(effect) for story, row in rows for effect in story.effects)
-    assert str(next(story for story, _ in rows if story.label == "t1").effects[0]).startswith("$ curl")
-    turns = root.turns()  # The subagent's calls are none of them.
-    assert len(turns) == len(parent.prompts) and (turns[-1].message.content, turns[-1].done) == (
-        "Done.",
-        True,
-    )
-    assert any("package.json" in turn.diff.paths for turn in turns)
+    check_turns(root, len(parent.prompts))
     for call in parent.calls:
         fork = await root.fork(call)
         has_server = "main-1" in finished_commands(fork)

@@ -17,8 +17,11 @@ from shepherd.trace.events import Intent, ModelIntent, Outcome, TaskEnd, WrapInt
 from shepherd.trace.position import Position
 from shepherd.trace.turns import asks_aside, own_calls, replies_to
 
-_HARNESS_TEXT = re.compile(r"<([a-z]+[_-][a-z_-]+)>.*?</\1>|\A# AGENTS\.md instructions.*", re.DOTALL)
-"""What Claude Code and Codex put into the user's messages, such as <system-reminder>, and do not show."""
+_HARNESS_TEXT = re.compile(
+    r"<([a-z]+[_-][a-z_-]+)>.*?</\1>|\A# AGENTS\.md instructions.*|\AMessage Type: (?!NEW_TASK)[A-Z_]+\n.*",
+    re.DOTALL,
+)
+"""What Claude Code and Codex put into the user's messages, such as <system-reminder> or a subagent's report."""
 _SPAWNING_TOOL = re.compile(r"^task$|agent$", re.IGNORECASE)
 _MINOR_EVENTS = (events.Observed, events.Restarted, events.Refused, events.Typed)
 

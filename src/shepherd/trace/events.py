@@ -258,7 +258,8 @@ class ModelIntent(Intent, frozen=True, tag="model.intent"):
 
     `tools` is given in a conversation's first call and holds for the rest. The last `notes` of the
     messages were injected. With `compaction`, the call is no turn of the agent: it asks for the summary
-    from which the agent's conversation starts again.
+    from which the agent's conversation starts again. `subagent` is set if a wrapped agent marked the call as
+    a subagent's.
     """
 
     outcome = ModelOutcome
@@ -269,6 +270,7 @@ class ModelIntent(Intent, frozen=True, tag="model.intent"):
     settings: dict[str, Any] = {}
     notes: int = 0
     compaction: Compaction | None = None
+    subagent: bool = False
 
 
 class ToolOutcome(Outcome, frozen=True, tag="tool.outcome"):

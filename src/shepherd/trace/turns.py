@@ -67,9 +67,9 @@ def own_calls(events: Sequence[Event]) -> list[int]:
     though others do, such as one for a title. A fork that a task made of its own scope starts afresh.
     """
     wrapped = {event.at for event in events if isinstance(event, WrapIntent)}
-    with_tools = {
-        Position(event.at).parent.parent for event in events if isinstance(event, ModelIntent) and event.tools
-    }
+    offering_tools = [event for event in events if isinstance(event, ModelIntent) and event.tools]
+    with_tools = {Position(call.at).parent.parent for call in offering_tools}
+    with_main_agent = {Position(call.at).parent.parent for call in offering_tools if not call.subagent}
     places: list[int] = []
     own: set[str] = set()
     acting, under_way = "", set[str]()
@@ -80,6 +80,8 @@ def own_calls(events: Sequence[Event]) -> list[int]:
             places.clear()
         elif isinstance(event, ModelIntent):
             if at.parent.parent in wrapped and asks_aside(event):
+                continue
+            if event.subagent and at.parent.parent in with_main_agent:  # A review may be all a subagent's.
                 continue
             is_aside = at.parent.parent in wrapped & with_tools and not event.tools
             if event.after in own if event.after else not (under_way or is_aside):

@@ -26,6 +26,7 @@ from shepherd.runtime.wrapped.recorded import RecordedCalls
 from shepherd.runtime.wrapped.routing import ModelRouter, recorded_answer
 from shepherd.runtime.wrapped.session_files import session_file_of
 from shepherd.runtime.wrapped.splice import Splice
+from shepherd.runtime.wrapped.subagents import is_from_subagent
 from shepherd.runtime.wrapped.upstream import Answer
 from shepherd.runtime.wrapped.ways import Way
 from shepherd.sandbox.protocol import CommandEnded, Running
@@ -395,6 +396,7 @@ class Recorder:
                 () if exchange.after else exchange.dialect.tools(exchange.items),
                 self._router.settings(call),
                 len(notes),
+                subagent=is_from_subagent(call),
             )
             step = self._effects.begin(exchange, intent)
             exchange.carry(step.asked, step.intent)

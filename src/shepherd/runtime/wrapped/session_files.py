@@ -12,6 +12,7 @@ from shepherd.models.dialects.base import text_of
 from shepherd.runtime.wrapped.exchange import Exchange
 from shepherd.runtime.wrapped.gateway import MALFORMED, Call
 from shepherd.runtime.wrapped.setup.clients import Invocation, client_of, invocation_in
+from shepherd.runtime.wrapped.subagents import codex_turn, is_from_subagent
 from shepherd.sandbox.protocol import NotResumed
 from shepherd.trace.turns import ASIDE_PROMPTS
 
@@ -23,11 +24,10 @@ _SIMPLE_COMMAND = re.compile(r"""(?:'[^']*'|"(?:[^"$`\\]|\\.)*"|\\.|[^'"$`\\|&;<
 
 
 def _claude_session(request: Call | Exchange) -> str | None:
-    system = request.dialect.messages(request.items[:2])[0].content
     end = "".join(
         each.content for each in request.dialect.messages(request.items[-2:]) if each.role == "user"
     )
-    if "cc_is_subagent=true" in system or any(text in end for text in ASIDE_PROMPTS):
+    if is_from_subagent(request) or any(text in end for text in ASIDE_PROMPTS):
         return None
     return str(json.loads(request.parameters["metadata"]["user_id"])["session_id"])
 
@@ -45,7 +45,7 @@ def _claude_command(arguments: list[str], session: str) -> list[str]:
 
 
 def _codex_session(request: Call | Exchange) -> str | None:
-    turn = json.loads(request.parameters["client_metadata"]["x-codex-turn-metadata"])
+    turn = codex_turn(request)
     is_main = turn["request_kind"] == "turn" and turn["thread_source"] == "user"
     return str(turn["thread_id"]) if is_main else None
 
