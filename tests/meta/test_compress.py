@@ -67,6 +67,17 @@ async def test_if_the_last_call_is_named_the_agent_restarts_one_earlier(project)
     assert (report.calls_before, report.calls_after) == (5, 4)
 
 
+async def test_an_advisor_that_answers_in_prose_uses_up_one_attempt(project):
+    def advisor(request):
+        has_failed = "did not help" in request.messages[-1].content
+        return '{"call": 2, "hint": "short"}' if has_failed else "The agent listed too much."
+
+    async with sp.open(project, model=sp.ScriptedModel(agent)) as root:
+        await root.run(work)
+        report = await compress(root, CHECK, model=sp.ScriptedModel(advisor), attempts=2)
+    assert [each.kept for each in report.attempts] == [False, True] and report.calls_after == 3
+
+
 def test_the_command(project):
     def reply(body):
         if "== Call" in (text := json.dumps(body)):

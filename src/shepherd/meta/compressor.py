@@ -59,7 +59,12 @@ class CompressionReport:
 @sp.task
 async def advise(run: str, failed: list[str]) -> Shortcut | None:
     earlier = "".join(f"\n\nThis was tried and did not help: {each}" for each in failed)
-    answer: Shortcut | None = await ask_about(run, earlier + _QUESTION, Shortcut | None, _SYSTEM)
+    try:
+        answer: Shortcut | None = await ask_about(run, earlier + _QUESTION, Shortcut | None, _SYSTEM)
+    except (
+        sp.InvalidValue
+    ):  # The model gave no answer of that form. That uses up an attempt, and not the search.
+        return Shortcut(0, "")
     return answer
 
 

@@ -22,7 +22,26 @@ _REQUEST = """\
 Write a better instruction, as short as it can be, that gets the expected answers for these inputs and others like \
 them. State the form of the answer. Give no examples and no explanation: only the instruction, in a fenced block."""
 _MOST_LABELS, _LABEL_CHARACTERS = 20, 40
-_FENCED = re.compile(r"^(`{3,})[^\n`]*\n(.*)\n\1|\A\s*```[\w-]*\s(.*)\Z", re.M | re.S)
+_FENCE = re.compile(r"(`{3,})([\w+-]*)")
+
+
+def unfenced(reply: str) -> str:
+    """The text of a reply's first fenced block, or else all of it. A small model may only open or close the block."""
+    lines = reply.strip().splitlines()
+    fences = {n: found for n, line in enumerate(lines) if (found := _FENCE.fullmatch(line.rstrip()))}
+    if not fences:
+        return reply.strip().removeprefix("```").removesuffix("```").strip()
+    first, *later = fences
+    ticks, language = fences[first].groups()
+    before = "\n".join(lines[:first]).strip()
+    if before and not (later or language or before.endswith(":")):
+        return before.removeprefix("```").strip()
+    depth = 1
+    for n in (n for n in later if fences[n][1] == ticks):
+        depth += 1 if fences[n][2] else -1
+        if not depth:
+            return "\n".join(lines[first + 1 : n]).strip()
+    return "\n".join(lines[first + 1 :]).removesuffix("```").strip()
 
 
 @sp.task(system=_SYSTEM)
@@ -35,8 +54,7 @@ async def reword(old: str, cases: str, tried: list[str], labels: list[str]) -> s
         request += f" It has to end with: {ending}"
     for _ in range(_TRIES):
         reply = await sp.ask(f"The instruction:\n```\n{old}\n```\n\n{cases}{told}\n\n{request}")
-        new = (found[2] or found[3] or "" if (found := _FENCED.search(reply)) else reply).strip()
-        new = new if found else new.removesuffix("```").strip()  # A small model may only close the block.
+        new = unfenced(reply)
         if new and new not in (old.strip(), *tried):
             return new
         told += (
