@@ -296,6 +296,20 @@ async def test_a_note_after_its_end_has_the_agent_go_on(root, server):
     assert (await fork.replay()).diverged_at is None
 
 
+async def test_a_finished_agent_takes_follow_ups(root, project, server):
+    server.script = [WRITES[0], "Done.", WRITES[1], "Done again.", "And again."]
+    await root.run(plain("openai"))
+    first_end = root.head
+    await root.inject("One more thing.")
+    assert await root.resume() == "Done again.\n" and await root.read("b") == b"2\n"
+    assert (await root.replay()).diverged_at is None
+    assert await (await root.fork(first_end)).resume() == "Done.\n"
+    await root.close()
+    assert "And again." in cli(project, "resume", "main", "--note", "The last thing.").stdout
+    assert [turn(body) for body in server.requests] == [0, 1, 2, 3, 4]
+    assert all(note in json.dumps(server.requests[-1]) for note in ("One more thing.", "The last thing."))
+
+
 async def test_a_budget_stops_it_resumably(root, server):
     server.script = WRITES
     with root.budget(calls=1), pytest.raises(sp.LimitExceeded):

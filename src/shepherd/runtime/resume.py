@@ -13,7 +13,7 @@ from shepherd.runtime.references import ReferenceCodec, find_code
 from shepherd.runtime.task import Task, as_task
 from shepherd.trace import history
 from shepherd.trace.commits import Commit
-from shepherd.trace.events import Intent, ModelIntent, TaskStart
+from shepherd.trace.events import Intent, ModelIntent, TaskStart, WrapIntent
 from shepherd.trace.info import Info
 from shepherd.trace.position import Position
 from shepherd.workspace import network
@@ -38,7 +38,7 @@ def with_options(session: OpenBranches, log: Sequence[Commit], changes: Mapping[
 
 
 def finished_agent(branch: LiveBranch, supplied: Task | None = None) -> tuple[Commit, Task] | None:
-    """The start and the code of the branch's last task, if that is the built-in agent and it has given its result."""
+    """The start and the code of the branch's last task, if that is a built-in or wrapped agent that has its result."""
     log = branch.log()
     start, end = (history.tasks(log) or [(log[0], None)])[-1]
     if end is None or end.error:
@@ -52,7 +52,11 @@ def finished_agent(branch: LiveBranch, supplied: Task | None = None) -> tuple[Co
         or session.objects.get((source.seq, "task"))
         or find_code(source.info["task"], source.info.get("files", {}), session.loaders)
     )
-    return (start, task) if task.is_agent else None
+    is_wrapped = any(
+        isinstance(commit.event, WrapIntent) and Position(commit.event.at).parent == start.event.at
+        for commit in log[start.index :]
+    )
+    return (start, task) if task.is_agent or is_wrapped else None
 
 
 def awaiting_follow_up(branch: LiveBranch, supplied: Task | None = None) -> Commit | None:
@@ -86,7 +90,7 @@ def unfinished(branch: LiveBranch) -> Commit:
     raise ShepherdError(
         f"There is no unfinished task at the head of {branch.name}.",
         hint="Fork at a step inside a task and resume that, or run a new task. "
-        "A finished built-in agent goes on if it is given a note.",
+        "A finished agent goes on if it is given a note.",
     )
 
 

@@ -11,7 +11,7 @@ from typing import Any
 from shepherd.errors import BranchBusy, InvalidValue, ShepherdError
 from shepherd.models import registry
 from shepherd.models.registry import ModelLike
-from shepherd.presentation.overview import last_task, went_wrong
+from shepherd.presentation.overview import last_task
 from shepherd.runtime.leases import BranchLeases
 from shepherd.runtime.resume import finished_agent, has_follow_up, unfinished, with_options
 from shepherd.runtime.scope import scope_of
@@ -48,7 +48,6 @@ class Actions:
     async def fork(self, seq: int, branch: str | None, name: str, note: str, model: str, run: bool) -> Json:
         """`branch` is the one on which the user found the commit, and whose model the fork takes."""
         commit = self._store.graph.get(seq)
-        commit = self._where_notes_go(commit) if note.strip() else commit
         ref: Commit | str = commit
         with suppress(ShepherdError):
             place = f"{branch}@{commit.index}"
@@ -67,13 +66,6 @@ class Actions:
         )
         undo = {"action": "discard", "seq": seq, "branch": made.name}
         return {"branch": made.name, "unfinished": can_run, **self.done(text, undo)}
-
-    def _where_notes_go(self, commit: Commit) -> Commit:
-        """A wrapped agent that has ended is started again for a note that comes just before its task's end."""
-        if commit.event.kind != "task.end" or commit.parent_seq is None:
-            return commit
-        parent = self._store.graph.get(commit.parent_seq)
-        return parent if parent.event.kind == "wrap.outcome" and not went_wrong(commit.event) else commit
 
     async def resume(
         self,
@@ -107,8 +99,6 @@ class Actions:
             branch = await lease.enter_async_context(self._leases.branch(name, model))
             branch.policy.model = branch.policy.model or self._model
             task = with_options(branch.session, branch.log(), options or {})
-            if note and (reopened := self._where_notes_go(branch.head)) is not branch.head:
-                branch.move(reopened)
             if not ((note or branch.notes()) and finished_agent(branch)):
                 if note and last_task(self._store, branch.head.seq)[1] in ("idle", "done"):
                     raise InvalidValue(_NO_READER, hint="Fork at a step inside a task.")
