@@ -38,11 +38,11 @@ class UndoReport(Struct):
     """Calls that the new head includes, although they have been undone."""
 
 
-async def undo(branch: LiveBranch, to: Commit | None) -> UndoReport:
+async def undo(branch: LiveBranch, to: Commit | None, moved_from: Commit | None = None) -> UndoReport:
     """Revert to a commit, or with None discard the branch.
 
     The head moves only after the compensations. So after a crash the branch is still there, and doing the same
-    again runs those that are left.
+    again runs those that are left. If the crash came after the move, `moved_from` is the head before it.
     """
     branch.check_open()
     why = "reverted" if to else "discarded"
@@ -51,13 +51,14 @@ async def undo(branch: LiveBranch, to: Commit | None) -> UndoReport:
     await undoing.compensate(branch.head)
     await branch.halt(why)
     branch.check_open()
-    old = branch.head
+    old = moved_from or branch.head
     undoing.note_unfinished()
     if to is None:
         branch.store.refs.move(branch.id, None)
         branch.release(f"The scope {branch.name} was discarded. Its commits can still be forked by id.")
     else:
-        branch.move(to)
+        if moved_from is None:
+            branch.move(to)
         undoing.report.already_compensated = [
             undoing.effect(each.intent) for each in branch.store.ledger.compensated(to.seq)
         ]

@@ -30,6 +30,9 @@ _HAD_BEFORE = (
     "The directory got these changes from an earlier apply, and they have been removed or changed there since. "
     "To write them once more, apply with again=True (--again)."
 )
+_INTERRUPTED = (
+    "This was written before the task was interrupted. Any conflicts and paths left out are not listed."
+)
 
 
 class Options(NamedTuple):
@@ -77,6 +80,23 @@ async def undo(session: OpenBranches, source: Source | str, on_conflict: str) ->
     """A branch that has been discarded is given by its name."""
     prefer = merging.preferred_side(on_conflict)
     return await _write(session, on_conflict, lambda applier: applier.undo(source, prefer))
+
+
+async def done_since(branch: LiveBranch, intent: Commit, *, undo: bool) -> MergeReport | None:
+    """The report of a task's apply or undo that took effect before a crash. Undoing again would take back another."""
+    store, scan = branch.store, branch.session.scanner()
+
+    def look(progress: Progress) -> MergeReport | None:
+        applier = Applier(store, lambda: scan(progress).root, lambda _: None)
+        if (done := applier.done_since(branch.row, intent.seq, undo=undo)) is None:
+            return None
+        report = merging.report_of(
+            Diff(store.graph.trees, done.before, done.merged.root).changes, done.merged
+        )
+        report.notes.append(_INTERRUPTED)
+        return report
+
+    return await in_thread(look)
 
 
 async def preview(session: OpenBranches, source: Source, options: Options) -> Applied:

@@ -70,12 +70,16 @@ async def report(
     op: str,
     args: dict[str, Any],
     kind: type[Report],
-    work: Callable[[LiveBranch], Awaitable[Report]],
+    work: Callable[[LiveBranch, Commit | None], Awaitable[Report]],
 ) -> Report:
-    """An operation whose result is a report."""
+    """An operation whose result is a report.
 
-    async def action(_: Caller) -> OperationResult:
-        result = msgspec.to_builtins(await work(ref.branch))
+    If a task is resumed at the operation, `work` gets its intent, since it may have taken effect before the crash.
+    """
+
+    async def action(caller: Caller) -> OperationResult:
+        interrupted = caller.commit if caller and caller.resumed else None
+        result = msgspec.to_builtins(await work(ref.branch, interrupted))
         return OperationResult(ref.branch.head, result)
 
     return msgspec.convert((await operate(ref, op, args, action)).result, kind)

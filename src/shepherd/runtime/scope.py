@@ -287,8 +287,9 @@ class Scope(Handle):
         options = directory.Options(on_conflict, ignored, undo, git_branch, again)
         options.check()
 
-        async def work(branch: LiveBranch) -> MergeReport:
-            return await directory.apply(branch.session, Source(branch.head, branch.row), options)
+        async def work(branch: LiveBranch, interrupted: Commit | None) -> MergeReport:
+            done = interrupted and await directory.done_since(branch, interrupted, undo=undo)
+            return done or await directory.apply(branch.session, Source(branch.head, branch.row), options)
 
         return await report(self._ref, "apply", options.recorded(), MergeReport, work)
 
@@ -309,7 +310,9 @@ class Scope(Handle):
         """Move files, shell and agent to a commit together. Reverting to the old head undoes it."""
         self._refuse_own("revert")
 
-        async def work(branch: LiveBranch) -> UndoReport:
+        async def work(branch: LiveBranch, interrupted: Commit | None) -> UndoReport:
+            if interrupted and (left := branch.store.refs.reflog(branch.id, since=interrupted.time)):
+                return await compensation.undo(branch, branch.head, branch.store.graph.get(left[0]))
             branch.session.anticipate(commit := forking.own_commit(branch, to))
             return await compensation.undo(branch, commit)
 
@@ -318,7 +321,9 @@ class Scope(Handle):
     async def discard(self) -> UndoReport:
         """Stop the scope's task and processes, run compensations, and drop the branch."""
         self._refuse_own("discard")
-        return await report(self._ref, "discard", {}, UndoReport, partial(compensation.undo, to=None))
+        return await report(
+            self._ref, "discard", {}, UndoReport, lambda branch, _: compensation.undo(branch, None)
+        )
 
     async def close(self) -> None:
         """Stop the scope's task and processes, and let others open the branch, which stays in the store."""

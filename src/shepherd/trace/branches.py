@@ -108,10 +108,10 @@ class Branches:
         with self._database.transaction() as db:
             db.execute("UPDATE branches SET head = ? WHERE id = ?", (head, id))
 
-    def reflog(self, id: int) -> list[int]:
-        """The heads that the branch was moved away from, oldest first."""
-        rows = self._database.rows("SELECT head FROM former_heads WHERE branch = ? ORDER BY rowid", (id,))
-        return [head for (head,) in rows]
+    def reflog(self, id: int, since: float = 0) -> list[int]:
+        """The heads that the branch was moved away from, at or after a time, oldest first."""
+        query = "SELECT head FROM former_heads WHERE branch = ? AND time >= ? ORDER BY rowid"
+        return [head for (head,) in self._database.rows(query, (id, since))]
 
     def link(self, owner: int, handle: str, id: int) -> None:
         """Note which branch a task running on `owner` knows by this handle."""

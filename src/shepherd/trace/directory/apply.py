@@ -120,6 +120,19 @@ class Applier:
             unlinked = self._write(last.id, now.ref, merged.root.ref, done="undone", failed="done")
             return Applied(now, merged, unlinked=unlinked)
 
+    def done_since(self, branch: Branch, seq: int, *, undo: bool) -> Applied | None:
+        """What an apply of the branch wrote after that execution, or what an undo took back, if there was one."""
+        root = self._trees.root
+        with locked(self._store):
+            self._finish_interrupted()
+            applies = Timeline(self._store).applies
+        for each in (each for each in applies if each.branch == branch.id and each.before != each.after):
+            if undo and each.undo_to and (each.undone_at or 0) >= seq:
+                return Applied(root(each.after), Merged(root(each.before)))
+            if not undo and each.state == "done" and each.position >= seq:
+                return Applied(root(each.before), Merged(root(each.after)))
+        return None
+
     def _applies_of(self, source: Source | str, also: list[Apply] | None = None) -> list[Apply]:
         if isinstance(source, str):
             return [each for each in [*Timeline(self._store).standing, *(also or [])] if each.name == source]
