@@ -16,7 +16,7 @@ from shepherd.models.hf import MAX_OUTPUT_TOKENS
 from shepherd.models.hf_prompts import as_text, served_prompter, turn_seed
 from shepherd.models.protocol import Notices, Reply, Request, context_full
 from shepherd.models.providers import Profile
-from shepherd.models.tinker_service import Service
+from shepherd.models.tinker_service import TinkerSession
 
 _TOO_LONG = re.compile(r"context (window|length)|maximum (model|sequence) length", re.IGNORECASE)
 
@@ -32,7 +32,7 @@ class Tinker:
         self.name = name
         self._base, self._checkpoint = parts_of(name)
         self._prompter = served_prompter(f"tinker:{self._base}", self._base)
-        self._service = Service.open(name, profile)
+        self._service = TinkerSession.open(name, profile)
         self._notices, self._wait = Notices(name), profile.wait
         self._connecting = asyncio.Lock()
         self._client: Any = None

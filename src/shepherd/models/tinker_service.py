@@ -24,15 +24,15 @@ _CHECK_SECONDS = 5.0
 _CLOSE_SECONDS = 5.0
 
 
-class Refused(ModelError):
+class RequestRefused(ModelError):
     status = 0
     """The HTTP status, if there was one."""
 
 
-class Service:
+class TinkerSession:
     """A session at the server. All who use one server in a process share it: each calls `open`, and later `close`."""
 
-    _open: ClassVar[dict[tuple[str, str], Service]] = {}
+    _open: ClassVar[dict[tuple[str, str], TinkerSession]] = {}
 
     def __init__(self, endpoint: Endpoint) -> None:
         self.sdk = needed("tinker", "tinker")
@@ -43,7 +43,7 @@ class Service:
         self._has_answered = False
 
     @classmethod
-    def open(cls, user: str, profile: Profile) -> Service:
+    def open(cls, user: str, profile: Profile) -> TinkerSession:
         endpoint = Endpoint(user, profile)
         if (service := cls._open.get((endpoint.url, endpoint.key))) is None:
             service = cls._open[endpoint.url, endpoint.key] = cls(endpoint)
@@ -86,7 +86,7 @@ class Service:
         id = "/".join([*(kind or ["sampler_weights"]), name])
         try:
             await self.call(lambda: self.sdk.RestClient(**self._login).delete_checkpoint(run, id))
-        except Refused as error:
+        except RequestRefused as error:
             if error.status != HTTPStatus.NOT_FOUND:
                 raise
 
@@ -137,9 +137,9 @@ class Service:
         advice = f"Check that it is up and that {self._endpoint.profile.url_name} is right"
         return with_status(self.error(f"cannot be reached ({problem})", advice), 503)
 
-    def _refused(self, detail: str, status: int) -> Refused:
+    def _refused(self, detail: str, status: int) -> RequestRefused:
         said = self.error(f"refused a request ({detail})", "Check the model's name and the key")
-        error = Refused(said.cause, hint=said.hint)
+        error = RequestRefused(said.cause, hint=said.hint)
         error.status = status
         return error
 

@@ -17,7 +17,7 @@ _ENDINGS = ("txt", "md", "log", "csv")
 
 
 @dataclass(frozen=True)
-class _Names:
+class _Operands:
     """What a step is about: `a` is a file that exists, `b` a new file, `d` a directory, and `w` a word."""
 
     a: str
@@ -29,7 +29,7 @@ class _Names:
 @dataclass(frozen=True)
 class _Operation:
     command: str
-    writes: Callable[[Files, _Names], Files]
+    writes: Callable[[Files, _Operands], Files]
     wordings: tuple[str, ...]
     """Two for training, then two for dev, then two for test."""
     removes_source: bool = False
@@ -140,7 +140,7 @@ def chain(random: Random, vocabulary: Sequence[str], length: int, split: str) ->
         if "{a}" in operation.command and source not in states[-1]:  # It has been there from the start.
             text = next(words)
             states = [{source: text, **state} for state in states]
-        names = _Names(source, f"{next(words)}.{random.choice(_ENDINGS)}", directory, next(words))
+        names = _Operands(source, f"{next(words)}.{random.choice(_ENDINGS)}", directory, next(words))
         files = states[-1] | operation.writes(states[-1], names)
         if operation.removes_source:
             del files[source]

@@ -19,7 +19,7 @@ from shepherd.errors import ModelError, ShepherdError
 from shepherd.meta.treerl import Sequence
 from shepherd.models.providers import profile_of
 from shepherd.models.tinker import parts_of
-from shepherd.models.tinker_service import Refused, Service
+from shepherd.models.tinker_service import RequestRefused, TinkerSession
 from shepherd.training.export import to_tinker
 from shepherd.training.settings import MAX_GRADIENT_NORM, Settings
 
@@ -47,7 +47,7 @@ class TinkerLearner:
         profile = profile_of(model)
         assert profile is not None
         self.policy, self._settings = model, settings
-        self._service = Service.open(model, profile)
+        self._service = TinkerSession.open(model, profile)
         self._trainer: Any = None
         self._weights = ""
         """The path of the present weights, as saved for sampling."""
@@ -73,7 +73,7 @@ class TinkerLearner:
         create = self._service.client.create_training_client_from_state_with_optimizer
         try:
             return await self._service.call(partial(create, state))
-        except Refused as error:
+        except RequestRefused as error:
             if error.status != HTTPStatus.UNPROCESSABLE_ENTITY:
                 raise
         trainer = await self._new_trainer()

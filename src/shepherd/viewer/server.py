@@ -18,12 +18,12 @@ from shepherd.runtime.leases import BranchLeases
 from shepherd.trace import codec
 from shepherd.viewer.actions import Actions
 from shepherd.viewer.blame import Blame
+from shepherd.viewer.branch_status import BranchStatus
 from shepherd.viewer.changes import Changes
 from shepherd.viewer.details import Details
 from shepherd.viewer.evaluations import Evaluations
 from shepherd.viewer.outline import Json, Outline
 from shepherd.viewer.page import document
-from shepherd.viewer.standing import Standing
 from shepherd.viewer.turns import Logs, Turns
 
 _HEADERS = {
@@ -47,7 +47,7 @@ class _Server:
         self.token = secrets.token_urlsafe(24)
         self.actions = actions = Actions(leases, model)
         self._outline, self._project = Outline(leases.store), leases.store.graph.layout.project
-        self._standing = standing = Standing(leases.store)
+        self._statuses = statuses = BranchStatus(leases.store)
         graph, changes = leases.store.graph, Changes(leases, actions)
         outline, details, logs = self._outline, Details(leases.store), Logs(graph)
         self._logs, self._refs = logs, leases.store.refs
@@ -75,8 +75,8 @@ class _Server:
             blame.entry,
             blame.versions,
             blame.blame,
-            standing.standing,
-            standing.former_heads,
+            statuses.branch_status,
+            statuses.former_heads,
             Evaluations(leases.store).evaluations,
         ]
         writing: list[Callable[..., Any]] = [
@@ -101,7 +101,7 @@ class _Server:
         return {
             "project": self._project,
             "lanes": self._outline.lanes(),
-            "errors": self._standing.errors(),
+            "errors": self._statuses.errors(),
             **self.actions.jobs(),
         }
 

@@ -14,7 +14,7 @@ from typing import Any
 
 from shepherd.errors import ShepherdError, StorageError, StoreCorrupt, UnknownRef
 from shepherd.trace.causes import outermost_missing, remedy
-from shepherd.trace.storage.deferred import Deferred
+from shepherd.trace.storage.deferred import DelayedCall
 from shepherd.trace.storage.schema import FORMAT, UPGRADES
 
 FILE_NAME = "store.db"
@@ -47,7 +47,7 @@ class Database:
     def __init__(self, directory: str) -> None:
         self.path = os.path.join(directory, FILE_NAME)
         self.lock = threading.RLock()
-        self._syncer = Deferred(self._sync_late, _SYNC_DELAY)
+        self._syncer = DelayedCall(self._sync_late, _SYNC_DELAY)
         self._connection: sqlite3.Connection | None = None
         self._file: os.stat_result | None = None
         """The file that was last opened, to tell it from another that has taken its path."""

@@ -9,7 +9,7 @@ from queue import Empty, SimpleQueue
 _IDLE_SECONDS = 10.0
 
 
-class Deferred:
+class DelayedCall:
     """Its thread stays for the next request, since starting one would add a tenth to the time of a fork."""
 
     def __init__(self, work: Callable[[], None], delay: float) -> None:

@@ -49,10 +49,10 @@ function fork(commit, lane) {
   });
 }
 
-function resume(lane, standing) {
-  const isFollowUp = standing.status === "done";
-  const [note, model] = [noteField({ required: isFollowUp }), modelField(standing.model)];
-  const number = (name, step) => h("input", { type: "number", min: 0, step, name, placeholder: standing.limits[name] ?? "As it was" });
+function resume(lane, info) {
+  const isFollowUp = info.status === "done";
+  const [note, model] = [noteField({ required: isFollowUp }), modelField(info.model)];
+  const number = (name, step) => h("input", { type: "number", min: 0, step, name, placeholder: info.limits[name] ?? "As it was" });
   const limits = { "Most turns": number("max_turns", 1), "Most tokens": number("max_tokens", 1), "Most seconds": number("timeout", "any"), "Most dollars": number("max_cost", "any") };
   const verb = isFollowUp ? "Follow up" : "Resume";
   ask(`${verb} ${lane.name}`, [labelled({ Note: note, Model: model }), h("div.limits", null, labelled(limits))], verb, async () => {

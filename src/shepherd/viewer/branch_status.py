@@ -1,4 +1,4 @@
-"""How a branch stands: whether its task can go on, why it stopped, and where its head has been."""
+"""A branch's status: whether its task can go on, why it stopped, and where its head has been."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ _LIMITS = ("max_turns", "max_tokens", "timeout")
 _FORMER_HEADS = "SELECT head, time FROM former_heads WHERE branch = ? ORDER BY rowid DESC LIMIT 100"
 
 
-class Standing:
+class BranchStatus:
     def __init__(self, store: Store) -> None:
         self._store, self._graph = store, store.graph
 
@@ -27,7 +27,7 @@ class Standing:
                 found[name] = f"Trying again, as {stop.cause}."
         return found
 
-    def standing(self, branch: str) -> Json:
+    def branch_status(self, branch: str) -> Json:
         if (row := self._store.refs.get(branch)) is None:
             return {}  # It was discarded while the page was asking.
         start, status = last_task(self._store, row.head)
