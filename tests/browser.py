@@ -13,7 +13,9 @@ expect.set_options(timeout=60_000)
 
 
 async def shows(page, selector, text):
-    await expect(page.locator(selector)).to_contain_text(text)
+    """Playwright fails at once if a single text meets several elements, as it may before the page has changed."""
+    await expect(page.locator(selector)).to_have_count(1)
+    await expect(page.locator(selector)).to_contain_text([text])
 
 
 async def press(page, name):

@@ -82,7 +82,7 @@ async def test_a_search_lands_on_the_word_and_an_address_keeps_the_view_or_says_
             await page.keyboard.press("2")
             await page.keyboard.press("/")
             await page.keyboard.type("first, a LINE\n")  # Enter comes before the results do.
-            await expect(page.locator("#pane mark")).to_have_text("First, a line")
+            await expect(page.locator("#pane mark")).to_have_text(["First, a line"])
             await shows(page, "#heading", "model.outcome")
 
             for ref, message in (
@@ -145,6 +145,6 @@ async def test_evaluations_are_compared_side_by_side(project, rootfs, tmp_path):
             await page.goto(f"{link}#by/nop/hard/1?tab=Evaluations")
             await shows(page, "#pane", "Right less left: +0.500")
             await shows(page, "table", "Mean reward0.5001.000")
-            await expect(page.locator("tr.differs")).to_have_text("hard01")
+            await expect(page.locator("tr.differs")).to_have_text(["hard01"])
             await page.locator("tr.differs a").last.click()
             await shows(page, "#branch h2", "by/oracle/hard/1")
