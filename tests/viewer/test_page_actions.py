@@ -1,5 +1,6 @@
 """What can be done in the page, and how each thing is undone, in a real browser."""
 
+import asyncio
 import os
 import shutil
 import threading
@@ -80,6 +81,30 @@ async def test_a_revert_a_fork_a_discard_and_a_merge_are_undone(project, server)
             await press(page, "Go back to it…")
             await confirm(page, "Revert")
             await shows(page, "#branch", "main13 steps")
+
+
+async def test_a_late_answer_does_not_take_away_a_new_fork(project):
+    cli(project, "new", "main")
+    is_held, forked = asyncio.Event(), asyncio.Event()
+
+    async def hold(route):
+        answer = await route.fetch()
+        is_held.set()
+        await forked.wait()
+        await route.fulfill(response=answer)
+
+    async with chromium() as page:
+        with ui(project) as link:
+            await page.goto(f"{link}#main")
+            await press(page, "Fork…")
+            await page.route("**/api/overview*", hold, times=1)
+            await is_held.wait()
+            await page.get_by_label("Name").fill("anew")
+            await confirm(page, "Fork")
+            await shows(page, "#branch h2", "anew")
+            async with page.expect_request("**/api/overview*"):  # The next poll follows the late answer.
+                forked.set()
+            await shows(page, "#branch h2", "anew")
 
 
 async def test_your_directory_is_applied_to_synced_from_and_given_a_git_branch(project):

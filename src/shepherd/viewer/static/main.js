@@ -2,6 +2,8 @@
 
 const POLL_MILLISECONDS = 400;
 let lastOverview = "";
+let overviewsAsked = 0;
+let newest = { number: 0 }; // of the overviews that have arrived, the one that was asked for last
 
 const redraw = eachFrame(() => {
   drawGraph();
@@ -9,8 +11,16 @@ const redraw = eachFrame(() => {
   drawBranch();
 });
 
-async function refresh(always = false) {
+/** A poll's answer can be overtaken by a later one. It would hide a branch that has just been made. */
+async function newestOverview() {
+  const number = ++overviewsAsked;
   const overview = await get("overview");
+  if (number > newest.number) newest = { number, overview };
+  return newest.overview;
+}
+
+async function refresh(always = false) {
+  const overview = await newestOverview();
   const text = JSON.stringify(overview);
   if (text === lastOverview && !always) return;
   lastOverview = text;
