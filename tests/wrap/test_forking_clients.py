@@ -228,6 +228,21 @@ async def test_a_note_on_the_first_call_and_bisect_and_compress(root, script, se
     assert ("system", "user") not in pairwise(roles)
 
 
+async def test_a_finished_agent_takes_a_follow_up(root, script, server):
+    agent = script.agent
+
+    def obey(body):
+        text = json.dumps(body[agent.conversation])
+        commands = ["touch one", "touch two"] if "And another." in text else ["touch one"]
+        return next((agent.shell(each) for each in commands if each not in text), f"Made {len(commands)}.")
+
+    server.script = obey
+    assert "Made 1." in await root.run(script.task)
+    await root.inject("And another.")
+    assert "Made 2." in await root.resume()
+    assert [turn.diff.own_paths() for turn in root.turns()] == [["one"], [], ["two"], []]
+
+
 @pytest.mark.parametrize("name", AGENTS)
 def test_piped_input_and_an_agent_that_saves_no_session(project, server, name):
     agent, unsaved = AGENTS[name], {"claude": "--no-session-persistence", "codex": "--ephemeral"}[name]
