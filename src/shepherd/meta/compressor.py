@@ -61,9 +61,8 @@ async def advise(run: str, failed: list[str]) -> Shortcut | None:
     earlier = "".join(f"\n\nThis was tried and did not help: {each}" for each in failed)
     try:
         answer: Shortcut | None = await ask_about(run, earlier + _QUESTION, Shortcut | None, _SYSTEM)
-    except (
-        sp.InvalidValue
-    ):  # The model gave no answer of that form. That uses up an attempt, and not the search.
+    except sp.InvalidValue:
+        # The model gave no answer of that form. An empty shortcut uses up one attempt, and the search goes on.
         return Shortcut(0, "")
     return answer
 

@@ -90,9 +90,7 @@ async def done_since(branch: LiveBranch, intent: Commit, *, undo: bool) -> Merge
         applier = Applier(store, lambda: scan(progress).root, lambda _: None)
         if (done := applier.done_since(branch.row, intent.seq, undo=undo)) is None:
             return None
-        report = merging.report_of(
-            Diff(store.graph.trees, done.before, done.merged.root).changes, done.merged
-        )
+        report = _report_of(store, done)
         report.notes.append(_INTERRUPTED)
         return report
 
@@ -133,17 +131,21 @@ async def _write(
 
     def work(progress: Progress) -> MergeReport:
         done = change(Applier(session.store, lambda: scan(progress).root, decide))
-        written = Diff(session.store.graph.trees, done.before, done.merged.root).changes
-        report = merging.report_of(written, done.merged)
-        if done.had_before:
-            report.notes.append(_HAD_BEFORE)
-        if done.unlinked:
-            report.notes.append(
-                f"These had other hard links, which keep the old content: {', '.join(done.unlinked)}"
-            )
-        return report
+        return _report_of(session.store, done)
 
     return await in_thread(work, session.observer.progress)
+
+
+def _report_of(store: Store, done: Applied) -> MergeReport:
+    written = Diff(store.graph.trees, done.before, done.merged.root).changes
+    report = merging.report_of(written, done.merged)
+    if done.had_before:
+        report.notes.append(_HAD_BEFORE)
+    if done.unlinked:
+        report.notes.append(
+            f"These had other hard links, which keep the old content: {', '.join(done.unlinked)}"
+        )
+    return report
 
 
 async def _make_git_branch(session: OpenBranches, source: Source, name: str) -> MergeReport:

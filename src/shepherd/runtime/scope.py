@@ -288,8 +288,9 @@ class Scope(Handle):
         options.check()
 
         async def work(branch: LiveBranch, interrupted: Commit | None) -> MergeReport:
-            done = interrupted and await directory.done_since(branch, interrupted, undo=undo)
-            return done or await directory.apply(branch.session, Source(branch.head, branch.row), options)
+            if interrupted and (done := await directory.done_since(branch, interrupted, undo=undo)):
+                return done
+            return await directory.apply(branch.session, Source(branch.head, branch.row), options)
 
         return await report(self._ref, "apply", options.recorded(), MergeReport, work)
 

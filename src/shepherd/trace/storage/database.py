@@ -14,7 +14,7 @@ from typing import Any
 
 from shepherd.errors import ShepherdError, StorageError, StoreCorrupt, UnknownRef
 from shepherd.trace.causes import outermost_missing, remedy
-from shepherd.trace.storage.deferred import DelayedCall
+from shepherd.trace.storage.delayed_call import DelayedCall
 from shepherd.trace.storage.schema import FORMAT, UPGRADES
 
 FILE_NAME = "store.db"
