@@ -3,7 +3,7 @@
 import pytest
 from helpers import cli
 from model_server import fault
-from models.support import bash, complete, in_turn, question, work
+from models.support import bash, commits, complete, in_turn, question, work
 
 import shepherd as sp
 
@@ -85,6 +85,26 @@ async def test_a_scopes_options_pass_to_forks_yield_to_a_tasks_and_stay_with_the
 @sp.task(temperature=0.5, seed=1)
 async def warm() -> str:
     """Work."""
+
+
+async def test_an_emitted_call_takes_the_options_that_it_does_not_set_itself(project, server):
+    @sp.task(temperature=0.5, seed=1, max_turns=5)
+    async def emitting() -> None:
+        intent = sp.events.ModelIntent(messages=(sp.Message("user", "Why?"),), settings={"temperature": 0})
+        await sp.current().emit(intent)
+
+    in_turn(server, fault(400), "Because.")
+    async with sp.open(project, model="openai:test", effort="low") as root:
+        with pytest.raises(sp.ModelError):
+            await root.run(emitting)
+        await root.resume(emitting.options(seed=2))
+        assert commits(root, "model.intent")[0].event.settings == {
+            "effort": "low",
+            "seed": 1,
+            "temperature": 0,
+        }
+    sent = [(body["reasoning_effort"], body["seed"], body["temperature"]) for body in server.requests]
+    assert sent == [("low", 1, 0), ("low", 2, 0)]
 
 
 async def test_an_option_that_a_resume_took_off_stays_off(project, server):

@@ -25,7 +25,7 @@ def model(tmp_path_factory):
 
 def say(steps, request):
     """A digit that tells the weights' steps, and then a letter in either case."""
-    return [2 + steps, Random(request["sampling_params"].get("seed")).choice([UPPER, LOWER]), END]
+    return [2 + steps, Random(request["sampling_params"].get("seed", 0)).choice([UPPER, LOWER]), END]
 
 
 @pytest.fixture
@@ -58,14 +58,18 @@ async def test_sampling_overlaps_training_and_a_run_is_carried_on_from_its_check
         settings = Settings(steps=steps, roots=3, branches=1, choose="uniform", clip=0.25, parquet=True)
         return await train(model, chat, letters("a", "b"), tmp_path / "run", settings, held_out=letters("c"))
 
+    # The second batch and the first optimiser step wait for each other, so neither can simply be over first.
     def noticing(steps, request):
-        if service.batches:
+        if (tmp_path / "run/batches/000001.parquet").exists() and step_begun.wait(30):
             sampled_meanwhile.set()
         return say(steps, request)
 
-    # The first optimiser step does not end until something has been sampled since its batch was sent.
-    sampled_meanwhile, overlapped = threading.Event(), []
-    service.say, service.before_step = noticing, lambda: overlapped.append(sampled_meanwhile.wait(30))
+    def stepping():
+        step_begun.set()
+        overlapped.append(sampled_meanwhile.wait(30))
+
+    step_begun, sampled_meanwhile, overlapped = threading.Event(), threading.Event(), []
+    service.say, service.before_step = noticing, stepping
     service.is_skyrl = is_skyrl
     await run(3)
     history = await run(4)
@@ -121,7 +125,8 @@ async def test_an_outage_is_waited_out_and_then_raised(model, service, project, 
     def going_down(steps, request):
         service.is_down = True
         service.say = say
-        threading.Timer(seconds, setattr, (service, "is_down", False)).start()
+        if seconds:
+            threading.Timer(seconds, setattr, (service, "is_down", False)).start()
         return say(steps, request)
 
     monkeypatch.setattr("shepherd.models.tinker_service._CHECK_SECONDS", 0.05)
@@ -137,9 +142,10 @@ async def test_an_outage_is_waited_out_and_then_raised(model, service, project, 
     (settings := project / "models.toml").write_text("[tinker]\nwait = 0.2\n")
     monkeypatch.setenv("SHEPHERD_MODELS", str(settings))
     async with sp.open(project, model=model) as root:
-        service.say, seconds = going_down, 2
+        service.say, seconds = going_down, None
         with pytest.raises(sp.ModelError, match=f"server at {service.url} cannot be reached"):
             await root.run(chat, "Hi.")
+        service.is_down = False
 
 
 async def test_a_server_that_looks_healthy_and_fails_each_sample_is_given_up(

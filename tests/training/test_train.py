@@ -86,6 +86,18 @@ async def test_it_learns_is_carried_on_as_if_never_stopped_and_loads_as_a_model(
         await train(f"hf:{folder}", twice, letters("a"), tmp_path / "new", held_out=letters("a"))
 
 
+@pytest.mark.parametrize("agent", [twice, chat], ids=["asking", "emitting"])
+async def test_a_seed_repeats_a_batch_and_held_out_tasks_are_run_greedily(folder, project, agent):
+    def said(batch):
+        return [rollout.head.event.result for rollout in batch.rollouts]
+
+    async with sp.open(project, model=f"hf:{folder}") as root:
+        sampler = Sampler(root, agent, roots=2, branches=1, choose="uniform")
+        first, again, other = [said(await sampler.sample(letters("a"), seed=seed)) for seed in (0, 0, 1)]
+        assert first == again != other
+        assert len(set(said(await sampler.evaluate(letters("a"), attempts=3)))) == 1
+
+
 WRAPPED = """
 import json, os, urllib.request
 messages = []

@@ -128,7 +128,7 @@ def check_limits(options: Options, turns: int, usage: Usage) -> None:
 
 
 async def emit(context: TaskContext, intent: ModelIntent) -> Step[ModelIntent]:
-    """Perform a model intent that was made elsewhere."""
+    """Perform a model intent that was made elsewhere. The task's options fill in the model and settings it lacks."""
     branch = context.run.branch
     earlier, tools = history.conversation(branch.log(), intent.after) if intent.after else ([], ())
     if intent.after and not earlier:
@@ -138,8 +138,9 @@ async def emit(context: TaskContext, intent: ModelIntent) -> Step[ModelIntent]:
     model = context.options.get("model") or branch.policy.model
     if intent.model not in ("", registry.name_of(model)):
         model = intent.model
-    act = partial(complete, model, intent.settings, earlier, tools)
-    return await context.run.perform(context, intent.replace(model=registry.name_of(model)), act)
+    settings = {**settings_of(context.options, branch), **intent.settings}
+    intent = intent.replace(model=registry.name_of(model), settings=settings)
+    return await context.run.perform(context, intent, partial(complete, model, settings, earlier, tools))
 
 
 async def complete(
