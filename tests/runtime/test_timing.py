@@ -1,9 +1,11 @@
 """Neither a body's own delays nor a slow host change what a replay does."""
 
 import asyncio
+import gc
 import logging
 import time
 
+import openai
 import pytest
 
 import shepherd as sp
@@ -151,6 +153,73 @@ async def test_a_timeout_that_did_not_fire_does_not_fire_on_a_slower_host(root):
     await root.run(limited)
     delay = 0.6
     assert await run_again(root) == ("a", "a") and performed == ["a"]
+
+
+async def runs_out():
+    try:
+        async with asyncio.timeout(0.2):
+            await sp.sleep(60)
+    except TimeoutError:
+        return "ran out"
+
+
+async def test_the_timers_of_a_scope_that_a_body_closes_are_not_taken_for_its_own(root):
+    @sp.task
+    async def closing() -> str:
+        child = await sp.current().fork()
+        await child.sh("true")
+        await child.close()
+        return await runs_out()
+
+    assert await root.run(closing) == "ran out"
+    assert await run_again(root) == ("ran out", "ran out")
+
+
+async def open_stream():
+    async def stream():
+        yield
+
+    await anext(opened := stream())
+    return opened
+
+
+async def open_client():
+    return openai.AsyncOpenAI(api_key="none")
+
+
+@pytest.mark.parametrize("make", [open_stream, open_client])
+async def test_garbage_that_is_collected_in_a_body_is_no_part_of_it(root, make):
+    """Each is closed in a new task, which is started from whichever code the collector has interrupted."""
+
+    @sp.task
+    async def collecting() -> str:
+        cycles.clear()
+        gc.collect()
+        await yields(1)
+        return await asyncio.create_task(runs_out())
+
+    cycles = [[await make()]]
+    cycles[0].append(cycles[0])
+    assert await root.run(collecting) == "ran out"
+    assert await run_again(root) == ("ran out", "ran out")
+
+
+async def test_a_generator_that_a_body_drops_is_closed_as_part_of_it(root):
+    @sp.task
+    async def dropping() -> None:
+        async def stream():
+            try:
+                yield
+            finally:
+                await note("closed")
+                is_closed.set()
+
+        is_closed = asyncio.Event()
+        await anext(stream())
+        await is_closed.wait()
+
+    await root.run(dropping)
+    assert await run_again(root) == (None, None) and performed == ["closed"]
 
 
 async def test_a_recorded_sleep_is_not_slept_again(root, monkeypatch):

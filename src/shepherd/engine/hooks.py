@@ -6,7 +6,9 @@ Each hook looks at whose code is running. For any code but a body's, it is the l
 from __future__ import annotations
 
 import asyncio
+import gc
 import sys
+import threading
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -16,7 +18,20 @@ from typing import Any
 
 from shepherd.engine.scheduler import InContext, TaskNode, Wake, WakeKind, current_node
 
-_METHODS = ("call_soon", "call_at", "call_later", "run_in_executor")
+_METHODS = ("call_soon", "call_soon_threadsafe", "call_at", "call_later", "run_in_executor")
+_collecting_thread: int | None = None
+
+
+def _note_collection(phase: str, _: object) -> None:
+    """Setting `current_node` here instead could crash Python 3.11, which may collect while a context is changed."""
+    global _collecting_thread
+    _collecting_thread = threading.get_ident() if phase == "start" else None
+
+
+def _unless_collecting(context: Context | None) -> Context | None:
+    """The garbage collector runs finalizers in whichever code it interrupts. What they start is no part of that."""
+    is_finalizer = _collecting_thread is not None and _collecting_thread == threading.get_ident()
+    return Context() if context is None and is_finalizer else context
 
 
 def _node_of(context: Context | None) -> TaskNode | None:
@@ -55,7 +70,7 @@ class _Hooks:
         self, loop: asyncio.AbstractEventLoop, coroutine: Any, context: Context | None = None, **options: Any
     ) -> asyncio.Future[Any]:
         """The task factory."""
-        node = parent = _node_of(context)
+        node = parent = _node_of(context := _unless_collecting(context))
         if parent is not None and not _is_in_wait_for():
             context = context.copy() if context else copy_context()
             context.run(current_node.set, node := parent.spawn())
@@ -78,6 +93,8 @@ class _Hooks:
         return task
 
     def call_soon(self, callback: Callable[..., object], *args: Any, context: Context | None = None) -> Any:
+        if context is None:
+            context = _unless_collecting(context)
         node = current_node.get() if context is None else context.get(current_node)
         if node is None or not node.is_ordered:
             return self._call_soon(callback, *args, context=context)
@@ -86,6 +103,9 @@ class _Hooks:
         handle = self._call_soon(callback, *args, context=context)
         node.scheduler.touch()
         return handle
+
+    def call_soon_threadsafe(self, callback: Any, *args: Any, context: Context | None = None) -> Any:
+        return self._own["call_soon_threadsafe"](callback, *args, context=_unless_collecting(context))
 
     def call_at(self, when: float, callback: Any, *args: Any, context: Context | None = None) -> Any:
         return self._timer("call_at", when, max(when - self._loop.time(), 0), callback, args, context)
@@ -102,6 +122,7 @@ class _Hooks:
         args: tuple[Any, ...],
         context: Context | None,
     ) -> Any:
+        context = _unless_collecting(context)
         if (node := _node_of(context)) is None or not node.is_ordered:
             return self._own[method](time, callback, *args, context=context)
         own_context = context or copy_context()
@@ -125,7 +146,7 @@ class _Hooks:
         return handle
 
     def run_in_executor(self, executor: Any, function: Callable[..., object], *args: Any) -> Any:
-        if (node := current_node.get()) is None or not node.is_ordered:
+        if (node := _node_of(_unless_collecting(None))) is None or not node.is_ordered:
             return self._own["run_in_executor"](executor, function, *args)
         with InContext(None):
             work: asyncio.Future[object] = self._own["run_in_executor"](executor, function, *args)
@@ -160,6 +181,7 @@ def installed() -> Iterator[None]:
     if not isinstance(hooks, _Hooks):
         hooks = _Hooks(loop)
         loop.set_task_factory(hooks)
+        gc.callbacks.append(_note_collection)
         vars(loop).update({name: getattr(hooks, name) for name in _METHODS})
     hooks.users += 1
     try:
@@ -167,6 +189,8 @@ def installed() -> Iterator[None]:
     finally:
         hooks.users -= 1
         if not hooks.users:
+            gc.callbacks.remove(_note_collection)
+            _note_collection("stop", None)  # The collector itself ends a session that was dropped.
             for name in _METHODS:
                 vars(loop).pop(name, None)
             vars(loop).update(hooks.overridden)

@@ -11,7 +11,7 @@ import asyncio
 import copy
 from collections import Counter, deque
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from contextvars import Context, ContextVar
 from dataclasses import dataclass
 from typing import Any, Literal, Self
@@ -96,6 +96,14 @@ class InContext:
 
     def __exit__(self, *exception: object) -> None:
         current_node.reset(self._token)
+
+
+@contextmanager
+def apart_from_body() -> Iterator[None]:
+    """Around unrecorded work of Shepherd's own. Its timers are not the calling body's, and no input overtakes it."""
+    node = current_node.get()
+    with node.scheduler.busy() if node and node.is_ordered else nullcontext(), InContext(None):
+        yield
 
 
 @dataclass(eq=False, slots=True)

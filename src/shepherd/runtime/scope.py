@@ -13,6 +13,7 @@ from shepherd.engine.current import actor
 from shepherd.engine.interception import Handler
 from shepherd.engine.options import combine
 from shepherd.engine.run import Approve, current_context
+from shepherd.engine.scheduler import apart_from_body
 from shepherd.errors import InvalidValue, ShepherdError
 from shepherd.models import registry
 from shepherd.models.registry import ModelLike
@@ -330,7 +331,8 @@ class Scope(Handle):
         """Stop the scope's task and processes, and let others open the branch, which stays in the store."""
         self._refuse_own("close")
         if self._ref.attached is not None:
-            await self._ref.attached.close()
+            with apart_from_body():
+                await self._ref.attached.close()
 
     def _refuse_own(self, verb: str) -> None:
         if own_context(self._ref) is not None:
