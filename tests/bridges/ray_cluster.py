@@ -88,6 +88,8 @@ class Odd(Exception):
 
 async def mishaps(marks):
     """What becomes of jobs on one node: beside a killer, with the head's settings, with an odd error, and stopped."""
+    import ray
+
     from shepherd.bridges.ray import RayExecutor
     from shepherd.bridges.ray import executor as module
 
@@ -114,6 +116,8 @@ async def mishaps(marks):
     module._TRIES = 1
     os.environ.update(OPENAI_BASE_URL="http://127.0.0.1:9/v1", OPENAI_API_KEY="the head's")
     async with RayExecutor(ADDRESS, jobs=2) as executor, sp.open(".") as root:
+        # Ray lists a killed node for some seconds more, and the killer must not be sent there.
+        await until(lambda: sum(node["Alive"] for node in ray.nodes()) == 1)
         jobs = [executor.run(await root.fork(), *work) for work in ((sound, "sound"), (killer,), (odd,))]
         settings, *errors = await asyncio.gather(*jobs, return_exceptions=True)
         running = asyncio.create_task(executor.run(root, endless))
