@@ -204,6 +204,36 @@ async def test_garbage_that_is_collected_in_a_body_is_no_part_of_it(root, make):
     assert await run_again(root) == ("ran out", "ran out")
 
 
+@pytest.mark.parametrize("is_nested", [False, True])
+@pytest.mark.parametrize("change", ["reversed", "one more"])
+async def test_a_timeout_is_found_again_in_a_task_that_has_another_number(root, change, is_nested):
+    """`as_completed` starts its coroutines in the order of a set, and a library may start a task of its own."""
+    is_changed = False
+
+    async def limited(sleep, limit):
+        try:
+            async with asyncio.timeout(limit):
+                await (asyncio.gather(sp.sleep(sleep)) if is_nested else sp.sleep(sleep))
+                await asyncio.sleep(0.01)
+        except TimeoutError:
+            return await note(f"out after {limit}")
+        return await note("in time")
+
+    @sp.task
+    async def racing() -> list[str]:
+        parts = [limited(60, 0.1), limited(0.15, 60), limited(61, 0.2)]
+        if is_changed and change == "reversed":
+            parts.reverse()
+        elif is_changed:
+            await asyncio.create_task(yields(1))
+        return sorted(await asyncio.gather(*parts))
+
+    expected = ["in time", "out after 0.1", "out after 0.2"]
+    assert await root.run(racing) == expected
+    is_changed = True
+    assert await run_again(root) == (expected, expected)
+
+
 async def test_a_generator_that_a_body_drops_is_closed_as_part_of_it(root):
     @sp.task
     async def dropping() -> None:

@@ -199,10 +199,15 @@ class Replayer:
             self._step()
         self._scheduler.poke()
 
+    def _held(self, id: str) -> Wake | None:
+        """Earlier releases recorded every wake under its node's own position, so that is tried too."""
+        renumbered = self._scheduler.held.values() if self._matcher.has_shifted else ()
+        return next((wake for wake in renumbered if wake.recorded_id == id), self._scheduler.held.get(id))
+
     def _fire(self, note: str) -> bool:
         """Whether the cursor has moved on. A sleep or thread takes as long as it takes, and a timeout no time."""
         id, _, seconds = note.partition(" ")
-        wake = self._scheduler.held.get(id)
+        wake = self._held(id)
         if wake is not None and not wake.is_cancelled():
             if wake.kind != "timer" and not wake.is_due:
                 _log.debug("Waiting for the body's own %s %s.", wake.kind, id)
@@ -227,7 +232,7 @@ class Replayer:
         held = self._scheduler.held
         for wake in [each for each in held.values() if each.is_cancelled()]:
             del held[wake.id]
-        unrecorded = [wake for wake in held.values() if wake.id not in self._wakes]
+        unrecorded = [wake for wake in held.values() if wake.recorded_id not in self._wakes]
         if self._has_diverged(expected, unrecorded):
             asked = [event for future, event in self._waiting.items() if event and not future.done()]
             instead = next((each for each in asked if each.at == expected.event.at), next(iter(asked), None))
@@ -261,7 +266,9 @@ class Replayer:
             if node.waits_for_record if node else owner in scheduler.ended:
                 return True
         asleep = {
-            wake.node for id, wake in scheduler.held.items() if id in self._wakes and wake.kind != "timer"
+            wake.node
+            for wake in scheduler.held.values()
+            if wake.recorded_id in self._wakes and wake.kind != "timer"
         }
         return all(
             node.waits_for_record or node in asleep or node.awaits_tasks()

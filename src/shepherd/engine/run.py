@@ -40,6 +40,7 @@ from shepherd.trace.events import (
     ToolIntent,
 )
 from shepherd.trace.info import Info
+from shepherd.trace.position import Position
 from shepherd.workspace.branch import LiveBranch
 from shepherd.workspace.handles import ScopeHandles
 
@@ -537,15 +538,18 @@ class Run:
         request = request.replace(at=self._position(context))
         replayer = self.replayer
         entry = replayer.match(context, request) if context.is_ordered else replayer.match_in_tool(request)
-        if entry is not None and entry.request.event.at == request.at:
-            context.effects += 1
+        if entry is not None:
+            context.take_name(Position(entry.request.event.at).parent)
+            if entry.request.event.at == request.at:
+                context.effects += 1
         return entry
 
     def _claim(self, context: TaskContext) -> str:
         """The next position that the record has not used."""
-        while context.position and context.is_ordered and context.upcoming in self.replayer.entries:
+        name = context.take_name()
+        while name and context.is_ordered and f"{name}.{context.effects}" in self.replayer.entries:
             context.effects += 1
-        position = self._position(context)
+        position = f"{name}.{context.effects}" if name else self.root
         context.effects += 1
         return position
 

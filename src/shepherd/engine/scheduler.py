@@ -16,6 +16,8 @@ from contextvars import Context, ContextVar
 from dataclasses import dataclass
 from typing import Any, Literal, Self
 
+from shepherd.trace.position import Position
+
 WakeKind = Literal["sleep", "timer", "thread"]
 
 _MOST_TURNS, _TURNS_WHEN_POLLING = 100_000, 24
@@ -33,10 +35,17 @@ class TaskNode:
         self.scheduler = scheduler
         self.is_ordered = is_ordered
         """False inside a tool, whose course is not recorded."""
-        self._reset(position)
+        self._reset(position, None)
 
-    def _reset(self, position: str) -> None:
+    def _reset(self, position: str, parent: TaskNode | None) -> None:
         self.position = position
+        self._parent = parent
+        self.name = "" if parent else position
+        """Its position in the record, which an asyncio task learns at its first request.
+
+        The two differ if a resumed body has started its tasks in another order. The record keeps one numbering.
+        """
+        self._numbers_taken: set[int] = set()
         self.effects = 0
         self.task: asyncio.Task[Any] | None = None
         self.is_joining = False
@@ -56,6 +65,18 @@ class TaskNode:
         self._requests += 1
         self._wakes = None
 
+    def take_name(self, recorded: str = "") -> str:
+        """Settle its name and its parents', given the node that made its first request if that is in the record."""
+        if self._parent is not None and not self.name:
+            stem = f"{self._parent.take_name(Position(recorded).parent)}.t"
+            found = recorded.removeprefix(stem) if recorded.startswith(stem) else ""
+            number = int(found if found.isdecimal() else self.position.rpartition(".t")[2])
+            while number in self._parent._numbers_taken:
+                number += 1
+            self._parent._numbers_taken.add(number)
+            self.name = f"{stem}{number}"
+        return self.name
+
     def wake_id(self, kind: WakeKind) -> str:
         """Wakes are counted from each request, so that a library with one timer more shifts few others."""
         self._wakes = self._wakes or Counter()
@@ -64,7 +85,7 @@ class TaskNode:
 
     def spawn(self) -> Self:
         child = copy.copy(self)
-        child._reset(f"{self.position}.t{self._spawned}")
+        child._reset(f"{self.position}.t{self._spawned}", self)
         self._spawned += 1
         return child
 
@@ -117,9 +138,13 @@ class Wake:
     is_due: bool = False
 
     @property
+    def recorded_id(self) -> str:
+        return (self.node.name or self.node.position) + self.id.removeprefix(self.node.position)
+
+    @property
     def note(self) -> str:
         """As it is recorded. A timer's length is there to tell an edited timeout."""
-        return f"{self.id} {self.seconds:.3g}" if self.kind == "timer" else self.id
+        return f"{self.recorded_id} {self.seconds:.3g}" if self.kind == "timer" else self.recorded_id
 
 
 class Scheduler:
@@ -206,6 +231,7 @@ class Scheduler:
             )  # The due ones stay in the order that they came.
             self.poke()
         else:
+            wake.node.take_name()  # A timeout can be due before the first request under it.
             self.notes.append(wake.note)
             self._enqueue(lambda: self.release(wake))
 
