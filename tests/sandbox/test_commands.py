@@ -63,8 +63,8 @@ async def test_commands_in_one_scope_run_one_at_a_time(root):
 async def test_leaving_the_block_ends_every_process(project):
     marker = uuid.uuid4().hex
     async with sp.open(project) as root:
-        await out(root, f"(exec -a {marker} sleep 300) >/dev/null 2>&1 & sleep 0.05")
-        assert processes_with(marker)
+        await out(root, f"(exec -a {marker} sleep 300) >/dev/null 2>&1 &")
+        await until(lambda: processes_with(marker))
     assert not processes_with(marker)
     with pytest.raises(sp.ShepherdError, match="closed"):
         await root.sh("true")

@@ -4,10 +4,12 @@ import asyncio
 import logging
 import os
 import random
+import signal
 import subprocess
+import uuid
 
 import pytest
-from helpers import PYTHON, cache_of, cli, make_repository, out, seeds, store_of, until, write
+from helpers import PYTHON, cache_of, cli, make_repository, out, processes_with, seeds, store_of, until, write
 from random_steps import LOOK, operation
 
 import shepherd as sp
@@ -161,8 +163,15 @@ async def test_a_shell_that_was_started_ahead_is_no_background_process(project):
         for step in ("true", "true", "cd src", "export A=1", "sleep 600 &", "true"):
             await out(root, step)
         assert [each.argv for each in root.head.shell.processes] == [("sleep", "600")]
-        await out(root, "sh -c 'sleep 0.05; kill -9 -1' &")
-        await asyncio.sleep(0.3)
+
+        # The killer strikes between two commands: once this test has ended its first sleep.
+        before, after = uuid.uuid4().hex, uuid.uuid4().hex
+        await root.write("killer", f"(exec -a {before} sleep 600); kill -9 -1; exec -a {after} sleep 600")
+        await out(root, "bash ../killer &")
+        await until(lambda: processes_with(before))
+        await asyncio.sleep(0.05)  # For the next shell to be started.
+        os.kill(*processes_with(before), signal.SIGKILL)
+        await until(lambda: processes_with(after))
         assert await out(root, "echo $A ${PWD##*/}") == "1 src\n"
 
 
