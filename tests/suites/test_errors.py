@@ -104,9 +104,7 @@ async def test_the_entry_point_runs_as_in_harbor(project, score, rootfs, tmp_pat
         files = layer(("start.sh", f"#!/bin/bash\n{script}\n", {"mode": 0o755}))
         return make_archive(tmp_path / name, [layer(root=rootfs), files], Entrypoint=["/start.sh"])
 
-    serve = (
-        'mkdir -p /app; (while :; do [ -e /app/ask ] && echo 42 > /app/answer; sleep 0.01; done) & exec "$@"'
-    )
+    serve = 'mkdir -p /app; (until [ -e /app/ask ]; do sleep 0.01; done; echo 42 > /app/answer) & exec "$@"'
     make_task(project / "tasks/a", solve="touch ask; until [ -s answer ]; do sleep 0.01; done")
     assert (await score("oracle", image("good.tar", serve))).rewards == [1]
     [trial] = (await score("oracle", image("bad.tar", "echo no database; exit 3"))).trials
