@@ -95,10 +95,11 @@ reply = client.execute(sys.argv[1], user_expressions={"n": "n"}, reply=True, tim
 print(reply["content"]["user_expressions"]["n"]["data"]["text/plain"])
 """
 VITE_CONFIG = """
-let changes = 0;
+import { readFileSync } from "node:fs";
+const texts = new Set();  // One write can give two events: the file is emptied first.
 export default { plugins: [{ name: "count", configureServer(server) {
-    server.watcher.on("change", () => changes++);
-    server.middlewares.use("/changes", (_, response) => response.end(changes + "\\n"));
+    server.watcher.on("change", (file) => { texts.add(readFileSync(file, "utf8")); texts.delete(""); });
+    server.middlewares.use("/changes", (_, response) => response.end(texts.size + "\\n"));
 } }] };
 """
 JAVA = """
