@@ -165,6 +165,12 @@ async def until(condition):
             await asyncio.sleep(0.005)
 
 
+def print_record(scope):
+    """For a test whose record depends on timing, so that a failure shows it."""
+    for commit in scope.log():
+        print(commit.index, commit.event.kind, commit.event.at, *commit.info.get("wakes", ()))
+
+
 def is_suspended_in(function):
     """Whether some asyncio task is waiting inside this coroutine function."""
     for task in asyncio.all_tasks():

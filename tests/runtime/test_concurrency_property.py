@@ -13,7 +13,7 @@ from itertools import count
 from random import Random
 
 import pytest
-from helpers import seeds
+from helpers import print_record, seeds
 
 import shepherd as sp
 
@@ -180,8 +180,7 @@ def finished_in(log):
 async def check_whole_record(scope, result, since=0):
     """With every outcome in the record, both ways of running again give the same, and perform nothing."""
     performed.clear()
-    for commit in scope.log():  # The record depends on timing, so a failure has to show it.
-        print(commit.index, commit.event.kind, commit.event.at, *commit.info.get("wakes", ()))
+    print_record(scope)
     if scope.log()[-2].index > since:  # Else that commit is the parent's, and leads to the parent's end.
         resumed = await scope.fork(scope.log()[-2])
         assert await resumed.resume() == result

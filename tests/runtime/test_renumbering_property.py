@@ -6,7 +6,7 @@ from itertools import count
 from random import Random
 
 import pytest
-from helpers import seeds
+from helpers import print_record, seeds
 
 import shepherd as sp
 
@@ -68,8 +68,7 @@ async def test_a_record_is_followed_and_carried_on_however_the_tasks_are_numbere
     async with sp.open(project, model=sp.ScriptedModel(lambda asked: asked.messages[-1].content)) as scope:
         result = await scope.run(body, [generate(random, ids, 1) for _ in range(3)])
         for _ in range(3):
-            for commit in scope.log():  # The record depends on timing, so a failure has to show it.
-                print(commit.index, commit.event.kind, commit.event.at, *commit.info.get("wakes", ()))
+            print_record(scope)
             replayed = await scope.replay()
             assert (replayed.result, replayed.diverged_at) == (result, None)
             positions = [each.event.at for each in scope.log() if isinstance(each.event, sp.events.Intent)]

@@ -164,7 +164,7 @@ async def test_a_shell_that_was_started_ahead_is_no_background_process(project):
             await out(root, step)
         assert [each.argv for each in root.head.shell.processes] == [("sleep", "600")]
 
-        # The killer strikes between two commands: once this test has ended its first sleep.
+        # The killer waits for the process `before`, which is ended from here, so it strikes between two commands.
         before, after = uuid.uuid4().hex, uuid.uuid4().hex
         await root.write("killer", f"(exec -a {before} sleep 600); kill -9 -1; exec -a {after} sleep 600")
         await out(root, "bash ../killer &")

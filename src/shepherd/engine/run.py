@@ -539,17 +539,17 @@ class Run:
         replayer = self.replayer
         entry = replayer.match(context, request) if context.is_ordered else replayer.match_in_tool(request)
         if entry is not None:
-            context.take_name(Position(entry.request.event.at).parent)
+            context.settle_position(Position(entry.request.event.at).parent)
             if entry.request.event.at == request.at:
                 context.effects += 1
         return entry
 
     def _claim(self, context: TaskContext) -> str:
         """The next position that the record has not used."""
-        name = context.take_name()
-        while name and context.is_ordered and f"{name}.{context.effects}" in self.replayer.entries:
+        owner = context.settle_position()
+        while owner and context.is_ordered and f"{owner}.{context.effects}" in self.replayer.entries:
             context.effects += 1
-        position = f"{name}.{context.effects}" if name else self.root
+        position = f"{owner}.{context.effects}" if owner else self.root
         context.effects += 1
         return position
 

@@ -40,7 +40,7 @@ class TaskNode:
     def _reset(self, position: str, parent: TaskNode | None) -> None:
         self.position = position
         self._parent = parent
-        self.name = "" if parent else position
+        self.recorded_position = "" if parent else position
         """Its position in the record, which an asyncio task learns at its first request.
 
         The two differ if a resumed body has started its tasks in another order. The record keeps one numbering.
@@ -65,17 +65,17 @@ class TaskNode:
         self._requests += 1
         self._wakes = None
 
-    def take_name(self, recorded: str = "") -> str:
-        """Settle its name and its parents', given the node that made its first request if that is in the record."""
-        if self._parent is not None and not self.name:
-            stem = f"{self._parent.take_name(Position(recorded).parent)}.t"
+    def settle_position(self, recorded: str = "") -> str:
+        """Settle its recorded position and its parents'. `recorded` is the node that asked in the record, if any."""
+        if self._parent is not None and not self.recorded_position:
+            stem = f"{self._parent.settle_position(Position(recorded).parent)}.t"
             found = recorded.removeprefix(stem) if recorded.startswith(stem) else ""
             number = int(found if found.isdecimal() else self.position.rpartition(".t")[2])
             while number in self._parent._numbers_taken:
                 number += 1
             self._parent._numbers_taken.add(number)
-            self.name = f"{stem}{number}"
-        return self.name
+            self.recorded_position = f"{stem}{number}"
+        return self.recorded_position
 
     def wake_id(self, kind: WakeKind) -> str:
         """Wakes are counted from each request, so that a library with one timer more shifts few others."""
@@ -139,7 +139,8 @@ class Wake:
 
     @property
     def recorded_id(self) -> str:
-        return (self.node.name or self.node.position) + self.id.removeprefix(self.node.position)
+        node = self.node
+        return (node.recorded_position or node.position) + self.id.removeprefix(node.position)
 
     @property
     def note(self) -> str:
@@ -231,7 +232,7 @@ class Scheduler:
             )  # The due ones stay in the order that they came.
             self.poke()
         else:
-            wake.node.take_name()  # A timeout can be due before the first request under it.
+            wake.node.settle_position()  # A timeout can be due before the first request under it.
             self.notes.append(wake.note)
             self._enqueue(lambda: self.release(wake))
 
